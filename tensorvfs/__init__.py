@@ -1,0 +1,83 @@
+"""Filesystem plugins after TensorFlow's tables, and checkpoint I/O that needs no TensorFlow."""
+
+from __future__ import annotations
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from tensorvfs import errors, gfile, metrics
+    from tensorvfs.checkpoint.compat import list_variables, load_variable
+    from tensorvfs.checkpoint.directory import CheckpointDirectory
+    from tensorvfs.checkpoint.latest import (
+        checkpoints_iterator,
+        get_checkpoint_state,
+        latest_checkpoint,
+    )
+    from tensorvfs.checkpoint.reader import Checkpoint, load_checkpoint
+    from tensorvfs.checkpoint.tensor import Tensor
+    from tensorvfs.checkpoint.writer import CheckpointWriter, save_checkpoint
+    from tensorvfs.files.opening import open
+    from tensorvfs.files.transaction import transaction
+    from tensorvfs.loader.default import (
+        configure,
+        flush_caches,
+        register_filesystem,
+        resolve,
+        unregister_filesystem,
+    )
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Checkpoint",
+    "CheckpointDirectory",
+    "CheckpointWriter",
+    "Tensor",
+    "checkpoints_iterator",
+    "configure",
+    "errors",
+    "flush_caches",
+    "get_checkpoint_state",
+    "gfile",
+    "latest_checkpoint",
+    "list_variables",
+    "load_checkpoint",
+    "load_variable",
+    "metrics",
+    "open",
+    "register_filesystem",
+    "resolve",
+    "save_checkpoint",
+    "transaction",
+    "unregister_filesystem",
+]
+
+# Each name is imported on first use, so that a program pays only for what it calls.
+_HOMES = {
+    "checkpoint.compat": "list_variables load_variable",
+    "checkpoint.directory": "CheckpointDirectory",
+    "checkpoint.latest": "checkpoints_iterator get_checkpoint_state latest_checkpoint",
+    "checkpoint.reader": "Checkpoint load_checkpoint",
+    "checkpoint.tensor": "Tensor",
+    "checkpoint.writer": "CheckpointWriter save_checkpoint",
+    "files.opening": "open",
+    "files.transaction": "transaction",
+    "loader.default": "configure flush_caches register_filesystem resolve unregister_filesystem",
+}
+_SUBMODULES = ("checkpoint", "errors", "filesystem_api", "gfile", "metrics", "records", "runtime")
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        if name in _SUBMODULES:
+            return import_module(f"{__name__}.{name}")
+        for module, names in _HOMES.items():
+            if name in names.split():
+                globals()[name] = getattr(import_module(f"{__name__}.{module}"), name)
+                return globals()[name]
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*__all__, *_SUBMODULES, "__version__"})

@@ -1,0 +1,39 @@
+"""The contract between the host and its plugins. It imports only the standard library."""
+
+from tensorvfs.filesystem_api.declarations import (
+    FileStatistics,
+    Guarantees,
+    ReadHints,
+    UnfinishedWrite,
+)
+from tensorvfs.filesystem_api.files import RandomAccessFile, ReadOnlyMemoryRegion, WritableFile
+from tensorvfs.filesystem_api.filesystem import CONTRACT_VERSION, Filesystem
+from tensorvfs.filesystem_api.options import (
+    ByteSize,
+    EnvironmentVariable,
+    Option,
+    Options,
+    OptionValue,
+)
+from tensorvfs.filesystem_api.transactions import Transaction
+from tensorvfs.filesystem_api.wrapper import WRITING_OPERATIONS, FilesystemWrapper
+
+__all__ = [
+    "CONTRACT_VERSION",
+    "WRITING_OPERATIONS",
+    "ByteSize",
+    "EnvironmentVariable",
+    "FileStatistics",
+    "Filesystem",
+    "FilesystemWrapper",
+    "Guarantees",
+    "Option",
+    "OptionValue",
+    "Options",
+    "RandomAccessFile",
+    "ReadHints",
+    "ReadOnlyMemoryRegion",
+    "Transaction",
+    "UnfinishedWrite",
+    "WritableFile",
+]

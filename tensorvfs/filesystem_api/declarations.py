@@ -1,0 +1,63 @@
+"""The plain values that a filesystem gives: statistics, guarantees and hints."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class FileStatistics:
+    """What ``stat`` and ``scan`` tell of a file or directory."""
+
+    length: int
+    mtime_nsec: int
+    is_directory: bool
+    version: str | None = None
+    """Opaque; it differs whenever the content does. None if the filesystem cannot tell."""
+    is_symlink: bool = False
+    """The name is a link. The other fields describe its target, if it has one."""
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Guarantees:
+    """What a filesystem promises. Code above the loader asks this, never the scheme."""
+
+    atomic_rename: bool = False
+    """``rename_file`` replaces its target in one step."""
+    atomic_put: bool = False
+    """A writable file changes nothing until ``sync`` or ``close``, and then appears whole."""
+    real_directories: bool = False
+    """A missing parent, and a path that runs through a file, are errors."""
+    conditional_writes: bool = False
+    """``new_atomic_file`` honours ``if_absent`` and ``if_version``."""
+    pinned_reads: bool = False
+    """If an open file is replaced, reads give the old bytes or raise ``AbortedError``."""
+    atomic_transactions: bool = False
+    """Ending a transaction publishes all of its files in one step."""
+
+    @property
+    def atomic_writes(self) -> bool:
+        """Whether a file can be made to appear whole or not at all."""
+        return self.atomic_rename or self.atomic_put
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class ReadHints:
+    """How a filesystem likes to be read."""
+
+    piece_size: int = 4 << 20
+    """The most bytes worth asking for in one read."""
+    max_gap: int = 64 << 10
+    """The most unwanted bytes worth reading to save a second read."""
+    parallelism: int = 4
+    """How many reads are worth having in flight."""
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class UnfinishedWrite:
+    """A staging file or open upload: a writer's work in progress, or what a dead one left."""
+
+    path: str
+    mtime_nsec: int
+    length: int = 0
+    upload_id: str | None = None

@@ -1,0 +1,138 @@
+"""The three file tables: random-access file, writable file and read-only memory region."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from typing import Self, TypeAlias
+
+from tensorvfs.filesystem_api.declarations import FileStatistics
+from tensorvfs.filesystem_api.errors import (
+    InvalidArgumentError,
+    OutOfRangeError,
+    UnimplementedError,
+)
+
+Bytes: TypeAlias = bytes | bytearray | memoryview
+
+_LARGEST_UNPROBED_READ = 64 << 20
+
+
+class RandomAccessFile(ABC):
+    """A file that is read by position, so threads share it with no cursor."""
+
+    @abstractmethod
+    def read_into(self, offset: int, buffer: memoryview) -> int:
+        """Fill a flat byte buffer from ``offset`` and give the count.
+
+        Thread-safe. The count is short only at the end of the file, and 0 at or past it.
+        """
+
+    def read(self, offset: int, n: int) -> bytes:
+        """Give exactly ``n`` bytes; ``OutOfRangeError`` if the end of the file cuts them short."""
+        if offset < 0 or n < 0:
+            raise InvalidArgumentError(f"cannot read {n} bytes at offset {offset}")
+        # A length taken from a damaged file must not be allocated before it is known to exist.
+        if n <= _LARGEST_UNPROBED_READ or self.read_into(offset + n - 1, memoryview(bytearray(1))):
+            buffer = bytearray(n)
+            if self.read_into(offset, memoryview(buffer)) == n:
+                return bytes(buffer)
+        raise OutOfRangeError(f"the file ends before the {n} bytes at offset {offset} do")
+
+    def stat(self) -> FileStatistics:
+        """Describe the version that is open. Without this, the host stats the path instead."""
+        raise UnimplementedError("this file has no statistics of its own")
+
+    def close(self) -> None:  # noqa: B027
+        """Release what the file holds. Closing twice is harmless."""
+
+    def cleanup(self) -> None:
+        """TensorFlow's name for ``close``."""
+        self.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+
+class WritableFile(ABC):
+    """A file that grows at its end, used by one thread at a time.
+
+    As a context manager it closes on success and aborts on an exception. Dropping it never
+    publishes anything.
+    """
+
+    @abstractmethod
+    def append(self, data: Bytes) -> None:
+        """Add all of ``data``, which is flat bytes. The caller may reuse it afterwards."""
+
+    @abstractmethod
+    def close(self) -> None:
+        """Finish the file and make it visible. Closing twice is harmless.
+
+        If this fails, the file is left as ``abort`` would leave it.
+        """
+
+    def tell(self) -> int:
+        """Give the length of the file so far. The host counts for a plugin that does not."""
+        raise UnimplementedError("this file cannot tell its position")
+
+    def flush(self) -> None:  # noqa: B027
+        """Hand buffered bytes on. This promises nothing on an object store."""
+
+    def sync(self) -> None:
+        """Make the bytes so far durable and visible.
+
+        An atomic file stays invisible; syncing it makes its ``close`` survive a power cut.
+        """
+        self.flush()
+
+    def stage(self) -> None:
+        """Do all the work of an atomic file but publishing. Only ``close`` or ``abort`` follows."""
+        self.sync()
+
+    def abort(self) -> None:  # noqa: B027
+        """Release the file and publish nothing more. After ``close`` this does nothing."""
+
+    def cleanup(self) -> None:
+        """TensorFlow's name for releasing a file, closed or not."""
+        self.abort()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *exception: object) -> None:
+        if kind is None:
+            self.close()
+        else:
+            self.abort()
+
+
+class ReadOnlyMemoryRegion:
+    """A whole file as read-only memory."""
+
+    def __init__(self, content: Bytes) -> None:
+        self._view = memoryview(content).toreadonly()
+
+    def data(self) -> memoryview:
+        """Give the bytes. A view that is still held keeps them alive after ``close``."""
+        return self._view[:]
+
+    def length(self) -> int:
+        """Give the number of bytes."""
+        return len(self._view)
+
+    def close(self) -> None:
+        """Let go of the memory."""
+        self._view.release()
+
+    def cleanup(self) -> None:
+        """TensorFlow's name for ``close``."""
+        self.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()

@@ -1,0 +1,388 @@
+"""The filesystem table: every operation, with its default written once."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from typing import Any, ClassVar
+
+from tensorvfs.filesystem_api import globbing, paths, trees
+from tensorvfs.filesystem_api.atomic import PutFile, RenamedFile
+from tensorvfs.filesystem_api.declarations import (
+    FileStatistics,
+    Guarantees,
+    ReadHints,
+    UnfinishedWrite,
+)
+from tensorvfs.filesystem_api.errors import (
+    TRANSLATED,
+    FailedPreconditionError,
+    InvalidArgumentError,
+    IsADirectory,
+    NotFoundError,
+    OpError,
+    UnimplementedError,
+    translate,
+)
+from tensorvfs.filesystem_api.files import RandomAccessFile, ReadOnlyMemoryRegion, WritableFile
+from tensorvfs.filesystem_api.options import Option, Options, OptionValue
+from tensorvfs.filesystem_api.transactions import Transaction, TransactionTable
+
+CONTRACT_VERSION = 1
+"""The newest contract that this host serves. Tables only grow, so older plugins keep working."""
+
+REQUIRED_OPERATIONS = ("stat", "get_children", "new_random_access_file")
+
+
+class Filesystem:
+    """Subclass this to write a plugin.
+
+    ``stat``, ``get_children`` and ``new_random_access_file`` make a read-only one. All operations
+    are thread-safe and take paths as ``translate_name`` gave them. Only ``get_matching_paths``
+    reads patterns. Report failures with ``tensorvfs.errors`` or with built-in ``OSError`` kinds.
+
+    Below, NF is ``NotFoundError``, AE ``AlreadyExistsError`` and FP ``FailedPreconditionError``.
+    With real directories, a path that runs through a file is FP in every operation.
+    """
+
+    contract_version: ClassVar[int] = 1
+    declared_options: ClassVar[Sequence[Option]] = ()
+    guarantees: Guarantees = Guarantees()
+    read_hints: ReadHints = ReadHints()
+    options: Options = Options()
+
+    def __init__(self, options: Mapping[str, Any] | None = None) -> None:
+        if not isinstance(options, Options):
+            options = Options(self.declared_options).updated(options or {})
+        self.options = options
+
+    def init(self) -> None:
+        """Acquire resources. The loader calls this once, before any other operation."""
+
+    def cleanup(self) -> None:
+        """Release resources, when the scheme is unregistered or its registry is closed."""
+
+    def implements(self, operation: str) -> bool:
+        """Tell whether the plugin has its own version of an operation."""
+        return getattr(type(self), operation) is not getattr(Filesystem, operation)
+
+    # Names
+
+    def translate_name(self, uri: str) -> str:
+        """Turn a URI into the path that the other operations take."""
+        return paths.clean(paths.split_uri(uri)[1])
+
+    def format_uri(self, scheme: str, path: str) -> str:
+        """Turn a path back into a URI."""
+        return f"{scheme}://{path}" if scheme else path
+
+    def canonical_path(self, path: str) -> str:
+        """Give the one name shared by all paths that lead to the same place, through links too."""
+        return path
+
+    def is_root(self, path: str) -> bool:
+        """Tell whether the path is the top of a store, such as ``/`` or a bucket."""
+        return not path.strip("/")
+
+    # Looking
+
+    def stat(self, path: str) -> FileStatistics:
+        """Describe a file or directory. NF if missing."""
+        raise self._unimplemented("stat")
+
+    def get_children(self, path: str) -> list[str]:
+        """Give the bare names in a directory. NF if missing; FP on a file."""
+        raise self._unimplemented("get_children")
+
+    def path_exists(self, path: str) -> bool:
+        """Tell whether the path exists. A denied or failed request raises."""
+        try:
+            self.stat(path)
+        except FileNotFoundError:
+            return False
+        return True
+
+    def paths_exist(self, paths: Iterable[str]) -> list[bool]:
+        """Give an answer for each path."""
+        return [self.path_exists(path) for path in paths]
+
+    def is_directory(self, path: str) -> bool:
+        """Tell a directory from a file. NF if missing."""
+        return self.stat(path).is_directory
+
+    def get_file_size(self, path: str) -> int:
+        """Give a file's length. NF if missing; FP on a directory."""
+        statistics = self.stat(path)
+        if statistics.is_directory:
+            raise IsADirectory(f"{path} is a directory, not a file")
+        return statistics.length
+
+    def scan(
+        self, path: str, *, prefix: str = "", recursive: bool = False
+    ) -> Iterator[tuple[str, FileStatistics]]:
+        """List a directory with statistics, in any order. NF if missing; FP on a file.
+
+        Names are relative to ``path`` and start with ``prefix``, which has no ``/``. A recursive
+        scan gives each directory before its content and does not enter links.
+        """
+        if recursive:
+            yield from trees.walk(self, path, prefix)
+            return
+        for name in self.get_children(path):
+            if name.startswith(prefix):
+                try:
+                    statistics = self.stat(paths.join(path, name))
+                except FileNotFoundError:
+                    continue  # Deleted since the listing.
+                yield name, statistics
+
+    def get_matching_paths(self, pattern: str) -> list[str]:
+        """Give the sorted paths that match a pattern; ``globbing`` describes the dialect."""
+        return globbing.matching_paths(self, pattern)
+
+    # Reading
+
+    def new_random_access_file(self, path: str) -> RandomAccessFile:
+        """Open a file for reading. NF if missing; FP on a directory."""
+        raise self._unimplemented("new_random_access_file")
+
+    def open_listed_file(self, path: str, statistics: FileStatistics) -> RandomAccessFile:
+        """Open a file that ``stat`` or ``scan`` just described, which saves a store one request."""
+        return self.new_random_access_file(path)
+
+    def new_read_only_memory_region_from_file(self, path: str) -> ReadOnlyMemoryRegion:
+        """Give a whole file as memory. NF; FP on a directory; InvalidArgument if empty."""
+        length = self.get_file_size(path)
+        if not length:
+            raise InvalidArgumentError("an empty file has no memory region")
+        with self.new_random_access_file(path) as file:
+            return ReadOnlyMemoryRegion(file.read(0, length))
+
+    # Writing
+
+    def new_writable_file(self, path: str) -> WritableFile:
+        """Create or truncate a file. NF without a parent; FP on a directory."""
+        raise self._unimplemented("new_writable_file")
+
+    def new_appendable_file(self, path: str) -> WritableFile:
+        """Open a file at its end, creating it if missing. Errors as ``new_writable_file``."""
+        raise self._unimplemented("new_appendable_file")
+
+    def new_atomic_file(
+        self, path: str, *, if_absent: bool = False, if_version: str | None = None
+    ) -> WritableFile:
+        """Start a file that appears whole at its ``close``; until then the old content stays.
+
+        With ``if_absent``, AE if the path exists. With ``if_version``, ``AbortedError`` unless
+        the file still has that version. Either may come now, and is checked at ``close``.
+        """
+        if if_absent or if_version is not None:
+            raise self._unimplemented("conditional writes")
+        if self.guarantees.atomic_put:
+            return PutFile(self.new_writable_file(path))
+        if not self.guarantees.atomic_rename:
+            raise self._unimplemented("atomic writes")
+        with suppress(FileNotFoundError):
+            self.get_file_size(path)  # Refuses a directory before any byte is written.
+        return RenamedFile(self, path)
+
+    def copy_file(self, source: str, target: str) -> None:
+        """Copy a file durably, replacing the target. NF; FP if either is a directory.
+
+        On an error both are as before, if the filesystem can write atomically.
+        """
+        with self.new_random_access_file(source) as reader:
+            if self.canonical_path(source) == self.canonical_path(target):
+                return
+            create = (
+                self.new_atomic_file if self.guarantees.atomic_writes else self.new_writable_file
+            )
+            buffer = memoryview(bytearray(self.read_hints.piece_size))
+            with create(target) as writer:
+                offset = 0
+                while count := reader.read_into(offset, buffer):
+                    writer.append(buffer[:count])
+                    offset += count
+                writer.sync()
+
+    def rename_file(self, source: str, target: str) -> None:
+        """Move a file, replacing the target. Errors as ``copy_file``."""
+        self.get_file_size(source)
+        if self.canonical_path(source) == self.canonical_path(target):
+            return
+        if not self.implements("delete_file"):
+            raise self._unimplemented("rename_file")
+        target_existed = self.path_exists(target)
+        self.copy_file(source, target)
+        try:
+            self.delete_file(source)
+        except TRANSLATED:
+            # The failed delete may have gone through, and then the copy is all that is left.
+            with suppress(*TRANSLATED):
+                if not target_existed and self.path_exists(source):
+                    self.delete_file(target)
+            raise
+
+    def delete_file(self, path: str) -> None:
+        """Delete a file or a link. NF if missing; FP on a directory."""
+        raise self._unimplemented("delete_file")
+
+    def delete_files(self, paths: Iterable[str]) -> dict[str, OpError]:
+        """Delete many files and give the failures by path. A missing file is no failure."""
+        failures = {}
+        for path in paths:
+            try:
+                self.delete_file(path)
+            except FileNotFoundError:
+                pass
+            except TRANSLATED as error:
+                failures[path] = translate(error)
+        return failures
+
+    def list_unfinished_writes(self, path: str) -> list[UnfinishedWrite]:
+        """Give the staging files and open uploads directly in a directory."""
+        return [
+            UnfinishedWrite(
+                path=paths.join(path, name), mtime_nsec=found.mtime_nsec, length=found.length
+            )
+            for name, found in self.scan(path, prefix=".tvfs-")
+            if paths.is_staging(name)
+        ]
+
+    def discard_unfinished_write(self, write: UnfinishedWrite) -> None:
+        """Throw away one of ``list_unfinished_writes``."""
+        self.delete_file(write.path)
+
+    # Directories
+
+    def create_dir(self, path: str) -> None:
+        """Create one directory. NF without a parent; AE if the path exists."""
+        raise self._unimplemented("create_dir")
+
+    def recursively_create_dir(self, path: str) -> None:
+        """Create a directory and its parents; fine if it exists. FP if a file is in the way."""
+        trees.create_dirs(self, path)
+
+    def delete_dir(self, path: str) -> None:
+        """Delete an empty directory. NF if missing; FP on a file, or if not empty."""
+        raise self._unimplemented("delete_dir")
+
+    def delete_recursively(self, path: str) -> None:
+        """Delete a file or a tree, never following links. NF if missing.
+
+        An error carries ``undeleted_files`` and ``undeleted_dirs``: 0 and 1 if nothing started.
+        """
+        trees.delete_tree(self, path)
+
+    def rename_dir(self, source: str, target: str) -> None:
+        """Move a directory onto a free name or an empty directory, else FP.
+
+        NF if missing; FP on a file; InvalidArgument into itself.
+        """
+        trees.move_tree(self, source, target)
+
+    def flush_caches(self) -> None:
+        """Forget everything cached."""
+
+    # Transactions
+
+    def start_transaction(self) -> Transaction:
+        """Give a token to stage operations in. Plain calls never join a transaction."""
+        if not self.guarantees.atomic_writes:
+            raise self._unimplemented("transactions, which need an atomic rename or put")
+        return self._transactions.start(self)
+
+    def end_transaction(self, token: Transaction) -> None:
+        """Publish each staged file in order, and free the token. NF for an unknown token."""
+        self._transactions.require_open(token)
+        try:
+            token.publish()
+        finally:
+            self._transactions.free(token)
+
+    def abort_transaction(self, token: Transaction) -> None:
+        """Drop all that is staged, and free the token. NF for an unknown token."""
+        self._transactions.free(token)
+        token.discard()
+
+    def add_to_transaction(self, path: str, token: Transaction) -> None:
+        """Reserve a path within this process. NF for an unknown token; FP if another has it."""
+        self._transactions.reserve(path, token)
+
+    def get_transaction_for_path(self, path: str) -> Transaction:
+        """Give the transaction that reserved a path or a directory above it. NF if none did."""
+        if self._is_foreign(path):
+            raise FailedPreconditionError(f"{path} is not a path of this filesystem")
+        token = self._transactions.owner(path)
+        if token is None:
+            raise NotFoundError(f"{path} is in no transaction")
+        return token
+
+    def get_or_start_transaction_for_path(self, path: str) -> Transaction:
+        """Give the path's transaction, starting one if needed. NF for another filesystem's."""
+        if self._is_foreign(path):
+            raise NotFoundError(f"{path} is not a path of this filesystem")
+        with self._transactions.lock:
+            token = self._transactions.owner(path)
+            if token is None:
+                token = self.start_transaction()
+                try:
+                    self.add_to_transaction(path, token)
+                except OpError:
+                    self.abort_transaction(token)
+                    raise
+            return token
+
+    def decode_transaction_token(self, token: Transaction) -> str:
+        """Describe a token and its owner, for debugging."""
+        return f"transaction {token.id} of {type(self).__name__}"
+
+    @property
+    def _transactions(self) -> TransactionTable:
+        # Made on first use, since a plugin's __init__ need not call ours.
+        table: TransactionTable | None = self.__dict__.get("_transaction_table")
+        return table or self.__dict__.setdefault("_transaction_table", TransactionTable())
+
+    def _is_foreign(self, path: str) -> bool:
+        """Tell an untranslated URI from a path."""
+        return bool(paths.split_uri(path)[0]) and self.translate_name(path) != path
+
+    # Configuration
+
+    def get_filesystem_configuration(self) -> list[OptionValue]:
+        """Give every option with its value. Secrets are hidden."""
+        return [self.options.describe(name) for name in self.options]
+
+    def set_filesystem_configuration(self, values: Mapping[str, Any]) -> None:
+        """Change some options of this instance: all of those given, or none. NF for an unknown key.
+
+        A plugin that builds something from its options overrides this to build it again.
+        """
+        for name in values:
+            self.get_filesystem_configuration_option(name)
+        self.options = self.options.updated(values)
+
+    def get_filesystem_configuration_option(self, key: str) -> OptionValue:
+        """Give one option. NF for an unknown key."""
+        if key not in self.options:
+            raise NotFoundError(self.options.describe_unknown(key))
+        return self.options.describe(key)
+
+    def set_filesystem_configuration_option(self, key: str, value: Any) -> None:
+        """Change one option. NF for an unknown key."""
+        self.set_filesystem_configuration({key: value})
+
+    def get_filesystem_configuration_keys(self) -> list[str]:
+        """Give the names of the options."""
+        return list(self.options)
+
+    def _unimplemented(self, what: str) -> UnimplementedError:
+        return UnimplementedError(f"{type(self).__name__} does not offer {what}")
+
+
+OPERATIONS = tuple(
+    name
+    for name, member in vars(Filesystem).items()
+    if callable(member) and not name.startswith("_") and name != "implements"
+)
+"""The name of every operation in the table."""

@@ -1,0 +1,168 @@
+"""Typed, described and validated settings of a filesystem."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import KW_ONLY, dataclass, field
+from typing import Any, NamedTuple
+
+from tensorvfs.filesystem_api.errors import InvalidArgumentError
+
+_HIDDEN = "<hidden>"
+_TRUTH = dict.fromkeys(("1", "true", "yes", "on"), True) | dict.fromkeys(
+    ("0", "false", "no", "off"), False
+)
+_SIZE = re.compile(r"(\d+(?:\.\d+)?)\s*(?:([kmgt])(i?))?(b?)", re.IGNORECASE)
+_URL_PASSWORD = re.compile(r"(?<=://)[^/@\s]+(?=@)")
+
+
+class ByteSize(int):
+    """An option type for byte counts, given as a number or as ``8MiB``, ``8M`` or ``1.5 GB``."""
+
+
+def parse_size(text: str) -> int:
+    """Read a byte count. As in coreutils, ``M`` and ``MiB`` are binary and ``MB`` is decimal."""
+    match = _SIZE.fullmatch(text.strip())
+    if not match or (not match[2] and "." in match[1]):
+        raise ValueError(f"{text!r} is not a size such as 1048576, 8MiB or 1.5GB")
+    number, prefix, binary, unit = match.groups()
+    if not prefix:
+        return int(number)
+    base = 1000 if unit and not binary else 1024
+    return int(float(number) * base ** (1 + "kmgt".index(prefix.lower())))
+
+
+_FROM_TEXT: dict[type, tuple[Callable[[str], Any], str]] = {
+    str: (str, "text"),
+    bool: (lambda text: _TRUTH[text.strip().lower()], "true or false"),
+    int: (int, "a whole number"),
+    float: (float, "a number"),
+    ByteSize: (parse_size, "a size such as 8MiB"),
+    bytes: (str.encode, "bytes"),
+}
+_NATIVE: dict[type, tuple[type, ...]] = {float: (int, float), ByteSize: (int, ByteSize)}
+
+
+class EnvironmentVariable(NamedTuple):
+    """A variable that people already set, with the conversion from its unit or spelling."""
+
+    name: str
+    convert: Callable[[str], Any] = str
+
+
+@dataclass(frozen=True)
+class Option:
+    """One setting. ``type`` is str, bool, int, float, bytes or ``ByteSize``."""
+
+    name: str
+    type: type
+    default: Any = None
+    description: str = ""
+    _: KW_ONLY
+    environment: tuple[str | EnvironmentVariable, ...] = ()
+    """Variables to fall back on, strongest first."""
+    choices: tuple[Any, ...] = ()
+    minimum: float | None = None
+    maximum: float | None = None
+    secret: bool = False
+    """Keep the value out of every message, repr and listing."""
+    per_file: bool = False
+
+    def __post_init__(self) -> None:
+        if self.type not in _FROM_TEXT:
+            raise InvalidArgumentError(f"option {self.name!r} has unsupported type {self.type!r}")
+
+    def parse(self, value: Any) -> Any:
+        """Check a value, or text that stands for one, and give it in the option's type."""
+        if value is None:
+            return self.default
+        from_text, expected = _FROM_TEXT[self.type]
+        if hasattr(value, "__fspath__"):
+            value = value.__fspath__()
+        if isinstance(value, str):
+            try:
+                value = from_text(value)
+            except (ValueError, KeyError):
+                raise self._refusal(value, expected) from None
+        if type(value) not in _NATIVE.get(self.type, (self.type,)):
+            raise self._refusal(value, expected)
+        if isinstance(value, float) and math.isnan(value):
+            raise self._refusal(value, expected)
+        if self.choices and value not in self.choices:
+            raise self._refusal(value, "one of " + ", ".join(map(str, self.choices)))
+        if self.minimum is not None and value < self.minimum:
+            raise self._refusal(value, f"at least {self.minimum}")
+        if self.maximum is not None and value > self.maximum:
+            raise self._refusal(value, f"at most {self.maximum}")
+        return float(value) if self.type is float else value
+
+    def shown(self, value: Any) -> Any:
+        """Give the value as it may be printed."""
+        if self.secret and value is not None:
+            return _HIDDEN
+        return _URL_PASSWORD.sub(_HIDDEN, value) if isinstance(value, str) else value
+
+    def _refusal(self, value: Any, expected: str) -> InvalidArgumentError:
+        return InvalidArgumentError(
+            f"option {self.name!r} must be {expected}, not {self.shown(value)!r}"
+        )
+
+
+@dataclass(frozen=True)
+class OptionValue:
+    """An option with its current value, as listings give it: a secret is hidden."""
+
+    name: str
+    value: Any
+    description: str
+    per_file: bool = False
+    source: str = field(default="default", compare=False)
+
+
+class Options(Mapping[str, Any]):
+    """The checked value of every declared option. A factory is called with one of these."""
+
+    def __init__(self, declared: Iterable[Option] = ()) -> None:
+        self.declared = {option.name: option for option in declared}
+        self._values = {name: option.default for name, option in self.declared.items()}
+        self._sources = dict.fromkeys(self.declared, "default")
+
+    def updated(self, values: Mapping[str, Any], source: str = "set directly") -> Options:
+        """Give a copy with some values replaced. An unknown name is an error."""
+        copy = Options(self.declared.values())
+        copy._values |= self._values
+        copy._sources |= self._sources
+        for name, value in values.items():
+            if name not in self.declared:
+                raise InvalidArgumentError(self.describe_unknown(name))
+            copy._values[name] = self.declared[name].parse(value)
+            copy._sources[name] = source
+        return copy
+
+    def describe(self, name: str) -> OptionValue:
+        """Give one option for a listing."""
+        option = self.declared[name]
+        value = option.shown(self[name])
+        return OptionValue(name, value, option.description, option.per_file, self._sources[name])
+
+    def describe_unknown(self, name: str) -> str:
+        """Say that there is no such option, and what there is."""
+        import difflib
+
+        close = difflib.get_close_matches(name, self.declared, n=1)
+        hint = f" (did you mean {close[0]!r}?)" if close else ""
+        return f"unknown option {name!r}{hint}; the options are: {', '.join(self) or 'none'}"
+
+    def __getitem__(self, name: str) -> Any:
+        return self._values[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._values)
+
+    def __len__(self) -> int:
+        return len(self._values)
+
+    def __repr__(self) -> str:
+        return f"Options({', '.join(f'{name}={self.describe(name).value!r}' for name in self)})"

@@ -1,0 +1,53 @@
+"""The one path grammar: ``scheme://path``, with ``/`` between names and no special characters."""
+
+from __future__ import annotations
+
+import os
+import posixpath
+import re
+from typing import TypeAlias
+
+PathLike: TypeAlias = str | bytes | os.PathLike[str] | os.PathLike[bytes]
+
+SCHEME = re.compile(r"[A-Za-z][A-Za-z0-9+._-]*")
+_URI = re.compile(rf"({SCHEME.pattern})://(.*)", re.DOTALL)
+_STAGING_NAME = re.compile(r"\.tvfs-[0-9a-f]{16}\.tmp")
+
+
+def split_uri(uri: str) -> tuple[str, str]:
+    """Split into the scheme (empty for a plain path) and all that follows ``://``."""
+    match = _URI.fullmatch(uri)
+    return (match[1], match[2]) if match else ("", uri)
+
+
+def clean(path: str) -> str:
+    """Drop repeated and trailing slashes and resolve ``.`` and ``..`` by name."""
+    cleaned = posixpath.normpath(path)
+    return "" if cleaned == "." else cleaned.replace("//", "/", 1)
+
+
+def join(directory: str, name: str) -> str:
+    """Put a name under a directory. Unlike ``os.path.join``, the directory is never dropped."""
+    if not directory or directory.endswith("/"):
+        return directory + name
+    return f"{directory}/{name}"
+
+
+def split(path: str) -> tuple[str, str]:
+    """Split into the directory and the last name. The root is its own directory."""
+    return posixpath.split(path.rstrip("/") or path[:1])
+
+
+def is_within(path: str, directory: str) -> bool:
+    """Tell whether a path is the directory or lies below it, by name."""
+    return path == directory or path.startswith(join(directory, ""))
+
+
+def staging_path(path: str) -> str:
+    """Give a fresh name beside ``path`` for content that is not published yet."""
+    return join(split(path)[0], f".tvfs-{os.urandom(8).hex()}.tmp")
+
+
+def is_staging(path: str) -> bool:
+    """Tell whether ``staging_path`` made this name. The host keeps such names out of listings."""
+    return path.endswith(".tmp") and _STAGING_NAME.fullmatch(path.rpartition("/")[2]) is not None

@@ -1,0 +1,190 @@
+"""The base of a filesystem that stands in front of another."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
+from typing import Any
+
+from tensorvfs.filesystem_api.declarations import FileStatistics, UnfinishedWrite
+from tensorvfs.filesystem_api.errors import OpError
+from tensorvfs.filesystem_api.files import RandomAccessFile, ReadOnlyMemoryRegion, WritableFile
+from tensorvfs.filesystem_api.filesystem import Filesystem
+
+WRITING_OPERATIONS = frozenset(
+    {
+        "new_writable_file",
+        "new_appendable_file",
+        "new_atomic_file",
+        "copy_file",
+        "rename_file",
+        "rename_dir",
+        "delete_file",
+        "delete_files",
+        "create_dir",
+        "recursively_create_dir",
+        "delete_dir",
+        "delete_recursively",
+        "discard_unfinished_write",
+    }
+)
+"""The operations that change a filesystem. Transactions change it only through these."""
+
+
+class FilesystemWrapper(Filesystem):
+    """Forwards every operation to ``inner``, through a few hooks.
+
+    Override ``around`` to watch or refuse operations, ``inner_path`` and ``outer_path`` to move
+    them, and ``wrap_reader`` and ``wrap_writer`` to stand in front of files. Globs and
+    transactions are not forwarded: their defaults run on the wrapper, so the hooks see each step.
+    """
+
+    def __init__(self, inner: Filesystem, options: Mapping[str, Any] | None = None) -> None:
+        super().__init__(options)
+        self.inner = inner
+        self.guarantees = replace(inner.guarantees, atomic_transactions=False)
+        self.read_hints = inner.read_hints
+
+    def around(self, operation: str, *paths: str) -> AbstractContextManager[object]:
+        """Give the context that a forwarded operation runs in."""
+        return nullcontext()
+
+    def inner_path(self, path: str) -> str:
+        """Turn one of our paths into one of ``inner``."""
+        return path
+
+    def outer_path(self, path: str) -> str:
+        """Turn a path of ``inner`` into one of ours."""
+        return path
+
+    def wrap_reader(self, path: str, file: RandomAccessFile) -> RandomAccessFile:
+        """Give the file that callers read."""
+        return file
+
+    def wrap_writer(self, path: str, file: WritableFile) -> WritableFile:
+        """Give the file that callers write."""
+        return file
+
+    def translate_name(self, uri: str) -> str:
+        return self.inner.translate_name(uri)
+
+    def format_uri(self, scheme: str, path: str) -> str:
+        return self.inner.format_uri(scheme, path)
+
+    def canonical_path(self, path: str) -> str:
+        return self.outer_path(self.inner.canonical_path(self.inner_path(path)))
+
+    def is_root(self, path: str) -> bool:
+        return super().is_root(path) or self.inner.is_root(self.inner_path(path))
+
+    def stat(self, path: str) -> FileStatistics:
+        with self.around("stat", path):
+            return self.inner.stat(self.inner_path(path))
+
+    def get_children(self, path: str) -> list[str]:
+        with self.around("get_children", path):
+            return self.inner.get_children(self.inner_path(path))
+
+    def path_exists(self, path: str) -> bool:
+        with self.around("path_exists", path):
+            return self.inner.path_exists(self.inner_path(path))
+
+    def paths_exist(self, paths: Iterable[str]) -> list[bool]:
+        asked = list(paths)
+        with self.around("paths_exist", *asked):
+            return self.inner.paths_exist([self.inner_path(path) for path in asked])
+
+    def is_directory(self, path: str) -> bool:
+        with self.around("is_directory", path):
+            return self.inner.is_directory(self.inner_path(path))
+
+    def get_file_size(self, path: str) -> int:
+        with self.around("get_file_size", path):
+            return self.inner.get_file_size(self.inner_path(path))
+
+    def scan(
+        self, path: str, *, prefix: str = "", recursive: bool = False
+    ) -> Iterator[tuple[str, FileStatistics]]:
+        with self.around("scan", path):
+            yield from self.inner.scan(self.inner_path(path), prefix=prefix, recursive=recursive)
+
+    def new_random_access_file(self, path: str) -> RandomAccessFile:
+        with self.around("new_random_access_file", path):
+            return self.wrap_reader(path, self.inner.new_random_access_file(self.inner_path(path)))
+
+    def open_listed_file(self, path: str, statistics: FileStatistics) -> RandomAccessFile:
+        with self.around("open_listed_file", path):
+            file = self.inner.open_listed_file(self.inner_path(path), statistics)
+            return self.wrap_reader(path, file)
+
+    def new_read_only_memory_region_from_file(self, path: str) -> ReadOnlyMemoryRegion:
+        with self.around("new_read_only_memory_region_from_file", path):
+            return self.inner.new_read_only_memory_region_from_file(self.inner_path(path))
+
+    def new_writable_file(self, path: str) -> WritableFile:
+        with self.around("new_writable_file", path):
+            return self.wrap_writer(path, self.inner.new_writable_file(self.inner_path(path)))
+
+    def new_appendable_file(self, path: str) -> WritableFile:
+        with self.around("new_appendable_file", path):
+            return self.wrap_writer(path, self.inner.new_appendable_file(self.inner_path(path)))
+
+    def new_atomic_file(
+        self, path: str, *, if_absent: bool = False, if_version: str | None = None
+    ) -> WritableFile:
+        with self.around("new_atomic_file", path):
+            file = self.inner.new_atomic_file(
+                self.inner_path(path), if_absent=if_absent, if_version=if_version
+            )
+            return self.wrap_writer(path, file)
+
+    def copy_file(self, source: str, target: str) -> None:
+        with self.around("copy_file", source, target):
+            self.inner.copy_file(self.inner_path(source), self.inner_path(target))
+
+    def rename_file(self, source: str, target: str) -> None:
+        with self.around("rename_file", source, target):
+            self.inner.rename_file(self.inner_path(source), self.inner_path(target))
+
+    def rename_dir(self, source: str, target: str) -> None:
+        with self.around("rename_dir", source, target):
+            self.inner.rename_dir(self.inner_path(source), self.inner_path(target))
+
+    def delete_file(self, path: str) -> None:
+        with self.around("delete_file", path):
+            self.inner.delete_file(self.inner_path(path))
+
+    def delete_files(self, paths: Iterable[str]) -> dict[str, OpError]:
+        outer = {self.inner_path(path): path for path in paths}
+        with self.around("delete_files", *outer.values()):
+            failures = self.inner.delete_files(list(outer))
+        return {outer[path]: error for path, error in failures.items()}
+
+    def list_unfinished_writes(self, path: str) -> list[UnfinishedWrite]:
+        with self.around("list_unfinished_writes", path):
+            writes = self.inner.list_unfinished_writes(self.inner_path(path))
+        return [replace(write, path=self.outer_path(write.path)) for write in writes]
+
+    def discard_unfinished_write(self, write: UnfinishedWrite) -> None:
+        with self.around("discard_unfinished_write", write.path):
+            self.inner.discard_unfinished_write(replace(write, path=self.inner_path(write.path)))
+
+    def create_dir(self, path: str) -> None:
+        with self.around("create_dir", path):
+            self.inner.create_dir(self.inner_path(path))
+
+    def recursively_create_dir(self, path: str) -> None:
+        with self.around("recursively_create_dir", path):
+            self.inner.recursively_create_dir(self.inner_path(path))
+
+    def delete_dir(self, path: str) -> None:
+        with self.around("delete_dir", path):
+            self.inner.delete_dir(self.inner_path(path))
+
+    def delete_recursively(self, path: str) -> None:
+        with self.around("delete_recursively", path):
+            self.inner.delete_recursively(self.inner_path(path))
+
+    def flush_caches(self) -> None:
+        self.inner.flush_caches()
