@@ -1,0 +1,1 @@
+"""URIs as files: opening, transactions, copying and parallel reads."""

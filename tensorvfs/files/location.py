@@ -1,0 +1,82 @@
+"""A resolved URI, from which the names around it are derived."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from tensorvfs.filesystem_api import FileStatistics, Filesystem, paths
+from tensorvfs.filesystem_api.errors import NotFoundError
+from tensorvfs.loader.registry import default_registry
+
+
+@dataclass(frozen=True, slots=True)
+class Location:
+    """A filesystem and a path in it. It pickles as its URI.
+
+    Derive names here and not by editing URIs: only the plugin knows where in a URI the path is.
+    """
+
+    filesystem: Filesystem
+    path: str
+    scheme: str = field(default="", compare=False)
+    """As the user wrote it, so that names given back look like the ones given."""
+
+    @classmethod
+    def of(cls, uri: paths.PathLike | Location) -> Location:
+        """Resolve a URI or local path."""
+        if isinstance(uri, Location):
+            return uri
+        text = os.fsdecode(uri)
+        return cls(*default_registry.resolve(text), paths.split_uri(text)[0])
+
+    @property
+    def uri(self) -> str:
+        return self.filesystem.format_uri(self.scheme, self.path)
+
+    @property
+    def name(self) -> str:
+        return paths.split(self.path)[1]
+
+    @property
+    def parent(self) -> Location:
+        return self.at(paths.split(self.path)[0])
+
+    def at(self, path: str) -> Location:
+        """Give another path of the same filesystem."""
+        return replace(self, path=path)
+
+    def child(self, name: str) -> Location:
+        """Give a name, or a relative path, below this one. It is taken as it is."""
+        return self.at(paths.join(self.path, name))
+
+    def plus(self, suffix: str) -> Location:
+        """Give the name with a suffix added."""
+        return self.at(self.path + suffix)
+
+    def canonical(self) -> Location:
+        """Give the name that stays right when the working directory changes or a link moves."""
+        return self.at(self.filesystem.canonical_path(self.path))
+
+    def stat(self) -> FileStatistics:
+        return self.filesystem.stat(self.path)
+
+    def stat_if_exists(self) -> FileStatistics | None:
+        try:
+            return self.stat()
+        except NotFoundError:
+            return None
+
+    def read_bytes(self, limit: int | None = None) -> bytes:
+        """Read one version of the whole file, or of its first ``limit`` bytes."""
+        with self.filesystem.new_random_access_file(self.path) as file:
+            length = file.stat().length
+            buffer = bytearray(length if limit is None else min(length, limit))
+            return bytes(memoryview(buffer)[: file.read_into(0, memoryview(buffer))])
+
+    def __str__(self) -> str:
+        return self.uri
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Location.of, (self.uri,)

@@ -1,0 +1,1 @@
+"""From a scheme to a filesystem: registry, discovery, validation and configuration."""

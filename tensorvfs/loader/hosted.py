@@ -1,0 +1,181 @@
+"""What the host puts around every plugin, so that a plugin need not do it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+from tensorvfs.filesystem_api import (
+    FileStatistics,
+    Filesystem,
+    FilesystemWrapper,
+    OptionValue,
+    RandomAccessFile,
+    Transaction,
+    WritableFile,
+    counters,
+    paths,
+)
+from tensorvfs.filesystem_api.errors import (
+    TRANSLATED,
+    InvalidArgumentError,
+    OpError,
+    UnimplementedError,
+    translate,
+)
+from tensorvfs.loader.hosted_files import HostedReader, HostedWriter
+
+
+class HostedFilesystem(FilesystemWrapper):
+    """A plugin as users get it.
+
+    Errors become ours and name the operation and URI, operations and bytes are counted, staging
+    files stay out of listings, and a condition that the plugin does not declare is refused.
+    """
+
+    def __init__(self, scheme: str, plugin: Filesystem) -> None:
+        super().__init__(plugin)
+        self.scheme = scheme
+        self.guarantees = plugin.guarantees
+        self.options = plugin.options
+
+    def __repr__(self) -> str:
+        return f"<{type(self.inner).__name__} for {self.scheme}://>"
+
+    def implements(self, operation: str) -> bool:
+        return self.inner.implements(operation)
+
+    def around(self, operation: str, *paths: str) -> _Operation:
+        counters.add("operations", self.scheme)
+        return _Operation(self, operation, paths)
+
+    def locate(self, error: Exception, operation: str, *paths: str) -> OpError:
+        """Give a plugin's error as ours, saying where it happened."""
+        uris = [self.inner.format_uri(self.scheme, path) for path in paths[:2]]
+        if self.scheme == "file":
+            uris = list(paths[:2])
+        failure = translate(error).locate(operation, uris[0] if uris else None)
+        if operation.startswith(("copy", "rename")) and not failure.message.startswith("to "):
+            failure.message = f"to {uris[1]}: {failure.message}"
+        return failure
+
+    def init(self) -> None:
+        with _Operation(self, "init", ()):
+            self.inner.init()
+
+    def cleanup(self) -> None:
+        with _Operation(self, "cleanup", ()):
+            self.inner.cleanup()
+
+    def translate_name(self, uri: str) -> str:
+        try:
+            return self.inner.translate_name(uri)
+        except TRANSLATED as error:
+            failure = translate(error).locate("translate_name", uri)
+            raise failure from failure.__cause__
+
+    def canonical_path(self, path: str) -> str:
+        with _Operation(self, "canonical_path", (path,)):
+            return self.inner.canonical_path(path)
+
+    def get_children(self, path: str) -> list[str]:
+        return [name for name in super().get_children(path) if not paths.is_staging(name)]
+
+    def scan(
+        self, path: str, *, prefix: str = "", recursive: bool = False
+    ) -> Iterator[tuple[str, FileStatistics]]:
+        listing = super().scan(path, prefix=prefix, recursive=recursive)
+        return (entry for entry in listing if not paths.is_staging(entry[0]))
+
+    def get_matching_paths(self, pattern: str) -> list[str]:
+        with self.around("get_matching_paths", pattern):
+            matches = self.inner.get_matching_paths(pattern)
+        return [path for path in matches if not paths.is_staging(path)]
+
+    def delete_files(self, paths: Iterable[str]) -> dict[str, OpError]:
+        failures = super().delete_files(paths)
+        return {path: self.locate(error, "delete_file", path) for path, error in failures.items()}
+
+    def wrap_reader(self, path: str, file: RandomAccessFile) -> RandomAccessFile:
+        return HostedReader(self, path, file)
+
+    def wrap_writer(self, path: str, file: WritableFile) -> WritableFile:
+        return HostedWriter(self, path, file)
+
+    def new_atomic_file(
+        self, path: str, *, if_absent: bool = False, if_version: str | None = None
+    ) -> WritableFile:
+        with _Operation(self, "new_atomic_file", (path,)):
+            if if_absent and if_version is not None:
+                raise InvalidArgumentError("if_absent and if_version exclude each other")
+            if (if_absent or if_version is not None) and not self.guarantees.conditional_writes:
+                raise UnimplementedError(f"{self.scheme}:// does not offer conditional writes")
+        return super().new_atomic_file(path, if_absent=if_absent, if_version=if_version)
+
+    def start_transaction(self) -> Transaction:
+        with self.around("start_transaction"):
+            return self._adopt(self.inner.start_transaction())
+
+    def end_transaction(self, token: Transaction) -> None:
+        with self.around("end_transaction"):
+            self.inner.end_transaction(token)
+
+    def abort_transaction(self, token: Transaction) -> None:
+        with self.around("abort_transaction"):
+            self.inner.abort_transaction(token)
+
+    def add_to_transaction(self, path: str, token: Transaction) -> None:
+        with self.around("add_to_transaction", path):
+            self.inner.add_to_transaction(path, token)
+
+    def get_transaction_for_path(self, path: str) -> Transaction:
+        with self.around("get_transaction_for_path", path):
+            return self.inner.get_transaction_for_path(path)
+
+    def get_or_start_transaction_for_path(self, path: str) -> Transaction:
+        with self.around("get_or_start_transaction_for_path", path):
+            return self._adopt(self.inner.get_or_start_transaction_for_path(path))
+
+    def decode_transaction_token(self, token: Transaction) -> str:
+        return self.inner.decode_transaction_token(token)
+
+    def _adopt(self, token: Transaction) -> Transaction:
+        token.filesystem = self
+        return token
+
+    def get_filesystem_configuration(self) -> list[OptionValue]:
+        return self.inner.get_filesystem_configuration()
+
+    def get_filesystem_configuration_option(self, key: str) -> OptionValue:
+        with self.around("get_filesystem_configuration_option"):
+            return self.inner.get_filesystem_configuration_option(key)
+
+    def get_filesystem_configuration_keys(self) -> list[str]:
+        return self.inner.get_filesystem_configuration_keys()
+
+    def set_filesystem_configuration(self, values: Mapping[str, Any]) -> None:
+        with self.around("set_filesystem_configuration"):
+            self.inner.set_filesystem_configuration(values)
+        self.options = self.inner.options
+        self.guarantees = self.inner.guarantees
+        self.read_hints = self.inner.read_hints
+
+
+class _Operation:
+    """The context of one call into a plugin."""
+
+    def __init__(self, host: HostedFilesystem, name: str, paths: tuple[str, ...]) -> None:
+        self._host = host
+        self._name = name
+        self._paths = paths
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if isinstance(error, OpError) and error.uri and not self._paths:
+            return  # A step of a transaction, which knows its place better than the whole does.
+        if isinstance(error, TRANSLATED):
+            failure = self._host.locate(error, self._name, *self._paths)
+            if failure is not error:
+                raise failure from error

@@ -1,0 +1,125 @@
+"""The files of a hosted plugin: the same checks, errors and counts on every scheme."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from tensorvfs.filesystem_api import FileStatistics, RandomAccessFile, WritableFile, counters
+from tensorvfs.filesystem_api.errors import (
+    TRANSLATED,
+    FailedPreconditionError,
+    InternalError,
+    InvalidArgumentError,
+    UnimplementedError,
+)
+from tensorvfs.filesystem_api.files import Bytes
+
+if TYPE_CHECKING:
+    from tensorvfs.loader.hosted import HostedFilesystem
+
+
+def _flat(view: memoryview) -> memoryview:
+    return view.cast("B") if view.nbytes else memoryview(bytearray())
+
+
+class HostedReader(RandomAccessFile):
+    """Takes any contiguous buffer, and hands the plugin flat bytes."""
+
+    def __init__(self, host: HostedFilesystem, path: str, file: RandomAccessFile) -> None:
+        self._host = host
+        self._path = path
+        self._file = file
+        self._is_closed = False
+
+    def read_into(self, offset: int, buffer: memoryview) -> int:
+        view = _flat(memoryview(buffer))
+        try:
+            if self._is_closed:
+                raise FailedPreconditionError("the file is closed")
+            if offset < 0:
+                raise InvalidArgumentError(f"cannot read at offset {offset}")
+            count = self._file.read_into(offset, view) if view else 0
+            if not (isinstance(count, int) and 0 <= count <= len(view)):
+                raise InternalError(f"the plugin answered {count!r} to a read of {len(view)} bytes")
+        except TRANSLATED as error:
+            failure = self._host.locate(error, "read", self._path)
+            raise failure from failure.__cause__
+        counters.add("bytes_read", self._host.scheme, count)
+        return count
+
+    def read(self, offset: int, n: int) -> bytes:
+        with self._host.around("read", self._path):
+            return super().read(offset, n)
+
+    def stat(self) -> FileStatistics:
+        with self._host.around("stat", self._path):
+            try:
+                return self._file.stat()
+            except UnimplementedError:
+                return self._host.inner.stat(self._path)
+
+    def close(self) -> None:
+        if not self._is_closed:
+            self._is_closed = True
+            with self._host.around("close", self._path):
+                self._file.close()
+
+
+class HostedWriter(WritableFile):
+    """Makes closing twice harmless, and never publishes a file that failed a write."""
+
+    def __init__(self, host: HostedFilesystem, path: str, file: WritableFile) -> None:
+        self._host = host
+        self._path = path
+        self._file = file
+        self._appended = 0
+        self._is_closed = self._has_failed = False
+
+    def append(self, data: Bytes) -> None:
+        view = memoryview(data)
+        view = _flat(view) if view.c_contiguous else memoryview(view.tobytes())
+        self._write("append", lambda: self._file.append(view))
+        self._appended += len(view)
+        counters.add("bytes_written", self._host.scheme, len(view))
+
+    def tell(self) -> int:
+        with self._host.around("tell", self._path):
+            try:
+                return self._file.tell()
+            except UnimplementedError:
+                return self._appended
+
+    def flush(self) -> None:
+        self._write("flush", self._file.flush)
+
+    def sync(self) -> None:
+        self._write("sync", self._file.sync)
+
+    def stage(self) -> None:
+        self._write("stage", self._file.stage)
+
+    def close(self) -> None:
+        if not self._is_closed:
+            try:
+                self._write("close", self._file.close)
+            except BaseException:
+                self.abort()
+                raise
+            self._is_closed = True
+
+    def abort(self) -> None:
+        if not self._is_closed:
+            self._is_closed = True
+            with self._host.around("abort", self._path):
+                self._file.abort()
+
+    def _write(self, operation: str, action: Callable[[], None]) -> None:
+        with self._host.around(operation, self._path):
+            if self._is_closed:
+                raise FailedPreconditionError("the file is closed")
+            if self._has_failed:
+                raise FailedPreconditionError("an earlier write to this file failed")
+            self._has_failed = True
+            action()
+            self._has_failed = False

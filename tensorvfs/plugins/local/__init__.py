@@ -1,0 +1,5 @@
+"""The local disk."""
+
+from tensorvfs.plugins.local.filesystem import LocalFilesystem
+
+__all__ = ["LocalFilesystem"]

@@ -1,0 +1,164 @@
+"""Local files: positional reads, writes in place, and atomic writes by rename."""
+
+from __future__ import annotations
+
+import io
+import os
+import stat
+import sys
+from contextlib import suppress
+
+from tensorvfs.filesystem_api import FileStatistics, RandomAccessFile, WritableFile, paths
+from tensorvfs.filesystem_api.errors import AbortedError, AlreadyExistsError, IsADirectory
+from tensorvfs.filesystem_api.files import Bytes
+from tensorvfs.filesystem_api.locks import ForkSafeLock
+from tensorvfs.plugins.local import system
+
+_LARGEST_CALL = 1 << 30  # macOS and Windows refuse 2 GiB in one call.
+_LARGEST_OFFSET = (1 << 63) - 1 - _LARGEST_CALL
+_WRITEBACK_BYTES = 8 << 20
+
+
+class LocalReader(RandomAccessFile):
+    """Holds a descriptor, so it keeps its file through a rename and sees appends."""
+
+    def __init__(self, path: str) -> None:
+        self._file = io.FileIO(path)
+        if sys.platform == "win32":
+            self._cursor = ForkSafeLock()
+
+    def read_into(self, offset: int, buffer: memoryview) -> int:
+        filled = 0
+        while filled < len(buffer) and offset < _LARGEST_OFFSET:
+            count = self._read_once(offset + filled, buffer[filled : filled + _LARGEST_CALL])
+            if not count:
+                break
+            filled += count
+        return filled
+
+    def _read_once(self, offset: int, buffer: memoryview) -> int:
+        if sys.platform == "win32":
+            with self._cursor:
+                self._file.seek(offset)
+                return self._file.readinto(buffer) or 0
+        return os.preadv(self._file.fileno(), [buffer], offset)
+
+    def stat(self) -> FileStatistics:
+        return system.statistics(os.fstat(self._file.fileno()))
+
+    def close(self) -> None:
+        self._file.close()
+
+
+class LocalWriter(WritableFile):
+    """Writes in place, unbuffered, so an error belongs to the call that caused it."""
+
+    def __init__(self, path: str, mode: str) -> None:
+        self._file = io.FileIO(path, mode)
+        self._directory = os.path.dirname(os.path.abspath(path))
+        self._position = self._file.tell() if self._file.seekable() else 0
+        self._is_name_durable = False
+
+    def append(self, data: Bytes) -> None:
+        rest = memoryview(data)
+        while rest:
+            count = self._file.write(rest[:_LARGEST_CALL])
+            rest = rest[count:]
+            self._position += count
+
+    def tell(self) -> int:
+        return self._position
+
+    def sync(self) -> None:
+        system.sync_file(self._file.fileno())
+        if not self._is_name_durable:
+            system.sync_directory(self._directory)
+            self._is_name_durable = True
+
+    def close(self) -> None:
+        self._file.close()
+
+    def abort(self) -> None:
+        self._file.close()
+
+
+class LocalAtomicWriter(LocalWriter):
+    """Writes under a staging name beside the target, and renames at its close."""
+
+    def __init__(
+        self, path: str, if_absent: bool, if_version: str | None, mode: int | None = None
+    ) -> None:
+        if if_absent and os.path.lexists(path):
+            raise AlreadyExistsError("the file exists")
+        # Like a write in place, this goes through a link and keeps the old permissions.
+        self._target = os.path.realpath(path) if os.path.islink(path) else os.path.abspath(path)
+        with suppress(FileNotFoundError):
+            old = os.stat(self._target).st_mode
+            if stat.S_ISDIR(old):
+                raise IsADirectory("a directory is in the way")
+            mode = old if mode is None else mode
+        self._if_absent, self._if_version = if_absent, if_version
+        self._staging = paths.staging_path(self._target.replace(os.sep, "/"))
+        self._is_synced = self._is_finished = False
+        self._written_back = 0
+        super().__init__(self._staging, "x")
+        if mode is not None:
+            with suppress(PermissionError):  # Some mounts have no permissions to set.
+                os.chmod(self._staging, mode & 0o777)
+
+    def append(self, data: Bytes) -> None:
+        view = memoryview(data)
+        for start in range(0, len(view), _WRITEBACK_BYTES):
+            super().append(view[start : start + _WRITEBACK_BYTES])
+            waiting = self._position - self._written_back
+            if waiting >= _WRITEBACK_BYTES:
+                system.start_writeback(self._file.fileno(), self._written_back, waiting)
+                self._written_back = self._position
+
+    def sync(self) -> None:
+        system.sync_file(self._file.fileno())
+        self._is_synced = True
+
+    def stage(self) -> None:
+        self.sync()
+        self._file.close()
+
+    def close(self) -> None:
+        if self._is_finished:
+            return
+        try:
+            if self._is_synced and not self._file.closed:
+                self.sync()
+            self._file.close()
+            self._publish()
+        except BaseException:
+            self.abort()
+            raise
+        self._is_finished = True
+        if self._is_synced:
+            system.sync_directory(self._directory)
+
+    def _publish(self) -> None:
+        if self._if_absent:
+            system.rename_if_absent(self._staging, self._target)
+        elif self._if_version is None:
+            system.replace(self._staging, self._target)
+        else:
+            with system.directory_lock(self._directory):
+                if self._current_version() != self._if_version:
+                    raise AbortedError("the file has changed since that version")
+                system.replace(self._staging, self._target)
+
+    def _current_version(self) -> str | None:
+        try:
+            return system.statistics(os.stat(self._target)).version
+        except FileNotFoundError:
+            return None
+
+    def abort(self) -> None:
+        if not self._is_finished:
+            self._is_finished = True
+            with suppress(OSError):
+                self._file.close()
+            with suppress(FileNotFoundError):
+                os.unlink(self._staging)

@@ -1,0 +1,220 @@
+"""The filesystem table for the local disk."""
+
+from __future__ import annotations
+
+import errno
+import io
+import mmap
+import os
+import stat
+from collections.abc import Iterator
+from contextlib import suppress
+
+from tensorvfs.filesystem_api import (
+    FileStatistics,
+    Filesystem,
+    Guarantees,
+    RandomAccessFile,
+    ReadHints,
+    ReadOnlyMemoryRegion,
+    WritableFile,
+    paths,
+    trees,
+)
+from tensorvfs.filesystem_api.errors import (
+    InvalidArgumentError,
+    IsADirectory,
+    NotFoundError,
+)
+from tensorvfs.plugins.local import system
+from tensorvfs.plugins.local.files import LocalAtomicWriter, LocalReader, LocalWriter
+
+_COPY_BUFFER_BYTES = 1 << 20
+
+
+def _usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+class LocalFilesystem(Filesystem):
+    """Plain paths and ``file://`` URIs. A relative path follows the working directory."""
+
+    guarantees = Guarantees(
+        atomic_rename=True, real_directories=True, conditional_writes=True, pinned_reads=True
+    )
+    # A piece of this size is still in the core's cache when it is checksummed.
+    read_hints = ReadHints(
+        piece_size=512 << 10, max_gap=16 << 10, parallelism=max(2, min(_usable_cores(), 16))
+    )
+
+    def translate_name(self, uri: str) -> str:
+        scheme, path = paths.split_uri(uri)
+        if scheme:
+            host, slash, rest = path.partition("/")
+            if host not in ("", "localhost"):
+                raise InvalidArgumentError(
+                    f"{host!r} would be a host name; write {scheme}:///an/absolute/path"
+                )
+            path = rest if os.path.splitdrive(rest)[0] else slash + rest
+        if not path:
+            raise NotFoundError("the path is empty")
+        return _clean(path).replace(os.sep, "/")
+
+    def format_uri(self, scheme: str, path: str) -> str:
+        if not scheme:
+            return path or os.curdir
+        return f"{scheme}:///{os.path.abspath(path).replace(os.sep, '/').lstrip('/')}"
+
+    def canonical_path(self, path: str) -> str:
+        return os.path.realpath(path).replace(os.sep, "/")
+
+    def is_root(self, path: str) -> bool:
+        real = os.path.realpath(path)
+        return os.path.dirname(real) == real
+
+    def stat(self, path: str) -> FileStatistics:
+        found = os.lstat(path or os.curdir)
+        if stat.S_ISLNK(found.st_mode):
+            return system.statistics(os.stat(path), is_symlink=True)
+        return system.statistics(found)
+
+    def get_children(self, path: str) -> list[str]:
+        return os.listdir(path or os.curdir)
+
+    def scan(
+        self, path: str, *, prefix: str = "", recursive: bool = False
+    ) -> Iterator[tuple[str, FileStatistics]]:
+        if recursive:
+            yield from super().scan(path, prefix=prefix, recursive=True)
+            return
+        for name in self.get_children(path):
+            if name.startswith(prefix):
+                try:
+                    statistics = _describe_entry(paths.join(path, name))
+                except FileNotFoundError:
+                    continue  # Deleted since the listing.
+                yield name, statistics
+
+    def new_random_access_file(self, path: str) -> RandomAccessFile:
+        _refuse_directory(path)
+        return LocalReader(path)
+
+    def new_read_only_memory_region_from_file(self, path: str) -> ReadOnlyMemoryRegion:
+        if not self.get_file_size(path):
+            raise InvalidArgumentError("an empty file has no memory region")
+        with io.FileIO(path) as file:
+            return ReadOnlyMemoryRegion(
+                memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+            )
+
+    def new_writable_file(self, path: str) -> WritableFile:
+        _refuse_directory(path)
+        return LocalWriter(path, "w")
+
+    def new_appendable_file(self, path: str) -> WritableFile:
+        _refuse_directory(path)
+        return LocalWriter(path, "a")
+
+    def new_atomic_file(
+        self, path: str, *, if_absent: bool = False, if_version: str | None = None
+    ) -> WritableFile:
+        if not if_absent and if_version is None and _is_special(path):
+            return LocalWriter(path, "w")
+        return LocalAtomicWriter(path, if_absent, if_version)
+
+    def copy_file(self, source: str, target: str) -> None:
+        _refuse_directory(source)
+        with io.FileIO(source) as reader:
+            found = os.fstat(reader.fileno())
+            with suppress(FileNotFoundError):
+                if os.path.samestat(found, os.stat(target)):
+                    return
+            buffer = memoryview(bytearray(_COPY_BUFFER_BYTES))
+            with (
+                LocalWriter(target, "w")
+                if _is_special(target)
+                else LocalAtomicWriter(target, False, None, mode=found.st_mode)
+            ) as writer:
+                while count := reader.readinto(buffer):
+                    writer.append(buffer[:count])
+                writer.sync()
+
+    def rename_file(self, source: str, target: str) -> None:
+        if stat.S_ISDIR(os.lstat(source).st_mode):
+            raise IsADirectory("the source is a directory")
+        _refuse_directory(target)
+        if os.path.islink(source) and os.path.realpath(source) == _entry_path(target):
+            raise InvalidArgumentError("the source is a link to the target, which would be lost")
+        try:
+            system.replace(source, target)
+        except OSError as error:
+            if error.errno != errno.EXDEV:
+                raise
+            super().rename_file(source, target)
+
+    def rename_dir(self, source: str, target: str) -> None:
+        if not trees.check_directory_move(self, _entry_path(source), _entry_path(target)):
+            return
+        try:
+            os.rename(source, target)
+        except OSError as error:
+            if error.errno not in (errno.EXDEV, errno.EEXIST):  # Windows keeps an empty target.
+                raise
+            super().rename_dir(source, target)
+
+    def delete_file(self, path: str) -> None:
+        if stat.S_ISDIR(os.lstat(path).st_mode):
+            raise IsADirectory("it is a directory")
+        os.unlink(path)
+
+    def create_dir(self, path: str) -> None:
+        os.mkdir(path)
+
+    def recursively_create_dir(self, path: str) -> None:
+        super().recursively_create_dir(path or os.curdir)
+
+    def delete_dir(self, path: str) -> None:
+        os.rmdir(path)
+
+    def delete_recursively(self, path: str) -> None:
+        if os.path.islink(path):  # A dangling one has no statistics.
+            os.unlink(path)
+        else:
+            super().delete_recursively(path)
+
+
+def _clean(path: str) -> str:
+    """Clean by name, but leave ``link/..`` to the system: it is not where the link lies."""
+    if ".." in path:
+        names = path.replace(os.sep, "/").split("/")
+        for count, name in enumerate(names):
+            if name == ".." and os.path.islink(before := os.path.normpath("/".join(names[:count]))):
+                return _clean("/".join([os.path.realpath(before), *names[count:]]))
+    cleaned = os.path.normpath(path)
+    return cleaned[1:] if os.name == "posix" and cleaned.startswith("//") else cleaned
+
+
+def _entry_path(path: str) -> str:
+    """Resolve the links above a name, but not the name itself."""
+    directory, name = os.path.split(os.path.abspath(path))
+    return os.path.join(os.path.realpath(directory), name).replace(os.sep, "/")
+
+
+def _describe_entry(path: str) -> FileStatistics:
+    found = os.lstat(path)
+    is_symlink = stat.S_ISLNK(found.st_mode)
+    if is_symlink:
+        with suppress(OSError):  # A dangling or looping link is listed as itself.
+            found = os.stat(path)
+    return system.statistics(found, is_symlink=is_symlink)
+
+
+def _is_special(path: str) -> bool:
+    """Tell a device or pipe, which has no content to keep and must not be renamed over."""
+    return os.path.exists(path) and not (os.path.isfile(path) or os.path.isdir(path))
+
+
+def _refuse_directory(path: str) -> None:
+    # Windows would report a directory as a denied permission.
+    if os.name == "nt" and os.path.isdir(path):
+        raise IsADirectory("it is a directory")
