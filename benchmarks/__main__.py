@@ -1,0 +1,55 @@
+"""Runs every ``bench_*.py``, or those named, each in a fresh process, and prints one table.
+
+A suite is a module whose ``run()`` yields ``harness.Row`` objects.
+"""
+
+import argparse
+import importlib
+import json
+import multiprocessing
+import sys
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import asdict
+from pathlib import Path
+
+from tests.support.isolation import isolate
+
+SUITES = sorted(
+    path.stem.removeprefix("bench_") for path in Path(__file__).parent.glob("bench_*.py")
+)
+
+
+def run_suite(name):
+    isolate()
+    rows = []
+    for row in importlib.import_module(f"benchmarks.bench_{name}").run():
+        verdict = {True: "met", False: "MISSED", None: ""}[row.met]
+        cells = f"{row.job:<46} {row.ours:>9}  {row.peer:<38} {row.ratio:<17}"
+        print(f"{cells} {row.target:<12} {verdict}".rstrip(), flush=True)
+        rows.append(row)
+    return rows
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("suites", nargs="*", metavar="SUITE", help=", ".join(SUITES))
+    parser.add_argument("--json", type=Path, help="also write the rows to this file")
+    arguments = parser.parse_args()
+    if unknown := set(arguments.suites) - set(SUITES):
+        parser.error(f"no such suite: {', '.join(unknown)}")
+    rows = []
+    for name in arguments.suites or SUITES:
+        print(f"\n{name}", flush=True)
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+            rows += pool.submit(run_suite, name).result()
+    if arguments.json:
+        arguments.json.write_text(json.dumps([asdict(row) for row in rows], indent=1) + "\n")
+    missed = sum(row.met is False for row in rows)
+    print(f"\n{sum(row.met is True for row in rows)} targets met, {missed} missed")
+    return 1 if missed else 0
+
+
+if __name__ == "__main__":
+    from benchmarks.__main__ import main as importable_main  # Spawned workers import it by name.
+
+    sys.exit(importable_main())

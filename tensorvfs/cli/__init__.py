@@ -1,0 +1,1 @@
+"""The ``tvfs`` command: argument parsing and printing, nothing else."""

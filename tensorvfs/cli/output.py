@@ -1,0 +1,56 @@
+"""Text for terminals and pipes. Names from storage never reach a terminal raw."""
+
+from __future__ import annotations
+
+import json
+import sys
+from collections.abc import Collection, Iterable, Sequence
+from typing import Any
+
+import click
+
+
+def printable(text: str) -> str:
+    """Spell out control characters, so that a name cannot move the cursor or fake a line."""
+    if text.isprintable():
+        return text
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
+def human_size(count: float) -> str:
+    """Give a byte count as ``812 B`` or ``474.7 MiB``."""
+    for unit in ("B", "KiB", "MiB", "GiB", "TiB", "PiB"):
+        if count < 1024 or unit == "PiB":
+            break
+        count /= 1024
+    return f"{count:.0f} B" if unit == "B" else f"{count:.1f} {unit}"
+
+
+def counted(count: int, noun: str) -> str:
+    """Give ``1 file`` or ``2,000 files``."""
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def print_json(value: Any) -> None:
+    """Print one JSON document, in ASCII."""
+    click.echo(json.dumps(value, indent=2 if sys.stdout.isatty() else None, allow_nan=False))
+
+
+def print_table(
+    header: Sequence[str], rows: Iterable[Sequence[str]], *, right: Collection[int] = ()
+) -> None:
+    """Print aligned columns; those numbered in ``right`` align to the right."""
+    lines = [header, *([printable(cell) for cell in row] for row in rows)]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    layout = "  ".join(
+        f"{{:{'>' if column in right else '<'}{width}}}" for column, width in enumerate(widths)
+    )
+    text = [layout.format(*line).rstrip() for line in lines]
+    click.echo("\n".join([click.style(text[0], bold=True), *text[1:]]))
+
+
+def print_error(message: object, label: str = "error") -> None:
+    """Print one message on standard error."""
+    colour = "red" if label == "error" else "yellow"
+    prefix = click.style(f"tvfs: {label}:", fg=colour, bold=True)
+    click.echo(f"{prefix} {printable(str(message))}", err=True)

@@ -1,0 +1,62 @@
+"""Keeps a process on loopback, away from real credentials and metadata servers."""
+
+import atexit
+import ipaddress
+import os
+import shutil
+import sys
+import tempfile
+
+SWITCHES = {
+    "AWS_EC2_METADATA_DISABLED": "true",
+    "AWS_ACCESS_KEY_ID": "testing",
+    "AWS_SECRET_ACCESS_KEY": "testing-secret",
+    "AWS_DEFAULT_REGION": "us-east-1",
+    # Nothing listens on the discard port, so a client that no test configured goes nowhere.
+    "AWS_ENDPOINT_URL": "http://127.0.0.1:9",
+    "STORAGE_EMULATOR_HOST": "http://127.0.0.1:9",
+    "NO_GCE_CHECK": "true",
+    "GCSFS_NO_TELEMETRY": "1",
+    "DO_NOT_TRACK": "1",
+    "GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT": "false",
+    "MINIO_UPDATE": "off",
+    "MINIO_BROWSER": "off",
+    "TF_CPP_MIN_LOG_LEVEL": "3",
+}
+_FOREIGN = ("AWS_", "S3_", "GCS_", "GCE_", "GOOGLE_", "TENSORVFS_", "XDG_CONFIG_", "XDG_CACHE_")
+
+real_home = os.path.expanduser("~")
+escapes = []
+"""Every address outside loopback that something tried to reach."""
+
+
+def isolate():
+    """Call this before any cloud client is imported. Subprocesses inherit the switches."""
+    for name in list(os.environ):
+        if name.startswith(_FOREIGN):
+            del os.environ[name]
+    home = tempfile.mkdtemp(prefix="tensorvfs-home-")
+    owner = os.getpid()
+    atexit.register(lambda: os.getpid() == owner and shutil.rmtree(home, ignore_errors=True))
+    os.environ.update(SWITCHES, HOME=home)
+    sys.addaudithook(refuse_other_hosts)
+
+
+def refuse_other_hosts(event, arguments):
+    if event in ("socket.connect", "socket.sendto") and isinstance(arguments[1], tuple):
+        host = arguments[1][0]
+    elif event in ("socket.getaddrinfo", "socket.gethostbyname"):
+        host = arguments[0]
+    else:
+        return
+    if not _is_loopback(host):
+        escapes.append(host)
+        raise RuntimeError(f"tests may reach loopback only, not {host!r}")
+
+
+def _is_loopback(host):
+    host = os.fsdecode(host) if host else "localhost"
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
