@@ -1,0 +1,119 @@
+"""Copying one file between any two filesystems, so that it appears whole or not at all."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from contextlib import closing, suppress
+
+from tensorvfs.files.location import Location
+from tensorvfs.files.pieces import stream
+from tensorvfs.filesystem_api import FileStatistics
+from tensorvfs.filesystem_api.errors import TRANSLATED, AbortedError, AlreadyExistsError
+from tensorvfs.filesystem_api.files import Bytes
+
+Report = Callable[[int, int], None]
+"""Called with the bytes done and the bytes in all. It may raise to stop the work."""
+
+
+def ignore_progress(done: int, total: int) -> None:
+    """The ``Report`` of a caller who is not watching."""
+
+
+def copy_file(
+    source: Location,
+    target: Location,
+    *,
+    durable: bool = False,
+    if_absent: bool = False,
+    report: Report = ignore_progress,
+    listed: FileStatistics | None = None,
+) -> None:
+    """Copy a file: on the server within one filesystem, and by parallel reads between two.
+
+    The target's folder must exist. ``listed`` is the source's statistics, if the caller has
+    them, which saves a request. With ``if_absent``, ``AlreadyExistsError`` if the target exists.
+    """
+    filesystem = source.filesystem
+    if filesystem is target.filesystem and filesystem.implements("copy_file"):
+        if if_absent:
+            _refuse_existing(target)
+        length = (listed or source.stat()).length
+        report(0, length)
+        filesystem.copy_file(source.path, target.path)
+        report(length, length)
+    elif source.canonical() != target.canonical():
+        try:
+            _stream_file(source, target, durable, if_absent, report, listed)
+        except AbortedError:
+            if listed is None:
+                raise
+            _stream_file(source, target, durable, if_absent, report, None)  # The listing was old.
+    else:
+        filesystem.get_file_size(source.path)
+        if if_absent:
+            _refuse_existing(target)
+
+
+def _stream_file(
+    source: Location,
+    target: Location,
+    durable: bool,
+    if_absent: bool,
+    report: Report,
+    listed: FileStatistics | None,
+) -> None:
+    filesystem = source.filesystem
+    with (
+        filesystem.open_listed_file(source.path, listed)
+        if listed
+        else filesystem.new_random_access_file(source.path)
+    ) as file:
+        length = (listed or file.stat()).length
+        report(0, length)
+        with closing(stream(file, filesystem.read_hints)) as pieces:
+            write_file(
+                target,
+                pieces,
+                durable=durable,
+                if_absent=if_absent,
+                report=lambda done, _: report(done, max(done, length)),
+            )
+
+
+def write_file(
+    target: Location,
+    pieces: Iterable[Bytes],
+    *,
+    durable: bool = False,
+    if_absent: bool = False,
+    report: Report = ignore_progress,
+) -> None:
+    """Store pieces as one file, atomically where the filesystem can. ``report`` gets no total."""
+    filesystem = target.filesystem
+    is_atomic = filesystem.guarantees.atomic_writes
+    is_conditional = if_absent and filesystem.guarantees.conditional_writes
+    if if_absent and not is_conditional:
+        _refuse_existing(target)
+    if is_atomic or is_conditional:
+        file = filesystem.new_atomic_file(target.path, if_absent=is_conditional)
+    else:
+        file = filesystem.new_writable_file(target.path)
+    try:
+        with file:
+            done = 0
+            for piece in pieces:
+                file.append(piece)
+                done += len(piece)
+                report(done, 0)
+            if durable:
+                file.sync()
+    except BaseException:
+        if not (is_atomic or is_conditional):  # Half a file must not pass for a whole one.
+            with suppress(*TRANSLATED):
+                filesystem.delete_file(target.path)
+        raise
+
+
+def _refuse_existing(target: Location) -> None:
+    if target.filesystem.path_exists(target.path):
+        raise AlreadyExistsError("the file exists", operation="copy", uri=target.uri)

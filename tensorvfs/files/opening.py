@@ -1,0 +1,161 @@
+"""``tensorvfs.open``."""
+
+from __future__ import annotations
+
+import io
+import os
+from dataclasses import dataclass
+from typing import IO, Any, BinaryIO, Literal, TextIO, cast, overload
+
+from tensorvfs.files.location import Location
+from tensorvfs.files.pieces import stream
+from tensorvfs.files.read_ahead import open_for_streaming
+from tensorvfs.files.streams import BinaryWriter, RawWriter, TextWriter, buffered_reader
+from tensorvfs.filesystem_api import WritableFile
+from tensorvfs.filesystem_api.errors import AlreadyExistsError
+from tensorvfs.filesystem_api.paths import PathLike
+
+__all__ = ["open"]
+
+
+@dataclass(frozen=True)
+class Mode:
+    """The checked arguments of ``open``. They are checked first, so a mistake empties no file."""
+
+    action: str
+    encoding: str | None
+    """None for a binary file."""
+    newline: str | None
+
+    @classmethod
+    def parse(cls, mode: str, encoding: str | None, newline: str | None) -> Mode:
+        if "+" in mode:
+            raise io.UnsupportedOperation(
+                f"mode {mode!r}: a file is open for reading or for writing, not for both"
+            )
+        action = mode.replace("b" if "b" in mode else "t", "", 1)
+        if action not in ("r", "w", "a", "x"):
+            raise ValueError(f"invalid mode {mode!r}: use r, w, a or x, with b for binary")
+        if "b" in mode:
+            if encoding is not None or newline is not None:
+                raise ValueError("binary mode takes no encoding or newline")
+            return cls(action, None, None)
+        encoding = encoding or "utf-8"
+        io.TextIOWrapper(io.BytesIO(), encoding, newline=newline)  # Raises as the built-in would.
+        return cls(action, encoding, newline)
+
+    def reader(self, location: Location, name: str) -> IO[Any]:
+        binary = buffered_reader(open_for_streaming(location), name)
+        if self.encoding is None:
+            return binary
+        return self._labelled(io.TextIOWrapper(binary, self.encoding, newline=self.newline))
+
+    def writer(
+        self, file: WritableFile, name: str, *, is_held_back: bool, durable: bool = False
+    ) -> IO[Any]:
+        raw = RawWriter(file, name, f"{self.action}b", is_held_back=is_held_back, durable=durable)
+        if self.encoding is None:
+            return BinaryWriter(raw)
+        return self._labelled(TextWriter(raw, self.encoding, self.newline))
+
+    def _labelled(self, text: io.TextIOWrapper[Any]) -> IO[Any]:
+        cast(Any, text).mode = self.action
+        return text
+
+
+@overload
+def open(
+    uri: PathLike | Location,
+    mode: Literal["r", "w", "a", "x", "rt", "wt", "at", "xt"] = "r",
+    *,
+    encoding: str | None = None,
+    newline: str | None = None,
+    atomic: bool = False,
+) -> TextIO: ...
+@overload
+def open(
+    uri: PathLike | Location, mode: Literal["rb", "wb", "ab", "xb"], *, atomic: bool = False
+) -> BinaryIO: ...
+@overload
+def open(
+    uri: PathLike | Location,
+    mode: str,
+    *,
+    encoding: str | None = None,
+    newline: str | None = None,
+    atomic: bool = False,
+) -> IO[Any]: ...
+def open(
+    uri: PathLike | Location,
+    mode: str = "r",
+    *,
+    encoding: str | None = None,
+    newline: str | None = None,
+    atomic: bool = False,
+) -> IO[Any]:
+    """Open a file on any filesystem, as the built-in ``open`` does. Text is UTF-8 by default.
+
+    The modes are ``r``, ``w``, ``a`` and ``x``, each with ``b`` for binary. A reader can seek; a
+    writer cannot, and also has ``sync()`` and ``abort()``.
+
+    Where files are real, a writer works in place. With ``atomic``, and always on an object store,
+    the old content stays until a clean close: an exception in the ``with`` block discards the
+    new. An atomic file is durable once it is closed.
+    """
+    parsed = Mode.parse(mode, encoding, newline)
+    location = Location.of(uri)
+    name = uri.uri if isinstance(uri, Location) else os.fsdecode(uri)
+    if parsed.action == "r":
+        if atomic:
+            raise ValueError("atomic applies only to writing")
+        return parsed.reader(location, name)
+    is_held_back = atomic or location.filesystem.guarantees.atomic_put
+    if parsed.action == "x":
+        file = _create(location, is_held_back)
+    elif parsed.action == "a":
+        file = _append_atomically(location) if atomic else _append(location)
+    elif atomic:
+        file = location.filesystem.new_atomic_file(location.path)
+    else:
+        file = location.filesystem.new_writable_file(location.path)
+    return parsed.writer(file, name, is_held_back=is_held_back, durable=atomic)
+
+
+def refuse_existing(location: Location) -> None:
+    """Fail before any byte is written; a store checks its condition only at the close."""
+    if location.filesystem.path_exists(location.path):
+        raise AlreadyExistsError("the file exists", operation="open", uri=location.uri)
+
+
+def _create(location: Location, is_held_back: bool) -> WritableFile:
+    refuse_existing(location)
+    file = location.filesystem.new_atomic_file(location.path, if_absent=True)
+    if is_held_back or not location.filesystem.implements("new_appendable_file"):
+        return file
+    file.close()  # The name is ours from now on, as with the built-in.
+    return _append(location)
+
+
+def _append(location: Location) -> WritableFile:
+    return location.filesystem.new_appendable_file(location.path)
+
+
+def _append_atomically(location: Location) -> WritableFile:
+    """Start a new file with the old content. It never replaces what another writer added."""
+    filesystem, path = location.filesystem, location.path
+    can_check = filesystem.guarantees.conditional_writes
+    try:
+        old = filesystem.new_random_access_file(path)
+    except FileNotFoundError:
+        return filesystem.new_atomic_file(path, if_absent=can_check)
+    with old:
+        file = filesystem.new_atomic_file(
+            path, if_version=old.stat().version if can_check else None
+        )
+        try:
+            for content in stream(old, filesystem.read_hints):
+                file.append(content)
+        except BaseException:
+            file.abort()
+            raise
+    return file

@@ -1,0 +1,212 @@
+"""Python's ``io`` classes over the file tables."""
+
+from __future__ import annotations
+
+import errno
+import io
+import operator
+import os
+import warnings
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any
+
+from tensorvfs.filesystem_api import RandomAccessFile, WritableFile
+from tensorvfs.filesystem_api.errors import TRANSLATED
+
+if TYPE_CHECKING:
+    from _typeshed import ReadableBuffer, WriteableBuffer
+
+    _Stream = io.IOBase
+else:
+    _Stream = object  # A real base would come before the class that it is mixed into.
+
+_BUFFER_BYTES = 64 << 10
+
+
+def _require_open(stream: io.IOBase) -> None:
+    if stream.closed:
+        raise ValueError("I/O operation on closed file")
+
+
+class RawReader(io.RawIOBase):
+    """A cursor over a random-access file."""
+
+    mode = "rb"
+
+    def __init__(self, file: RandomAccessFile, name: str) -> None:
+        self.name = name
+        self._file = file
+        self._position = 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def size(self) -> int:
+        """Give the length of the version that is open."""
+        return self._file.stat().length
+
+    def readinto(self, buffer: WriteableBuffer) -> int:
+        _require_open(self)
+        count = self._file.read_into(self._position, memoryview(buffer))
+        self._position += count
+        return count
+
+    def readall(self) -> bytes:
+        _require_open(self)
+        # Filling a BytesIO in place is the one way to make bytes without copying them.
+        room = max(0, self.size() - self._position) + 1
+        content = io.BytesIO(bytes(room))
+        count = self.readinto(content.getbuffer())
+        content.seek(count)
+        if count == room:  # It has grown, or is one of the files that report no length.
+            while more := self.read(_BUFFER_BYTES):
+                content.write(more)
+        with suppress(BufferError):  # A plugin that still holds its view costs us the copy.
+            content.truncate()
+        return content.getvalue()[: content.tell()]
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        _require_open(self)
+        position = operator.index(offset)
+        if whence == os.SEEK_CUR:
+            position += self._position
+        elif whence == os.SEEK_END:
+            position += self.size()
+        elif whence != os.SEEK_SET:
+            raise ValueError(f"whence must be 0, 1 or 2, not {whence}")
+        if position < 0:
+            raise OSError(errno.EINVAL, "cannot seek before the start of the file", self.name)
+        self._position = position
+        return position
+
+    def close(self) -> None:
+        if not self.closed:
+            super().close()
+            self._file.close()
+
+
+def buffered_reader(file: RandomAccessFile, name: str) -> io.BufferedReader[RawReader]:
+    """Give the binary stream for an open file, which it then owns."""
+    return io.BufferedReader(RawReader(file, name), _BUFFER_BYTES)
+
+
+class RawWriter(io.RawIOBase):
+    """Appends to a writable file. ``is_held_back`` says that it appears only at a clean close."""
+
+    def __init__(
+        self, file: WritableFile, name: str, mode: str, *, is_held_back: bool, durable: bool = False
+    ) -> None:
+        self.name = name
+        self.mode = mode
+        self.is_held_back = is_held_back
+        self.claims_to_seek = False
+        self._file = file
+        self._durable = durable
+        self._process = os.getpid()
+
+    def writable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return self.claims_to_seek
+
+    def tell(self) -> int:
+        _require_open(self)
+        return self._file.tell()
+
+    def write(self, data: ReadableBuffer) -> int:
+        _require_open(self)
+        view = memoryview(data)
+        self._file.append(view)
+        return view.nbytes
+
+    def hand_on(self) -> None:
+        self._file.flush()
+
+    def sync(self) -> None:
+        self._file.sync()
+
+    def close(self) -> None:
+        if not self.closed:
+            super().close()
+            with self._file:
+                if self._durable:
+                    self._file.sync()
+
+    def abort(self) -> None:
+        if not self.closed:
+            super().close()
+            if self._process == os.getpid():  # A forked child leaves the file to its parent.
+                with suppress(*TRANSLATED):  # This must not hide the error that led here.
+                    self._file.abort()
+
+    def drop(self) -> None:
+        """Abort a file that nobody closed, and say so, since its content is lost."""
+        if not self.closed:
+            self.abort()
+            if self._process == os.getpid():
+                message = f"{self.name} was never closed, so what was written to it is discarded"
+                warnings.warn(message, RuntimeWarning, stacklevel=3)
+
+    def __del__(self) -> None:
+        if self.is_held_back:
+            self.drop()
+        else:
+            self.close()
+
+
+class _Discarding(_Stream):
+    """``io`` closes a stream after an exception and at garbage collection. This one aborts."""
+
+    _raw: RawWriter
+
+    def abort(self) -> None:
+        """Close the file and publish nothing more."""
+        self._raw.abort()
+
+    def sync(self) -> None:
+        """Make all that was written durable and, unless the file is atomic, visible."""
+        self.flush()
+        self._raw.sync()
+
+    def __exit__(self, kind: type[BaseException] | None, *exception: Any) -> None:
+        if kind is not None and self._raw.is_held_back:
+            self.abort()
+        else:
+            self.close()
+
+    def __del__(self) -> None:
+        with suppress(ValueError):  # Detached: the file has another owner now.
+            if self.closed:
+                return
+            if self._raw.is_held_back:
+                self._raw.drop()
+            else:
+                self.close()
+
+
+class BinaryWriter(_Discarding, io.BufferedWriter):  # type: ignore[misc]
+    """What ``open`` gives for ``wb``, ``ab`` and ``xb``. It can tell, but not seek."""
+
+    def __init__(self, raw: RawWriter) -> None:
+        self._raw = raw
+        io.BufferedWriter.__init__(self, raw, _BUFFER_BYTES)
+
+    def flush(self) -> None:
+        io.BufferedWriter.flush(self)
+        self._raw.hand_on()
+
+
+class TextWriter(_Discarding, io.TextIOWrapper):  # type: ignore[misc]
+    """What ``open`` gives for ``w``, ``a`` and ``x``."""
+
+    def __init__(self, raw: RawWriter, encoding: str, newline: str | None) -> None:
+        self._raw = raw
+        # TextIOWrapper tells its position, and places a byte-order mark rightly, only over a
+        # buffer that could seek when the wrapper was made.
+        raw.claims_to_seek = True
+        io.TextIOWrapper.__init__(self, BinaryWriter(raw), encoding, newline=newline)
+        raw.claims_to_seek = False
