@@ -8,6 +8,8 @@ from typing import Any
 
 import click
 
+from tensorvfs.cli.global_options import add_global_options
+
 
 class LazyGroup(click.Group):
     """Takes ``lazy={"name": "module:attribute"}`` beside its ordinary commands."""
@@ -22,5 +24,4 @@ class LazyGroup(click.Group):
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in self._lazy:
             return super().get_command(ctx, cmd_name)
-        command: click.Command = resolve_name(self._lazy[cmd_name])
-        return command
+        return add_global_options(resolve_name(self._lazy[cmd_name]))

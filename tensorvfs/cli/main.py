@@ -2,34 +2,103 @@
 
 from __future__ import annotations
 
+import os
+import signal
 import sys
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
 
 import click
 
 import tensorvfs
+from tensorvfs.cli.global_options import add_global_options
 from tensorvfs.cli.lazy_group import LazyGroup
 from tensorvfs.cli.output import print_error
 from tensorvfs.errors import OpError
 
 _COMMANDS = {
     "ckpt": "tensorvfs.cli.ckpt:ckpt",
+    "records": "tensorvfs.cli.records:records",
+    "plugins": "tensorvfs.cli.plugins:plugins",
 }
+_CLOSED_PIPE_STATUS = 141  # What a shell shows for a program that SIGPIPE ended.
+_STOP_SIGNALS = [
+    getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, name)
+]
 
 
+@contextmanager
+def _one_line_errors() -> Iterator[None]:
+    try:
+        yield
+        sys.stdout.flush()
+    except BrokenPipeError:
+        _drop_output()
+        raise click.exceptions.Exit(_CLOSED_PIPE_STATUS) from None
+    except (OpError, OSError, MemoryError) as error:
+        print_error(str(error) or "out of memory")
+        try:
+            sys.stdout.flush()
+        except OSError:
+            _drop_output()
+        raise click.exceptions.Exit(1) from None
+
+
+def _drop_output() -> None:
+    """Keep Python from failing on the same output again when it exits."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
+class _Root(LazyGroup):
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        with _one_line_errors():
+            return super().parse_args(ctx, args)
+
+    def invoke(self, ctx: click.Context) -> Any:
+        with _one_line_errors():
+            return super().invoke(ctx)
+
+
+@add_global_options
 @click.group(
-    cls=LazyGroup, lazy=_COMMANDS, context_settings={"help_option_names": ["-h", "--help"]}
+    cls=_Root,
+    lazy=_COMMANDS,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 @click.version_option(tensorvfs.__version__, prog_name="tvfs")
 def tvfs() -> None:
-    """Files, checkpoints and records on local disk, S3, GCS and your own filesystems."""
+    """Files, checkpoints and records on local disk, S3, GCS and your own filesystems.
+
+    \b
+    Examples:
+      tvfs ls -l s3://bucket/runs
+      tvfs sync runs gs://bucket/runs
+      tvfs ckpt ls s3://bucket/runs/7
+      eval "$(_TVFS_COMPLETE=bash_source tvfs)"    # completion; or zsh_source, fish_source
+    """
+
+
+class _Stopped(BaseException):
+    """A signal asked the process to end. Unwinding discards every half-written file."""
+
+
+def _stop(number: int, frame: object) -> None:
+    raise _Stopped(number)
 
 
 def main() -> None:
     """Run the command. A failure is one line on standard error and exit status 1."""
     warnings.showwarning = lambda message, *_, **__: print_error(message, "warning")
+    for number in _STOP_SIGNALS:
+        if signal.getsignal(number) is not signal.SIG_IGN:  # As under nohup.
+            signal.signal(number, _stop)
     try:
-        tvfs(prog_name="tvfs")
-    except OpError as error:
-        print_error(error)
-        sys.exit(1)
+        tvfs(prog_name="tvfs", windows_expand_args=False)
+    except _Stopped as stopped:
+        (number,) = stopped.args
+        if os.name == "posix":  # A shell's loop stops only if its child died of the signal.
+            signal.signal(number, signal.SIG_DFL)
+            signal.raise_signal(number)
+        sys.exit(128 + number)

@@ -1,0 +1,110 @@
+"""``-o``, ``--plugin`` and ``--stats``, which every command takes, before or after its name."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import click
+
+from tensorvfs.cli.output import human_size, printable
+from tensorvfs.filesystem_api import counters
+from tensorvfs.filesystem_api.errors import InvalidArgumentError
+
+_SETTINGS = "tensorvfs.settings"
+_WANTS_STATS = "tensorvfs.stats"
+
+
+class _GlobalOption(click.Option):
+    """Acts as it is parsed, ahead of a command's own parameters, and is not passed to it."""
+
+    def __init__(
+        self, *names: str, action: Callable[[click.Context, Any], None], **settings: Any
+    ) -> None:
+        super().__init__(
+            names,
+            callback=lambda context, _, value: action(context, value),
+            is_eager=True,
+            expose_value=False,
+            **settings,
+        )
+
+
+def add_global_options(command: click.Command) -> click.Command:
+    """Give a command, and all below it, the global options. Its own flags keep their meaning."""
+    if any(isinstance(parameter, _GlobalOption) for parameter in command.params):
+        return command
+    taken = {name for parameter in command.params for name in parameter.opts}
+
+    def add(*flags: str, **settings: Any) -> None:
+        if free := [flag for flag in flags if flag not in taken]:
+            name = "global_" + flags[-1].strip("-")
+            command.params.append(_GlobalOption(*free, name, **settings))
+
+    add(
+        "-o",
+        "--option",
+        action=_note_settings,
+        multiple=True,
+        metavar="SCHEME.NAME=VALUE",
+        help="Set an option, as in s3.endpoint=URL or s3://bucket.profile=NAME.",
+    )
+    add(
+        "--plugin",
+        action=_load_plugins,
+        multiple=True,
+        metavar="FILE_OR_MODULE",
+        help="Load a filesystem plugin that is not installed.",
+    )
+    add("--stats", action=_note_stats, is_flag=True, help="Print the I/O counters at the end.")
+    if isinstance(command, click.Group):
+        for subcommand in command.commands.values():
+            add_global_options(subcommand)
+    else:
+        # Nobody types this one, so click handles it after the others: all plugins are loaded.
+        add("--configure", action=_apply_settings, is_flag=True, hidden=True)
+    return command
+
+
+def _load_plugins(context: click.Context, names: tuple[str, ...]) -> None:
+    for name in names:
+        from tensorvfs.loader.default import load_plugin
+
+        load_plugin(name)
+
+
+def _note_settings(context: click.Context, settings: tuple[str, ...]) -> None:
+    for setting in settings:
+        key, equals, value = setting.partition("=")
+        target, _, name = key.rpartition(".")  # A bucket's name may hold dots.
+        if not (equals and target and name):
+            # The value stays out of the message: it may be a secret.
+            raise click.BadParameter(f"{key!r} does not have the form SCHEME.NAME=VALUE")
+        context.meta.setdefault(_SETTINGS, []).append((target, name.replace("-", "_"), value))
+
+
+def _apply_settings(context: click.Context, _: bool) -> None:
+    for target, name, value in context.meta.pop(_SETTINGS, ()):
+        from tensorvfs.loader.default import configure
+
+        try:
+            configure(target, **{name: value})
+        except InvalidArgumentError as error:
+            message = printable(f"{target}: {error.message}")
+            raise click.BadParameter(message, param_hint="'-o'") from None
+
+
+def _note_stats(context: click.Context, wanted: bool) -> None:
+    if wanted and not context.resilient_parsing and _WANTS_STATS not in context.meta:
+        context.meta[_WANTS_STATS] = True
+        counters.reset()
+        context.find_root().call_on_close(_print_stats)
+
+
+def _print_stats() -> None:
+    for scheme, counts in counters.snapshot().items():
+        parts = (
+            f"{name}={count}" + (f" ({human_size(count)})" if name.startswith("bytes") else "")
+            for name, count in counts.items()
+        )
+        click.echo(f"{scheme}: {' '.join(parts)}", err=True)
