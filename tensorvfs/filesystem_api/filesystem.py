@@ -311,7 +311,7 @@ class Filesystem:
 
     def get_transaction_for_path(self, path: str) -> Transaction:
         """Give the transaction that reserved a path or a directory above it. NF if none did."""
-        if self._is_foreign(path):
+        if paths.is_uri(path):
             raise FailedPreconditionError(f"{path} is not a path of this filesystem")
         token = self._transactions.owner(path)
         if token is None:
@@ -320,7 +320,7 @@ class Filesystem:
 
     def get_or_start_transaction_for_path(self, path: str) -> Transaction:
         """Give the path's transaction, starting one if needed. NF for another filesystem's."""
-        if self._is_foreign(path):
+        if paths.is_uri(path):
             raise NotFoundError(f"{path} is not a path of this filesystem")
         with self._transactions.lock:
             token = self._transactions.owner(path)
@@ -342,10 +342,6 @@ class Filesystem:
         # Made on first use, since a plugin's __init__ need not call ours.
         table: TransactionTable | None = self.__dict__.get("_transaction_table")
         return table or self.__dict__.setdefault("_transaction_table", TransactionTable())
-
-    def _is_foreign(self, path: str) -> bool:
-        """Tell an untranslated URI from a path."""
-        return bool(paths.split_uri(path)[0]) and self.translate_name(path) != path
 
     # Configuration
 

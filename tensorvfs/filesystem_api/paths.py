@@ -20,6 +20,11 @@ def split_uri(uri: str) -> tuple[str, str]:
     return (match[1], match[2]) if match else ("", uri)
 
 
+def is_uri(text: str) -> bool:
+    """Tell a URI from a path. What ``translate_name`` gives never starts with a scheme."""
+    return _URI.fullmatch(text) is not None
+
+
 def clean(path: str) -> str:
     """Drop repeated and trailing slashes and resolve ``.`` and ``..`` by name."""
     cleaned = posixpath.normpath(path)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import errno
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import TYPE_CHECKING
 
 from tensorvfs.filesystem_api import paths
@@ -79,7 +80,7 @@ def delete_tree(filesystem: Filesystem, top: str) -> None:
         try:
             action(path)
         except FileNotFoundError:
-            pass  # Someone else deleted it, or it existed only through its content.
+            pass  # Someone else deleted it.
         except TRANSLATED as error:
             failures.append(translate(error))
             return False
@@ -93,7 +94,8 @@ def delete_tree(filesystem: Filesystem, top: str) -> None:
     for directory in directories:  # Grows as it is read.
         attempt(list_directory, directory)
     undeleted_files = sum(not attempt(filesystem.delete_file, file) for file in files)
-    undeleted_dirs = sum(not attempt(filesystem.delete_dir, each) for each in directories[::-1])
+    delete_dir = partial(_delete_emptied_dir, filesystem)
+    undeleted_dirs = sum(not attempt(delete_dir, each) for each in directories[::-1])
     if undeleted_files or undeleted_dirs:
         failure = failures[0]
         failure.undeleted_files, failure.undeleted_dirs = undeleted_files, undeleted_dirs
@@ -106,18 +108,25 @@ def move_tree(filesystem: Filesystem, source: str, target: str) -> None:
     if not check_directory_move(filesystem, source, target):
         return
     entries = list(filesystem.scan(source, recursive=True))
-    if not filesystem.path_exists(target):
+    keeps_directories = filesystem.implements("create_dir")
+    if keeps_directories and not filesystem.path_exists(target):
         filesystem.create_dir(target)
     directories = [source]
     for name, statistics in entries:
         if statistics.is_directory and not statistics.is_symlink:
-            filesystem.recursively_create_dir(paths.join(target, name))
+            if keeps_directories:
+                filesystem.recursively_create_dir(paths.join(target, name))
             directories.append(paths.join(source, name))
         else:
             filesystem.rename_file(paths.join(source, name), paths.join(target, name))
     for directory in reversed(directories):
-        if filesystem.path_exists(directory):
-            filesystem.delete_dir(directory)
+        _delete_emptied_dir(filesystem, directory)
+
+
+def _delete_emptied_dir(filesystem: Filesystem, path: str) -> None:
+    """Delete a directory, unless it existed only through its content and has gone with it."""
+    if filesystem.guarantees.real_directories or filesystem.path_exists(path):
+        filesystem.delete_dir(path)
 
 
 def check_directory_move(filesystem: Filesystem, source: str, target: str) -> bool:
