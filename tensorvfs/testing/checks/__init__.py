@@ -1,0 +1,27 @@
+"""The rules of the contract, by topic."""
+
+from tensorvfs.testing.checks import (
+    configuration,
+    directories,
+    errors,
+    guarantees,
+    listing,
+    names,
+    overrides,
+    reading,
+    transactions,
+    writing,
+)
+
+TOPICS = {
+    "reading": reading.topic,
+    "listing": listing.topic,
+    "writing": writing.topic,
+    "directories": directories.topic,
+    "errors": errors.topic,
+    "names": names.topic,
+    "guarantees": guarantees.topic,
+    "transactions": transactions.topic,
+    "configuration": configuration.topic,
+    "overrides": overrides.topic,
+}

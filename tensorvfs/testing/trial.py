@@ -1,0 +1,207 @@
+"""The filesystem under test, and the files that checks try it on."""
+
+from __future__ import annotations
+
+import os
+import random
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+from tensorvfs.errors import InvalidArgumentError, NotFoundError, UnimplementedError
+from tensorvfs.files.location import Location
+from tensorvfs.filesystem_api import RandomAccessFile, paths
+from tensorvfs.testing.rules import NotApplicable
+
+HEAD_BYTES = 256 << 10
+"""How much of a file the checks look at."""
+_SURVEYED_ENTRIES = 48
+
+_WRITTEN_SAMPLE = {
+    "big": random.Random(0).randbytes(200_003),
+    "empty": b"",
+    "sub.txt": b"its name starts like the directory's",
+    "sub/small": b"0123456789",
+    "sub/deep/leaf": b"\r\n\0\xff",
+}
+
+
+@dataclass(frozen=True)
+class SampleFile:
+    path: str
+    length: int
+    head: bytes
+
+
+@dataclass
+class Sample:
+    """Files that no check changes, with what is known of them."""
+
+    top: str
+    files: list[SampleFile] = field(default_factory=list)
+    listings: dict[str, list[str]] = field(default_factory=dict)
+    """The sorted names in each directory that is known."""
+    is_complete: bool = True
+    """Nothing lies under ``top`` but these."""
+
+    @classmethod
+    def holding(cls, top: str, contents: Mapping[str, bytes]) -> Sample:
+        """Describe a tree whose content is known."""
+        sample = cls(top)
+        for relative, content in contents.items():
+            path = top
+            for name in relative.split("/"):
+                sample.listings[path] = sorted({*sample.listings.get(path, ()), name})
+                path = paths.join(path, name)
+            sample.files.append(SampleFile(path, len(content), content[:HEAD_BYTES]))
+        return sample
+
+    @property
+    def file(self) -> SampleFile:
+        """The largest file."""
+        if not any(file.length for file in self.files):
+            raise NotApplicable("there is no file with content to read")
+        return max(self.files, key=lambda file: file.length)
+
+    @property
+    def directory(self) -> str:
+        """A directory with something in it: the nearest to the top that is cheap to list."""
+        for path, names in self.listings.items():
+            if 0 < len(names) <= _SURVEYED_ENTRIES:
+                return path
+        raise NotApplicable("there is no small directory to list")
+
+    @property
+    def missing(self) -> str:
+        """A free name in a directory that exists."""
+        beside = self.files[0].path if self.files else paths.join(self.top, "any")
+        return paths.join(paths.split(beside)[0], "tvfs-no-such-name")
+
+
+class Trial:
+    """What a check is handed. Unless read-only, it works in a scratch folder under ``root``."""
+
+    def __init__(
+        self, root: Location, *, read_only: bool, expected: Mapping[str, bytes] | None
+    ) -> None:
+        self.filesystem = root.filesystem
+        self.root = root
+        self.read_only = read_only
+        self._expected = expected
+        self._scratch = paths.join(root.path, f"tvfs-check-{os.urandom(4).hex()}")
+        self._folders = 0
+        self._sample: Sample | None = None
+
+    def open(self) -> None:
+        """Raise now if the root cannot be used at all."""
+        if not self.read_only:
+            self.make_dir(self._scratch)
+        elif self._expected is None:
+            self.root.stat()
+
+    def close(self) -> None:
+        """Remove the scratch folder."""
+        if not self.read_only:
+            with suppress(NotFoundError):
+                self.filesystem.delete_recursively(self._scratch)
+
+    @property
+    def sample(self) -> Sample:
+        if self._sample is None:
+            if not self.read_only:
+                self._sample = Sample.holding(self.folder(_WRITTEN_SAMPLE), _WRITTEN_SAMPLE)
+            elif self._expected is None:
+                self._sample = self._survey()
+            else:
+                self._sample = Sample.holding(self.root.path, self._expected)
+        return self._sample
+
+    def distrust_sample(self) -> None:
+        """Start afresh after a failed check, which may have damaged the sample."""
+        if not self.read_only:
+            self._sample = None
+
+    def folder(self, contents: Mapping[str, bytes] | None = None) -> str:
+        """Make a new folder that holds these files."""
+        self._folders += 1
+        top = paths.join(self._scratch, str(self._folders))
+        for directory in Sample.holding(top, contents or {}).listings or [top]:
+            self.make_dir(directory)
+        for relative, content in (contents or {}).items():
+            self.write(paths.join(top, relative), content)
+        return top
+
+    def new_file(self, content: bytes | None = None) -> str:
+        """Give a fresh name, with a file there if it has content."""
+        self._folders += 1
+        path = paths.join(self._scratch, f"{self._folders}.bin")
+        if content is not None:
+            self.write(path, content)
+        return path
+
+    def make_dir(self, path: str) -> None:
+        """Create a directory, if files need one."""
+        if self.filesystem.guarantees.real_directories:
+            self.filesystem.create_dir(path)
+
+    def write(self, path: str, content: bytes) -> None:
+        with self.filesystem.new_writable_file(path) as file:
+            file.append(content)
+
+    def write_if_legal(self, path: str, content: bytes) -> bool:
+        """Write, unless this is Windows and the name is one that its disks refuse."""
+        try:
+            self.write(path, content)
+        except InvalidArgumentError:
+            if os.name == "nt" and not {"*", "?"}.isdisjoint(path):
+                return False
+            raise
+        return True
+
+    def read(self, path: str) -> bytes | None:
+        """Give the head of a file, or None if it is missing."""
+        try:
+            with self.filesystem.new_random_access_file(path) as file:
+                return read_head(file)
+        except NotFoundError:
+            return None
+
+    def tree(self, top: str) -> dict[str, bytes | None]:
+        """Give every file under a directory, by relative name."""
+        try:
+            entries = list(self.filesystem.scan(top, recursive=True))
+        except NotFoundError:
+            return {}
+        return {
+            name: self.read(paths.join(top, name))
+            for name, statistics in entries
+            if not statistics.is_directory
+        }
+
+    def _survey(self) -> Sample:
+        """Learn a few of the files that are there, level by level."""
+        sample = Sample(self.root.path)
+        pending = [sample.top]
+        for count, path in enumerate(pending):  # Grows as it is read.
+            if count > _SURVEYED_ENTRIES:
+                sample.is_complete = False
+                break
+            statistics = self.filesystem.stat(path)
+            if statistics.is_symlink and count:
+                sample.is_complete = False
+            elif not statistics.is_directory:
+                sample.files.append(SampleFile(path, statistics.length, self.read(path) or b""))
+            else:
+                with suppress(UnimplementedError):
+                    names = sample.listings[path] = sorted(self.filesystem.get_children(path))
+                    pending += (paths.join(path, name) for name in names[: _SURVEYED_ENTRIES + 1])
+        return sample
+
+
+def read_head(file: RandomAccessFile) -> bytes:
+    """Read up to ``HEAD_BYTES``, forgiving short reads, so that they fail only their own check."""
+    buffer = memoryview(bytearray(HEAD_BYTES))
+    filled = 0
+    while filled < HEAD_BYTES and (count := file.read_into(filled, buffer[filled:])):
+        filled += count
+    return bytes(buffer[:filled])
