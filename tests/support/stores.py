@@ -1,10 +1,13 @@
 """An empty folder on each built-in backend."""
 
+import shutil
 import uuid
 
 import pytest
 
 import tensorvfs as tv
+from tests import servers
+from tests.servers.programs import BUCKET
 
 
 @pytest.fixture
@@ -23,13 +26,58 @@ def memory_root():
         filesystem.delete_recursively(path)
 
 
-@pytest.fixture(params=["local", "memory"])
+@pytest.fixture(scope="session")
+def s3_server():
+    """moto, which ``s3://`` points at from now on, in subprocesses too."""
+    with servers.moto() as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def gcs_server():
+    """The strict fake, which ``gs://`` points at from now on, in subprocesses too."""
+    with servers.fake_gcs() as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def minio_server():
+    if not shutil.which("minio"):
+        pytest.skip("minio is not on PATH")
+    with servers.minio(is_default=False) as server:
+        yield server
+
+
+def _folder_in(scheme, server):
+    name = uuid.uuid4().hex
+    server.put(BUCKET, f"{name}/", b"")
+    return f"{scheme}://{BUCKET}/{name}"
+
+
+@pytest.fixture
+def s3_root(s3_server):
+    return _folder_in("s3", s3_server)
+
+
+@pytest.fixture
+def gcs_root(gcs_server):
+    return _folder_in("gs", gcs_server)
+
+
+@pytest.fixture
+def minio_root(minio_server, monkeypatch):
+    """For this test ``s3://`` points at MinIO, so it cannot use ``s3_root`` too."""
+    monkeypatch.setenv("AWS_ENDPOINT_URL_S3", minio_server.endpoint)
+    return _folder_in("s3", minio_server)
+
+
+@pytest.fixture(params=["local", "memory", "s3", "gcs"])
 def root(request):
     """The URI of an empty folder, on each backend in turn."""
     return request.getfixturevalue(f"{request.param}_root")
 
 
-@pytest.fixture(params=["local"])
+@pytest.fixture(params=["local", "s3", "gcs"])
 def shared_root(request):
     """As ``root``, on the backends that a subprocess can reach too."""
     return request.getfixturevalue(f"{request.param}_root")

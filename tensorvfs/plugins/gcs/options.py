@@ -1,0 +1,48 @@
+"""The options of ``gs://``, with the variables of Google's libraries and of TensorFlow."""
+
+from __future__ import annotations
+
+from tensorvfs.filesystem_api import EnvironmentVariable as Variable
+from tensorvfs.filesystem_api import Option
+from tensorvfs.plugins.object_store.options import MIB, common_options, scaled
+
+
+def _emulator(text: str) -> str:
+    return text if "://" in text else f"http://{text}"
+
+
+OPTIONS = (
+    Option(
+        "endpoint",
+        str,
+        "https://storage.googleapis.com",
+        "The URL of the service. Over plain http, only credentials set here are sent.",
+        environment=(Variable("STORAGE_EMULATOR_HOST", _emulator),),
+    ),
+    Option(
+        "project",
+        str,
+        None,
+        "The project whose buckets are listed, and which pays with requester_pays.",
+        environment=("GOOGLE_CLOUD_PROJECT",),
+    ),
+    Option("credentials_file", str, None, "A JSON key file, instead of the default credentials."),
+    Option(
+        "token",
+        str,
+        None,
+        "An OAuth access token, instead of the default credentials.",
+        environment=("GOOGLE_AUTH_TOKEN_FOR_TESTING",),
+        secret=True,
+    ),
+    Option("anonymous", bool, False, "Send no credentials, for public buckets."),
+    Option("requester_pays", bool, False, "Bill the project for requests to others' buckets."),
+    *common_options(
+        connect_timeout=("GCS_REQUEST_CONNECTION_TIMEOUT_SECS",),
+        request_timeout=("GCS_REQUEST_IDLE_TIMEOUT_SECS",),
+        stat_cache_seconds=("GCS_STAT_CACHE_MAX_AGE",),
+        stat_cache_entries=("GCS_STAT_CACHE_MAX_ENTRIES",),
+        block_cache_size=(Variable("GCS_READ_CACHE_MAX_SIZE_MB", scaled(MIB, int)),),
+        block_size=(Variable("GCS_READ_CACHE_BLOCK_SIZE_MB", scaled(MIB, int)),),
+    ),
+)

@@ -1,0 +1,143 @@
+"""The requests of GCS."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from typing import Any
+
+from tensorvfs.filesystem_api import FileStatistics, Options, UnfinishedWrite
+from tensorvfs.filesystem_api.errors import NotFoundError, UnimplementedError
+from tensorvfs.filesystem_api.files import Bytes
+from tensorvfs.plugins.gcs import uploads
+from tensorvfs.plugins.gcs.client import API, GCSClient, resource
+from tensorvfs.plugins.object_store import multipart
+from tensorvfs.plugins.object_store.client import Request, encode_query
+from tensorvfs.plugins.object_store.store import Condition, Key, Page, Store, Upload, replaced
+from tensorvfs.plugins.object_store.workers import Workers
+
+_LISTED_FIELDS = "items(name,size,generation,updated),prefixes,nextPageToken"
+_DELETED = re.compile(rb"Content-ID: <response-(\d+)>\s+HTTP/1\.1 (?:20\d|404)", re.IGNORECASE)
+_NO_XML_API = NotFoundError, UnimplementedError
+"""How emulators, which have only the JSON API, answer."""
+
+
+class GCSStore(Store):
+    """A version is a generation."""
+
+    delete_batch_size = 100
+
+    def __init__(self, options: Options, workers: Workers) -> None:
+        self._client = GCSClient(options)
+        self._workers = workers
+
+    def close(self) -> None:
+        self._client.close()
+
+    def buckets(self) -> list[str]:
+        query = {"project": self._client.project("listing buckets")}
+        pages = self._documents(Request("GET", Key("", ""), query, path=f"{API}/b"))
+        return [bucket["name"] for page in pages for bucket in page.get("items") or ()]
+
+    def head(self, key: Key) -> FileStatistics | None:
+        found = uploads.describe(self._client, key)
+        return _statistics(found) if found else None
+
+    def pages(self, prefix: Key, *, recursive: bool, page_size: int = 1000) -> Iterator[Page]:
+        query = {"maxResults": str(page_size), "fields": _LISTED_FIELDS, "prettyPrint": "false"}
+        query |= {"prefix": prefix.name} if prefix.name else {}
+        query |= {} if recursive else {"delimiter": "/"}
+        bucket = Key(prefix.bucket, "")
+        for page in self._documents(Request("GET", bucket, query, path=API + resource(bucket))):
+            objects = [(item["name"], _statistics(item)) for item in page.get("items") or ()]
+            yield Page(objects, page.get("prefixes") or [])
+
+    def _documents(self, request: Request) -> Iterator[dict[str, Any]]:
+        while True:
+            page = self._client.read_json(self._client.call(request))
+            yield page
+            if not (token := page.get("nextPageToken")):
+                return
+            if token == request.query.get("pageToken"):
+                raise self._client.malformed("a listing that can be continued")
+            request.query["pageToken"], request.attempts = token, 0
+
+    def read_into(self, key: Key, pinned: FileStatistics, offset: int, buffer: memoryview) -> None:
+        version = pinned.version or ""
+        # Unless gzip is accepted, an object stored with it is inflated and its range ignored.
+        request = Request(
+            "GET",
+            key,
+            {"alt": "media", "generation": version},
+            {"Accept-Encoding": "gzip"},
+            path=f"/download{API}{resource(key)}",
+        )
+        self._client.download(
+            request, ("x-goog-generation", version), pinned.length, offset, buffer
+        )
+
+    def put(self, key: Key, data: Bytes, condition: Condition) -> str:
+        return uploads.put(self._client, key, data, condition)
+
+    def start_upload(
+        self, key: Key, condition: Condition, base: FileStatistics | None, *, is_one_part: bool
+    ) -> Upload:
+        if not (is_one_part and condition):  # There, a session saves the staging object.
+            with suppress(*_NO_XML_API):
+                return uploads.ParallelUpload(self._client, key, condition, base)
+        return uploads.ResumableUpload(self._client, key, condition, base)
+
+    def copy(self, source: Key, pinned: FileStatistics, target: Key) -> None:
+        query = {"sourceGeneration": pinned.version or ""}
+        path = f"{API}{resource(source)}/rewriteTo{resource(target)}"
+        while True:
+            request = Request(
+                "POST", target, query, {"Content-Type": "application/json"}, b"{}", path
+            )
+            response = self._client.call(request, accept=(404,))
+            if not response.is_ok:
+                raise replaced()
+            progress = self._client.read_json(response, "done")
+            if progress["done"]:
+                return
+            query["rewriteToken"] = self._client.read_json(response, "rewriteToken")["rewriteToken"]
+
+    def delete(self, key: Key) -> None:
+        uploads.delete(self._client, key)
+
+    def delete_batch(self, bucket: str, names: Sequence[str]) -> list[str]:
+        boundary, billing = os.urandom(12).hex(), encode_query(self._client.billing())
+        calls = "".join(
+            f"--{boundary}\r\nContent-Type: application/http\r\nContent-ID: <{number}>\r\n\r\n"
+            f"DELETE {API}{resource(Key(bucket, name))}{billing} HTTP/1.1\r\n\r\n\r\n"
+            for number, name in enumerate(names)
+        )
+        request = Request(
+            "POST",
+            Key(bucket, ""),
+            headers={"Content-Type": f"multipart/mixed; boundary={boundary}"},
+            body=f"{calls}--{boundary}--\r\n".encode(),
+            path=f"/batch{API}",
+        )
+        response = self._client.call(request, accept=(400, 404, 405, 501))
+        deleted = set(map(int, _DELETED.findall(response.body)))
+        return [name for number, name in enumerate(names) if number not in deleted]
+
+    def open_uploads(self, directory: Key) -> list[UnfinishedWrite]:
+        with suppress(*_NO_XML_API):
+            return multipart.open_uploads(self._client, self._workers, directory)
+        return []
+
+    def abort_upload(self, key: Key, upload_id: str) -> None:
+        multipart.abort_upload(self._client, key, upload_id)
+
+
+def _statistics(item: dict[str, Any]) -> FileStatistics:
+    return FileStatistics(
+        length=int(item["size"]),
+        mtime_nsec=multipart.nanoseconds(item["updated"]),
+        is_directory=False,
+        version=str(item["generation"]),
+    )

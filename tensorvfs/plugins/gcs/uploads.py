@@ -1,0 +1,246 @@
+"""Writing to GCS: in one request, in parallel parts, or through a resumable session."""
+
+from __future__ import annotations
+
+import base64
+import json
+from contextlib import suppress
+from typing import Any
+from urllib.parse import parse_qsl, urlsplit
+
+from fastcrc import crc32
+
+from tensorvfs.filesystem_api import FileStatistics, paths
+from tensorvfs.filesystem_api.errors import AbortedError, OpError, UnavailableError
+from tensorvfs.filesystem_api.files import Bytes
+from tensorvfs.plugins.gcs.client import API, GCSClient, resource
+from tensorvfs.plugins.object_store.client import Request, Response
+from tensorvfs.plugins.object_store.multipart import MultipartUpload
+from tensorvfs.plugins.object_store.retries import Transient
+from tensorvfs.plugins.object_store.store import Condition, Key, Upload
+
+_WRITE_ID = "tensorvfs-write"
+_CONTENT_TYPE = "application/octet-stream"
+_JSON = {"Content-Type": "application/json; charset=UTF-8"}
+_CHUNK_UNIT = 256 << 10
+_KEPT_FIELDS = (
+    "cacheControl",
+    "contentDisposition",
+    "contentEncoding",
+    "contentLanguage",
+    "contentType",
+)
+
+
+def describe(client: GCSClient, key: Key) -> dict[str, Any] | None:
+    """Give an object's resource, or None if it is missing."""
+    response = client.call(Request("GET", key, path=API + resource(key)), accept=(404,))
+    return client.read_json(response, "size", "generation", "updated") if response.is_ok else None
+
+
+def delete(client: GCSClient, key: Key) -> None:
+    client.call(Request("DELETE", key, path=API + resource(key)), accept=(404,))
+
+
+def put(client: GCSClient, key: Key, data: Bytes, condition: Condition) -> str:
+    """Write an object in one request."""
+    fields = _new_object(key, condition) | {"crc32c": _encoded(crc32.iscsi(data))}
+    boundary = condition.write_id  # Random, so no content holds it.
+    opening = (
+        f"--{boundary}\r\nContent-Type: {_JSON['Content-Type']}\r\n\r\n{json.dumps(fields)}\r\n"
+        f"--{boundary}\r\nContent-Type: {_CONTENT_TYPE}\r\n\r\n"
+    )
+    request = Request(
+        "POST",
+        Key(key.bucket, ""),
+        {"uploadType": "multipart", **_preconditions(condition)},
+        {"Content-Type": f"multipart/related; boundary={boundary}"},
+        b"".join([opening.encode(), data, f"\r\n--{boundary}--".encode()]),
+        path=f"/upload{API}/b/{key.bucket}/o",
+    )
+    return _outcome(client, key, condition, request, client.call(request, accept=(412,)))
+
+
+class ParallelUpload(MultipartUpload):
+    """The XML API's multipart upload, the one way to send parts at once and invisibly.
+
+    It takes no condition and copies no part. With either, it goes to a staging name, from which
+    the server composes the object without moving the bytes again.
+    """
+
+    def __init__(
+        self, client: GCSClient, key: Key, condition: Condition, base: FileStatistics | None
+    ) -> None:
+        self._composition = Composition(client, key, condition, base) if condition else None
+        self._write_id = condition.write_id
+        self._gcs = client
+        headers = {"Content-Type": _CONTENT_TYPE, f"x-goog-meta-{_WRITE_ID}": condition.write_id}
+        super().__init__(client, self._composition.staging if self._composition else key, headers)
+
+    def _checksum(self, data: Bytes) -> tuple[dict[str, str], dict[str, str]]:
+        return {"x-goog-hash": f"crc32c={_encoded(crc32.iscsi(data))}"}, {}
+
+    def complete(self) -> str:
+        try:
+            request = self._completion({})
+            response = self._client.call(request, accept=(404,))
+            version = response.headers.get("x-goog-generation") if response.is_ok else None
+            version = version or _version_if_ours(self._gcs, self._key, self._write_id)
+            if not (version or response.is_ok):
+                raise AbortedError("someone else discarded the upload")
+            return self._composition.compose() if self._composition else version or ""
+        finally:
+            if self._composition:
+                self._composition.clean_up()
+
+
+class Composition:
+    """The step from a staging object to the real one, after ``base`` if there is one."""
+
+    def __init__(
+        self, client: GCSClient, key: Key, condition: Condition, base: FileStatistics | None
+    ) -> None:
+        self._client = client
+        self._key = key
+        self._condition = condition
+        self._base = base
+        self.staging = Key(key.bucket, key.name[: key.name.rfind("/") + 1] + paths.staging_path(""))
+
+    def compose(self) -> str:
+        key, condition = self._key, self._condition
+        fields, sources = _new_object(key, condition), [{"name": self.staging.name}]
+        if self._base:
+            old = describe(self._client, key)
+            if old is None or str(old["generation"]) != self._base.version:
+                raise condition.failure()
+            fields |= {name: old[name] for name in _KEPT_FIELDS if old.get(name)}
+            fields["metadata"] = (old.get("metadata") or {}) | fields["metadata"]
+            sources.insert(0, {"name": key.name, "generation": old["generation"]})
+        body = json.dumps({"sourceObjects": sources, "destination": fields}).encode()
+        path = f"{API}{resource(key)}/compose"
+        request = Request("POST", key, _preconditions(condition), _JSON, body, path)
+        response = self._client.call(request, accept=(404, 412))
+        return _outcome(self._client, key, condition, request, response)
+
+    def clean_up(self) -> None:
+        with suppress(OpError):  # Left behind, it is listed as an unfinished write.
+            delete(self._client, self.staging)
+
+
+class ResumableUpload(Upload):
+    """A session that takes bytes in order. Emulators have it, and it takes a condition."""
+
+    is_parallel = False
+
+    def __init__(
+        self, client: GCSClient, key: Key, condition: Condition, base: FileStatistics | None
+    ) -> None:
+        super().__init__()
+        self._composition = Composition(client, key, condition, base) if base else None
+        if self._composition:
+            key, condition = self._composition.staging, Condition()
+        self._client = client
+        self._key = key
+        self._condition = condition
+        self._unsent = bytearray()
+        self._stored = self._crc = 0
+        self._path = f"/upload{API}/b/{key.bucket}/o"
+        query = {"uploadType": "resumable", **_preconditions(condition)}
+        body = json.dumps(_new_object(key, condition)).encode()
+        request = Request("POST", Key(key.bucket, ""), query, _JSON, body, self._path)
+        response = client.call(request, accept=(412,))
+        if not response.is_ok:
+            raise condition.failure()
+        # Only the query is taken, so that the token goes to no server but the endpoint.
+        self._session = dict(parse_qsl(urlsplit(response.headers.get("Location", "")).query))
+        if "upload_id" not in self._session:
+            raise client.malformed("an upload session")
+
+    def put_part(self, index: int, data: Bytes) -> None:
+        self._unsent += data
+        self._crc = crc32.iscsi(data, self._crc)
+        # The last chunk is what publishes, so at least a byte is kept for it.
+        while len(self._unsent) > _CHUNK_UNIT:
+            self._send((len(self._unsent) - 1) // _CHUNK_UNIT * _CHUNK_UNIT, None)
+
+    def complete(self) -> str:
+        try:
+            total = self._stored + len(self._unsent)
+            request, response = self._send(len(self._unsent), total)
+            while response.status == 308:
+                request, response = self._send(len(self._unsent), total)
+            version = _outcome(self._client, self._key, self._condition, request, response)
+            return self._composition.compose() if self._composition else version
+        finally:
+            if self._composition:
+                self._composition.clean_up()
+
+    def _send(self, count: int, total: int | None) -> tuple[Request, Response]:
+        """Send a chunk and drop what the server kept of it. It ignores bytes that it has."""
+        first = self._stored
+        sent = f"{first}-{first + count - 1}" if count else "*"
+        headers = {"Content-Range": f"bytes {sent}/{'*' if total is None else total}"}
+        if total is not None:
+            headers["x-goog-hash"] = f"crc32c={_encoded(self._crc)}"
+        body = self._unsent[:count]
+        request = Request("PUT", self._key, self._session, headers, body, self._path)
+
+        def attempt() -> Response:
+            response = self._client.attempt(request, accept=(308, 404, 410, 412))
+            if response.status == 308:
+                kept = response.headers.get("Range", "").rpartition("-")[2]
+                self._stored = int(kept) + 1 if kept.isdecimal() else 0
+                if not first <= self._stored <= first + count:
+                    raise AbortedError("the server lost track of the upload")
+                if self._stored == first:
+                    raise Transient(UnavailableError("the server takes no more of the upload"))
+            elif total is None:
+                raise AbortedError(f"the upload cannot go on: {self._client.describe(response)}")
+            return response
+
+        response = self._client.retry(attempt, self._client.backoff(self.cancelled))
+        del self._unsent[: self._stored - first]
+        return request, response
+
+    def abort(self) -> None:
+        request = Request("DELETE", self._key, self._session, path=self._path)
+        self._client.call(request, accept=(404, 410, 499))
+
+
+def _encoded(crc: int) -> str:
+    return base64.b64encode(crc.to_bytes(4)).decode()
+
+
+def _new_object(key: Key, condition: Condition) -> dict[str, Any]:
+    fields: dict[str, Any] = {"name": key.name, "contentType": _CONTENT_TYPE}
+    return fields | ({"metadata": {_WRITE_ID: condition.write_id}} if condition else {})
+
+
+def _preconditions(condition: Condition) -> dict[str, str]:
+    if condition.version is None:
+        return {"ifGenerationMatch": "0"} if condition.absent else {}
+    if not condition.version.isdecimal() or not int(condition.version):
+        raise condition.failure()  # No object has such a version, and 0 would mean "absent".
+    return {"ifGenerationMatch": condition.version}
+
+
+def _outcome(
+    client: GCSClient, key: Key, condition: Condition, request: Request, response: Response
+) -> str:
+    """Give the version that a publishing request made, or raise why it made none."""
+    if response.is_ok:
+        return str(client.read_json(response, "generation")["generation"])
+    if request.may_have_run_before and (
+        version := _version_if_ours(client, key, condition.write_id)
+    ):
+        return version
+    if response.status == 412 and condition:
+        raise condition.failure()
+    raise AbortedError(f"the upload cannot be finished: {client.describe(response)}")
+
+
+def _version_if_ours(client: GCSClient, key: Key, write_id: str) -> str | None:
+    stored = describe(client, key)
+    if stored and (stored.get("metadata") or {}).get(_WRITE_ID) == write_id:
+        return str(stored["generation"])
+    return None

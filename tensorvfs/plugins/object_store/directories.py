@@ -1,0 +1,78 @@
+"""Directories over flat keys.
+
+A directory exists while a key starts with its name and ``/``; an empty one is kept by a marker,
+the object ``name/``. Keys are never cleaned, so a directory can have an empty name, as in ``a//b``.
+Such a name keeps its ``/`` in a listing, so that joining it to its parent leads to it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from tensorvfs.filesystem_api import FileStatistics, Filesystem
+from tensorvfs.filesystem_api.errors import NotADirectory, NotFoundError, OpError
+from tensorvfs.plugins.object_store.session import Session
+from tensorvfs.plugins.object_store.store import Key, Store
+
+DIRECTORY = FileStatistics(length=0, mtime_nsec=0, is_directory=True)
+
+
+def exists(store: Store, key: Key) -> bool:
+    """Tell whether a directory exists. A missing bucket raises."""
+    for page in store.pages(key.as_directory, recursive=False, page_size=1):
+        if page.objects or page.prefixes or not key.name:
+            return True
+    return False
+
+
+def refusal(session: Session, key: Key) -> OpError:
+    """Give the error for a directory that does not exist."""
+    if session.head(key):
+        return NotADirectory("it is a file, not a directory")
+    return NotFoundError("no such file or directory")
+
+
+def entries(
+    store: Store, key: Key, prefix: str, *, recursive: bool
+) -> Iterator[tuple[str, FileStatistics]]:
+    """List a directory, with the name "" for its own marker."""
+    directory = key.as_directory
+    start = len(directory.name)
+    seen: set[str] = set()
+    for page in store.pages(directory.plus(prefix), recursive=recursive):
+        for whole_name, statistics in [*page.objects, *((each, None) for each in page.prefixes)]:
+            name = whole_name[start:]
+            for parent in _unseen_parents(name, seen):
+                bare = parent[:-1]
+                yield (parent if bare[-1:] in ("", "/") else bare), DIRECTORY
+            if statistics and not name.endswith("/"):
+                yield name, statistics
+
+
+def _unseen_parents(name: str, seen: set[str]) -> list[str]:
+    found = []
+    end = len(name)
+    while (end := name.rfind("/", 0, end)) >= 0 and (parent := name[: end + 1]) not in seen:
+        found.append(parent)
+    seen.update(found)
+    return found[::-1]
+
+
+class GlobView(Filesystem):
+    """What a glob searches. It spends no request on telling a missing directory from no match."""
+
+    def __init__(self, filesystem: Filesystem, store: Store) -> None:
+        self._filesystem = filesystem
+        self._store = store
+        self.read_hints = filesystem.read_hints
+
+    def stat(self, path: str) -> FileStatistics:
+        return self._filesystem.stat(path)
+
+    def scan(
+        self, path: str, *, prefix: str = "", recursive: bool = False
+    ) -> Iterator[tuple[str, FileStatistics]]:
+        if not path:
+            return self._filesystem.scan(path, prefix=prefix, recursive=recursive)
+        listing = entries(self._store, Key.of(path), prefix, recursive=recursive)
+        return (entry for entry in listing if entry[0])

@@ -1,0 +1,293 @@
+"""The filesystem table over any ``Store``."""
+
+from __future__ import annotations
+
+import errno
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
+from itertools import islice
+from typing import Any
+
+from tensorvfs.filesystem_api import (
+    FileStatistics,
+    Filesystem,
+    Guarantees,
+    Options,
+    RandomAccessFile,
+    ReadHints,
+    UnfinishedWrite,
+    WritableFile,
+    globbing,
+    paths,
+)
+from tensorvfs.filesystem_api.errors import (
+    AlreadyExistsError,
+    FailedPreconditionError,
+    InvalidArgumentError,
+    IsADirectory,
+    NotADirectory,
+    NotFoundError,
+    OpError,
+    PermissionDeniedError,
+)
+from tensorvfs.filesystem_api.trees import check_directory_move
+from tensorvfs.plugins.object_store import directories, trees
+from tensorvfs.plugins.object_store.directories import DIRECTORY
+from tensorvfs.plugins.object_store.reader import ObjectReader
+from tensorvfs.plugins.object_store.session import Session
+from tensorvfs.plugins.object_store.store import Condition, Key, Store
+from tensorvfs.plugins.object_store.workers import Workers
+from tensorvfs.plugins.object_store.writer import AtomicObjectWriter, ObjectWriter
+
+
+class ObjectStoreFilesystem(Filesystem):
+    """Paths are ``bucket/key``, as typed; the empty path lists the buckets.
+
+    A file and a directory may share a name. The name then stands for the file wherever a file
+    will do, and always for the directory when it ends in ``/``. Buckets are never created or
+    deleted.
+    """
+
+    guarantees = Guarantees(atomic_put=True, conditional_writes=True, pinned_reads=True)
+
+    def __init__(self, options: Mapping[str, Any] | None = None) -> None:
+        super().__init__(options)
+        self._start(self.options)
+
+    def _make_store(self, options: Options, workers: Workers) -> Store:
+        raise NotImplementedError
+
+    def _start(self, options: Options) -> None:
+        self._session = Session(options, self._make_store)
+        self.options = options
+        size = options["read_size"]
+        # A request's delay is worth about a megabyte on one connection.
+        self.read_hints = ReadHints(
+            piece_size=size, max_gap=min(1 << 20, size), parallelism=options["parallelism"]
+        )
+
+    def set_filesystem_configuration(self, values: Mapping[str, Any]) -> None:
+        for name in values:
+            self.get_filesystem_configuration_option(name)
+        self._start(self.options.updated(values))
+
+    def cleanup(self) -> None:
+        self._session.store.close()
+
+    def flush_caches(self) -> None:
+        self._session.statistics.clear()
+        self._session.blocks.clear()
+
+    # Names
+
+    def translate_name(self, uri: str) -> str:
+        return paths.split_uri(uri)[1]
+
+    def canonical_path(self, path: str) -> str:
+        return path if path.endswith("//") else path.removesuffix("/")
+
+    def is_root(self, path: str) -> bool:
+        return not path.partition("/")[2]
+
+    # Looking
+
+    def stat(self, path: str) -> FileStatistics:
+        if not path:
+            return DIRECTORY
+        key = Key.of(path)
+        if statistics := self._session.head(key):
+            return statistics
+        if directories.exists(self._session.store, key):
+            return DIRECTORY
+        raise NotFoundError("no such file or directory")
+
+    def paths_exist(self, paths: Iterable[str]) -> list[bool]:
+        return self._session.workers.map(self.path_exists, paths)
+
+    def get_children(self, path: str) -> list[str]:
+        return sorted({name for name, _ in self.scan(path)})
+
+    def scan(
+        self, path: str, *, prefix: str = "", recursive: bool = False
+    ) -> Iterator[tuple[str, FileStatistics]]:
+        store = self._session.store
+        if not path:
+            for bucket in store.buckets():
+                if bucket.startswith(prefix):
+                    yield bucket, DIRECTORY
+                    for name, statistics in self.scan(bucket, recursive=True) if recursive else ():
+                        yield f"{bucket}/{name}", statistics
+            return
+        key = Key.of(path)
+        is_found = not key.name
+        for entry in directories.entries(store, key, prefix, recursive=recursive):
+            is_found = True
+            if entry[0]:
+                yield entry
+        if not (is_found or (prefix and directories.exists(store, key))):
+            raise directories.refusal(self._session, key)
+
+    def get_matching_paths(self, pattern: str) -> list[str]:
+        return globbing.matching_paths(directories.GlobView(self, self._session.store), pattern)
+
+    # Reading
+
+    def new_random_access_file(self, path: str) -> RandomAccessFile:
+        key, cache = Key.of(path), self._session.statistics
+        if cached := cache.get(key):
+            return ObjectReader(self._session, key, cached)
+        epoch = cache.epoch
+        reader = self._open(key)
+        if reader is None:
+            raise self._not_a_file(key)
+        cache.put(key, reader.stat(), epoch)
+        return reader
+
+    def open_listed_file(self, path: str, statistics: FileStatistics) -> RandomAccessFile:
+        if statistics.is_directory or statistics.version is None:
+            return self.new_random_access_file(path)
+        return ObjectReader(self._session, Key.of(path), statistics)
+
+    def _open(self, key: Key) -> ObjectReader | None:
+        found = self._session.store.open(key) if key.can_be_file else None
+        return ObjectReader(self._session, key, *found) if found else None
+
+    def _file(self, key: Key) -> FileStatistics:
+        """Describe a file as it is now, whatever is cached."""
+        if key.can_be_file and (statistics := self._session.store.head(key)):
+            return statistics
+        raise self._not_a_file(key)
+
+    def _not_a_file(self, key: Key) -> OpError:
+        if directories.exists(self._session.store, key):
+            return IsADirectory("it is a directory, not a file")
+        return NotFoundError("no such file or directory")
+
+    # Writing
+
+    def new_writable_file(self, path: str) -> WritableFile:
+        return ObjectWriter(self._session, self._writable(path))
+
+    def new_appendable_file(self, path: str) -> WritableFile:
+        key = Key.of(path)
+        existing = self._open(key)
+        writer = ObjectWriter(self._session, key if existing else self._writable(path))
+        writer.extend(existing)
+        return writer
+
+    def new_atomic_file(
+        self, path: str, *, if_absent: bool = False, if_version: str | None = None
+    ) -> WritableFile:
+        try:
+            key = self._writable(path)
+        except IsADirectory:
+            if if_absent and self.path_exists(path):
+                raise AlreadyExistsError("the path exists, as a directory") from None
+            raise
+        return AtomicObjectWriter(self._session, key, Condition(if_absent, if_version))
+
+    def _writable(self, path: str) -> Key:
+        """Give the key for a new file, refusing to hide a directory behind it."""
+        key, store = Key.of(path), self._session.store
+        if not key.can_be_file:
+            raise IsADirectory("a bucket, or a name that ends in '/', is a directory")
+        with suppress(PermissionDeniedError):  # Some credentials may write but not list.
+            if directories.exists(store, key) and not store.head(key):
+                raise IsADirectory("it is a directory, not a file")
+        return key
+
+    def copy_file(self, source: str, target: str) -> None:
+        key = Key.of(source)
+        statistics = self._file(key)
+        if source != target:
+            copy = self._writable(target)
+            with self._session.changing(copy):
+                self._session.store.copy(key, statistics, copy)
+
+    def delete_file(self, path: str) -> None:
+        key = Key.of(path)
+        with self._session.changing(key):
+            self._file(key)
+            self._session.store.delete(key)
+
+    def delete_files(self, paths: Iterable[str]) -> dict[str, OpError]:
+        keys, failures = [], dict[str, OpError]()
+        for path in paths:
+            try:
+                key = Key.of(path)
+                if not key.can_be_file:
+                    raise IsADirectory("it is a directory, not a file")
+                keys.append(key)
+            except OpError as error:
+                failures[path] = error
+        deleted = trees.delete_keys(self._session, keys)
+        return failures | {str(key): error for key, error in deleted.items()}
+
+    def list_unfinished_writes(self, path: str) -> list[UnfinishedWrite]:
+        uploads = self._session.store.open_uploads(Key.of(path).as_directory)
+        try:
+            return super().list_unfinished_writes(path) + uploads
+        except NotFoundError:
+            if not uploads:
+                raise
+            return uploads  # An upload alone does not make its directory exist.
+
+    def discard_unfinished_write(self, write: UnfinishedWrite) -> None:
+        if write.upload_id is None:
+            self.delete_file(write.path)
+        else:
+            self._session.store.abort_upload(Key.of(write.path), write.upload_id)
+
+    # Directories
+
+    def create_dir(self, path: str) -> None:
+        key = Key.of(path)
+        if self._stat_in_bucket(key):
+            raise AlreadyExistsError("the path exists")
+        self._mark(key)
+
+    def recursively_create_dir(self, path: str) -> None:
+        key, missing = Key.of(path), []
+        while not (found := self._stat_in_bucket(key)):
+            missing.append(key)
+            key = Key(key.bucket, key.name.removesuffix("/").rpartition("/")[0])
+            if not key.name:
+                break
+        if found and not found.is_directory:
+            raise NotADirectory(f"{key} is a file, not a directory")
+        self._session.workers.map(self._mark, missing)
+
+    def _stat_in_bucket(self, key: Key) -> FileStatistics | None:
+        """Describe what has this name. Only a missing bucket raises, as none is ever created."""
+        if directories.exists(self._session.store, key):
+            return DIRECTORY
+        return self._session.head(Key(key.bucket, key.name.removesuffix("/")))
+
+    def _mark(self, key: Key) -> None:
+        self._session.store.put(key.as_directory, b"", Condition())
+
+    def delete_dir(self, path: str) -> None:
+        key = Key.of(path)
+        listing = directories.entries(self._session.store, key, "", recursive=False)
+        names = [name for name, _ in islice(listing, 2)]
+        if any(names):
+            raise FailedPreconditionError("the directory is not empty", errno=errno.ENOTEMPTY)
+        if not key.name:
+            raise FailedPreconditionError("it is a bucket, and tensorvfs never deletes one")
+        if not names:
+            raise directories.refusal(self._session, key)
+        self._session.store.delete(key.as_directory)
+
+    def delete_recursively(self, path: str) -> None:
+        trees.delete_tree(self._session, Key.of(path))
+
+    def rename_dir(self, source: str, target: str) -> None:
+        if self.is_root(source):
+            raise InvalidArgumentError("a bucket cannot be moved; move what is in it")
+        keys = Key.of(source).as_directory, Key.of(target).as_directory
+        if not directories.exists(self._session.store, keys[0]):
+            raise directories.refusal(self._session, Key.of(source))
+        if self._session.head(Key.of(target)):
+            raise NotADirectory(f"{target} is a file, not a directory")
+        if check_directory_move(self, *map(str, keys)):
+            trees.move_tree(self._session, *keys)

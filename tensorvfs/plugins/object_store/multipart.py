@@ -1,0 +1,165 @@
+"""Multipart uploads in the XML protocol that S3 defined and GCS also speaks."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping
+from datetime import datetime
+from urllib.parse import unquote_plus
+from xml.etree import ElementTree
+from xml.etree.ElementTree import Element
+
+from tensorvfs.filesystem_api import UnfinishedWrite
+from tensorvfs.filesystem_api.errors import AbortedError
+from tensorvfs.filesystem_api.files import Bytes
+from tensorvfs.plugins.object_store.client import Client, Request, Response
+from tensorvfs.plugins.object_store.store import Key, Upload
+from tensorvfs.plugins.object_store.workers import Workers
+
+
+def parse_xml(body: bytes) -> Element | None:
+    """Give a document with its namespace dropped, or None if it is not XML."""
+    try:
+        root = ElementTree.fromstring(body.lstrip())  # A slow answer is padded at its start.
+    except ElementTree.ParseError:
+        return None
+    for element in root.iter():
+        element.tag = element.tag.rpartition("}")[2]
+    return root
+
+
+def read_xml(client: Client, response: Response, *tags: str) -> Element:
+    """Give an answer's document, which must be of one of the kinds named."""
+    root = parse_xml(response.body)
+    if root is None or root.tag not in tags:
+        raise client.malformed(f"a {tags[0]}")
+    return root
+
+
+def read_xml_error(response: Response) -> Element | None:
+    """Fill in the code and message of an answer, if it is an error document."""
+    root = parse_xml(response.body) if b"<Error" in response.body[-8192:] else None
+    if root is None or root.tag != "Error":
+        return None
+    response.code, response.message = root.findtext("Code", ""), root.findtext("Message", "")
+    return root
+
+
+def write_xml(tag: str, child: str, rows: list[Mapping[str, str]], **fields: str) -> bytes:
+    """Give a document with one ``child`` for each row."""
+    root = Element(tag)
+    for row in rows:
+        element = ElementTree.SubElement(root, child)
+        for name, text in row.items():
+            ElementTree.SubElement(element, name).text = text
+    for name, text in fields.items():
+        ElementTree.SubElement(root, name).text = text
+    return ElementTree.tostring(root, encoding="unicode").encode()
+
+
+def name_decoder(listing: Element) -> Callable[[str], str]:
+    """Give what decodes a listing's names. They come encoded since XML cannot hold all of them."""
+    return unquote_plus if listing.findtext("EncodingType") == "url" else str
+
+
+def nanoseconds(timestamp: str) -> int:
+    """Read an ISO 8601 time, to the millisecond."""
+    return round(datetime.fromisoformat(timestamp).timestamp() * 1000) * 1_000_000
+
+
+class MultipartUpload(Upload):
+    """An open upload. A backend adds its checksum and its way to complete."""
+
+    def __init__(self, client: Client, key: Key, headers: dict[str, str]) -> None:
+        super().__init__()
+        self._client = client
+        self._key = key
+        self._parts: dict[int, dict[str, str]] = {}
+        self._copied_parts = 0
+        request = Request("POST", key, {"uploads": ""}, headers)
+        answer = read_xml(client, client.call(request), "InitiateMultipartUploadResult")
+        self._id = answer.findtext("UploadId", "")
+
+    def _checksum(self, data: Bytes) -> tuple[dict[str, str], dict[str, str]]:
+        """Give a part's checksum as headers, and as the fields that completing repeats."""
+        raise NotImplementedError
+
+    def put_part(self, index: int, data: Bytes) -> None:
+        number = self._copied_parts + index + 1
+        headers, fields = self._checksum(data)
+        response = self._put(number, headers, data)
+        self._parts[number] = {"ETag": response.headers.get("ETag", ""), **fields}
+
+    def _put(self, number: int, headers: dict[str, str], data: Bytes = b"") -> Response:
+        query = {"partNumber": str(number), "uploadId": self._id}
+        request = Request("PUT", self._key, query, headers, data, cancelled=self.cancelled)
+        response = self._client.call(request, accept=(404,))
+        if not response.is_ok:
+            raise AbortedError(f"the upload cannot go on: {self._client.describe(response)}")
+        return response
+
+    def _completion(self, headers: dict[str, str]) -> Request:
+        rows: list[Mapping[str, str]] = [
+            {"PartNumber": str(number), **self._parts[number]} for number in sorted(self._parts)
+        ]
+        body = write_xml("CompleteMultipartUpload", "Part", rows)
+        headers = {"Content-Type": "application/xml", **headers}
+        return Request("POST", self._key, {"uploadId": self._id}, headers, body)
+
+    def abort(self) -> None:
+        abort_upload(self._client, self._key, self._id)
+
+
+def abort_upload(client: Client, key: Key, upload_id: str) -> None:
+    client.call(Request("DELETE", key, {"uploadId": upload_id}), accept=(404,))
+
+
+def open_uploads(client: Client, workers: Workers, directory: Key) -> list[UnfinishedWrite]:
+    """Give the uploads directly in a directory, each with the time of its latest part."""
+
+    def describe(upload: tuple[Key, str, int]) -> UnfinishedWrite:
+        key, upload_id, latest = upload
+        length = 0
+        for part in _parts(client, key, upload_id):
+            length += int(part.findtext("Size", "0"))
+            latest = max(latest, nanoseconds(part.findtext("LastModified", "")))
+        return UnfinishedWrite(path=str(key), mtime_nsec=latest, length=length, upload_id=upload_id)
+
+    inside = [
+        upload
+        for upload in _uploads(client, directory)
+        if upload[0].name.startswith(directory.name)
+        and "/" not in upload[0].name[len(directory.name) :]
+    ]
+    return workers.map(describe, inside)
+
+
+def _uploads(client: Client, prefix: Key) -> Iterator[tuple[Key, str, int]]:
+    query = {"uploads": "", "encoding-type": "url"}
+    query |= {"prefix": prefix.name} if prefix.name else {}
+    while True:
+        response = client.call(Request("GET", Key(prefix.bucket, ""), query))
+        if response.headers.get("Server") == "MinIO" and query.pop("prefix", None):
+            continue  # It takes a prefix for a whole name.
+        page = read_xml(client, response, "ListMultipartUploadsResult")
+        decode = name_decoder(page)
+        for upload in page.iterfind("Upload"):
+            key = Key(prefix.bucket, decode(upload.findtext("Key", "")))
+            yield (
+                key,
+                upload.findtext("UploadId", ""),
+                nanoseconds(upload.findtext("Initiated", "")),
+            )
+        if page.findtext("IsTruncated") != "true":
+            return
+        query["key-marker"] = decode(page.findtext("NextKeyMarker", ""))
+        query["upload-id-marker"] = page.findtext("NextUploadIdMarker", "")
+
+
+def _parts(client: Client, key: Key, upload_id: str) -> Iterator[Element]:
+    query = {"uploadId": upload_id}
+    while (response := client.call(Request("GET", key, query), accept=(403, 404))).is_ok:
+        page = read_xml(client, response, "ListPartsResult")
+        yield from page.iterfind("Part")
+        if page.findtext("IsTruncated") != "true":
+            return
+        query["part-number-marker"] = page.findtext("NextPartNumberMarker", "")

@@ -1,0 +1,53 @@
+"""The options that every object store has."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from tensorvfs.filesystem_api import ByteSize, EnvironmentVariable, Option
+from tensorvfs.plugins.object_store.store import LARGEST_PART, SMALLEST_PART
+
+MIB = 1 << 20
+_DAY = 86_400
+
+_COMMON = (
+    Option("verify_tls", bool, True, "Check the server's certificate."),
+    Option("ca_bundle", str, None, "A file or folder of certificates to trust instead."),
+    Option("connect_timeout", float, 5.0, "Seconds to connect.", minimum=0.001, maximum=_DAY),
+    Option(
+        "request_timeout",
+        float,
+        20.0,
+        "Seconds of silence after which a request has stalled.",
+        minimum=0.001,
+        maximum=_DAY,
+    ),
+    Option("max_attempts", int, 10, "Attempts at a request that makes no progress.", minimum=1),
+    Option("retry_deadline", float, 60.0, "Seconds to keep retrying a request.", minimum=0),
+    Option("parallelism", int, 32, "Requests in flight for one job.", minimum=1, maximum=1024),
+    Option("read_size", ByteSize, 8 * MIB, "Bytes in one ranged read.", minimum=1),
+    Option(
+        "part_size",
+        ByteSize,
+        8 * MIB,
+        "Bytes in each of an upload's first parts; later ones grow.",
+        minimum=SMALLEST_PART,
+        maximum=LARGEST_PART,
+    ),
+    Option("upload_memory", ByteSize, 192 * MIB, "Memory for the parts of all uploads together."),
+    Option("stat_cache_seconds", float, 0.0, "How long to keep statistics; 0 is off.", minimum=0),
+    Option("stat_cache_entries", int, 1024, "How many statistics to keep.", minimum=0),
+    Option("block_cache_size", ByteSize, 0, "Memory for blocks read; 0 is off.", minimum=0),
+    Option("block_size", ByteSize, 4 * MIB, "Bytes in a block of the block cache.", minimum=1),
+)
+
+
+def common_options(**environment: tuple[str | EnvironmentVariable, ...]) -> tuple[Option, ...]:
+    """Give the shared options, with the variables that one service's users set for them."""
+    return tuple(replace(each, environment=environment.get(each.name, ())) for each in _COMMON)
+
+
+def scaled(factor: float, kind: type = float) -> Callable[[str], object]:
+    """Give the conversion of a variable that counts in another unit."""
+    return lambda text: kind(float(text) * factor)

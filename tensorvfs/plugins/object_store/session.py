@@ -1,0 +1,47 @@
+"""Everything that a filesystem builds from its options, and that its open files share."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from tensorvfs.filesystem_api import FileStatistics, Options
+from tensorvfs.plugins.object_store.cache import Cache
+from tensorvfs.plugins.object_store.store import Key, Store
+from tensorvfs.plugins.object_store.workers import Budget, Workers
+
+
+class Session:
+    """A store with its threads, memory budget and caches. Making one sends no request."""
+
+    def __init__(self, options: Options, make_store: Callable[[Options, Workers], Store]) -> None:
+        self.options = options
+        self.workers = Workers(options["parallelism"])
+        self.budget = Budget(options["upload_memory"])
+        self.store = make_store(options, self.workers)
+        self.statistics: Cache[FileStatistics] = Cache(
+            options["stat_cache_entries"], options["stat_cache_seconds"]
+        )
+        """Of objects that exist. Absence is never cached."""
+        self.blocks: Cache[bytearray] = Cache(options["block_cache_size"])
+        """By key and version, so a block is never stale."""
+
+    def head(self, key: Key) -> FileStatistics | None:
+        """Describe an object, from the stat cache if that is on."""
+        if not key.can_be_file:
+            return None
+        epoch = self.statistics.epoch
+        if cached := self.statistics.get(key):
+            return cached
+        if found := self.store.head(key):
+            self.statistics.put(key, found, epoch)
+        return found
+
+    @contextmanager
+    def changing(self, *keys: Key) -> Iterator[None]:
+        """Forget objects after a write to them, which may have gone through even if it failed."""
+        try:
+            yield
+        finally:
+            for key in keys:
+                self.statistics.forget(key)

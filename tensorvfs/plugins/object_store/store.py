@@ -1,0 +1,194 @@
+"""What a backend supplies: a handful of requests on a flat space of keys."""
+
+from __future__ import annotations
+
+import os
+import re
+import threading
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from typing import ClassVar, NamedTuple
+
+from tensorvfs.filesystem_api import FileStatistics, UnfinishedWrite
+from tensorvfs.filesystem_api.errors import (
+    AbortedError,
+    AlreadyExistsError,
+    InvalidArgumentError,
+    OpError,
+)
+from tensorvfs.filesystem_api.files import Bytes
+
+SMALLEST_PART = 5 << 20
+LARGEST_PART = 5 << 30
+MOST_PARTS = 10_000
+MOST_BASE_PARTS = 1024
+"""How many of an upload's parts may be copied from the object that it extends."""
+
+_BUCKET_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]*")
+_LONGEST_KEY = 1024
+
+
+class Key(NamedTuple):
+    """An object's place. The name is empty for the bucket itself."""
+
+    bucket: str
+    name: str
+
+    @classmethod
+    def of(cls, path: str) -> Key:
+        """Split ``bucket/name``, refusing what no store could hold."""
+        bucket, _, name = path.partition("/")
+        if not _BUCKET_NAME.fullmatch(bucket):
+            raise InvalidArgumentError(
+                "the URI needs a bucket name after '://', made of letters, digits and . _ -"
+            )
+        try:
+            length = len(name.encode())
+        except UnicodeEncodeError:
+            raise InvalidArgumentError("a key must be valid Unicode") from None
+        if length > _LONGEST_KEY:
+            raise InvalidArgumentError(f"a key has at most {_LONGEST_KEY} bytes, not {length}")
+        return cls(bucket, name)
+
+    @property
+    def can_be_file(self) -> bool:
+        return bool(self.name) and not self.name.endswith("/")
+
+    @property
+    def as_directory(self) -> Key:
+        """The key of this directory's marker, which all its content starts with."""
+        return Key(self.bucket, self.name + "/") if self.can_be_file else self
+
+    def plus(self, suffix: str) -> Key:
+        return Key(self.bucket, self.name + suffix)
+
+    def __str__(self) -> str:
+        return f"{self.bucket}/{self.name}"
+
+
+class Page(NamedTuple):
+    """One answer to a listing, with whole names."""
+
+    objects: list[tuple[str, FileStatistics]]
+    prefixes: list[str]
+
+
+@dataclass(frozen=True)
+class Condition:
+    """What must hold for a write to go through."""
+
+    absent: bool = False
+    version: str | None = None
+    write_id: str = field(default_factory=lambda: os.urandom(12).hex())
+    """Stored with the object, so that a repeated request can recognise its own success."""
+
+    def __bool__(self) -> bool:
+        return self.absent or self.version is not None
+
+    def holds(self, stored: FileStatistics | None) -> bool:
+        return not stored if self.absent else bool(stored and stored.version == self.version)
+
+    def failure(self) -> OpError:
+        if self.absent:
+            return AlreadyExistsError("the file exists")
+        return AbortedError("the file has changed since that version")
+
+
+def replaced() -> OpError:
+    """Give the error for a pinned version that is gone."""
+    return AbortedError("the object was replaced or deleted while it was being read")
+
+
+class Upload(ABC):
+    """An object on its way, invisible until ``complete``."""
+
+    is_parallel: ClassVar[bool] = True
+    """Whether parts may be sent at the same time, and so out of order."""
+
+    def __init__(self) -> None:
+        self.cancelled = threading.Event()
+        """Set this to make the parts in flight give up."""
+
+    @abstractmethod
+    def put_part(self, index: int, data: Bytes) -> None:
+        """Send a part, counted from 0. All but the last have ``SMALLEST_PART`` bytes or more."""
+
+    @abstractmethod
+    def complete(self) -> str:
+        """Publish the object and give its version."""
+
+    @abstractmethod
+    def abort(self) -> None:
+        """Throw away what was sent."""
+
+    @contextmanager
+    def aborted_on_failure(self) -> Iterator[None]:
+        try:
+            yield
+        except BaseException:
+            with suppress(OpError):  # It must not hide the failure that led here.
+                self.abort()
+            raise
+
+
+class Store(ABC):
+    """A service. Each method retries for itself, and a missing bucket is ``NotFoundError``."""
+
+    delete_batch_size: ClassVar[int]
+
+    @abstractmethod
+    def buckets(self) -> list[str]:
+        """Give the names of the account's buckets."""
+
+    @abstractmethod
+    def head(self, key: Key) -> FileStatistics | None:
+        """Describe an object. None if it, or perhaps its bucket, is missing."""
+
+    def open(self, key: Key) -> tuple[FileStatistics, bytes] | None:
+        """As ``head``, with the object's first bytes if they come at no cost."""
+        statistics = self.head(key)
+        return (statistics, b"") if statistics else None
+
+    @abstractmethod
+    def pages(self, prefix: Key, *, recursive: bool, page_size: int = 1000) -> Iterator[Page]:
+        """List the keys that start with a prefix: all, or grouped at their next ``/``."""
+
+    @abstractmethod
+    def read_into(self, key: Key, pinned: FileStatistics, offset: int, buffer: memoryview) -> None:
+        """Fill the buffer from a range that lies within one version of an object."""
+
+    @abstractmethod
+    def put(self, key: Key, data: Bytes, condition: Condition) -> str:
+        """Write an object in one request, and give its version."""
+
+    @abstractmethod
+    def start_upload(
+        self, key: Key, condition: Condition, base: FileStatistics | None, *, is_one_part: bool
+    ) -> Upload:
+        """Start an object, which begins with ``base``: a large version of the same key."""
+
+    @abstractmethod
+    def copy(self, source: Key, pinned: FileStatistics, target: Key) -> None:
+        """Copy one version of an object within the service."""
+
+    @abstractmethod
+    def delete(self, key: Key) -> None:
+        """Delete an object, if it exists."""
+
+    @abstractmethod
+    def delete_batch(self, bucket: str, names: Sequence[str]) -> list[str]:
+        """Delete objects in one request, and give the names that are not known to be gone."""
+
+    @abstractmethod
+    def open_uploads(self, directory: Key) -> list[UnfinishedWrite]:
+        """Give the unfinished uploads directly in a directory."""
+
+    @abstractmethod
+    def abort_upload(self, key: Key, upload_id: str) -> None:
+        """Throw away an unfinished upload, if it exists."""
+
+    @abstractmethod
+    def close(self) -> None:
+        """Drop the idle connections."""

@@ -1,0 +1,116 @@
+"""Deleting and moving many objects, in batches and in parallel."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable
+
+from tensorvfs.filesystem_api import FileStatistics
+from tensorvfs.filesystem_api.errors import NotFoundError, OpError
+from tensorvfs.plugins.object_store.session import Session
+from tensorvfs.plugins.object_store.store import Condition, Key
+
+_KEYS_PER_ROUND = 10_000
+
+
+def delete_keys(session: Session, keys: Iterable[Key]) -> dict[Key, OpError]:
+    """Delete objects and give the failures."""
+    store, failures = session.store, {}
+    by_bucket = defaultdict(list)
+    for key in dict.fromkeys(keys):
+        by_bucket[key.bucket].append(key)
+    size = store.delete_batch_size
+    batches = [
+        each[at : at + size] for each in by_bucket.values() for at in range(0, len(each), size)
+    ]
+
+    def delete_batch(batch: list[Key]) -> list[Key]:
+        if len(batch) == 1:
+            return batch
+        bucket = batch[0].bucket
+        try:
+            with session.changing(*batch):
+                left = store.delete_batch(bucket, [key.name for key in batch])
+        except OpError as error:
+            failures.update({key: type(error)(error.message) for key in batch})
+            return []
+        return [Key(bucket, name) for name in left]
+
+    def delete_one(key: Key) -> None:
+        try:
+            with session.changing(key):
+                store.delete(key)
+        except OpError as error:
+            failures[key] = error
+
+    # What a batch leaves is tried singly, which retries it and gives each failure its own reason.
+    left = session.workers.map(delete_batch, batches)
+    session.workers.map(delete_one, (key for batch in left for key in batch))
+    return failures
+
+
+def delete_tree(session: Session, top: Key) -> None:
+    """Delete a directory's content and marker, and a file of the same name. A bucket stays."""
+    failures: dict[Key, OpError] = {}
+    files, markers = [], []
+    try:
+        is_found = not top.name
+        if top.can_be_file and session.store.head(top):
+            files.append(top)
+        for page in session.store.pages(top.as_directory, recursive=True):
+            for name, _ in page.objects:
+                (markers if name.endswith("/") else files).append(Key(top.bucket, name))
+            if len(files) >= _KEYS_PER_ROUND:
+                failures |= delete_keys(session, files)
+                files, is_found = [], True
+        if not (is_found or files or markers):
+            raise NotFoundError("no such file or directory")
+    except OpError as error:
+        error.undeleted_files, error.undeleted_dirs = len(failures), 1
+        raise
+    failures |= delete_keys(session, files)
+    kept = _directories_above(failures, top)
+    failures |= delete_keys(session, (marker for marker in markers if marker.name not in kept))
+    if failures:
+        key, failure = next(iter(failures.items()))
+        failure.undeleted_files = sum(each.can_be_file for each in failures)
+        failure.undeleted_dirs = len(_directories_above(failures, top))
+        failure.message = (
+            f"{key}: {failure.message} ({failure.undeleted_files} files and "
+            f"{failure.undeleted_dirs} directories are left)"
+        )
+        raise failure
+
+
+def move_tree(session: Session, source: Key, target: Key) -> None:
+    """Copy every object, and only then delete the originals."""
+    source, target = source.as_directory, target.as_directory
+    objects = [
+        (Key(source.bucket, name), statistics)
+        for page in session.store.pages(source, recursive=True)
+        for name, statistics in page.objects
+    ]
+
+    def copy(entry: tuple[Key, FileStatistics]) -> None:
+        key, statistics = entry
+        moved = target.plus(key.name[len(source.name) :])
+        with session.changing(moved):
+            if moved.can_be_file or statistics.length:
+                session.store.copy(key, statistics, moved)
+            elif moved.name:
+                session.store.put(moved, b"", Condition())
+
+    session.workers.map(copy, objects)
+    for key, failure in delete_keys(session, (key for key, _ in objects)).items():
+        failure.message = f"all is copied, but {key} is not deleted: {failure.message}"
+        raise failure
+
+
+def _directories_above(keys: Iterable[Key], top: Key) -> set[str]:
+    start = len(top.as_directory.name)
+    return {
+        key.name[:end]
+        for key in keys
+        for end in range(start, len(key.name) + 1)
+        if key.name[end - 1 : end] == "/" or not end
+    }

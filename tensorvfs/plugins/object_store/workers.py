@@ -1,0 +1,147 @@
+"""Threads for requests that run side by side, and the bound on the memory of uploads."""
+
+from __future__ import annotations
+
+import sys
+import threading
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent import futures
+from concurrent.futures import Future
+from contextlib import contextmanager
+from functools import partial
+from typing import Any, TypeVar
+
+from tensorvfs.plugins.object_store.forking import PerProcess
+
+_T = TypeVar("_T")
+_R = TypeVar("_R")
+
+_IDLE_SECONDS = 2.0
+_this_thread = threading.local()
+
+
+class Workers(PerProcess):
+    """A pool of daemon threads, which end when idle.
+
+    ``ThreadPoolExecutor`` would hold up the exit for a stalled request, refuse a save that outlives
+    the main thread, and hang after a fork.
+    """
+
+    def __init__(self, size: int) -> None:
+        self._size = size
+        super().__init__()
+
+    def _renew(self) -> None:
+        self._changed = threading.Condition()
+        self._tasks: deque[tuple[Future[Any], Callable[[], Any]]] = deque()
+        self._started = self._idle = 0
+
+    def submit(self, task: Callable[[], _R]) -> Future[_R]:
+        """Run a task on a worker; or here, from within a task or when threads cannot start."""
+        future: Future[_R] = Future()
+        if not (can_wait() and self._enqueue(future, task)):
+            _run(future, task)
+        return future
+
+    def map(self, function: Callable[[_T], _R], items: Iterable[_T]) -> list[_R]:
+        """Give each item's result. On a failure, raise it once no task is running any more."""
+        items = list(items)
+        if len(items) < 2 or not can_wait():
+            return [function(item) for item in items]
+        pending: list[Future[_R]] = []
+        try:
+            pending += (self.submit(partial(function, item)) for item in items)
+            for future in futures.as_completed(pending):
+                future.result()
+        except BaseException as error:
+            running = [future for future in pending if not future.cancel()]
+            if isinstance(error, Exception):  # Ctrl-C does not wait.
+                futures.wait(running)
+            raise
+        return [future.result() for future in pending]
+
+    def _enqueue(self, future: Future[_R], task: Callable[[], _R]) -> bool:
+        with self._changed:
+            if len(self._tasks) >= self._idle and self._started < self._size:
+                try:
+                    threading.Thread(target=self._work, name="tensorvfs-store", daemon=True).start()
+                    self._started += 1
+                except RuntimeError:
+                    if not self._started:
+                        return False
+            self._tasks.append((future, task))
+            self._changed.notify()
+            return True
+
+    def _work(self) -> None:
+        _this_thread.is_worker = True
+        while True:
+            with self._changed:
+                self._idle += 1
+                self._changed.wait_for(lambda: self._tasks, _IDLE_SECONDS)
+                self._idle -= 1
+                if not self._tasks:
+                    self._started -= 1
+                    return
+                future, task = self._tasks.popleft()
+            _run(future, task)
+            del future, task  # They may hold a part, or a caller's array.
+
+
+def can_wait() -> bool:
+    """Tell whether waiting for a worker could end: not in one, nor once they are stopped."""
+    return not (sys.is_finalizing() or getattr(_this_thread, "is_worker", False))
+
+
+def _run(future: Future[_R], task: Callable[[], _R]) -> None:
+    if future.set_running_or_notify_cancel():
+        try:
+            future.set_result(task())
+        except BaseException as error:
+            future.set_exception(error)
+
+
+class Budget(PerProcess):
+    """The bytes that all writers together may hold.
+
+    A writer waits for room only while something is being sent, so one thread can always fill
+    several files, and a part larger than the limit goes on its own.
+    """
+
+    def __init__(self, limit: int) -> None:
+        self._limit = limit
+        super().__init__()
+
+    def _renew(self) -> None:
+        self._changed = threading.Condition()
+        self._held = self._sending = 0
+
+    def take(self, size: int) -> None:
+        with self._changed:
+            while self._held + size > self._limit and self._sending and can_wait():
+                self._changed.wait()
+            self._held += size
+
+    def give_back(self, size: int) -> None:
+        with self._changed:
+            self._held -= size
+            self._changed.notify_all()
+
+    def start_sending(self) -> None:
+        with self._changed:
+            self._sending += 1
+
+    def finish_sending(self, size: int) -> None:
+        with self._changed:
+            self._sending -= 1
+            self.give_back(size)
+
+    @contextmanager
+    def sending(self, size: int) -> Iterator[None]:
+        """Send bytes that were taken, and then give them back."""
+        self.start_sending()
+        try:
+            yield
+        finally:
+            self.finish_sending(size)

@@ -1,0 +1,219 @@
+"""Writing an object: one request if it is small, else parts in parallel."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+from concurrent import futures
+from concurrent.futures import Future
+from contextlib import contextmanager, suppress
+
+from tensorvfs.filesystem_api import FileStatistics, WritableFile
+from tensorvfs.filesystem_api.errors import (
+    CancelledError,
+    FailedPreconditionError,
+    OpError,
+    ResourceExhaustedError,
+)
+from tensorvfs.filesystem_api.files import Bytes
+from tensorvfs.plugins.object_store import workers
+from tensorvfs.plugins.object_store.reader import ObjectReader
+from tensorvfs.plugins.object_store.session import Session
+from tensorvfs.plugins.object_store.store import (
+    LARGEST_PART,
+    MOST_BASE_PARTS,
+    MOST_PARTS,
+    SMALLEST_PART,
+    Condition,
+    Key,
+    Upload,
+)
+
+_PARTS_PER_DOUBLING = 800
+_UNBUDGETED = 256 << 10  # So small files never wait behind large ones.
+
+
+def part_size(first: int, index: int) -> int:
+    """Give a part's size. It grows so that 5 TiB fit within the limit on parts."""
+    if index >= MOST_PARTS - MOST_BASE_PARTS:
+        raise ResourceExhaustedError("the file is larger than an object can be")
+    return min(first << index // _PARTS_PER_DOUBLING, LARGEST_PART)
+
+
+class AtomicObjectWriter(WritableFile):
+    """An object that appears at ``close``. After any failure the old one stays, and no upload."""
+
+    def __init__(self, session: Session, key: Key, condition: Condition) -> None:
+        self._session = session
+        self._key = key
+        self._condition = condition
+        self._pid = os.getpid()
+        self._base: FileStatistics | None = None
+        """The stored version that the parts and the buffer follow."""
+        self._upload: Upload | None = None
+        self._part_count = 0
+        self._in_flight: list[Future[None]] = []
+        self._buffer = bytearray()
+        self._taken = 0
+        """How much of the budget the buffer has."""
+        self._length = 0
+        self._is_staged = self._is_finished = False
+
+    def tell(self) -> int:
+        return self._length
+
+    def append(self, data: Bytes) -> None:
+        with self._writing():
+            if self._is_staged:
+                raise FailedPreconditionError("the file is staged, and takes no more bytes")
+            rest = memoryview(data)
+            while rest:
+                size = part_size(self._session.options["part_size"], self._part_count)
+                # A full buffer waits for one more byte, so that it can still go as one request.
+                if len(self._buffer) >= size:
+                    self._send_part(is_last=False)
+                    continue
+                count = min(len(rest), size - len(self._buffer))
+                if not self._taken and len(self._buffer) + count > _UNBUDGETED:
+                    self._session.budget.take(size)
+                    self._taken = size
+                self._buffer += rest[:count]
+                self._length += count
+                rest = rest[count:]
+                if self._upload and len(self._buffer) >= size:
+                    self._send_part(is_last=False)
+
+    def stage(self) -> None:
+        with self._writing():
+            self._send_rest()
+            self._is_staged = True
+
+    def close(self) -> None:
+        if not self._is_finished:
+            with self._writing():
+                self._publish()
+            self._is_finished = True
+            self._buffer = bytearray()
+
+    def abort(self) -> None:
+        # In a forked child, the upload is still the parent's.
+        if self._is_finished or self._pid != os.getpid():
+            return
+        self._is_finished = True
+        self._buffer = bytearray()
+        self._session.budget.give_back(self._hand_over_budget())
+        if upload := self._upload:
+            upload.cancelled.set()
+            running = [part for part in self._in_flight if not part.cancel()]
+            try:
+                if workers.can_wait():  # A part that lands after the abort could outlive it.
+                    futures.wait(running, self._session.options["request_timeout"])
+            finally:
+                with suppress(OpError):  # It must not hide the failure that led here.
+                    upload.abort()
+
+    def __del__(self) -> None:
+        self.abort()
+
+    @contextmanager
+    def _writing(self) -> Iterator[None]:
+        if self._is_finished:
+            raise FailedPreconditionError("the file is closed")
+        if self._pid != os.getpid():
+            raise FailedPreconditionError("the file was opened by another process")
+        try:
+            yield
+        except BaseException:
+            self.abort()
+            raise
+
+    def _publish(self) -> str:
+        with self._session.changing(self._key):
+            upload = self._send_rest() if self._upload or self._base else None
+            # Some servers ignore a condition. Looking first leaves them only a short race.
+            if self._condition and not self._condition.holds(self._session.store.head(self._key)):
+                raise self._condition.failure()
+            if upload is None:
+                with self._session.budget.sending(self._hand_over_budget()):
+                    return self._session.store.put(self._key, self._buffer, self._condition)
+            version = upload.complete()
+            self._upload = None
+            return version
+
+    def _send_rest(self) -> Upload:
+        if self._buffer or not self._upload:
+            self._send_part(is_last=True)
+        if not workers.can_wait() and not all(part.done() for part in self._in_flight):
+            raise CancelledError("the program ended before the file was closed")
+        for part in futures.as_completed(self._in_flight):
+            part.result()
+        self._in_flight.clear()
+        assert self._upload
+        return self._upload
+
+    def _send_part(self, *, is_last: bool) -> None:
+        for part in [each for each in self._in_flight if each.done()]:
+            part.result()
+            self._in_flight.remove(part)
+        session = self._session
+        if self._upload is None:
+            self._upload = session.store.start_upload(
+                self._key, self._condition, self._base, is_one_part=is_last
+            )
+        upload, index, taken = self._upload, self._part_count, self._hand_over_budget()
+        data, self._buffer = self._buffer, bytearray()
+        self._part_count += 1
+        if is_last or not upload.is_parallel:
+            with session.budget.sending(taken):
+                upload.put_part(index, data)
+        else:
+            part = session.workers.submit(lambda: upload.put_part(index, data))
+            session.budget.start_sending()
+            part.add_done_callback(lambda _: session.budget.finish_sending(taken))
+            self._in_flight.append(part)
+
+    def _hand_over_budget(self) -> int:
+        taken, self._taken = self._taken, 0
+        return taken
+
+
+class ObjectWriter(AtomicObjectWriter):
+    """An object that ``sync`` publishes too. Writing then goes on by extending what is stored."""
+
+    def __init__(self, session: Session, key: Key) -> None:
+        super().__init__(session, key, Condition())
+        self._published_length: int | None = None
+
+    def extend(self, existing: ObjectReader | None) -> None:
+        """Start from the stored content, and never replace any but that."""
+        if existing is None:
+            self._condition = Condition(absent=True)
+            return
+        stored = existing.stat()
+        if stored.length < SMALLEST_PART:  # Too small to be a part that the server copies.
+            self.append(existing.read(0, stored.length))
+        else:
+            self._base = stored
+        self._condition = Condition(version=stored.version)
+        self._length = self._published_length = stored.length
+
+    def sync(self) -> None:
+        with self._writing():
+            self._publish()
+
+    def stage(self) -> None:
+        self.flush()
+
+    def _publish(self) -> str:
+        if self._length == self._published_length:
+            return ""
+        version = super()._publish()
+        self._published_length = self._length
+        if self._length >= SMALLEST_PART:
+            self._base = FileStatistics(
+                length=self._length, mtime_nsec=0, is_directory=False, version=version
+            )
+            self._buffer, self._part_count = bytearray(), 0
+        if self._condition or self._base:
+            self._condition = Condition(version=version)
+        return version

@@ -1,0 +1,190 @@
+"""The requests of S3."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from email.utils import parsedate_to_datetime
+from xml.etree.ElementTree import Element
+
+from tensorvfs.filesystem_api import FileStatistics, Options, UnfinishedWrite
+from tensorvfs.filesystem_api.files import Bytes
+from tensorvfs.plugins.object_store import multipart
+from tensorvfs.plugins.object_store.client import Request, Response
+from tensorvfs.plugins.object_store.multipart import read_xml
+from tensorvfs.plugins.object_store.store import Condition, Key, Page, Store, Upload, replaced
+from tensorvfs.plugins.object_store.workers import Workers
+from tensorvfs.plugins.s3 import uploads
+from tensorvfs.plugins.s3.client import S3Client
+from tensorvfs.plugins.s3.uploads import S3Upload
+
+_OPENING_READ = 64 << 10
+_SECOND = 10**9
+_NEW_OBJECT = {"Content-Type": "application/octet-stream"}
+_KEPT_HEADERS = (
+    "cache-control",
+    "content-disposition",
+    "content-encoding",
+    "content-language",
+    "content-type",
+    "x-amz-meta-",
+)
+
+
+class S3Store(Store):
+    """A version is an ETag. Times are whole seconds, since only listings tell more."""
+
+    delete_batch_size = 1000
+
+    def __init__(self, options: Options, workers: Workers) -> None:
+        self._client = S3Client(options)
+        self._options = options
+        self._workers = workers
+
+    def close(self) -> None:
+        self._client.close()
+
+    def buckets(self) -> list[str]:
+        response = self._client.call(Request("GET", Key("", "")))
+        answer = read_xml(self._client, response, "ListAllMyBucketsResult")
+        return [each.findtext("Name", "") for each in answer.iterfind("Buckets/Bucket")]
+
+    def head(self, key: Key) -> FileStatistics | None:
+        request = Request("HEAD", key)
+        response = self._client.call(request, accept=(400, 403, 404))
+        if response.status == 404:
+            return None
+        if not response.is_ok:
+            # The answer to a HEAD has no body, so only a GET can say what is wrong.
+            self._client.call(Request("GET", key, headers={"Range": "bytes=0-0"}), accept=(416,))
+            raise self._client.error(request, response)
+        return self._statistics(response, response.headers.get("Content-Length", ""))
+
+    def open(self, key: Key) -> tuple[FileStatistics, bytes] | None:
+        request = Request("GET", key, headers={"Range": f"bytes=0-{_OPENING_READ - 1}"})
+        response = self._client.call(request, accept=(404, 416), most=_OPENING_READ)
+        if response.status == 404:
+            return None
+        if response.status == 416:  # It is empty.
+            return super().open(key)
+        sent = response.headers.get("Content-Range", "")
+        if response.status == 206 and not sent.startswith("bytes 0-"):
+            raise self._client.malformed("the range that was asked for")
+        length = sent.rpartition("/")[2] or response.headers.get("Content-Length")
+        return (self._statistics(response, length), response.body) if length else super().open(key)
+
+    def _statistics(self, response: Response, length: str) -> FileStatistics:
+        try:
+            modified = parsedate_to_datetime(response.headers.get("Last-Modified", ""))
+            return FileStatistics(
+                length=int(length),
+                mtime_nsec=int(modified.timestamp()) * _SECOND,
+                is_directory=False,
+                version=response.headers["ETag"].strip('"'),
+            )
+        except (AttributeError, ValueError):
+            raise self._client.malformed("that of an object") from None
+
+    def pages(self, prefix: Key, *, recursive: bool, page_size: int = 1000) -> Iterator[Page]:
+        query = {"list-type": "2", "encoding-type": "url", "max-keys": str(page_size)}
+        query |= {"prefix": prefix.name} if prefix.name else {}
+        query |= {} if recursive else {"delimiter": "/"}
+        while True:
+            response = self._client.call(Request("GET", Key(prefix.bucket, ""), query))
+            page = read_xml(self._client, response, "ListBucketResult")
+            decode = multipart.name_decoder(page)
+            yield Page(
+                [
+                    (decode(each.findtext("Key", "")), _listed(each))
+                    for each in page.findall("Contents")
+                ],
+                [decode(each.findtext("Prefix", "")) for each in page.findall("CommonPrefixes")],
+            )
+            if page.findtext("IsTruncated") != "true":
+                return
+            token = page.findtext("NextContinuationToken")
+            if not token or token == query.get("continuation-token"):
+                raise self._client.malformed("a listing that can be continued")
+            query["continuation-token"] = token
+
+    def read_into(self, key: Key, pinned: FileStatistics, offset: int, buffer: memoryview) -> None:
+        version = pinned.version or ""
+        request = Request("GET", key, headers={"If-Match": uploads.quoted(version)})
+        self._client.download(request, ("ETag", version), pinned.length, offset, buffer)
+
+    def put(self, key: Key, data: Bytes, condition: Condition) -> str:
+        headers = _NEW_OBJECT | uploads.checksum_headers(self._options["checksum"], data)
+        if condition:
+            headers |= {
+                uploads.WRITE_ID: condition.write_id,
+                **uploads.condition_headers(condition),
+            }
+        return uploads.commit(self._client, Request("PUT", key, {}, headers, data), condition)
+
+    def start_upload(
+        self, key: Key, condition: Condition, base: FileStatistics | None, *, is_one_part: bool
+    ) -> Upload:
+        if base:
+            return self._start_from(key, base, key, condition)
+        return S3Upload(self._client, key, condition, _NEW_OBJECT, self._options["checksum"])
+
+    def _start_from(
+        self, source: Key, pinned: FileStatistics, target: Key, condition: Condition
+    ) -> Upload:
+        described = self._client.call(Request("HEAD", source), accept=(404,))
+        if described.headers.get("ETag", "").strip('"') != pinned.version:
+            raise replaced()
+        metadata = {
+            name.lower(): value
+            for name, value in described.headers.items()
+            if name.lower().startswith(_KEPT_HEADERS)
+        }
+        # Not every store gives a copied part the CRC that completing would then require.
+        checksum = self._options["checksum"].replace("crc32", "md5")
+        upload = S3Upload(self._client, target, condition, metadata, checksum)
+        with upload.aborted_on_failure():
+            upload.copy_from(source, pinned, self._workers)
+        return upload
+
+    def copy(self, source: Key, pinned: FileStatistics, target: Key) -> None:
+        if pinned.length > self._options["copy_part_size"]:
+            upload = self._start_from(source, pinned, target, Condition())
+            with upload.aborted_on_failure():
+                upload.complete()
+            return
+        request = Request("PUT", target, headers=uploads.source_headers(source, pinned))
+        response = self._client.call(request, accept=(404, 412))
+        if not response.is_ok:
+            raise replaced()
+        read_xml(self._client, response, "CopyObjectResult")
+
+    def delete(self, key: Key) -> None:
+        self._client.call(Request("DELETE", key), accept=(404,))
+
+    def delete_batch(self, bucket: str, names: Sequence[str]) -> list[str]:
+        # XML cannot hold every name, and some servers trim the ones it can.
+        plain = [name for name in names if name.isprintable() and name == name.strip()]
+        deleted = set()
+        if plain:
+            body = multipart.write_xml("Delete", "Object", [{"Key": name} for name in plain])
+            headers = {"Content-Type": "application/xml", **uploads.checksum_headers("md5", body)}
+            request = Request("POST", Key(bucket, ""), {"delete": ""}, headers, body)
+            response = self._client.call(request, accept=(400, 405, 501))
+            if response.is_ok:
+                answer = read_xml(self._client, response, "DeleteResult")
+                deleted = {each.findtext("Key") for each in answer.findall("Deleted")}
+        return [name for name in names if name not in deleted]
+
+    def open_uploads(self, directory: Key) -> list[UnfinishedWrite]:
+        return multipart.open_uploads(self._client, self._workers, directory)
+
+    def abort_upload(self, key: Key, upload_id: str) -> None:
+        multipart.abort_upload(self._client, key, upload_id)
+
+
+def _listed(entry: Element) -> FileStatistics:
+    return FileStatistics(
+        length=int(entry.findtext("Size", "0")),
+        mtime_nsec=multipart.nanoseconds(entry.findtext("LastModified", "")) // _SECOND * _SECOND,
+        is_directory=False,
+        version=entry.findtext("ETag", "").strip('"'),
+    )

@@ -1,0 +1,123 @@
+"""Writing to S3: checksums, conditions and multipart uploads."""
+
+from __future__ import annotations
+
+import base64
+import hashlib
+from collections.abc import Mapping
+from urllib.parse import quote
+
+from fastcrc import crc32
+
+from tensorvfs.filesystem_api import FileStatistics
+from tensorvfs.filesystem_api.errors import AbortedError
+from tensorvfs.filesystem_api.files import Bytes
+from tensorvfs.plugins.object_store.client import Client, Request
+from tensorvfs.plugins.object_store.multipart import MultipartUpload, read_xml
+from tensorvfs.plugins.object_store.store import (
+    LARGEST_PART,
+    MOST_BASE_PARTS,
+    SMALLEST_PART,
+    Condition,
+    Key,
+    replaced,
+)
+from tensorvfs.plugins.object_store.workers import Workers
+
+WRITE_ID = "x-amz-meta-tensorvfs-write"
+_CRC32 = "x-amz-checksum-crc32"
+
+
+def checksum_headers(kind: str, data: Bytes) -> dict[str, str]:
+    if kind == "crc32":
+        return {_CRC32: base64.b64encode(crc32.iso_hdlc(data).to_bytes(4)).decode()}
+    if kind == "md5":
+        digest = hashlib.md5(data, usedforsecurity=False).digest()
+        return {"Content-MD5": base64.b64encode(digest).decode()}
+    return {}
+
+
+def condition_headers(condition: Condition) -> dict[str, str]:
+    if condition.version is not None:
+        return {"If-Match": quoted(condition.version)}
+    return {"If-None-Match": "*"} if condition.absent else {}
+
+
+def source_headers(source: Key, pinned: FileStatistics) -> dict[str, str]:
+    return {
+        "x-amz-copy-source": quote(f"/{source}"),
+        "x-amz-copy-source-if-match": quoted(pinned.version or ""),
+    }
+
+
+def quoted(version: str) -> str:
+    return f'"{quote(version, safe="-+/=:")}"'
+
+
+def commit(client: Client, request: Request, condition: Condition) -> str:
+    """Send the request that publishes an object, and give the object's version."""
+    response = client.call(request, accept=(404, 412))
+    if response.is_ok:
+        if request.method == "PUT":
+            return response.headers.get("ETag", "").strip('"')
+        answer = read_xml(
+            client, response, "CompleteMultipartUploadResult", "CompleteMultipartUploadResponse"
+        )
+        return answer.findtext("ETag", "").strip('"')
+    if request.may_have_run_before:
+        stored = client.call(Request("HEAD", request.key), accept=(404,))
+        if stored.headers.get(WRITE_ID) == condition.write_id:
+            return stored.headers.get("ETag", "").strip('"')
+    if response.code == "NoSuchUpload":
+        raise AbortedError("someone else discarded the upload")
+    raise condition.failure() if condition else client.error(request, response)
+
+
+def copy_ranges(length: int, wanted_size: int) -> list[tuple[int, int]]:
+    """Split an object into even parts to copy, each large enough for more to follow it."""
+    count = min(-(-length // wanted_size), length // SMALLEST_PART, MOST_BASE_PARTS)
+    count = max(count, -(-length // LARGEST_PART))
+    return [(length * part // count, length * (part + 1) // count - 1) for part in range(count)]
+
+
+class S3Upload(MultipartUpload):
+    def __init__(
+        self,
+        client: Client,
+        key: Key,
+        condition: Condition,
+        metadata: Mapping[str, str],
+        checksum: str,
+    ) -> None:
+        self._condition = condition
+        self._kind = checksum
+        headers = {**metadata, WRITE_ID: condition.write_id}
+        if checksum == "crc32":
+            headers["x-amz-checksum-algorithm"] = "CRC32"
+        super().__init__(client, key, headers)
+
+    def _checksum(self, data: Bytes) -> tuple[dict[str, str], dict[str, str]]:
+        headers = checksum_headers(self._kind, data)
+        return headers, {"ChecksumCRC32": headers[_CRC32]} if _CRC32 in headers else {}
+
+    def copy_from(self, source: Key, pinned: FileStatistics, workers: Workers) -> None:
+        """Have the server copy the first parts from an object."""
+        ranges = copy_ranges(pinned.length, self._client.options["copy_part_size"])
+
+        def copy_part(number: int) -> None:
+            first, last = ranges[number - 1]
+            headers = source_headers(source, pinned)
+            headers["x-amz-copy-source-range"] = f"bytes={first}-{last}"
+            try:
+                response = self._put(number, headers)
+            except AbortedError as error:
+                raise replaced() from error
+            answer = read_xml(self._client, response, "CopyPartResult")
+            self._parts[number] = {"ETag": answer.findtext("ETag", "")}
+
+        workers.map(copy_part, range(1, len(ranges) + 1))
+        self._copied_parts = len(ranges)
+
+    def complete(self) -> str:
+        request = self._completion(condition_headers(self._condition))
+        return commit(self._client, request, self._condition)

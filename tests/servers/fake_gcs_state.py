@@ -1,0 +1,141 @@
+"""What the fake GCS holds, and the rules for changing it."""
+
+import base64
+import bisect
+import itertools
+import json
+import threading
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
+
+import google_crc32c
+
+_SETTABLE = ("contentType", "contentEncoding", "cacheControl", "metadata")
+
+
+def now():
+    return datetime.now(UTC).isoformat(timespec="milliseconds").replace("+00:00", "Z")
+
+
+def json_reply(document, status=200):
+    return status, {"Content-Type": "application/json"}, json.dumps(document).encode()
+
+
+def check_crc(claimed, content):
+    actual = base64.b64encode(google_crc32c.value(bytes(content)).to_bytes(4)).decode()
+    if claimed not in (None, actual):
+        message = f'Provided CRC32C "{claimed}" doesn\'t match calculated CRC32C "{actual}".'
+        raise Refusal(400, "invalid", message, "BadDigest")
+
+
+class Refusal(Exception):
+    def __init__(self, status, reason, message, xml_code=None):
+        self.status, self.reason, self.message, self.xml_code = status, reason, message, xml_code
+
+    def reply(self, as_json):
+        if as_json:
+            error = {
+                "code": self.status,
+                "message": self.message,
+                "errors": [{"reason": self.reason}],
+            }
+            return json_reply({"error": error}, self.status)
+        fields = f"<Code>{self.xml_code or self.reason}</Code><Message>{self.message}</Message>"
+        return self.status, {"Content-Type": "application/xml"}, f"<Error>{fields}</Error>".encode()
+
+
+@dataclass
+class Call:
+    query: dict
+    headers: object
+    body: bytes
+
+    def allow(self, *names):
+        if unknown := set(self.query) - {"userProject", *names}:
+            raise Refusal(400, "invalid", f"Unknown parameters: {sorted(unknown)}")
+
+
+@dataclass
+class Stored:
+    content: bytes
+    resource: dict
+
+
+@dataclass
+class Bucket:
+    objects: dict = field(default_factory=dict)
+    names: list = field(default_factory=list)
+
+
+class State:
+    """Tests may read and set all of this."""
+
+    def __init__(self):
+        self.endpoint = None
+        self.lock = threading.RLock()
+        self.buckets = {}
+        self.sessions = {}
+        self.uploads = {}
+        self.page_size = 1000
+        self.rewrite_step = 4 << 20
+        self.most_kept_of_a_chunk = None
+        self.has_xml_api = True
+        self.tokens = None
+        """The access tokens that are let in; anyone is, if None."""
+        self.payer = None
+        """The project that requests must offer to bill."""
+        self.held = set()
+        """Names that cannot be deleted."""
+        self._generations = itertools.count(1_700_000_000_000_000)
+
+    def admit(self, call):
+        token = call.headers.get("Authorization", "").removeprefix("Bearer ")
+        if self.tokens is not None and token not in self.tokens:
+            raise Refusal(401, "authError", f"Invalid Credentials {token}")
+        if self.payer and call.query.get("userProject") != self.payer:
+            raise Refusal(400, "required", "Bucket is a requester pays bucket but no user project")
+
+    def create_bucket(self, name):
+        self.buckets.setdefault(name, Bucket())
+
+    def bucket(self, name):
+        if name not in self.buckets:
+            raise Refusal(404, "notFound", "The specified bucket does not exist.", "NoSuchBucket")
+        return self.buckets[name]
+
+    def first_name(self, bucket, start):
+        names = self.bucket(bucket).names
+        index = bisect.bisect_left(names, start)
+        return names[index] if index < len(names) else None
+
+    def find(self, bucket, name, generation=None):
+        stored = self.bucket(bucket).objects.get(name)
+        if stored is None or generation not in (None, stored.resource["generation"]):
+            raise Refusal(404, "notFound", "No such object.")
+        return stored
+
+    def check_generation(self, bucket, name, wanted):
+        stored = self.bucket(bucket).objects.get(name)
+        if wanted not in (None, stored.resource["generation"] if stored else "0"):
+            raise Refusal(412, "conditionNotMet", "A precondition did not hold.")
+
+    def put(self, bucket, name, content, fields=None, if_generation=None):
+        if not 0 < len(name.encode()) <= 1024 or name in (".", "..") or {"\r", "\n"} & set(name):
+            raise Refusal(400, "invalid", "The specified object name is not valid.")
+        with self.lock:
+            self.check_generation(bucket, name, if_generation)
+            resource = {key: value for key, value in (fields or {}).items() if key in _SETTABLE}
+            resource |= {"name": name, "size": str(len(content)), "updated": now()}
+            resource["generation"] = str(next(self._generations))
+            place = self.bucket(bucket)
+            if name not in place.objects:
+                bisect.insort(place.names, name)
+            place.objects[name] = Stored(bytes(content), resource)
+            return resource
+
+    def delete(self, bucket, name):
+        self.find(bucket, name)
+        if name in self.held:
+            raise Refusal(403, "forbidden", "The object is under a hold.")
+        place = self.bucket(bucket)
+        del place.objects[name], place.names[bisect.bisect_left(place.names, name)]

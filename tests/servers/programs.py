@@ -1,0 +1,146 @@
+"""Other people's servers, each in a process of its own."""
+
+import http.client
+import os
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
+from functools import cached_property
+from unittest import mock
+
+from tests.support.isolation import SWITCHES
+
+BUCKET = "bucket"
+ACCESS_KEY, SECRET_KEY = SWITCHES["AWS_ACCESS_KEY_ID"], SWITCHES["AWS_SECRET_ACCESS_KEY"]
+
+_MOTO = """
+import sys
+from moto.moto_server.werkzeug_app import create_backend_app
+from werkzeug.serving import run_simple
+run_simple("127.0.0.1", int(sys.argv[1]), create_backend_app("s3"), threaded=True)
+"""
+_GCS_EMULATOR = """
+import sys, threading
+from gcp_storage_emulator.server import create_server
+create_server("127.0.0.1", int(sys.argv[1]), in_memory=True, default_bucket=sys.argv[2]).start()
+threading.Event().wait()
+"""
+
+
+@contextmanager
+def environment(**variables):
+    """Set some variables for a while, leaving the others to whoever changes them meanwhile."""
+    before = {name: os.environ.get(name) for name in variables}
+    os.environ.update(variables)
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            if value is None:
+                os.environ.pop(name, None)
+            else:
+                os.environ[name] = value
+
+
+@dataclass
+class S3Server:
+    endpoint: str
+
+    @cached_property
+    def client(self):
+        """botocore's own client, to set things up and check them without our code."""
+        import botocore.session
+
+        with mock.patch.dict(os.environ, SWITCHES):
+            return botocore.session.Session().create_client("s3", endpoint_url=self.endpoint)
+
+    def create_bucket(self, name):
+        self.client.create_bucket(Bucket=name)
+
+    def put(self, bucket, name, content):
+        self.client.put_object(Bucket=bucket, Key=name, Body=content)
+
+
+@contextmanager
+def moto():
+    """Run moto's S3, and give its ``S3Server``."""
+    port = free_port()
+    with _running([sys.executable, "-c", _MOTO, str(port)], port, "/") as endpoint:
+        yield from _serve_s3(endpoint)
+
+
+@contextmanager
+def minio(folder=None, *, is_default=True):
+    """Run MinIO with its data in a new folder under ``folder``, and give its ``S3Server``.
+
+    Unless ``is_default``, the environment is left alone.
+    """
+    port = free_port()
+    with tempfile.TemporaryDirectory(prefix="minio-", dir=folder) as data:
+        command = ["minio", "server", "--quiet", "--address", f"127.0.0.1:{port}", data]
+        account = {"MINIO_ROOT_USER": ACCESS_KEY, "MINIO_ROOT_PASSWORD": SECRET_KEY}
+        with _running(command, port, "/minio/health/cluster", account) as endpoint:
+            yield from _serve_s3(endpoint, is_default)
+
+
+@contextmanager
+def gcs_emulator():
+    """Run gcp-storage-emulator, and give its endpoint."""
+    port = free_port()
+    command = [sys.executable, "-c", _GCS_EMULATOR, str(port), BUCKET]
+    with (
+        _running(command, port, f"/storage/v1/b/{BUCKET}") as endpoint,
+        environment(STORAGE_EMULATOR_HOST=endpoint),
+    ):
+        yield endpoint
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+def _serve_s3(endpoint, is_default=True):
+    server = S3Server(endpoint)
+    server.create_bucket(BUCKET)
+    account = {"AWS_ACCESS_KEY_ID": ACCESS_KEY, "AWS_SECRET_ACCESS_KEY": SECRET_KEY}
+    with environment(AWS_ENDPOINT_URL=endpoint, **account) if is_default else nullcontext():
+        yield server
+
+
+@contextmanager
+def _running(command, port, health_path, variables=None):
+    with tempfile.TemporaryFile() as log:
+        process = subprocess.Popen(
+            command,
+            env=os.environ | SWITCHES | (variables or {}),
+            stdin=subprocess.DEVNULL,
+            stdout=log,
+            stderr=log,
+        )
+        try:
+            deadline = time.monotonic() + 120
+            while not _is_healthy(port, health_path):
+                if process.poll() is not None or time.monotonic() > deadline:
+                    log.seek(0)
+                    raise RuntimeError(f"{command[0]} did not start:\n{log.read().decode()}")
+                time.sleep(0.05)
+            yield f"http://127.0.0.1:{port}"
+        finally:
+            process.kill()
+            process.wait()
+
+
+def _is_healthy(port, path):
+    connection = http.client.HTTPConnection("127.0.0.1", port, timeout=30)
+    try:
+        connection.request("GET", path)
+        return connection.getresponse().status == 200
+    except OSError:
+        return False
+    finally:
+        connection.close()
