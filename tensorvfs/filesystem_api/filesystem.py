@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, ClassVar
 
-from tensorvfs.filesystem_api import globbing, paths, trees
+from tensorvfs.filesystem_api import globbing, paths, progress, trees
 from tensorvfs.filesystem_api.atomic import PutFile, RenamedFile
 from tensorvfs.filesystem_api.declarations import (
     FileStatistics,
@@ -203,6 +203,7 @@ class Filesystem:
                 while count := reader.read_into(offset, buffer):
                     writer.append(buffer[:count])
                     offset += count
+                    progress.copied(count)
                 writer.sync()
 
     def rename_file(self, source: str, target: str) -> None:

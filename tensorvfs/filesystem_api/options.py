@@ -34,6 +34,12 @@ def parse_size(text: str) -> int:
     return int(float(number) * base ** (1 + "kmgt".index(prefix.lower())))
 
 
+def _parse_json(text: str) -> Any:
+    import json
+
+    return json.loads(text)
+
+
 _FROM_TEXT: dict[type, tuple[Callable[[str], Any], str]] = {
     str: (str, "text"),
     bool: (lambda text: _TRUTH[text.strip().lower()], "true or false"),
@@ -41,6 +47,7 @@ _FROM_TEXT: dict[type, tuple[Callable[[str], Any], str]] = {
     float: (float, "a number"),
     ByteSize: (parse_size, "a size such as 8MiB"),
     bytes: (str.encode, "bytes"),
+    dict: (_parse_json, 'a table, or JSON such as {"key": "value"}'),
 }
 _NATIVE: dict[type, tuple[type, ...]] = {float: (int, float), ByteSize: (int, ByteSize)}
 
@@ -54,7 +61,7 @@ class EnvironmentVariable(NamedTuple):
 
 @dataclass(frozen=True)
 class Option:
-    """One setting. ``type`` is str, bool, int, float, bytes or ``ByteSize``."""
+    """One setting. ``type`` is str, bool, int, float, bytes, dict or ``ByteSize``."""
 
     name: str
     type: type

@@ -11,6 +11,8 @@ PathLike: TypeAlias = str | bytes | os.PathLike[str] | os.PathLike[bytes]
 
 SCHEME = re.compile(r"[A-Za-z][A-Za-z0-9+._-]*")
 _URI = re.compile(rf"({SCHEME.pattern})://(.*)", re.DOTALL)
+_UNFOLDABLE = re.compile(r"[/%*?[\\]")
+_FOLDED = re.compile(r"%([0-9A-F]{2})")
 _STAGING_NAME = re.compile(r"\.tvfs-[0-9a-f]{16}\.tmp")
 
 
@@ -46,6 +48,22 @@ def split(path: str) -> tuple[str, str]:
 def is_within(path: str, directory: str) -> bool:
     """Tell whether a path is the directory or lies below it, by name."""
     return path == directory or path.startswith(join(directory, ""))
+
+
+def fold(start: str, name: str) -> str:
+    """Make a path whose first name holds any text, such as a host with a query, or an archive.
+
+    The host derives a file's neighbours by editing the end of its path, so whatever follows the
+    name in a URI has to come before it in the path. ``name`` is cleaned, and stays below the start.
+    """
+    escaped = _UNFOLDABLE.sub(lambda match: f"%{ord(match[0]):02X}", start)
+    return escaped + clean(f"/{name}").rstrip("/")
+
+
+def unfold(path: str) -> tuple[str, str]:
+    """Give back the start and the name that ``fold`` made a path of."""
+    escaped, _, name = path.partition("/")
+    return _FOLDED.sub(lambda match: chr(int(match[1], 16)), escaped), name
 
 
 def staging_path(path: str) -> str:

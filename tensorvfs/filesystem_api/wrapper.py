@@ -66,6 +66,18 @@ class FilesystemWrapper(Filesystem):
         """Give the file that callers write."""
         return file
 
+    def implements(self, operation: str) -> bool:
+        inherited = getattr(FilesystemWrapper, operation)
+        if getattr(type(self), operation) is not inherited:
+            return True
+        return inherited is not getattr(Filesystem, operation) and self.inner.implements(operation)
+
+    def init(self) -> None:
+        self.inner.init()
+
+    def cleanup(self) -> None:
+        self.inner.cleanup()
+
     def translate_name(self, uri: str) -> str:
         return self.inner.translate_name(uri)
 
@@ -188,3 +200,10 @@ class FilesystemWrapper(Filesystem):
 
     def flush_caches(self) -> None:
         self.inner.flush_caches()
+
+    def set_filesystem_configuration(self, values: Mapping[str, Any]) -> None:
+        if self.inner.options is self.options:  # The layers of one scheme share their options.
+            self.inner.set_filesystem_configuration(values)
+            self.options = self.inner.options
+        else:
+            super().set_filesystem_configuration(values)

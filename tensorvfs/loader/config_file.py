@@ -3,46 +3,139 @@
 from __future__ import annotations
 
 import os
+from dataclasses import dataclass, field
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
+from tensorvfs.filesystem_api import paths
 from tensorvfs.filesystem_api.errors import InvalidArgumentError, translate
+from tensorvfs.loader.discovery import ALIASES
+from tensorvfs.loader.layered import Layered
+from tensorvfs.loader.unpackaged import is_module_name
 
 VARIABLE = "TENSORVFS_CONFIG"
+_LARGEST_FILE = 1 << 20
+
+
+class Scope(NamedTuple):
+    """What a setting applies to: a scheme, or one bucket or host of it."""
+
+    scheme: str
+    authority: str = ""
+
+    @classmethod
+    def parse(cls, text: str) -> Scope:
+        """Read ``s3``, ``s3://`` or ``s3://bucket``."""
+        scheme, rest = paths.split_uri(text) if "://" in text else (text, "")
+        if "/" in rest.rstrip("/") or (text and not paths.SCHEME.fullmatch(scheme)):
+            raise InvalidArgumentError(
+                f"options apply to a scheme or a bucket, such as 's3://bucket', not to {text!r}"
+            )
+        return cls(ALIASES.get(scheme, scheme), rest.rstrip("/"))
+
+    def __str__(self) -> str:
+        return f"{self.scheme}://{self.authority}" if self.authority else self.scheme
+
+    def widest_first(self) -> list[Scope]:
+        """Give the scopes whose settings apply to this one."""
+        return [Scope(self.scheme), self] if self.authority else [self]
+
+
+@dataclass(frozen=True)
+class ConfigFile:
+    """What a config file says. Its relative paths are already taken from its own folder."""
+
+    path: str
+    plugins: tuple[str, ...] = ()
+    schemes: dict[str, Layered] = field(default_factory=dict)
+    options: dict[Scope, dict[str, Any]] = field(default_factory=dict, repr=False)
 
 
 def config_path() -> str:
     """Give the file that ``TENSORVFS_CONFIG`` names, or the one in the user's config folder."""
     if named := os.environ.get(VARIABLE):
-        return os.path.expanduser(named)
+        return os.path.abspath(os.path.expanduser(named))
     import platformdirs
 
     return os.path.join(platformdirs.user_config_dir("tensorvfs", appauthor=False), "config.toml")
 
 
-def read_config() -> tuple[str, dict[str, Any]]:
-    """Give the file's path and content, parsing it again only when it has changed."""
+def read_config() -> ConfigFile:
+    """Give the file's content, parsing it again only when it has changed."""
     path = config_path()
     try:
         found = os.stat(path)
-        return path, _parse(path, (found.st_ino, found.st_size, found.st_mtime_ns))
+        return _read(path, (found.st_ino, found.st_size, found.st_mtime_ns))
+    except InvalidArgumentError as error:
+        raise error.locate("read the config file", path) from error.__cause__
     except OSError as error:
         # A service account often cannot enter the home folder that it inherited.
         if not os.environ.get(VARIABLE) and not os.path.exists(path):
-            return path, {}
+            return ConfigFile(path)
         raise translate(error).locate("read the config file", path) from error
 
 
 @lru_cache(maxsize=1)
-def _parse(path: str, identity: tuple[int, int, int]) -> dict[str, Any]:
+def _read(path: str, identity: tuple[int, int, int]) -> ConfigFile:
+    content = _parse(path)
+    folder = os.path.dirname(path)
+    plugins = _texts(content.pop("plugins", []), "plugins")
+    config = ConfigFile(
+        path, tuple(each if is_module_name(each) else _beside(folder, each) for each in plugins)
+    )
+    for heading, table in content.items():
+        if not isinstance(table, dict):
+            raise InvalidArgumentError(
+                f"{heading!r} stands outside any table; put it under a heading such as [s3]"
+            )
+        scope = Scope.parse(heading)
+        if scope in config.options:
+            raise InvalidArgumentError(f"[{heading}] is the second table for {scope}")
+        if "plugins" in table:
+            raise InvalidArgumentError(
+                f"'plugins' must come before [{heading}] and any other table"
+            )
+        if "wraps" in table or "layers" in table:
+            config.schemes[scope.scheme] = _definition(scope, table, folder)
+        config.options[scope] = table
+    return config
+
+
+def _parse(path: str) -> dict[str, Any]:
     import tomllib
 
     try:
         with open(path, encoding="utf-8-sig") as file:
-            return tomllib.loads(file.read())
+            text = file.read(_LARGEST_FILE + 1)
+        if len(text) > _LARGEST_FILE:
+            raise InvalidArgumentError("it is larger than 1 MiB, the limit")
+        return tomllib.loads(text)
     except UnicodeDecodeError as error:
-        raise InvalidArgumentError("the config file must be saved as UTF-8", uri=path) from error
-    except tomllib.TOMLDecodeError as error:
+        raise InvalidArgumentError("it must be saved as UTF-8") from error
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        hint = ""
+        if "\\" in text:
+            hint = r"; a path with backslashes needs single quotes, as in 'C:\models'"
+        raise InvalidArgumentError(f"it is not valid TOML: {error}{hint}") from error
+
+
+def _definition(scope: Scope, table: dict[str, Any], folder: str) -> Layered:
+    """Take the keys that define a scheme out of its table, which leaves its options."""
+    wraps = table.pop("wraps", None)
+    if scope.authority or not wraps or not isinstance(wraps, str):
         raise InvalidArgumentError(
-            f"the config file is not valid TOML: {error}", uri=path
-        ) from error
+            f'[{scope}] must be a bare scheme with a line such as wraps = "s3://bucket/models"'
+        )
+    layers = _texts(table.pop("layers", []), f"layers of [{scope}]")
+    return Layered(wraps if paths.is_uri(wraps) else _beside(folder, wraps), tuple(layers))
+
+
+def _texts(value: Any, what: str) -> list[str]:
+    values = value if isinstance(value, list) else [value]
+    if not all(isinstance(each, str) for each in values):
+        raise InvalidArgumentError(f"{what} must be a list of names in quotes")
+    return values
+
+
+def _beside(folder: str, path: str) -> str:
+    return os.path.join(folder, os.path.expanduser(path))

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import os
 from typing import Any
 
-from tensorvfs.filesystem_api import Filesystem
+from tensorvfs.filesystem_api import Filesystem, paths
 from tensorvfs.filesystem_api.paths import PathLike
 from tensorvfs.loader.discovery import Factory
-from tensorvfs.loader.registry import default_registry
+from tensorvfs.loader.layered import Layer, Layered
+from tensorvfs.loader.registry import default_registry, loading
 
 
 def resolve(uri: PathLike) -> tuple[Filesystem, str]:
@@ -17,12 +19,31 @@ def resolve(uri: PathLike) -> tuple[Filesystem, str]:
 
 def register_filesystem(scheme: str, factory: Factory, *, replace: bool = False) -> None:
     """Serve ``scheme://`` with ``factory(options)``, usually a ``Filesystem`` subclass."""
-    default_registry.register(scheme, factory, replace=replace)
+    registry, _ = loading.get() or (default_registry, "")
+    registry.register(scheme, factory, replace=replace)
 
 
 def unregister_filesystem(scheme: str) -> None:
     """Forget a scheme and its settings. A built-in one goes back to how it started."""
     default_registry.unregister(scheme)
+
+
+def load_plugin(file_or_module: PathLike) -> None:
+    """Run a Python file, or import a module, that calls ``register_filesystem``.
+
+    A file is run again only if it has changed, and then replaces its own schemes.
+    """
+    default_registry.load_plugin(file_or_module)
+
+
+def layered(wraps: PathLike, *layers: Layer) -> Factory:
+    """Give a factory for a view of ``wraps``, which ``..`` cannot leave, through some layers.
+
+    A layer is ``"cache"``, ``"read_only"`` or a ``FilesystemWrapper`` subclass; the first is the
+    innermost. ``wraps`` is a folder, or a whole scheme such as ``"s3://"``.
+    """
+    uri = os.fsdecode(wraps)
+    return Layered(uri if paths.is_uri(uri) else os.path.abspath(uri), layers)
 
 
 def configure(target: str, /, **options: Any) -> None:

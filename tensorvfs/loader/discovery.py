@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from pkgutil import resolve_name
-from typing import Any, TypeAlias
+from typing import Any, NoReturn, TypeAlias
 
 from tensorvfs.filesystem_api import Filesystem, Options
+from tensorvfs.filesystem_api.errors import AlreadyExistsError
+from tensorvfs.loader.layered import Layered
 
-Factory: TypeAlias = Callable[[Options], Filesystem]
+Factory: TypeAlias = Callable[[Options], Filesystem] | Layered
 
 ENTRY_POINT_GROUP = "tensorvfs.filesystems"
 ALIASES = {"": "file", "gcs": "gs"}
@@ -23,6 +25,11 @@ _BUILT_IN = {
     "s3": "tensorvfs.plugins.s3:S3Filesystem",
     "gs": "tensorvfs.plugins.gcs:GCSFilesystem",
 }
+_WEB = {
+    "http": "tensorvfs.plugins.web:HTTPFilesystem",
+    "https": "tensorvfs.plugins.web:HTTPSFilesystem",
+}
+_FSSPEC = "tensorvfs.plugins.fsspec"
 
 
 @dataclass(frozen=True)
@@ -30,24 +37,47 @@ class Source:
     """A way to get a scheme's factory."""
 
     origin: str
-    load: Callable[[], Any]
+    load: Callable[[], Any] = field(compare=False)
     version: str | None = None
 
 
 def built_in() -> dict[str, Source]:
-    """Give the schemes that ship with the package."""
-    return {
-        scheme: Source("built-in", partial(resolve_name, name))
-        for scheme, name in _BUILT_IN.items()
-    }
+    """Give the schemes that ship with the package, and that only ``replace=True`` can take."""
+    return _shipped(_BUILT_IN)
+
+
+def web() -> dict[str, Source]:
+    """Give the schemes that ship with the package, but yield to any other plugin."""
+    return _shipped(_WEB)
 
 
 def installed() -> dict[str, Source]:
     """Give the schemes that installed packages offer through entry points."""
     from importlib.metadata import entry_points
 
-    sources = {}
+    sources: dict[str, Source] = {}
     for point in entry_points(group=ENTRY_POINT_GROUP):
         package, version = (point.dist.name, point.dist.version) if point.dist else ("?", None)
-        sources[point.name] = Source(f"package {package} ({point.value})", point.load, version)
+        source = Source(f"package {package} ({point.value})", point.load, version)
+        if rival := sources.get(point.name):
+            source = Source(f"{rival.origin} and {source.origin}", _refuse_to_choose)
+        sources[point.name] = source
     return sources
+
+
+def fsspec_backend(scheme: str) -> Source | None:
+    """Give the source of a scheme that fsspec's registry knows."""
+    bridge = resolve_name(_FSSPEC)
+    if scheme not in bridge.protocols():
+        return None
+    return Source("fsspec", partial(bridge.filesystem_class, scheme), bridge.FSSPEC_VERSION)
+
+
+def _shipped(names: dict[str, str]) -> dict[str, Source]:
+    return {
+        scheme: Source("built-in", partial(resolve_name, name)) for scheme, name in names.items()
+    }
+
+
+def _refuse_to_choose() -> NoReturn:
+    raise AlreadyExistsError("each claims the scheme; uninstall all but one")

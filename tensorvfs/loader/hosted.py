@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from typing import Any
 
 from tensorvfs.filesystem_api import (
@@ -60,12 +61,14 @@ class HostedFilesystem(FilesystemWrapper):
         return failure
 
     def init(self) -> None:
-        with _Operation(self, "init", ()):
-            self.inner.init()
+        """Do nothing: all users share the plugin, and the registry has started it."""
 
     def cleanup(self) -> None:
-        with _Operation(self, "cleanup", ()):
-            self.inner.cleanup()
+        """Do nothing: all users share the plugin, and the registry will release it."""
+
+    def flush_caches(self) -> None:
+        with self.around("flush_caches"):
+            self.inner.flush_caches()
 
     def translate_name(self, uri: str) -> str:
         try:
@@ -101,6 +104,15 @@ class HostedFilesystem(FilesystemWrapper):
 
     def wrap_writer(self, path: str, file: WritableFile) -> WritableFile:
         return HostedWriter(self, path, file)
+
+    def new_appendable_file(self, path: str) -> WritableFile:
+        with self.around("new_appendable_file", path):
+            file = self.inner.new_appendable_file(path)
+            start = 0
+            if type(file).tell is WritableFile.tell:  # The host counts, from the old length.
+                with suppress(FileNotFoundError):
+                    start = self.inner.get_file_size(path)
+            return HostedWriter(self, path, file, start)
 
     def new_atomic_file(
         self, path: str, *, if_absent: bool = False, if_version: str | None = None

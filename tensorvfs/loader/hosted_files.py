@@ -69,18 +69,20 @@ class HostedReader(RandomAccessFile):
 class HostedWriter(WritableFile):
     """Makes closing twice harmless, and never publishes a file that failed a write."""
 
-    def __init__(self, host: HostedFilesystem, path: str, file: WritableFile) -> None:
+    def __init__(
+        self, host: HostedFilesystem, path: str, file: WritableFile, start: int = 0
+    ) -> None:
         self._host = host
         self._path = path
         self._file = file
-        self._appended = 0
+        self._length = start
         self._is_closed = self._has_failed = False
 
     def append(self, data: Bytes) -> None:
         view = memoryview(data)
         view = _flat(view) if view.c_contiguous else memoryview(view.tobytes())
         self._write("append", lambda: self._file.append(view))
-        self._appended += len(view)
+        self._length += len(view)
         counters.add("bytes_written", self._host.scheme, len(view))
 
     def tell(self) -> int:
@@ -88,7 +90,7 @@ class HostedWriter(WritableFile):
             try:
                 return self._file.tell()
             except UnimplementedError:
-                return self._appended
+                return self._length
 
     def flush(self) -> None:
         self._write("flush", self._file.flush)

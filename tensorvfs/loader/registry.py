@@ -1,110 +1,116 @@
-"""The registry: which factory serves a scheme, and the filesystems made so far."""
+"""The registry: which plugin serves a scheme."""
 
 from __future__ import annotations
 
 import os
-from collections.abc import Hashable
-from contextlib import suppress
+from collections.abc import Callable
+from contextvars import ContextVar
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 from tensorvfs.filesystem_api import Filesystem, Options, paths
 from tensorvfs.filesystem_api.errors import (
-    TRANSLATED,
     AlreadyExistsError,
-    InternalError,
     InvalidArgumentError,
     NotFoundError,
     OpError,
     UnimplementedError,
-    translate,
 )
 from tensorvfs.filesystem_api.locks import ForkSafeLock
 from tensorvfs.loader import discovery, validation
-from tensorvfs.loader.configuration import Scope, merge_options
+from tensorvfs.loader.configuration import Configuration, Scope
 from tensorvfs.loader.discovery import ALIASES, Factory, Source
 from tensorvfs.loader.hosted import HostedFilesystem
+from tensorvfs.loader.plugin import Plugin
+from tensorvfs.loader.unpackaged import UnpackagedPlugin
+
+loading: ContextVar[tuple[Registry, str] | None] = ContextVar("loading", default=None)
+"""While an unpackaged plugin runs: the registry that it is for, and its name."""
 
 
-@dataclass
-class _Plugin:
-    source: Source
-    factory: Factory | None = None
-    instances: dict[Hashable, HostedFilesystem] = field(default_factory=dict)
-    lock: ForkSafeLock = field(default_factory=ForkSafeLock)
-    """Its own, so that a slow or stuck plugin holds up no other scheme."""
+@dataclass(frozen=True)
+class Registration:
+    """One call of ``register``. Its ``id`` survives pickling, as a factory's identity may not."""
+
+    factory: Factory = field(compare=False)
+    id: bytes = field(default_factory=partial(os.urandom, 8))
 
 
 @dataclass(frozen=True)
 class Settings:
-    """What a program registered and configured, to repeat in another process."""
+    """What a program loaded, registered and was configured with, to repeat in another process."""
 
-    factories: dict[str, Factory]
-    configured: dict[Scope, dict[str, Any]] = field(repr=False)
+    owner: tuple[bytes, int]
+    unpackaged: tuple[UnpackagedPlugin, ...]
+    registrations: dict[str, Registration]
+    configuration: Configuration
 
 
 class Registry:
-    """Maps schemes to filesystems. The package uses ``default_registry``; tests make their own."""
+    """Maps schemes to filesystems. The package uses ``default_registry``; tests make their own.
+
+    A scheme is looked for among the built-in and registered ones, then in the config file, then
+    in entry points, then in fsspec's registry.
+    """
 
     def __init__(self) -> None:
+        self._id = os.urandom(8)
         self._lock = ForkSafeLock()
-        self._plugins = {scheme: _Plugin(each) for scheme, each in discovery.built_in().items()}
-        self._registered: dict[str, Factory] = {}
+        self._loading_lock = ForkSafeLock()
+        self._own = {scheme: Plugin(scheme, each) for scheme, each in discovery.built_in().items()}
+        self._found: dict[str, Plugin] = {}
+        self._installed: dict[str, Source] | None = None
+        self._registrations: dict[str, Registration] = {}
+        self._unpackaged: dict[str, UnpackagedPlugin] = {}
+        self._configured_plugins: dict[str, OpError | None] = {}
         self._configured: dict[Scope, dict[str, Any]] = {}
-        self._has_discovered = False
+        self._adopted: Settings | None = None
+        self._flush_callbacks: list[Callable[[], object]] = []
 
     def register(self, scheme: str, factory: Factory, *, replace: bool = False) -> None:
         """Serve ``scheme://`` with the filesystems that ``factory(options)`` makes."""
-        scheme = ALIASES.get(scheme, scheme)
-        if not paths.SCHEME.fullmatch(scheme):
-            raise InvalidArgumentError(
-                f"{scheme!r} is not a scheme: use a letter, then letters, digits and + - . _"
-            )
-        validation.check_factory(scheme, factory)
-        source = Source(f"registered ({validation.plugin_name(factory)})", lambda: factory)
-        with self._lock:
-            old = self._plugins.get(scheme)
-            if old and not replace:
-                raise AlreadyExistsError(
-                    f"scheme {scheme!r} is taken: {old.source.origin}; pass replace=True to take it"
-                )
-            self._plugins[scheme] = _Plugin(source, factory)
-            self._registered[scheme] = factory
-        if old:
-            _release(old)
+        self._register(ALIASES.get(scheme, scheme), Registration(factory), replace)
 
     def unregister(self, scheme: str) -> None:
-        """Forget a scheme and its settings. A built-in one goes back to how it started."""
+        """Forget a scheme and its settings. One that is built in or installed starts afresh."""
         scheme = ALIASES.get(scheme, scheme)
         with self._lock:
-            if scheme not in self._plugins:
+            old = self._own.pop(scheme, None) or self._found.pop(scheme, None)
+            if old is None:
                 raise NotFoundError(f"scheme {scheme!r} is not registered")
-            old = self._plugins.pop(scheme)
-            self._registered.pop(scheme, None)
+            self._registrations.pop(scheme, None)
             self._configured = {
                 scope: values
                 for scope, values in self._configured.items()
                 if scope.scheme != scheme
             }
             if source := discovery.built_in().get(scheme):
-                self._plugins[scheme] = _Plugin(source)
-            self._has_discovered = False
-        _release(old)
+                self._own[scheme] = Plugin(scheme, source)
+        old.release()
+
+    def load_plugin(self, file_or_module: paths.PathLike) -> None:
+        """Run a file or import a module that registers schemes, unless that was done before."""
+        name = (
+            file_or_module if isinstance(file_or_module, str) else os.path.abspath(file_or_module)
+        )
+        self._run(UnpackagedPlugin.find(os.fsdecode(name)))
 
     def configure(self, target: str, /, **options: Any) -> None:
         """Set options for a scheme (``"s3"``) or a bucket (``"s3://bucket"``). None unsets one."""
         scope = Scope.parse(target)
         declared = getattr(self.factory(scope.scheme), "declared_options", ())
         try:
-            Options(declared).updated(options)
+            parsed = Options(declared).updated(options)
         except InvalidArgumentError as error:
             raise error.locate("configure", str(scope)) from None
         with self._lock:
-            values = self._configured.get(scope, {}) | options
-            kept = {name: value for name, value in values.items() if value is not None}
-            self._configured = self._configured | {scope: kept}
+            old = self._configured.get(scope, {})
+            values = {name: value for name, value in old.items() if name not in options}
+            values |= {name: parsed[name] for name in options if options[name] is not None}
+            self._configured = self._configured | {scope: values}
 
-    def resolve(self, uri: paths.PathLike) -> tuple[Filesystem, str]:
+    def resolve(self, uri: paths.PathLike, via: tuple[str, ...] = ()) -> tuple[Filesystem, str]:
         """Give the filesystem that serves a URI or local path, and the path within it."""
         uri = os.fsdecode(uri)
         if "\0" in uri:
@@ -112,134 +118,164 @@ class Registry:
         scheme, rest = paths.split_uri(uri)
         scope = Scope(ALIASES.get(scheme, scheme), rest.partition("/")[0] if scheme else "")
         try:
-            filesystem = self.filesystem(scope)
+            filesystem = self.filesystem(scope, via)
         except OpError as error:
             raise error if error.uri else error.locate("resolve", uri) from error.__cause__
         return filesystem, filesystem.translate_name(uri)
 
-    def filesystem(self, scope: Scope) -> HostedFilesystem:
-        """Give a scope's filesystem. Scopes with equal options share one."""
+    def filesystem(self, scope: Scope, via: tuple[str, ...] = ()) -> HostedFilesystem:
+        """Give a scope's filesystem, for the layered schemes ``via``. Equal options share one."""
+        if scope.scheme in via:
+            raise InvalidArgumentError(f"a scheme wraps itself: {' > '.join([*via, scope.scheme])}")
         plugin = self._plugin(scope.scheme)
-        factory = self._load(scope.scheme, plugin)
-        if () in plugin.instances:  # It has no options, so nothing can have changed.
-            return plugin.instances[()]
-        options = self.options(scope)
-        key = tuple(options.values())
-        with plugin.lock:
-            if key not in plugin.instances:
-                plugin.instances[key] = _start(scope.scheme, factory, options)
-            return plugin.instances[key]
+        return plugin.sole_instance or plugin.filesystem(
+            self.options(scope), scope.authority, partial(self.resolve, via=(*via, scope.scheme))
+        )
 
     def options(self, scope: Scope) -> Options:
         """Give a scope's options as all the sources have them now."""
         declared = getattr(self.factory(scope.scheme), "declared_options", ())
-        return merge_options(scope, declared, self._configured, self.schemes)
+        return self.configuration().options(scope, declared, self.schemes)
+
+    def configuration(self) -> Configuration:
+        """Give all the sources of options as they are now."""
+        own = Configuration.of_this_process(self._configured)
+        return self._adopted.configuration.over(own) if self._adopted else own
 
     def factory(self, scheme: str) -> Factory:
         """Give a scheme's factory, importing it if needed."""
-        return self._load(scheme, self._plugin(scheme))
+        return self._plugin(scheme).factory
 
     def source(self, scheme: str) -> Source:
         """Tell where a scheme comes from, without loading it."""
         return self._plugin(scheme).source
 
     def schemes(self) -> list[str]:
-        """Give every known scheme, loaded or not, without the aliases."""
-        self._discover()
-        return sorted(self._plugins)
+        """Give every scheme, loaded or not, but for the aliases and fsspec's."""
+        self.load_configured_plugins()
+        return sorted({*self._own, *self._offered()})
+
+    def load_configured_plugins(self) -> list[OpError]:
+        """Load each plugin that the config file lists, once, and give the failures."""
+        names = self.configuration().file.plugins
+        with self._loading_lock:
+            for name in names:
+                if name not in self._configured_plugins:
+                    self._configured_plugins[name] = None
+                    try:
+                        self.load_plugin(name)
+                    except OpError as error:
+                        self._configured_plugins[name] = error
+            return [failure for name in names if (failure := self._configured_plugins[name])]
+
+    def on_flush(self, callback: Callable[[], object]) -> None:
+        """Have ``flush_caches`` call this too, for a cache that is kept above the loader."""
+        self._flush_callbacks.append(callback)
 
     def flush_caches(self) -> None:
         """Empty the caches of every filesystem made so far."""
-        for plugin in list(self._plugins.values()):
+        for callback in self._flush_callbacks:
+            callback()
+        for plugin in self._plugins():
             for filesystem in list(plugin.instances.values()):
                 filesystem.flush_caches()
 
     def close(self) -> None:
         """Clean up every filesystem made so far. The next use makes a new one."""
-        for plugin in list(self._plugins.values()):
-            _release(plugin)
+        for plugin in self._plugins():
+            plugin.release()
 
     def settings(self) -> Settings:
-        """Give what ``register`` and ``configure`` have set."""
-        return Settings(dict(self._registered), self._configured)
+        """Give what another process needs to see the same schemes, with the same options."""
+        self.load_configured_plugins()
+        unpackaged = tuple(self._unpackaged.values())
+        return Settings(self._owner, unpackaged, dict(self._registrations), self.configuration())
 
     def adopt(self, settings: Settings) -> None:
-        """Repeat another registry's ``register`` and ``configure`` calls."""
-        with self._lock:
-            for scheme, factory in settings.factories.items():
-                if self._registered.get(scheme) is not factory:
-                    self.register(scheme, factory, replace=True)
-            self._configured = self._configured | settings.configured
+        """Take on another registry's settings. Doing it again costs only a comparison."""
+        if settings == self._adopted or settings.owner == self._owner:
+            return
+        with self._loading_lock:
+            for plugin in settings.unpackaged:
+                self._run(plugin)
+            for scheme, registration in settings.registrations.items():
+                if self._registrations.get(scheme) != registration:
+                    self._register(scheme, registration, replace=True)
+            self._adopted = settings
 
-    def _plugin(self, scheme: str) -> _Plugin:
-        if scheme not in self._plugins:
-            self._discover()
-        if plugin := self._plugins.get(scheme):
+    @property
+    def _owner(self) -> tuple[bytes, int]:
+        return self._id, os.getpid()  # A forked copy goes its own way.
+
+    def _register(self, scheme: str, registration: Registration, replace: bool) -> None:
+        factory = registration.factory
+        validation.check_scheme(scheme)
+        validation.check_factory(scheme, factory)
+        running = loading.get()
+        origin = f"registered ({validation.plugin_name(factory)})"
+        if running:
+            origin = f"plugin {running[1]}"
+        with self._lock:
+            old = self._own.get(scheme)
+            if old and not replace and not (running and old.source.origin == origin):
+                raise AlreadyExistsError(
+                    f"scheme {scheme!r} is taken: {old.source.origin}; pass replace=True to take it"
+                )
+            self._own[scheme] = Plugin(scheme, Source(origin, lambda: factory))
+            if running:
+                self._registrations.pop(scheme, None)  # Running the plugin repeats it.
+            else:
+                self._registrations[scheme] = registration
+        if old:
+            old.release()
+
+    def _run(self, plugin: UnpackagedPlugin) -> None:
+        with self._loading_lock:
+            if self._unpackaged.get(plugin.name) != plugin:
+                token = loading.set((self, plugin.name))
+                try:
+                    plugin.run()
+                finally:
+                    loading.reset(token)
+                self._unpackaged[plugin.name] = plugin
+
+    def _plugins(self) -> list[Plugin]:
+        with self._lock:
+            return [*self._found.values(), *self._own.values()]
+
+    def _plugin(self, scheme: str) -> Plugin:
+        if scheme not in self._own:
+            self.load_configured_plugins()
+        if plugin := self._own.get(scheme):
             return plugin
-        known = ", ".join(sorted({*self._plugins, *ALIASES} - {""}))
-        raise UnimplementedError(
-            f"no filesystem serves the scheme {scheme!r}; the known ones are {known}. S3 and GCS "
-            "need the extras tensorvfs[s3] and tensorvfs[gcs]; for another, install its plugin or "
-            "call tensorvfs.register_filesystem"
-        )
-
-    def _discover(self) -> None:
+        source = self._offered().get(scheme) or discovery.fsspec_backend(scheme)
+        if source is None:
+            self._installed = None  # It may have been installed since we last looked.
+            source = self._offered().get(scheme)
+        if source is None:
+            raise self._unknown(scheme)
         with self._lock:
-            if not self._has_discovered:
-                for scheme, source in discovery.installed().items():
-                    self._plugins.setdefault(scheme, _Plugin(source))
-                self._has_discovered = True
+            if scheme not in self._found or self._found[scheme].source != source:
+                self._found[scheme] = Plugin(scheme, source)
+            return self._found[scheme]
 
-    def _load(self, scheme: str, plugin: _Plugin) -> Factory:
-        if plugin.factory is None:
-            try:
-                factory = plugin.source.load()
-            except Exception as error:
-                raise _load_failure(scheme, plugin.source, error) from error
-            validation.check_factory(scheme, factory)
-            plugin.factory = factory
-        return plugin.factory
+    def _offered(self) -> dict[str, Source]:
+        installed = self._installed
+        if installed is None:
+            installed = self._installed = discovery.web() | discovery.installed()
+        return installed | {
+            scheme: Source(f"config file ({layered})", partial(lambda same: same, layered))
+            for scheme, layered in self.configuration().file.schemes.items()
+        }
 
-
-def _load_failure(scheme: str, source: Source, error: Exception) -> OpError:
-    if (
-        isinstance(error, ImportError)
-        and source.origin == "built-in"
-        and scheme in discovery.EXTRAS
-    ):
-        extra = discovery.EXTRAS[scheme]
-        return UnimplementedError(f"{scheme}:// needs the extra tensorvfs[{extra}] ({error})")
-    return UnimplementedError(
-        f"the plugin for {scheme}://, {source.origin}, failed to load: "
-        f"{type(error).__name__}: {error}"
-    )
-
-
-def _start(scheme: str, factory: Factory, options: Options) -> HostedFilesystem:
-    try:
-        plugin = factory(options)
-    except TRANSLATED as error:
-        failure = translate(error)
-        raise failure from failure.__cause__
-    except Exception as error:
-        name = validation.plugin_name(factory)
-        raise InternalError(
-            f"plugin {name} failed to start: {type(error).__name__}: {error}"
-        ) from error
-    validation.check_filesystem(scheme, factory, plugin)
-    if options and not plugin.options:
-        plugin.options = options  # Its __init__ need not have called ours.
-    filesystem = HostedFilesystem(scheme, plugin)
-    filesystem.init()
-    return filesystem
-
-
-def _release(plugin: _Plugin) -> None:
-    with plugin.lock:
-        instances, plugin.instances = plugin.instances, {}
-    for filesystem in instances.values():
-        with suppress(OpError):  # One plugin's failure must not keep the others from cleaning up.
-            filesystem.cleanup()
+    def _unknown(self, scheme: str) -> OpError:
+        known = ", ".join(sorted({*self.schemes(), *ALIASES} - {""}))
+        failures = "".join(f". Also, {failure}" for failure in self.load_configured_plugins())
+        return UnimplementedError(
+            f"no filesystem serves the scheme {scheme!r}; the known ones are {known}, and "
+            "fsspec's. S3 and GCS need the extras tensorvfs[s3] and tensorvfs[gcs]; for another, "
+            f"install its plugin or call tensorvfs.register_filesystem{failures}"
+        )
 
 
 default_registry = Registry()

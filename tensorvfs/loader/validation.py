@@ -3,25 +3,45 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
-from tensorvfs.filesystem_api import CONTRACT_VERSION, Filesystem, Guarantees, Option, ReadHints
+from tensorvfs.filesystem_api import (
+    CONTRACT_VERSION,
+    Filesystem,
+    Guarantees,
+    Option,
+    ReadHints,
+    paths,
+)
 from tensorvfs.filesystem_api.errors import InvalidArgumentError
 from tensorvfs.filesystem_api.filesystem import OPERATIONS, REQUIRED_OPERATIONS
+from tensorvfs.loader.layered import Layered
 
 _NEEDED_FOR = {"atomic_rename": "rename_file", "conditional_writes": "new_atomic_file"}
 
 
 def plugin_name(factory: object) -> str:
     """Give the name that messages call a factory by."""
+    if isinstance(factory, Layered):
+        return str(factory)
     named = factory if hasattr(factory, "__qualname__") else type(factory)
     return f"{named.__module__}.{named.__qualname__}"
 
 
+def check_scheme(scheme: str) -> None:
+    """Check that a name can start a URI."""
+    if not paths.SCHEME.fullmatch(scheme):
+        raise InvalidArgumentError(
+            f"{scheme!r} is not a scheme: use a letter, then letters, digits and + - . _"
+        )
+
+
 def check_factory(scheme: str, factory: object) -> None:
     """Check all that can be known without calling the factory."""
-    faults = []
-    if not callable(factory):
+    faults: list[str] = []
+    if isinstance(factory, Layered):
+        faults += (fault for layer in factory.classes for fault in _class_faults(layer))
+    elif not callable(factory):
         faults.append("it must be a Filesystem subclass, or a function that makes a filesystem")
     elif not _accepts(factory, ("options",), {}):
         faults.append("it must take one argument, the options")
@@ -29,8 +49,9 @@ def check_factory(scheme: str, factory: object) -> None:
         faults += _class_faults(factory)
     else:
         faults += _version_faults(factory)
-    if not all(isinstance(each, Option) for each in getattr(factory, "declared_options", ())):
-        faults.append("declared_options must hold Option objects")
+    declared = getattr(factory, "declared_options", ())
+    if not isinstance(declared, Sequence) or not all(isinstance(each, Option) for each in declared):
+        faults.append("declared_options must be a list of Option objects")
     _refuse(scheme, factory, faults)
 
 
@@ -87,7 +108,8 @@ def _declaration_faults(filesystem: Filesystem) -> list[str]:
     faults = [
         f"it declares {guarantee} but lacks {operation}"
         for guarantee, operation in _NEEDED_FOR.items()
-        if getattr(guarantees, guarantee) and not filesystem.implements(operation)
+        if getattr(guarantees, guarantee)
+        and getattr(type(filesystem), operation) is getattr(Filesystem, operation)
     ]
     if hints.piece_size < 1 or hints.parallelism < 1 or hints.max_gap < 0:
         faults.append(f"{hints} is out of range")

@@ -40,7 +40,8 @@ class _File:
         self.touch()
 
     def touch(self) -> None:
-        self.mtime_nsec, self.version = time.time_ns(), str(next(_versions))
+        self.mtime_nsec = time.time_ns()
+        self.version = f"{self.mtime_nsec}-{next(_versions)}"  # A disk cache outlives the count.
 
     def stat(self) -> FileStatistics:
         return FileStatistics(
@@ -54,6 +55,13 @@ class _File:
 class _Directory:
     def __init__(self) -> None:
         self.children: dict[str, _File | _Directory] = {}
+        self.mtime_nsec = time.time_ns()
+
+    def set(self, name: str, node: _File | _Directory | None) -> None:
+        if node is None:
+            self.children.pop(name, None)  # The root has no name, and stays.
+        else:
+            self.children[name] = node
         self.mtime_nsec = time.time_ns()
 
     def stat(self) -> FileStatistics:
@@ -114,6 +122,8 @@ class MemoryFilesystem(Filesystem):
         super().__init__(options)
         self._root = _Directory()
         self._lock = ForkSafeLock()
+        self._undo: list[tuple[_Directory, str, _File | _Directory | None]] | None = None
+        """While a transaction ends: what each name that it changed held before."""
 
     def translate_name(self, uri: str) -> str:
         return paths.clean("/" + paths.split_uri(uri)[1]).lstrip("/")
@@ -193,22 +203,18 @@ class MemoryFilesystem(Filesystem):
 
     def end_transaction(self, token: Transaction) -> None:
         with self._lock:
-            before = [(directory, dict(directory.children)) for directory in self._directories()]
+            self._undo = []
             try:
                 super().end_transaction(token)
             except BaseException as error:
-                for directory, children in before:
-                    directory.children = children
+                for directory, name, node in reversed(self._undo):
+                    directory.set(name, node)
                 if isinstance(error, OpError) and error.published:
                     error.published = ()
                     error.message += ", all of it undone"
                 raise
-
-    def _directories(self) -> list[_Directory]:
-        found = [self._root]
-        for directory in found:  # Grows as it is read.
-            found += (each for each in directory.children.values() if isinstance(each, _Directory))
-        return found
+            finally:
+                self._undo = None
 
     def _find(self, path: str) -> _File | _Directory:
         node: _File | _Directory = self._root
@@ -245,8 +251,6 @@ class MemoryFilesystem(Filesystem):
     def _set(self, path: str, node: _File | _Directory | None) -> None:
         parent, name = paths.split(path)
         directory = self._directory(parent)
-        if node is None:
-            directory.children.pop(name, None)  # The root has no name, and stays.
-        else:
-            directory.children[name] = node
-        directory.mtime_nsec = time.time_ns()
+        if self._undo is not None:
+            self._undo.append((directory, name, directory.children.get(name)))
+        directory.set(name, node)

@@ -9,7 +9,12 @@ import sys
 from contextlib import suppress
 
 from tensorvfs.filesystem_api import FileStatistics, RandomAccessFile, WritableFile, paths
-from tensorvfs.filesystem_api.errors import AbortedError, AlreadyExistsError, IsADirectory
+from tensorvfs.filesystem_api.errors import (
+    AbortedError,
+    AlreadyExistsError,
+    FailedPreconditionError,
+    IsADirectory,
+)
 from tensorvfs.filesystem_api.files import Bytes
 from tensorvfs.filesystem_api.locks import ForkSafeLock
 from tensorvfs.plugins.local import system
@@ -19,11 +24,19 @@ _LARGEST_OFFSET = (1 << 63) - 1 - _LARGEST_CALL
 _WRITEBACK_BYTES = 8 << 20
 
 
+def open_for_reading(path: str) -> io.FileIO:
+    """Open a file, but not a pipe or socket: they have no positions, and a pipe would block."""
+    mode = os.stat(path).st_mode
+    if stat.S_ISFIFO(mode) or stat.S_ISSOCK(mode):
+        raise FailedPreconditionError("it is a pipe or socket, not a regular file")
+    return io.FileIO(path)
+
+
 class LocalReader(RandomAccessFile):
     """Holds a descriptor, so it keeps its file through a rename and sees appends."""
 
     def __init__(self, path: str) -> None:
-        self._file = io.FileIO(path)
+        self._file = open_for_reading(path)
         if sys.platform == "win32":
             self._cursor = ForkSafeLock()
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import errno
-import io
 import mmap
 import os
 import stat
@@ -19,6 +18,7 @@ from tensorvfs.filesystem_api import (
     ReadOnlyMemoryRegion,
     WritableFile,
     paths,
+    progress,
     trees,
 )
 from tensorvfs.filesystem_api.errors import (
@@ -27,7 +27,12 @@ from tensorvfs.filesystem_api.errors import (
     NotFoundError,
 )
 from tensorvfs.plugins.local import system
-from tensorvfs.plugins.local.files import LocalAtomicWriter, LocalReader, LocalWriter
+from tensorvfs.plugins.local.files import (
+    LocalAtomicWriter,
+    LocalReader,
+    LocalWriter,
+    open_for_reading,
+)
 
 _COPY_BUFFER_BYTES = 1 << 20
 
@@ -102,7 +107,7 @@ class LocalFilesystem(Filesystem):
     def new_read_only_memory_region_from_file(self, path: str) -> ReadOnlyMemoryRegion:
         if not self.get_file_size(path):
             raise InvalidArgumentError("an empty file has no memory region")
-        with io.FileIO(path) as file:
+        with open_for_reading(path) as file:
             return ReadOnlyMemoryRegion(
                 memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
             )
@@ -124,7 +129,7 @@ class LocalFilesystem(Filesystem):
 
     def copy_file(self, source: str, target: str) -> None:
         _refuse_directory(source)
-        with io.FileIO(source) as reader:
+        with open_for_reading(source) as reader:
             found = os.fstat(reader.fileno())
             with suppress(FileNotFoundError):
                 if os.path.samestat(found, os.stat(target)):
@@ -137,6 +142,7 @@ class LocalFilesystem(Filesystem):
             ) as writer:
                 while count := reader.readinto(buffer):
                     writer.append(buffer[:count])
+                    progress.copied(count)
                 writer.sync()
 
     def rename_file(self, source: str, target: str) -> None:

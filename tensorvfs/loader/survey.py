@@ -1,0 +1,52 @@
+"""What is known of each scheme, found without letting one plugin's failure hide the others."""
+
+from __future__ import annotations
+
+from dataclasses import asdict, dataclass, field
+
+from tensorvfs.filesystem_api.errors import OpError
+from tensorvfs.loader import discovery
+from tensorvfs.loader.configuration import Scope
+from tensorvfs.loader.registry import Registry
+
+
+@dataclass
+class SchemeSummary:
+    """A row of ``tvfs plugins``."""
+
+    scheme: str
+    source: str
+    version: str | None
+    writable: bool | None = None
+    guarantees: list[str] = field(default_factory=list)
+    error: str | None = None
+
+
+def summarize(registry: Registry, scheme: str) -> SchemeSummary:
+    """Start a scheme's filesystem, to see what it declares or why it cannot start."""
+    source = registry.source(scheme)
+    summary = SchemeSummary(scheme, source.origin, source.version)
+    try:
+        filesystem = registry.filesystem(Scope(scheme))
+    except OpError as error:
+        summary.error = str(error)
+    else:
+        summary.writable = filesystem.implements("new_writable_file")
+        summary.guarantees = [name for name, held in asdict(filesystem.guarantees).items() if held]
+    return summary
+
+
+def problems(registry: Registry) -> list[str]:
+    """Give the faults that belong to no working scheme, and so would pass unnoticed."""
+    found = [str(failure) for failure in registry.load_configured_plugins()]
+    for scheme, source in discovery.installed().items():
+        winner = registry.source(discovery.ALIASES.get(scheme, scheme))
+        if winner != source:
+            found.append(f"{source.origin} is not used: {scheme}:// is taken by {winner.origin}")
+    config, known = registry.configuration().file, registry.schemes()
+    found += (
+        f"{config.path} has a table for {scope}, but no plugin serves that scheme"
+        for scope in config.options
+        if scope.scheme not in known and not discovery.fsspec_backend(scope.scheme)
+    )
+    return found

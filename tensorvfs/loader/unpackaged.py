@@ -1,0 +1,65 @@
+"""Plugins that no package installs: a Python file, or a module by name."""
+
+from __future__ import annotations
+
+import os
+import sys
+import zlib
+from dataclasses import dataclass, field
+from importlib import import_module
+from types import ModuleType
+
+from tensorvfs.filesystem_api.errors import InvalidArgumentError, translate
+
+
+def is_module_name(name: str) -> bool:
+    """Tell ``package.module`` from a file, by the name alone."""
+    return all(part.isidentifier() for part in name.split(".")) and not name.endswith(".py")
+
+
+@dataclass(frozen=True)
+class UnpackagedPlugin:
+    """A file travels with its text, so that a worker on another machine can run it too."""
+
+    name: str
+    code: bytes | None = field(default=None, repr=False)
+
+    @classmethod
+    def find(cls, name: str) -> UnpackagedPlugin:
+        """Read a file, or just note a module's name."""
+        if is_module_name(name):
+            return cls(name)
+        path = os.path.abspath(os.path.expanduser(name))
+        try:
+            with open(path, "rb") as file:
+                return cls(path, file.read())
+        except OSError as error:
+            raise translate(error).locate("load the plugin", path) from error
+
+    def run(self) -> None:
+        """Import it, which is when it registers its schemes."""
+        try:
+            if self.code is None:
+                import_module(self.name)
+            else:
+                self._run_file(self.code)
+        except (Exception, SystemExit) as error:
+            raise InvalidArgumentError(
+                self._describe(error), operation="load the plugin", uri=self.name
+            ) from error
+
+    def _run_file(self, code: bytes) -> None:
+        # The name is the same in every process, so that its classes pickle, and hides no module.
+        module = ModuleType(f"tensorvfs_plugin_{zlib.crc32(os.fsencode(self.name)):08x}")
+        module.__file__ = self.name
+        sys.modules[module.__name__] = module
+        exec(compile(code, self.name, "exec", dont_inherit=True), vars(module))
+
+    def _describe(self, error: BaseException) -> str:
+        if isinstance(error, ModuleNotFoundError) and error.name == self.name:
+            return f"no such module; to load a file, give its path, such as ./{self.name}.py"
+        import traceback
+
+        frames = traceback.extract_tb(error.__traceback__)
+        lines = [f"line {frame.lineno}: " for frame in frames if frame.filename == self.name]
+        return f"{''.join(lines[-1:])}{type(error).__name__}: {error}"

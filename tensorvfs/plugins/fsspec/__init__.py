@@ -1,0 +1,24 @@
+"""Any fsspec backend as a scheme."""
+
+from __future__ import annotations
+
+import fsspec
+from fsspec.registry import known_implementations
+
+from tensorvfs.plugins.fsspec.filesystem import FsspecFilesystem
+
+__all__ = ["FSSPEC_VERSION", "filesystem_class", "protocols"]
+
+FSSPEC_VERSION: str = fsspec.__version__
+
+
+def protocols() -> set[str]:
+    """Give the protocols in fsspec's registry, whether or not their packages are installed."""
+    return {*known_implementations, *fsspec.registry}
+
+
+def filesystem_class(protocol: str) -> type[FsspecFilesystem]:
+    """Give the plugin for a protocol. If its package is missing, fsspec's error names it."""
+    backend = fsspec.get_filesystem_class(protocol)
+    members = {"protocol": protocol, "backend_class": backend, "__module__": __name__}
+    return type(backend.__name__, (FsspecFilesystem,), members)

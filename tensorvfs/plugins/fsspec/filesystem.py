@@ -1,0 +1,203 @@
+"""The filesystem table over an fsspec backend.
+
+Only calls that take one literal name are used: fsspec's ``rm``, ``cat``, ``copy`` and ``mv`` read
+their arguments as patterns, and its ``exists`` takes any failure for a no.
+"""
+
+from __future__ import annotations
+
+import errno
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from datetime import datetime
+from typing import Any, ClassVar
+
+from fsspec import AbstractFileSystem
+from fsspec.archive import AbstractArchiveFileSystem
+
+from tensorvfs.filesystem_api import (
+    WRITING_OPERATIONS,
+    FileStatistics,
+    Filesystem,
+    Guarantees,
+    Option,
+    RandomAccessFile,
+    ReadHints,
+    WritableFile,
+    paths,
+    trees,
+)
+from tensorvfs.filesystem_api.errors import (
+    AlreadyExistsError,
+    FailedPreconditionError,
+    IsADirectory,
+    NotFoundError,
+)
+from tensorvfs.plugins.fsspec.backends import CHAIN, Backend, Backends
+from tensorvfs.plugins.fsspec.files import CursorReader, RangeReader, SpooledWriter
+
+_TIME_KEYS = ("mtime", "LastModified", "last_modified", "updated", "modified", "created")
+_VERSION_KEYS = ("generation", "ETag", "etag", "sha", "blob_id", "md5", "md5Hash")
+_CHANGING_METHODS = ("rm_file", "_rm", "_rm_file", "rm")
+
+
+class FsspecFilesystem(Filesystem):
+    """``protocol://host/name``, or ``protocol://name::container`` with the container folded in."""
+
+    protocol: ClassVar[str]
+    backend_class: ClassVar[Any]
+
+    declared_options = (
+        Option("storage_options", dict, None, "Arguments for the fsspec backend.", secret=True),
+        Option(
+            "atomic_put",
+            bool,
+            False,
+            "The backend stores a file whole or not at all. Atomic writes need this.",
+        ),
+    )
+
+    def init(self) -> None:
+        self.guarantees = Guarantees(atomic_put=self.options["atomic_put"])
+        self.read_hints = (
+            ReadHints(piece_size=8 << 20, max_gap=1 << 20, parallelism=16)
+            if self.backend_class.async_impl
+            else ReadHints(parallelism=1)
+        )
+        self._backends = Backends(self.protocol, self.options["storage_options"] or {})
+
+    def set_filesystem_configuration(self, values: Mapping[str, Any]) -> None:
+        super().set_filesystem_configuration(values)
+        self.init()
+
+    def flush_caches(self) -> None:
+        self._backends.clear()
+
+    cleanup = flush_caches
+
+    def implements(self, operation: str) -> bool:
+        is_refused = operation in WRITING_OPERATIONS and not self._can_write()
+        return not is_refused and super().implements(operation)
+
+    def translate_name(self, uri: str) -> str:
+        name, chain, container = paths.split_uri(uri)[1].partition(CHAIN)
+        if chain:
+            return paths.fold(CHAIN + container, name)
+        host, _, name = name.partition("/")
+        return paths.fold(f"{host}/", name)
+
+    def format_uri(self, scheme: str, path: str) -> str:
+        start, name = paths.unfold(path)
+        return (
+            f"{scheme}://{name}{start}" if start.startswith(CHAIN) else f"{scheme}://{start}{name}"
+        )
+
+    def is_root(self, path: str) -> bool:
+        return "/" not in path
+
+    def stat(self, path: str) -> FileStatistics:
+        backend, name = self._locate(path)
+        if not name.strip("/"):  # Few backends can describe their own root.
+            return FileStatistics(length=0, mtime_nsec=0, is_directory=True)
+        with backend.using() as fs:
+            return _statistics(fs.info(name), backend)
+
+    def get_children(self, path: str) -> list[str]:
+        return [name for name, _ in self.scan(path)]
+
+    def scan(
+        self, path: str, *, prefix: str = "", recursive: bool = False
+    ) -> Iterator[tuple[str, FileStatistics]]:
+        if recursive:
+            yield from super().scan(path, prefix=prefix, recursive=True)
+            return
+        trees.require_directory(self, path)
+        backend, directory = self._locate(path)
+        with backend.using() as fs:
+            listing = {each["name"].strip("/"): each for each in fs.ls(directory, detail=True)}
+        listing.pop(directory.strip("/"), None)  # An object store's marker of the directory.
+        for full_name, info in listing.items():
+            name = full_name.rpartition("/")[2]
+            if name.startswith(prefix) and name not in ("", ".", ".."):
+                yield name, _statistics(info, backend)
+
+    def new_random_access_file(self, path: str) -> RandomAccessFile:
+        return self.open_listed_file(path, self.stat(path))
+
+    def open_listed_file(self, path: str, statistics: FileStatistics) -> RandomAccessFile:
+        if statistics.is_directory:
+            raise IsADirectory("it is a directory")
+        backend, name = self._locate(path)
+        return (RangeReader if backend.fs.async_impl else CursorReader)(backend, name, statistics)
+
+    def new_writable_file(self, path: str) -> WritableFile:
+        backend, name = self._locate_for_change(path)
+        try:
+            self.get_file_size(path)
+        except FileNotFoundError:
+            with backend.using() as fs, suppress(NotImplementedError, FileExistsError):
+                fs.makedirs(paths.split(name)[0], exist_ok=True)  # We declare no need of a parent.
+        return SpooledWriter(backend, name)
+
+    def delete_file(self, path: str) -> None:
+        backend, name = self._locate_for_change(path)
+        self.get_file_size(path)
+        with backend.using() as fs:
+            fs.rm_file(name)
+
+    def create_dir(self, path: str) -> None:
+        backend, name = self._locate_for_change(path)
+        if self.path_exists(path):
+            raise AlreadyExistsError("the path exists")
+        with backend.using() as fs:
+            fs.mkdir(name)
+
+    def delete_dir(self, path: str) -> None:
+        backend, name = self._locate_for_change(path)
+        if self.get_children(path):
+            raise FailedPreconditionError("the directory is not empty", errno=errno.ENOTEMPTY)
+        with backend.using() as fs:
+            fs.rmdir(name)
+
+    def _can_write(self) -> bool:
+        """fsspec has no way to ask, but a backend that cannot remove a file cannot write one."""
+        backend = self.backend_class
+        return not issubclass(backend, AbstractArchiveFileSystem) and any(
+            getattr(backend, name, None) is not getattr(AbstractFileSystem, name, None)
+            for name in _CHANGING_METHODS
+        )
+
+    def _locate(self, path: str) -> tuple[Backend, str]:
+        start, name = paths.unfold(path)
+        if not start:
+            raise NotFoundError("there is nothing above the top of a store")
+        backend = self._backends.get(start if start.startswith(CHAIN) else start.removesuffix("/"))
+        return backend, paths.join(backend.base, name) if name else backend.base
+
+    def _locate_for_change(self, path: str) -> tuple[Backend, str]:
+        if not self._can_write():
+            raise self._unimplemented("writing")
+        return self._locate(path)
+
+
+def _statistics(info: Mapping[str, Any], backend: Backend) -> FileStatistics:
+    is_directory = info["type"] == "directory"
+    length = 0 if is_directory else int(info["size"] or 0)
+    mtime_nsec = _nanoseconds(next((info[key] for key in _TIME_KEYS if info.get(key)), 0))
+    version = next((str(info[key]) for key in _VERSION_KEYS if info.get(key)), backend.version)
+    return FileStatistics(
+        length=length,
+        mtime_nsec=mtime_nsec,
+        is_directory=is_directory,
+        version=version,
+        is_symlink=bool(info.get("islink")) or info["type"] == "link",
+    )
+
+
+def _nanoseconds(time: object) -> int:
+    if isinstance(time, str):
+        with suppress(ValueError):
+            time = datetime.fromisoformat(time)
+    if isinstance(time, datetime):
+        time = time.timestamp()
+    return int(time * 1e9) if isinstance(time, int | float) else 0

@@ -1,0 +1,111 @@
+"""A folder of blocks that several processes share, within a limit of bytes.
+
+A block's name says what it holds, and a block gets its name only when it is whole and on the
+medium, so readers take no lock. Writers lock the folder just to make room.
+"""
+
+from __future__ import annotations
+
+import io
+import os
+import re
+from contextlib import suppress
+
+from tensorvfs.plugins.local import system
+
+_OURS = re.compile(r"[0-9a-f]{32}-\d+(\.[0-9a-f]{16})?")
+_USAGE = "tvfs-usage"
+_FILL_AFTER_EVICTION = 0.9  # Making room means a scan, so make enough for a while.
+
+
+class BlockStore:
+    """Failing to store or find a block is never an error: the origin has the bytes."""
+
+    def __init__(self, folder: str, limit: int) -> None:
+        self._folder = folder
+        self._limit = limit
+
+    def read_into(self, name: str, length: int, offset: int, buffer: memoryview) -> bool:
+        """Fill the buffer from within a block of a known length, if the block is here."""
+        path = os.path.join(self._folder, name)
+        try:
+            with io.FileIO(path) as file:
+                if file.seek(0, os.SEEK_END) != length:
+                    return False
+                file.seek(offset)
+                if file.readinto(buffer) != len(buffer):
+                    return False
+        except OSError:
+            return False
+        with suppress(OSError):
+            os.utime(path)  # Eviction goes by this.
+        return True
+
+    def write(self, name: str, content: memoryview) -> None:
+        """Keep a block, dropping those used longest ago if needed."""
+        if len(content) > self._limit:
+            return
+        path = os.path.join(self._folder, name)
+        draft = f"{path}.{os.urandom(8).hex()}"
+        try:
+            with self._reserve(draft, len(content)) as file:
+                file.write(content)
+                file.flush()
+                system.sync_file(file.fileno())
+            os.replace(draft, path)
+        except OSError:
+            with suppress(OSError):
+                os.unlink(draft)
+
+    def clear(self) -> None:
+        """Drop every block. Files that are not blocks stay."""
+        with suppress(FileNotFoundError), system.directory_lock(self._folder):
+            self._record_usage(self._evict_to(0))
+
+    def _reserve(self, draft: str, length: int) -> io.BufferedWriter:
+        """Create a draft at its full length, so that it counts even if its writer dies."""
+        os.makedirs(self._folder, mode=0o700, exist_ok=True)
+        with system.directory_lock(self._folder):
+            usage = self._recorded_usage()
+            if usage is None or usage + length > self._limit:
+                usage = self._evict_to(max(0, int(self._limit * _FILL_AFTER_EVICTION) - length))
+            self._record_usage(usage + length)
+            file = open(draft, "xb", opener=lambda path, flags: os.open(path, flags, 0o600))  # noqa: SIM115
+            try:
+                file.truncate(length)
+            except OSError:
+                file.close()
+                raise
+            return file
+
+    def _evict_to(self, most: int) -> int:
+        """Delete the oldest blocks until they fit, and give the bytes that are left."""
+        blocks = []
+        for name in filter(_OURS.fullmatch, os.listdir(self._folder)):
+            # A draft that its writer has renamed since the listing still takes its room.
+            for each in (name, name.partition(".")[0]):
+                with suppress(FileNotFoundError):
+                    found = os.stat(path := os.path.join(self._folder, each))
+                    blocks.append((found.st_mtime_ns, found.st_size, path))
+                    break
+        usage = sum(length for _, length, _ in blocks)
+        for _, length, path in sorted(blocks):
+            if usage <= most:
+                break
+            with suppress(OSError):  # Windows keeps a block that is being read.
+                os.unlink(path)
+                usage -= length
+        return usage
+
+    def _recorded_usage(self) -> int | None:
+        """Give the running total. It errs only upwards, and each eviction corrects it."""
+        try:
+            with open(os.path.join(self._folder, _USAGE), "rb") as file:
+                return int(file.read())
+        except (FileNotFoundError, ValueError):
+            return None
+
+    def _record_usage(self, usage: int) -> None:
+        descriptor = os.open(os.path.join(self._folder, _USAGE), os.O_WRONLY | os.O_CREAT, 0o600)
+        with open(descriptor, "wb") as file:
+            file.write(b"%20d" % usage)  # In place: truncating makes some disks flush.
