@@ -18,10 +18,23 @@ from tensorvfs.cli.lazy_group import LazyGroup
 from tensorvfs.cli.output import print_error
 from tensorvfs.errors import OpError
 
+_FILE_COMMANDS = {
+    "listing": "ls tree stat",
+    "searching": "du find",
+    "content": "cat checksum",
+    "copying": "cp mv sync",
+    "folders": "rm mkdir",
+}
 _COMMANDS = {
+    **{
+        name: f"tensorvfs.cli.{module}:{name}"
+        for module, names in _FILE_COMMANDS.items()
+        for name in names.split()
+    },
     "ckpt": "tensorvfs.cli.ckpt:ckpt",
     "records": "tensorvfs.cli.records:records",
     "plugins": "tensorvfs.cli.plugins:plugins",
+    "options": "tensorvfs.cli.options:options",
 }
 _CLOSED_PIPE_STATUS = 141  # What a shell shows for a program that SIGPIPE ended.
 _STOP_SIGNALS = [

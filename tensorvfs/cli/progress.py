@@ -12,13 +12,13 @@ _LONGEST_LABEL = 32
 
 
 @contextmanager
-def byte_progress(label: str) -> Iterator[Callable[[int, int | None], None]]:
+def byte_progress(label: str, wanted: bool = True) -> Iterator[Callable[[int, int | None], None]]:
     """Yield ``report(done_bytes, total_bytes)``, which any thread may call.
 
     The total may change, or be None while unknown. The bar is gone when the block ends, and
     what is printed meanwhile appears above it.
     """
-    if not sys.stderr.isatty():
+    if not (wanted and sys.stderr.isatty()):
         yield lambda done, total: None
         return
 

@@ -7,7 +7,7 @@ from contextlib import closing, suppress
 
 from tensorvfs.files.location import Location
 from tensorvfs.files.pieces import stream
-from tensorvfs.filesystem_api import FileStatistics
+from tensorvfs.filesystem_api import FileStatistics, progress
 from tensorvfs.filesystem_api.errors import TRANSLATED, AbortedError, AlreadyExistsError
 from tensorvfs.filesystem_api.files import Bytes
 
@@ -33,15 +33,11 @@ def copy_file(
     The target's folder must exist. ``listed`` is the source's statistics, if the caller has
     them, which saves a request. With ``if_absent``, ``AlreadyExistsError`` if the target exists.
     """
-    filesystem = source.filesystem
-    if filesystem is target.filesystem and filesystem.implements("copy_file"):
+    if is_native(source, target):
         if if_absent:
-            _refuse_existing(target)
-        length = (listed or source.stat()).length
-        report(0, length)
-        filesystem.copy_file(source.path, target.path)
-        report(length, length)
-    elif source.canonical() != target.canonical():
+            refuse_existing(target)
+        _copy_natively(source, target, report, (listed or source.stat()).length)
+    elif not is_same(source, target):
         try:
             _stream_file(source, target, durable, if_absent, report, listed)
         except AbortedError:
@@ -49,9 +45,33 @@ def copy_file(
                 raise
             _stream_file(source, target, durable, if_absent, report, None)  # The listing was old.
     else:
-        filesystem.get_file_size(source.path)
+        source.filesystem.get_file_size(source.path)
         if if_absent:
-            _refuse_existing(target)
+            refuse_existing(target)
+
+
+def is_same(one: Location, other: Location) -> bool:
+    """Tell whether two names lead to one file or folder."""
+    return one.filesystem is other.filesystem and one.canonical() == other.canonical()
+
+
+def is_native(source: Location, target: Location) -> bool:
+    """Tell whether one filesystem does the copy itself, so that no byte passes through us."""
+    return source.filesystem is target.filesystem and source.filesystem.implements("copy_file")
+
+
+def _copy_natively(source: Location, target: Location, report: Report, length: int) -> None:
+    done = 0
+
+    def advance(count: int) -> None:
+        nonlocal done
+        done += count
+        report(done, max(done, length))
+
+    advance(0)
+    with progress.watching(advance):
+        source.filesystem.copy_file(source.path, target.path)
+    advance(max(0, length - done))
 
 
 def _stream_file(
@@ -93,7 +113,7 @@ def write_file(
     is_atomic = filesystem.guarantees.atomic_writes
     is_conditional = if_absent and filesystem.guarantees.conditional_writes
     if if_absent and not is_conditional:
-        _refuse_existing(target)
+        refuse_existing(target)
     if is_atomic or is_conditional:
         file = filesystem.new_atomic_file(target.path, if_absent=is_conditional)
     else:
@@ -114,6 +134,7 @@ def write_file(
         raise
 
 
-def _refuse_existing(target: Location) -> None:
+def refuse_existing(target: Location) -> None:
+    """Raise ``AlreadyExistsError`` if the name is taken."""
     if target.filesystem.path_exists(target.path):
-        raise AlreadyExistsError("the file exists", operation="copy", uri=target.uri)
+        raise AlreadyExistsError("it exists already", uri=target.uri)

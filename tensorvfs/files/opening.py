@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import io
 import os
+from collections.abc import Callable
+from contextlib import closing
 from dataclasses import dataclass
 from typing import IO, Any, BinaryIO, Literal, TextIO, cast, overload
 
+from tensorvfs.files.copying import refuse_existing
 from tensorvfs.files.location import Location
 from tensorvfs.files.pieces import stream
 from tensorvfs.files.read_ahead import open_for_streaming
 from tensorvfs.files.streams import BinaryWriter, RawWriter, TextWriter, buffered_reader
 from tensorvfs.filesystem_api import WritableFile
-from tensorvfs.filesystem_api.errors import AlreadyExistsError
 from tensorvfs.filesystem_api.paths import PathLike
 
 __all__ = ["open"]
@@ -113,7 +115,11 @@ def open(
     if parsed.action == "x":
         file = _create(location, is_held_back)
     elif parsed.action == "a":
-        file = _append_atomically(location) if atomic else _append(location)
+        file = (
+            append_atomically(location, location.filesystem.new_atomic_file)
+            if atomic
+            else _append(location)
+        )
     elif atomic:
         file = location.filesystem.new_atomic_file(location.path)
     else:
@@ -121,14 +127,15 @@ def open(
     return parsed.writer(file, name, is_held_back=is_held_back, durable=atomic)
 
 
-def refuse_existing(location: Location) -> None:
-    """Fail before any byte is written; a store checks its condition only at the close."""
-    if location.filesystem.path_exists(location.path):
-        raise AlreadyExistsError("the file exists", operation="open", uri=location.uri)
+def anchored(location: Location) -> Location:
+    """Give a name that outlasts a change of working directory. A link keeps its own name."""
+    if location.filesystem.guarantees.real_directories:
+        return location.parent.canonical().child(location.name)
+    return location
 
 
 def _create(location: Location, is_held_back: bool) -> WritableFile:
-    refuse_existing(location)
+    refuse_existing(location)  # A store would say so only at the close.
     file = location.filesystem.new_atomic_file(location.path, if_absent=True)
     if is_held_back or not location.filesystem.implements("new_appendable_file"):
         return file
@@ -140,21 +147,20 @@ def _append(location: Location) -> WritableFile:
     return location.filesystem.new_appendable_file(location.path)
 
 
-def _append_atomically(location: Location) -> WritableFile:
+def append_atomically(location: Location, create: Callable[..., WritableFile]) -> WritableFile:
     """Start a new file with the old content. It never replaces what another writer added."""
     filesystem, path = location.filesystem, location.path
     can_check = filesystem.guarantees.conditional_writes
     try:
         old = filesystem.new_random_access_file(path)
     except FileNotFoundError:
-        return filesystem.new_atomic_file(path, if_absent=can_check)
+        return create(path, if_absent=can_check)
     with old:
-        file = filesystem.new_atomic_file(
-            path, if_version=old.stat().version if can_check else None
-        )
+        file = create(path, if_version=old.stat().version if can_check else None)
         try:
-            for content in stream(old, filesystem.read_hints):
-                file.append(content)
+            with closing(stream(old, filesystem.read_hints)) as pieces:
+                for piece in pieces:
+                    file.append(piece)
         except BaseException:
             file.abort()
             raise

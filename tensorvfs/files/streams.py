@@ -188,7 +188,7 @@ class _Discarding(_Stream):
                 self.close()
 
 
-class BinaryWriter(_Discarding, io.BufferedWriter):  # type: ignore[misc]
+class BinaryWriter(_Discarding, io.BufferedWriter):
     """What ``open`` gives for ``wb``, ``ab`` and ``xb``. It can tell, but not seek."""
 
     def __init__(self, raw: RawWriter) -> None:
@@ -200,7 +200,7 @@ class BinaryWriter(_Discarding, io.BufferedWriter):  # type: ignore[misc]
         self._raw.hand_on()
 
 
-class TextWriter(_Discarding, io.TextIOWrapper):  # type: ignore[misc]
+class TextWriter(_Discarding, io.TextIOWrapper):
     """What ``open`` gives for ``w``, ``a`` and ``x``."""
 
     def __init__(self, raw: RawWriter, encoding: str, newline: str | None) -> None:

@@ -1,0 +1,83 @@
+"""The arguments and options that several file commands share."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any, TypeVar
+
+import click
+from click.shell_completion import CompletionItem
+
+from tensorvfs.errors import OpError
+from tensorvfs.files.location import Location
+from tensorvfs.filesystem_api.options import parse_size
+
+Command = TypeVar("Command", bound=Callable[..., Any])
+
+_MOST_COMPLETIONS = 1000
+_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 7 * 86400}
+
+
+class _Uri(click.ParamType[str]):
+    name = "uri"
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> str:
+        return str(value)
+
+    def shell_complete(
+        self, ctx: click.Context, param: click.Parameter, incomplete: str
+    ) -> list[CompletionItem]:
+        # Bash splits s3://bucket at the colon, and wants back only what follows it.
+        words = os.environ.get("COMP_WORDS", "")
+        split = re.search(rf"(\S+) : {re.escape(incomplete)}(?: |$)", words)
+        scheme = f"{split[1]}:" if split and incomplete.startswith("//") else ""
+        if "://" not in scheme + incomplete:
+            return [CompletionItem(incomplete, type="file")]
+        names = _completions(scheme + incomplete)
+        if len(names) == 1 and names[0].endswith("/"):
+            names += _completions(names[0])  # A sole match would get a space after it.
+        return [CompletionItem(name.removeprefix(scheme)) for name in names]
+
+
+def _completions(start: str) -> list[str]:
+    folder, _, prefix = start.rpartition("/")
+    names = []
+    with suppress(OpError):
+        location = Location.of(f"{folder}/")
+        for name, statistics in location.filesystem.scan(location.path, prefix=prefix):
+            if re.fullmatch(r"[\w@%+=:,.-]+", name):  # The shell inserts these without quoting.
+                names.append(f"{folder}/{name}{'/' * statistics.is_directory}")
+            if len(names) == _MOST_COMPLETIONS:
+                break
+    return sorted(names)
+
+
+URI = _Uri()
+"""A URI or local path, as text, with shell completion."""
+
+
+def size(text: str) -> int:
+    """Read ``4096`` or ``8MiB``, perhaps with a minus sign."""
+    return -parse_size(text[1:]) if text.startswith("-") else parse_size(text)
+
+
+def age(text: str) -> float:
+    """Read ``90s``, ``15m``, ``2h``, ``7d`` or ``1w`` as seconds."""
+    match = re.fullmatch(r"(\d+(?:\.\d+)?) ?([smhdw])", text.strip())
+    if not match:
+        raise ValueError(f"{text!r} is not an age such as 90s, 15m, 2h, 7d or 1w")
+    return float(match[1]) * _SECONDS[match[2]]
+
+
+json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON document.")
+human_option = click.option(
+    "-h", "--human-readable", "human", is_flag=True, help="Print sizes as 1.5 GiB."
+)
+
+
+def recursive_option(description: str) -> Callable[[Command], Command]:
+    """Give ``-r``, with the spellings that other tools have taught people."""
+    return click.option("-r", "-R", "--recursive", is_flag=True, help=description)

@@ -1,0 +1,114 @@
+"""``tvfs cat`` and ``checksum``."""
+
+from __future__ import annotations
+
+import sys
+import threading
+from collections.abc import Iterable
+from contextlib import closing
+
+import click
+
+from tensorvfs.cli.arguments import URI, json_option, recursive_option, size
+from tensorvfs.cli.output import print_json, printable
+from tensorvfs.cli.progress import byte_progress
+from tensorvfs.cli.reporting import looking
+from tensorvfs.files import comparing
+from tensorvfs.files.listing import Entry
+from tensorvfs.files.matching import files_named
+from tensorvfs.files.pieces import stream
+from tensorvfs.files.workers import Workers, worker_count
+
+
+@click.command()
+@click.argument("uris", nargs=-1, required=True, type=URI)
+@click.option(
+    "--offset",
+    type=size,
+    default="0",
+    metavar="SIZE",
+    help="Start at this byte; a negative one counts from the end.",
+)
+@click.option("--length", "--count", type=size, metavar="SIZE", help="Stop after this many bytes.")
+def cat(uris: tuple[str, ...], offset: int, length: int | None) -> None:
+    """Print files, or a byte range of each.
+
+    \b
+    Examples:
+      tvfs cat 's3://bucket/logs/*.txt' | grep loss
+      tvfs cat gs://bucket/data.bin --offset 1GiB --length 64 | xxd
+      tvfs cat s3://bucket/train.log --offset -2KiB
+    """
+    if length is not None and length < 0:
+        raise click.BadParameter("it cannot be negative", param_hint="'--length'")
+    write_to_stdout(uris, offset, length)
+
+
+def write_to_stdout(uris: Iterable[str], offset: int = 0, length: int | None = None) -> None:
+    """Send files to standard output, one after another."""
+    with looking() as journal:
+        for entry in files_named(uris, journal):
+            filesystem, path = entry.location.filesystem, entry.location.path
+            with (
+                journal.attempt(entry.location),
+                filesystem.open_listed_file(path, entry.statistics) as file,
+            ):
+                start = offset if offset >= 0 else max(0, file.stat().length + offset)
+                stop = None if length is None else start + length
+                with closing(stream(file, filesystem.read_hints, start, stop)) as pieces:
+                    for piece in pieces:
+                        while piece:  # Under python -u this is a raw stream, which may take less.
+                            piece = piece[sys.stdout.buffer.write(piece) :]
+            sys.stdout.buffer.flush()
+
+
+@click.command()
+@click.argument("uris", nargs=-1, required=True, type=URI)
+@click.option(
+    "-a",
+    "--algorithm",
+    type=click.Choice(comparing.ALGORITHMS),
+    default="crc32c",
+    show_default=True,
+)
+@recursive_option("Take all the files in folders.")
+@json_option
+def checksum(uris: tuple[str, ...], algorithm: str, recursive: bool, as_json: bool) -> None:
+    """Read files and print their checksums.
+
+    The lines have the form that sha256sum -c reads.
+
+    \b
+    Examples:
+      tvfs checksum model.bin s3://bucket/model.bin
+      tvfs checksum -r -a sha256 gs://bucket/release
+    """
+    with looking() as journal:
+        entries = list(files_named(uris, journal, recursive=recursive))
+        total = sum(entry.statistics.length for entry in entries)
+        filesystems = {entry.location.filesystem for entry in entries}
+        workers = Workers(worker_count(*filesystems))
+        sums: dict[Entry, str] = {}
+        lock, done = threading.Lock(), 0
+
+        def advance(count: int) -> None:
+            nonlocal done
+            workers.check()
+            with lock:
+                done += count
+                report(done, total)
+
+        def take(entry: Entry) -> None:
+            with journal.attempt(entry.location), workers.reading(entry.statistics.length):
+                sums[entry] = comparing.checksum(entry, algorithm, advance)
+
+        with byte_progress("Reading") as report:
+            workers.run(take, entries)
+        rows = [(entry.location.uri, sums[entry]) for entry in entries if entry in sums]
+        if as_json:
+            print_json(
+                [{"uri": uri, "algorithm": algorithm, "checksum": each} for uri, each in rows]
+            )
+        else:
+            for uri, each in rows:
+                print(f"{each}  {printable(uri)}")

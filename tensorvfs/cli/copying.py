@@ -1,0 +1,184 @@
+"""``tvfs cp``, ``mv`` and ``sync``."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+import click
+
+from tensorvfs.cli.arguments import URI, recursive_option
+from tensorvfs.cli.content import write_to_stdout
+from tensorvfs.cli.progress import byte_progress
+from tensorvfs.cli.reporting import changing, reporting_options
+from tensorvfs.errors import FailedPreconditionError
+from tensorvfs.files.copying import write_file
+from tensorvfs.files.destinations import look_at, names_folder
+from tensorvfs.files.journal import Change, Journal
+from tensorvfs.files.location import Location
+from tensorvfs.files.mirroring import plan_sync
+from tensorvfs.files.planning import plan_copy, plan_move
+from tensorvfs.files.transfer import carry_out, make_room
+
+_STDIN_CHUNK_BYTES = 1 << 20
+
+_names = click.argument("names", nargs=-1, required=True, type=URI, metavar="SOURCE... TARGET")
+_no_clobber = click.option("-n", "--no-clobber", is_flag=True, help="Keep targets that exist.")
+_jobs = click.option(
+    "-j", "--jobs", type=click.IntRange(1, 1024), metavar="N", help="Files to work on at once."
+)
+_exclude = click.option(
+    "--exclude",
+    multiple=True,
+    metavar="PATTERN",
+    help="Leave out a name at any depth ('*.tmp') or a path from the top ('logs/old'). Repeatable.",
+)
+
+
+def _split(names: tuple[str, ...]) -> tuple[list[str], str]:
+    if len(names) < 2:
+        raise click.UsageError("Give a source and a target.")
+    return list(names[:-1]), names[-1]
+
+
+@contextmanager
+def _working(
+    label: str, subject: str, reporting: dict[str, bool]
+) -> Iterator[tuple[Journal, Callable[[int, int | None], None]]]:
+    is_shown = not (reporting["quiet"] or reporting["dry_run"])
+    with changing(subject, **reporting) as journal, byte_progress(label, is_shown) as report:
+        yield journal, report
+
+
+@click.command()
+@_names
+@recursive_option("Copy folders and all that they hold.")
+@_no_clobber
+@_exclude
+@_jobs
+@reporting_options
+def cp(
+    names: tuple[str, ...],
+    recursive: bool,
+    no_clobber: bool,
+    exclude: tuple[str, ...],
+    jobs: int | None,
+    **reporting: bool,
+) -> None:
+    """Copy files and folders between any two places.
+
+    Sources go into the target if it is a folder or ends in a slash. FOLDER/. stands for a
+    folder's content, and - for standard input or output. A target appears whole or not at all.
+
+    \b
+    Examples:
+      tvfs cp model.bin s3://bucket/models/
+      tvfs cp -r s3://bucket/runs/7 gs://archive/runs/
+      tvfs cp 's3://bucket/runs/**/*.json' configs/
+      tar cz runs | tvfs cp - s3://bucket/runs.tar.gz
+    """
+    sources, target = _split(names)
+    if target == "-":
+        if "-" in sources or recursive or reporting["dry_run"] or reporting["as_json"]:
+            raise click.UsageError(
+                "Only files go to standard output: no -, -r, --dry-run or --json."
+            )
+        return write_to_stdout(sources)
+    if "-" in sources and len(sources) > 1:
+        raise click.UsageError("Standard input cannot be one of several sources.")
+    with _working("Copying", target, reporting) as (journal, report):
+        if sources == ["-"]:
+            _copy_stdin(target, journal, no_clobber, report)
+        else:
+            plan = plan_copy(
+                sources,
+                target,
+                journal,
+                recursive=recursive,
+                no_clobber=no_clobber,
+                exclude=exclude,
+            )
+            carry_out(plan, jobs=jobs, report=report)
+
+
+def _copy_stdin(
+    text: str, journal: Journal, no_clobber: bool, report: Callable[[int, int | None], None]
+) -> None:
+    target = Location.of(text)
+    existing = look_at(target)
+    if names_folder(text) or (existing and existing.is_directory):
+        raise FailedPreconditionError("standard input needs a file's name, not a folder", uri=text)
+    if existing and no_clobber:
+        return journal.skip()
+    length = 0
+
+    def chunks() -> Iterator[bytes]:
+        nonlocal length
+        while chunk := sys.stdin.buffer.read(_STDIN_CHUNK_BYTES):
+            length += len(chunk)
+            report(length, None)
+            yield chunk
+
+    if not journal.dry_run:
+        make_room(target)
+        write_file(target, chunks(), if_absent=no_clobber)
+    journal.record(Change("copy", "-", target, length))
+
+
+@click.command()
+@_names
+@_no_clobber
+@_jobs
+@click.option("-r", "-R", "--recursive", is_flag=True, hidden=True, expose_value=False)
+@reporting_options
+def mv(names: tuple[str, ...], no_clobber: bool, jobs: int | None, **reporting: bool) -> None:
+    """Move files and folders between any two places.
+
+    A source is deleted only once its copy is durable, and only if it has not changed meanwhile.
+
+    \b
+    Examples:
+      tvfs mv s3://bucket/draft.txt s3://bucket/final.txt
+      tvfs mv runs/7 'runs/*.log' gs://archive/runs/
+    """
+    sources, target = _split(names)
+    if "-" in names:
+        raise click.UsageError("Standard input and output cannot be moved; use cp.")
+    with _working("Moving", target, reporting) as (journal, report):
+        plan = plan_move(sources, target, journal, no_clobber=no_clobber)
+        carry_out(plan, jobs=jobs, report=report)
+
+
+@click.command()
+@click.argument("source", type=URI)
+@click.argument("target", type=URI)
+@click.option("--delete", is_flag=True, help="Delete from the target what the source lacks.")
+@click.option("-c", "--checksum", is_flag=True, help="Compare content, not times.")
+@_exclude
+@_jobs
+@reporting_options
+def sync(
+    source: str,
+    target: str,
+    delete: bool,
+    checksum: bool,
+    exclude: tuple[str, ...],
+    jobs: int | None,
+    **reporting: bool,
+) -> None:
+    """Make one folder hold what another does.
+
+    A file is copied if it is missing, differs in size, or is newer than its copy, so a second run
+    does only what is left. --delete spares what is excluded, and waits for a run with no failure.
+
+    \b
+    Examples:
+      tvfs sync runs s3://bucket/runs --exclude '*.tmp'
+      tvfs sync s3://bucket/runs runs --delete --dry-run
+    """
+    with _working("Syncing", source, reporting) as (journal, report):
+        plan = plan_sync(
+            source, target, journal, delete=delete, by_checksum=checksum, exclude=exclude
+        )
+        carry_out(plan, jobs=jobs, report=report)

@@ -1,0 +1,61 @@
+"""``tvfs rm`` and ``mkdir``."""
+
+from __future__ import annotations
+
+import click
+
+from tensorvfs.cli.arguments import URI, recursive_option
+from tensorvfs.cli.reporting import changing, looking, reporting_options
+from tensorvfs.files.location import Location
+from tensorvfs.files.removal import remove
+
+
+@click.command()
+@click.argument("uris", nargs=-1, required=True, type=URI)
+@recursive_option("Delete folders and all that they hold.")
+@click.option("-f", "--force", is_flag=True, help="Pass over what does not exist.")
+@click.option("--no-preserve-root", is_flag=True, help="Allow emptying a root or a whole bucket.")
+@reporting_options
+def rm(
+    uris: tuple[str, ...], recursive: bool, force: bool, no_preserve_root: bool, **reporting: bool
+) -> None:
+    """Delete files and folders.
+
+    A link is deleted, never followed. A bucket itself is never deleted.
+
+    \b
+    Examples:
+      tvfs rm s3://bucket/notes.txt
+      tvfs rm 's3://bucket/runs/**/*.tmp' --dry-run
+      tvfs rm -r gs://bucket/runs/7
+    """
+    with changing(uris[0], **reporting) as journal:
+        remove(
+            uris,
+            journal,
+            recursive=recursive,
+            missing_ok=force,
+            preserve_root=not no_preserve_root,
+            itemize=not reporting["quiet"] or reporting["as_json"],
+        )
+
+
+@click.command()
+@click.argument("uris", nargs=-1, required=True, type=URI)
+@click.option("-p", "--parents", is_flag=True, help="Create those above too; it may exist already.")
+def mkdir(uris: tuple[str, ...], parents: bool) -> None:
+    """Create folders.
+
+    On an object store this writes an empty marker. It never creates a bucket.
+
+    \b
+    Example:
+      tvfs mkdir -p s3://bucket/runs/8/logs
+    """
+    with looking() as journal:
+        for uri in uris:
+            with journal.attempt(uri):
+                location = Location.of(uri)
+                filesystem = location.filesystem
+                create = filesystem.recursively_create_dir if parents else filesystem.create_dir
+                create(location.path)

@@ -1,0 +1,181 @@
+"""``tvfs ls``, ``tree`` and ``stat``."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+import click
+
+from tensorvfs.cli.arguments import URI, human_option, json_option
+from tensorvfs.cli.entries import as_record, kind, label, modified, print_lines, size_text
+from tensorvfs.cli.output import counted, human_size, print_json, printable
+from tensorvfs.cli.reporting import looking
+from tensorvfs.files.journal import Journal
+from tensorvfs.files.listing import Entry, Walker
+from tensorvfs.files.matching import expand_all
+
+
+@click.command()
+@click.argument("uris", nargs=-1, type=URI)
+@click.option("-l", "--long", is_flag=True, help="Show sizes and times.")
+@click.option("-R", "--recursive", is_flag=True, help="List all that lies below.")
+@click.option("-d", "--directory", is_flag=True, help="List folders themselves, not their content.")
+@click.option("-t", "order", flag_value="time", help="Sort by time, newest first.")
+@click.option("-S", "order", flag_value="size", help="Sort by size, largest first.")
+@click.option("-r", "--reverse", is_flag=True, help="Reverse the order.")
+@click.option("-a", "-A", "-1", "habit", is_flag=True, hidden=True, expose_value=False)
+@human_option
+@json_option
+def ls(
+    uris: tuple[str, ...],
+    long: bool,
+    recursive: bool,
+    directory: bool,
+    order: str | None,
+    reverse: bool,
+    human: bool,
+    as_json: bool,
+) -> None:
+    """List folders, files and the matches of patterns.
+
+    One folder's content has bare names; all else has whole URIs. Names that start with a dot are
+    always shown.
+
+    \b
+    Examples:
+      tvfs ls -lh s3://bucket/runs
+      tvfs ls 'gs://bucket/runs/**/*.index'
+      tvfs ls -R --json data
+    """
+    with looking() as journal:
+        rows = list(_named_entries(uris or (".",), journal, recursive, directory))
+        if order == "time":
+            rows.sort(key=lambda row: -row[0].statistics.mtime_nsec)
+        elif order == "size":
+            rows.sort(key=lambda row: 0 if row[0].is_directory else -row[0].statistics.length)
+        if reverse:
+            rows.reverse()
+        if as_json:
+            print_json([as_record(*row) for row in rows])
+        elif long:
+            print_lines(_long_lines(rows, human))
+        else:
+            print_lines(label(*row) for row in rows)
+
+
+def _named_entries(
+    uris: tuple[str, ...], journal: Journal, recursive: bool, directory: bool
+) -> Iterator[tuple[Entry, str]]:
+    walker = Walker(journal.fail, max_depth=None if recursive else 1)
+    for matches in expand_all(uris, journal):
+        for top in matches.outermost() if recursive else matches.entries:
+            is_entered = top.is_directory and not directory
+            if matches.is_pattern or not is_entered:
+                yield top, top.location.uri
+            if is_entered and (recursive or not matches.is_pattern):
+                is_bare = len(uris) == 1 and not matches.is_pattern
+                for entry in walker.walk(top.location):
+                    yield entry, entry.name if is_bare else entry.location.uri
+
+
+def _long_lines(rows: list[tuple[Entry, str]], human: bool) -> Iterator[str]:
+    sizes = [
+        "-" if entry.is_directory else size_text(entry.statistics.length, human)
+        for entry, _ in rows
+    ]
+    width = max(map(len, sizes), default=0)
+    for size, (entry, name) in zip(sizes, rows, strict=True):
+        time = modified(entry)
+        when = f"{time.astimezone():%Y-%m-%d %H:%M:%S}" if time else f"{'-':<10} {'-':<8}"
+        yield f"{size:>{width}}  {when}  {label(entry, name)}"
+
+
+@click.command()
+@click.argument("uris", nargs=-1, type=URI)
+@click.option(
+    "-L", "--max-depth", type=click.IntRange(1), metavar="N", help="Go at most this deep."
+)
+@click.option("-s", "-h", "--sizes", is_flag=True, help="Show the size of each file.")
+@json_option
+def tree(uris: tuple[str, ...], max_depth: int | None, sizes: bool, as_json: bool) -> None:
+    """Draw folders as trees.
+
+    \b
+    Example:
+      tvfs tree -s -L 2 s3://bucket/runs
+    """
+    with looking() as journal:
+        walker = Walker(journal.fail, max_depth)
+        documents = []
+        for matches in expand_all(uris or (".",), journal):
+            for top in matches.outermost():
+                entries = list(walker.walk(top.location)) if top.is_directory else []
+                if as_json:
+                    documents.append(_nested(top, entries))
+                else:
+                    print_lines(_drawing(top, entries, sizes))
+        if as_json:
+            print_json(documents)
+
+
+def _nested(top: Entry, entries: list[Entry]) -> dict[str, Any]:
+    root = as_record(top)
+    if top.is_directory:
+        root["children"] = []
+    folders = {"": root}
+    for entry in entries:
+        record = as_record(entry)
+        folders.get(entry.name.rpartition("/")[0], root)["children"].append(record)
+        if entry.is_directory:
+            record["children"] = []
+            folders[entry.name] = record
+    return root
+
+
+def _drawing(top: Entry, entries: list[Entry], sizes: bool) -> Iterator[str]:
+    yield label(top, top.location.uri)
+    last_in = {entry.name.rpartition("/")[0]: entry for entry in entries}
+    indents = {"": ""}
+    for entry in entries:
+        folder, _, name = entry.name.rpartition("/")
+        indent, is_last = indents.get(folder, ""), last_in[folder] is entry
+        indents[entry.name] = indent + ("    " if is_last else "│   ")
+        size = f"  {human_size(entry.statistics.length)}" * (sizes and not entry.is_directory)
+        yield f"{indent}{'└── ' if is_last else '├── '}{label(entry, name)}{size}"
+    if top.is_directory:
+        lengths = [entry.statistics.length for entry in entries if not entry.is_directory]
+        folders = counted(len(entries) - len(lengths), "folder")
+        yield f"\n{folders}, {counted(len(lengths), 'file')}, {human_size(sum(lengths))}"
+
+
+@click.command()
+@click.argument("uris", nargs=-1, required=True, type=URI)
+@json_option
+def stat(uris: tuple[str, ...], as_json: bool) -> None:
+    """Describe files and folders.
+
+    The exit status is 1 if one is missing, so this also tests for existence.
+
+    \b
+    Example:
+      tvfs stat s3://bucket/model.bin
+    """
+    with looking() as journal:
+        entries = [entry for matches in expand_all(uris, journal) for entry in matches.entries]
+        if as_json:
+            print_json([as_record(entry) for entry in entries])
+        elif entries:
+            click.echo("\n\n".join(map(_description, entries)))
+
+
+def _description(entry: Entry) -> str:
+    length, time = entry.statistics.length, modified(entry)
+    fields = {
+        "uri": entry.location.uri,
+        "type": kind(entry) + " (through a link)" * entry.statistics.is_symlink,
+        "size": not entry.is_directory and f"{length} ({human_size(length)})",
+        "modified": time and f"{time.astimezone():%Y-%m-%d %H:%M:%S %z}",
+        "version": entry.statistics.version,
+    }
+    return "\n".join(f"{name + ':':<9} {printable(text)}" for name, text in fields.items() if text)

@@ -1,0 +1,92 @@
+"""``tvfs options``."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import click
+
+from tensorvfs.cli.arguments import json_option
+from tensorvfs.cli.output import print_json, print_table
+from tensorvfs.cli.reporting import looking
+from tensorvfs.errors import UnimplementedError
+from tensorvfs.filesystem_api import ByteSize, Option
+from tensorvfs.loader.configuration import Scope
+from tensorvfs.loader.registry import default_registry
+
+
+@click.command()
+@click.argument("scopes", nargs=-1, metavar="[SCHEME_OR_BUCKET]...")
+@click.option("--changed", is_flag=True, help="Leave out those that are at their default.")
+@json_option
+def options(scopes: tuple[str, ...], changed: bool, as_json: bool) -> None:
+    """Show each option's value, and where it comes from.
+
+    Secrets are hidden. No server is contacted.
+
+    \b
+    Examples:
+      tvfs options s3
+      tvfs options s3://bucket --changed
+    """
+    records = []
+    with looking() as journal:
+        for text in scopes or default_registry.schemes():
+            with journal.attempt(text):
+                try:
+                    records += _describe(Scope.parse(text))
+                except UnimplementedError:
+                    if scopes:  # Otherwise it is a plugin that nobody asked about.
+                        raise
+        if changed:
+            records = [record for record in records if record["source"] != "default"]
+        rows = [
+            (
+                f"{each['scope']}.{each['name']}",
+                each.pop("text"),
+                each["source"],
+                each["description"],
+            )
+            for each in records
+        ]
+        if as_json:
+            print_json(records)
+        elif rows:
+            print_table(("OPTION", "VALUE", "FROM", "DESCRIPTION"), rows)
+        elif not journal.failures:
+            click.echo("No options are set." if changed else "There are no options.")
+
+
+def _describe(scope: Scope) -> list[dict[str, Any]]:
+    values = default_registry.options(scope)
+    records = []
+    for name, option in values.declared.items():
+        described = values.describe(name)
+        value = described.value
+        is_plain = isinstance(value, str | int | None) or (
+            isinstance(value, float) and math.isfinite(value)
+        )
+        records.append(
+            {
+                "scope": str(scope),
+                "name": name,
+                "value": value if is_plain else str(value),
+                "text": _as_typed(option, value),
+                "type": "size" if option.type is ByteSize else option.type.__name__,
+                "source": described.source,
+                "description": described.description,
+            }
+        )
+    return records
+
+
+def _as_typed(option: Option, value: object) -> str:
+    """Give a value as ``-o`` would take it."""
+    if value is None:
+        return "-"
+    if option.type is ByteSize and isinstance(value, int) and value:
+        for unit, shift in (("GiB", 30), ("MiB", 20), ("KiB", 10)):
+            if not value % (1 << shift):
+                return f"{value >> shift}{unit}"
+    return str(value).lower() if isinstance(value, bool) else str(value)

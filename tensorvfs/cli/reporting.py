@@ -1,0 +1,130 @@
+"""What the file commands print of their work, and the exit status that follows from it."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import click
+
+from tensorvfs.cli.arguments import Command, json_option
+from tensorvfs.cli.output import counted, human_size, print_error, print_json, printable
+from tensorvfs.errors import OpError
+from tensorvfs.files.journal import Change, Failure, Journal
+
+_PAST = {"copy": "copied", "move": "moved", "delete": "deleted", "create": "created"}
+_MOST_NAMED_FAILURES = 10
+
+
+def reporting_options(command: Command) -> Command:
+    """Add the options that ``changing`` takes."""
+    for option in (
+        json_option,
+        click.option("-q", "--quiet", is_flag=True, help="Print only errors."),
+        click.option("-v", "--verbose", is_flag=True, help="Name each file."),
+        click.option(
+            "--dry-run", "--dryrun", is_flag=True, help="Name what would change; change nothing."
+        ),
+    ):
+        command = option(command)
+    return command
+
+
+@contextmanager
+def looking() -> Iterator[Journal]:
+    """Yield a journal that prints each failure. After any, the exit status is 1."""
+    journal = Journal(listener=_print_trouble)
+    yield journal
+    if journal.failures:
+        raise click.exceptions.Exit(1)
+
+
+@contextmanager
+def changing(
+    subject: str, *, dry_run: bool, verbose: bool, quiet: bool, as_json: bool
+) -> Iterator[Journal]:
+    """As ``looking``, for a command that changes files: it ends with a summary."""
+
+    def listen(event: Change | Failure | str) -> None:
+        if not isinstance(event, Change):
+            _print_trouble(event)
+        elif (verbose or dry_run) and not (quiet or as_json):
+            arrow = f" -> {event.target}" if event.target else ""
+            verb = f"would {event.action}" if dry_run else _PAST[event.action]
+            print(printable(f"{verb} {event.subject}{arrow}"), flush=not dry_run)
+
+    journal = Journal(dry_run, listen)
+    start = time.monotonic()
+    try:
+        yield journal
+    except OpError as error:
+        journal.fail(subject, error)
+    if as_json:
+        print_json(_as_json(journal))
+    elif not quiet and (journal.changes or journal.skipped or not journal.failures):
+        click.echo(_summary(journal, time.monotonic() - start))
+    if journal.failures:
+        if len(journal.failures) > 1 or journal.changes or journal.skipped:
+            print_error(_name_failures(journal.failures))
+        raise click.exceptions.Exit(1)
+
+
+def _print_trouble(event: Change | Failure | str) -> None:
+    if isinstance(event, str):
+        print_error(event, "warning")
+    elif isinstance(event, Failure):
+        error = event.error
+        # The name of a table's operation means nothing to someone who typed `tvfs cp`.
+        print_error(f"{error.uri or event.subject}: {error.message}")
+
+
+def _summary(journal: Journal, seconds: float) -> str:
+    parts = []
+    for action, past in _PAST.items():
+        lengths = [change.length for change in journal.changes if change.action == action]
+        files = [length for length in lengths if length is not None]
+        things = [f"{counted(len(files), 'file')} ({human_size(sum(files))})"] if files else []
+        if folders := len(lengths) - len(files):
+            things.append(counted(folders, "folder"))
+        if things:
+            parts.append(f"{f'would {action}' if journal.dry_run else past} {' and '.join(things)}")
+    text = ", ".join(parts) or "nothing to do"
+    if parts and not journal.dry_run:
+        text += f" in {seconds:.1f} s"
+    if journal.skipped:
+        text += f"; {counted(journal.skipped, 'file')} already there"
+    return text[0].upper() + text[1:]
+
+
+def _name_failures(failures: list[Failure]) -> str:
+    names = sorted(str(failure.subject) for failure in failures)
+    more = len(names) - _MOST_NAMED_FAILURES
+    listed = ", ".join(names[:_MOST_NAMED_FAILURES]) + (f" and {more:,} more" if more > 0 else "")
+    return f"{len(names):,} failed: {listed}"
+
+
+def _as_json(journal: Journal) -> dict[str, Any]:
+    def describe(change: Change) -> dict[str, Any]:
+        target = {"target": change.target.uri} if change.target else {}
+        return {"uri": str(change.subject), **target, "size": change.length}
+
+    changes = sorted(journal.changes, key=lambda change: str(change.subject))
+    return {
+        "dry_run": journal.dry_run,
+        **{
+            past: [describe(change) for change in changes if change.action == action]
+            for action, past in _PAST.items()
+        },
+        "skipped": journal.skipped,
+        "failed": [
+            {
+                "uri": str(failure.subject),
+                "error": type(failure.error).__name__,
+                "message": failure.error.message,
+            }
+            for failure in journal.failures
+        ],
+        "warnings": journal.warnings,
+    }

@@ -1,0 +1,143 @@
+"""``tvfs du`` and ``find``."""
+
+from __future__ import annotations
+
+import os
+import sys
+import time
+from collections.abc import Callable, Iterator
+
+import click
+
+from tensorvfs.cli.arguments import URI, age, human_option, json_option, size
+from tensorvfs.cli.entries import as_record, print_lines, size_text
+from tensorvfs.cli.output import print_json, printable
+from tensorvfs.cli.reporting import looking
+from tensorvfs.files.journal import Journal
+from tensorvfs.files.listing import Entry, Walker
+from tensorvfs.files.matching import expand_all
+from tensorvfs.files.patterns import PathPattern
+from tensorvfs.files.usage import measure
+from tensorvfs.filesystem_api.globbing import NamePattern
+
+_TYPES: dict[str, Callable[[Entry], bool]] = {
+    "f": lambda entry: not (entry.is_directory or entry.statistics.is_symlink),
+    "d": lambda entry: entry.is_real_directory,
+    "l": lambda entry: entry.statistics.is_symlink,
+}
+
+
+@click.command()
+@click.argument("uris", nargs=-1, type=URI)
+@click.option(
+    "-d",
+    "--max-depth",
+    type=click.IntRange(0),
+    default=0,
+    metavar="N",
+    help="Also show the folders down to this depth.",
+)
+@click.option("-s", "--summarize", is_flag=True, hidden=True, expose_value=False)
+@click.option("-c", "--total", is_flag=True, help="End with the sum of all.")
+@human_option
+@json_option
+def du(uris: tuple[str, ...], max_depth: int, total: bool, human: bool, as_json: bool) -> None:
+    """Add up the bytes in files and folders.
+
+    It counts the lengths of files, not blocks on disk, and does not follow links.
+
+    \b
+    Examples:
+      tvfs du -h s3://bucket/runs
+      tvfs du -h -d 1 gs://bucket | sort -h
+    """
+    with looking() as journal:
+        trees = [
+            measure(top, max_depth, journal.fail)
+            for matches in expand_all(uris or (".",), journal)
+            for top in matches.outermost()
+        ]
+        rows = [usage for tree in trees for usage in tree]
+        if as_json:
+            print_json(
+                [{"uri": row.location.uri, "size": row.length, "files": row.files} for row in rows]
+            )
+            return
+        lines = [(row.length, printable(row.location.uri)) for row in rows]
+        if total:
+            lines.append((sum(tree[-1].length for tree in trees), "total"))
+        # Without the space, sort -h understands the unit.
+        print_lines(f"{size_text(n, human).replace(' ', '')}\t{name}" for n, name in lines)
+
+
+@click.command()
+@click.argument("uris", nargs=-1, type=URI)
+@click.option("--name", "-name", metavar="PATTERN", help="The last name matches.")
+@click.option("--path", "-path", metavar="PATTERN", help="The path below the folder matches.")
+@click.option("--type", "-type", "kind", type=click.Choice(_TYPES), help="File, folder or link.")
+@click.option("--min-size", type=size, metavar="SIZE", help="A file of at least this size.")
+@click.option("--max-size", type=size, metavar="SIZE", help="A file of at most this size.")
+@click.option("--newer-than", type=age, metavar="AGE", help="Changed within 15m, 2h, 7d...")
+@click.option("--older-than", type=age, metavar="AGE", help="Not changed within that time.")
+@click.option(
+    "--max-depth", "-maxdepth", type=click.IntRange(1), metavar="N", help="Go at most this deep."
+)
+@click.option("-0", "--print0", "-print0", is_flag=True, help="Exact names, for xargs -0.")
+@json_option
+def find(
+    uris: tuple[str, ...],
+    name: str | None,
+    path: str | None,
+    kind: str | None,
+    min_size: int | None,
+    max_size: int | None,
+    newer_than: float | None,
+    older_than: float | None,
+    max_depth: int | None,
+    print0: bool,
+    as_json: bool,
+) -> None:
+    """Print the URIs, below folders, that pass every test.
+
+    \b
+    Examples:
+      tvfs find s3://bucket/runs --name '*.index'
+      tvfs find gs://bucket --min-size 1GiB --older-than 30d
+      tvfs find logs --type f -0 | xargs -0 tvfs checksum
+    """
+    tests = [_TYPES[kind]] if kind else []
+    if name is not None:
+        name_pattern = NamePattern(name)
+        tests.append(lambda entry: name_pattern.matches(entry.location.name))
+    if path is not None:
+        path_pattern = PathPattern(path)
+        tests.append(lambda entry: path_pattern.matches(entry.name))
+    if min_size is not None:
+        tests.append(lambda entry: not entry.is_directory and entry.statistics.length >= min_size)
+    if max_size is not None:
+        tests.append(lambda entry: not entry.is_directory and entry.statistics.length <= max_size)
+    now = time.time_ns()
+    if newer_than is not None:
+        tests.append(lambda entry: entry.statistics.mtime_nsec >= now - newer_than * 1e9)
+    if older_than is not None:  # A store's folders have no time, which does not make them old.
+        tests.append(lambda entry: 0 < entry.statistics.mtime_nsec < now - older_than * 1e9)
+
+    with looking() as journal:
+        entries = _candidates(uris or (".",), max_depth, journal)
+        found = (entry for entry in entries if all(test(entry) for test in tests))
+        if as_json:
+            print_json([as_record(entry) for entry in found])
+        elif print0 and not sys.stdout.isatty():
+            sys.stdout.buffer.writelines(os.fsencode(entry.location.uri) + b"\0" for entry in found)
+        else:
+            print_lines(printable(entry.location.uri) for entry in found)
+
+
+def _candidates(uris: tuple[str, ...], max_depth: int | None, journal: Journal) -> Iterator[Entry]:
+    walker = Walker(journal.fail, max_depth)
+    for matches in expand_all(uris, journal):
+        for top in matches.outermost():
+            if matches.is_pattern or not top.is_directory:
+                yield top
+            if top.is_directory:
+                yield from walker.walk(top.location)

@@ -1,0 +1,129 @@
+"""Where each source of a copy or move goes, and the targets that are refused."""
+
+from __future__ import annotations
+
+import ntpath
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from tensorvfs.files.copying import is_same, write_file
+from tensorvfs.files.journal import Journal
+from tensorvfs.files.listing import Entry
+from tensorvfs.files.location import Location
+from tensorvfs.files.matching import ends_in_dots, expand_all, locate
+from tensorvfs.filesystem_api import FileStatistics, paths
+from tensorvfs.filesystem_api.errors import (
+    InvalidArgumentError,
+    IsADirectory,
+    NotADirectory,
+    PermissionDeniedError,
+)
+
+
+@dataclass(frozen=True)
+class Pair:
+    """A file or folder that was named, and the name that it is to have."""
+
+    source: Entry
+    target: Location
+
+
+def pair_up(
+    sources: Sequence[str], target_text: str, journal: Journal, *, recursive: bool
+) -> Iterator[Pair]:
+    """Apply the rules of ``cp``: sources go into the target if it is a folder, or has to be."""
+    target = locate(target_text)
+    found = list(expand_all(sources, journal))
+    if not found:
+        return
+    existing = look_at(target)
+    must_be_folder = names_folder(target_text) or len(sources) > 1 or found[0].is_pattern
+    if must_be_folder and existing and not existing.is_directory:
+        raise NotADirectory("the target must be a folder, but is a file", uri=target.uri)
+    goes_into = must_be_folder or (existing and existing.is_directory)
+    for matches in found:
+        means_content = not matches.is_pattern and ends_in_dots(matches.text)
+        for entry in matches.selected(recursive):
+            with journal.attempt(entry.location):
+                if entry.is_directory and not recursive:
+                    raise IsADirectory("it is a folder; add -r", uri=entry.location.uri)
+                keeps_name = goes_into and entry.name and not means_content
+                pair = Pair(entry, place_under(target, entry) if keeps_name else target)
+                refuse_overlap(pair)
+                yield pair
+
+
+def names_folder(text: str) -> bool:
+    """Tell a name that can only be a folder's."""
+    return text.endswith(("/", os.sep)) or ends_in_dots(text)
+
+
+def look_at(target: Location) -> FileStatistics | None:
+    """Give a target's statistics. Credentials that may only write see nothing there."""
+    try:
+        return target.canonical().stat_if_exists()  # A slash at the end would hide a file.
+    except PermissionDeniedError:
+        return None
+
+
+def place_under(folder: Location, entry: Entry) -> Location:
+    """Give an entry's place in a target folder. A store's keys can hold what would lead out."""
+    for name in entry.name.split("/"):
+        is_special = os.name == "nt" and ntpath.basename(name) != name
+        if name in ("", ".", "..") or "\0" in name or is_special:
+            raise InvalidArgumentError(
+                f"the name {entry.name!r} has no safe place under {folder}", uri=entry.location.uri
+            )
+    return folder.child(entry.name)
+
+
+def lies_within(inner: Location, outer: Location) -> bool:
+    """Tell whether a place is a folder or lies below it, through links too."""
+    return inner.filesystem is outer.filesystem and paths.is_within(
+        inner.canonical().path, outer.canonical().path
+    )
+
+
+def refuse_overlap(pair: Pair) -> None:
+    """Raise if writing the target would change the source."""
+    source = pair.source.location
+    if is_same(source, pair.target):
+        raise InvalidArgumentError(f"it is the same as the target, {pair.target}", uri=source.uri)
+    if not pair.source.is_directory:
+        return
+    if lies_within(pair.target, source):
+        raise InvalidArgumentError(
+            f"a folder cannot go into itself, to {pair.target}", uri=source.uri
+        )
+    if lies_within(source, pair.target):
+        way_down = source.canonical().path.removeprefix(pair.target.canonical().path).strip("/")
+        if look_at(source.child(way_down)):
+            raise InvalidArgumentError(
+                f"its own {way_down!r} would replace it in {pair.target}", uri=source.uri
+            )
+
+
+def refuse_alias(pair: Pair) -> None:
+    """Raise if two filesystems show the same place, where a move would delete the only copy.
+
+    Names cannot tell, as with a layer over a store, so this writes a hidden file on one side and
+    looks for it on the other.
+    """
+    source, target = pair.source.location, pair.target
+    if source.filesystem is target.filesystem or not look_at(target):
+        return
+    if not pair.source.is_directory:
+        if source.name != target.name:
+            return
+        source, target = source.parent, target.parent
+    probe = target.child(paths.staging_path(""))
+    write_file(probe, [])
+    try:
+        is_alias = source.child(probe.name).stat_if_exists()
+    finally:
+        probe.filesystem.delete_file(probe.path)
+    if is_alias:
+        raise InvalidArgumentError(
+            f"{pair.target} is another name for it", uri=pair.source.location.uri
+        )

@@ -1,0 +1,171 @@
+"""What a name typed on the command line stands for: itself, or the matches of a pattern."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+from tensorvfs.files.journal import Journal
+from tensorvfs.files.listing import Entry, OnError, Walker, folders_above, raise_error
+from tensorvfs.files.location import Location
+from tensorvfs.files.patterns import PathPattern
+from tensorvfs.files.workers import Workers, worker_count
+from tensorvfs.filesystem_api import FileStatistics, paths
+from tensorvfs.filesystem_api.errors import (
+    FailedPreconditionError,
+    InvalidArgumentError,
+    IsADirectory,
+    NotFoundError,
+    OpError,
+)
+from tensorvfs.filesystem_api.globbing import NamePattern, has_wildcard
+
+# A store or a system may refuse, as a name, what is fine as a pattern.
+_NO_SUCH_NAME = (NotFoundError, FailedPreconditionError, InvalidArgumentError)
+
+
+@dataclass(frozen=True)
+class Matches:
+    """The entries that one argument names. Their names start at the pattern's first wildcard."""
+
+    text: str
+    entries: list[Entry]
+    is_pattern: bool
+
+    def outermost(self) -> list[Entry]:
+        """Leave out what lies in a matched folder, for work that takes folders whole."""
+        folders = {entry.name for entry in self.entries if entry.is_directory}
+        return [entry for entry in self.entries if folders.isdisjoint(folders_above(entry.name))]
+
+    def selected(self, recursive: bool) -> list[Entry]:
+        """Give what a command works on. Without ``recursive``, ``**`` means just the files."""
+        if recursive:
+            return self.outermost()
+        if self.is_pattern and "**" in self.text:
+            return [entry for entry in self.entries if not entry.is_directory]
+        return self.entries
+
+
+def expand(text: str, on_error: OnError = raise_error) -> Matches:
+    """Find what a URI or pattern names; ``NotFoundError`` if nothing.
+
+    A name that exists is taken literally. ``on_error`` hears of folders that cannot be searched.
+    """
+    location = locate(text)
+    try:
+        return Matches(text, [Entry(location, describe(location), location.name)], False)
+    except _NO_SUCH_NAME:
+        if not has_wildcard(location.path):
+            raise
+    base, levels = _split_at_first_wildcard(location)
+    entries = _search(base, levels, on_error)
+    if text.endswith("/"):
+        entries = [entry for entry in entries if entry.is_directory]
+    if not entries:
+        raise NotFoundError("nothing has this name or matches it", uri=text)
+    return Matches(text, sorted(entries, key=lambda entry: entry.name.split("/")), True)
+
+
+def expand_all(texts: Iterable[str], journal: Journal) -> Iterator[Matches]:
+    """Expand each name in turn. One that fails is noted, and does not stop the rest."""
+    for text in texts:
+        with journal.attempt(text):
+            yield expand(text, journal.fail)
+
+
+def files_named(
+    texts: Iterable[str], journal: Journal, *, recursive: bool = False
+) -> Iterator[Entry]:
+    """Give the files that names stand for, and with ``recursive`` those in the folders too."""
+    walker = Walker(journal.fail, follows=lambda _: True)
+    for matches in expand_all(texts, journal):
+        for entry in matches.selected(recursive):
+            if not entry.is_directory:
+                yield entry
+            elif recursive:
+                yield from (each for each in walker.walk(entry.location) if not each.is_directory)
+            else:
+                journal.fail(entry.location, IsADirectory("it is a folder"))
+
+
+def locate(text: str) -> Location:
+    """Resolve a name as it was typed, in which ``folder/.`` is the folder on a store too."""
+    return Location.of(text[:-1] if text.endswith("/.") else text)
+
+
+def ends_in_dots(text: str) -> bool:
+    """Tell ``.``, ``..`` and ``folder/.``, which resolving a name hides."""
+    return text.replace(os.sep, "/").rstrip("/").rpartition("/")[2] in (".", "..")
+
+
+def describe(location: Location) -> FileStatistics:
+    """As ``stat``, but a link that leads nowhere is described as itself."""
+    try:
+        return location.stat()
+    except (NotFoundError, FailedPreconditionError):
+        if location.filesystem.guarantees.real_directories:
+            for name, statistics in _children(location.parent, location.name):
+                if name == location.name:
+                    return statistics
+        raise
+
+
+def _split_at_first_wildcard(location: Location) -> tuple[Location, list[str]]:
+    names = location.path.rstrip("/").split("/")
+    count = 0
+    while count < len(names) - 1:
+        if has_wildcard(names[count]):
+            try:
+                location.at("/".join(names[: count + 1])).stat()
+            except _NO_SUCH_NAME:
+                break
+        count += 1
+    base = "/".join(names[:count]) or ("/" if location.path.startswith("/") else "")
+    return location.at(base), names[count:]
+
+
+def _search(base: Location, levels: list[str], on_error: OnError) -> list[Entry]:
+    """Go level by level, each folder in parallel, as far as the first ``**``."""
+    folders = [""]
+    while True:
+        is_last = len(levels) == 1 or levels[0].startswith("**")
+        found = _search_folders(base, folders, "/".join(levels) if is_last else levels[0], on_error)
+        if is_last:
+            return found
+        folders, levels = [entry.name for entry in found if entry.is_directory], levels[1:]
+
+
+def _search_folders(
+    base: Location, folders: list[str], pattern: str, on_error: OnError
+) -> list[Entry]:
+    wanted = PathPattern(pattern)
+    found: list[Entry] = []
+
+    def skip_missing(location: Location, error: OpError) -> None:
+        if not isinstance(error, NotFoundError | FailedPreconditionError):
+            on_error(location, error)
+
+    def search(folder: str) -> None:
+        location = base.child(folder) if folder else base
+        if pattern.startswith("**"):
+            listing = [(each.name, each.statistics) for each in Walker(skip_missing).walk(location)]
+        else:
+            try:
+                listing = _children(location, NamePattern(pattern).prefix)
+            except OpError as error:
+                return on_error(location, error)
+        for child, statistics in listing:
+            if wanted.matches(child):
+                name = paths.join(folder, child)
+                found.append(Entry(base.child(name), statistics, name))
+
+    Workers(worker_count(base.filesystem)).run(search, folders)
+    return found
+
+
+def _children(folder: Location, prefix: str) -> list[tuple[str, FileStatistics]]:
+    try:
+        return list(folder.filesystem.scan(folder.path, prefix=prefix))
+    except (NotFoundError, FailedPreconditionError):
+        return []

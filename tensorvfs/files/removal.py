@@ -1,0 +1,95 @@
+"""Deleting what was named, or what was listed."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from itertools import groupby
+
+from tensorvfs.files.journal import Change, Journal
+from tensorvfs.files.listing import Entry, Walker
+from tensorvfs.files.location import Location
+from tensorvfs.files.matching import ends_in_dots, expand
+from tensorvfs.files.workers import Workers, worker_count
+from tensorvfs.filesystem_api.errors import FailedPreconditionError, IsADirectory, NotFoundError
+
+
+def remove(
+    names: Iterable[str],
+    journal: Journal,
+    *,
+    recursive: bool = False,
+    missing_ok: bool = False,
+    preserve_root: bool = True,
+    itemize: bool = False,
+) -> None:
+    """Delete files, patterns and trees. With ``itemize`` the journal names all within a tree."""
+    files: dict[Location, Entry] = {}
+    excused = [NotFoundError] if missing_ok else []
+    for name in names:
+        with journal.attempt(name), suppress(*excused):
+            if ends_in_dots(name):
+                raise FailedPreconditionError("refusing to delete . or ..", uri=name)
+            for entry in expand(name, journal.fail).selected(recursive):
+                if not entry.is_real_directory:
+                    files[entry.location] = entry
+                    continue
+                with journal.attempt(entry.location):
+                    if not recursive:
+                        raise IsADirectory("it is a folder; add -r", uri=entry.location.uri)
+                    if preserve_root:
+                        refuse_root(entry.location, "add --no-preserve-root to empty it")
+                    _remove_tree(entry, journal, itemize)
+    delete_entries(list(files.values()), journal)
+
+
+def refuse_root(location: Location, advice: str) -> None:
+    """Raise for the top of a disk or a whole bucket."""
+    if location.filesystem.is_root(location.path):
+        raise FailedPreconditionError(f"it is a root or a whole bucket; {advice}", uri=location.uri)
+
+
+def _remove_tree(top: Entry, journal: Journal, itemize: bool) -> None:
+    location = top.location
+    content = list(Walker(journal.fail).walk(location)) if itemize or journal.dry_run else []
+    if not journal.dry_run:
+        location.filesystem.delete_recursively(location.path)
+    for entry in [*reversed(content), top]:
+        journal.record(_deletion(entry))
+
+
+def delete_entries(entries: Sequence[Entry], journal: Journal, *, record: bool = True) -> None:
+    """Delete files in batches, then folders from the deepest up. Nothing unlisted is touched."""
+
+    def deleted(entry: Entry) -> None:
+        if record:
+            journal.record(_deletion(entry))
+
+    def delete_folder(entry: Entry) -> None:
+        with journal.attempt(entry.location):
+            if not journal.dry_run:
+                with suppress(NotFoundError):  # On a store it may have gone with its content.
+                    entry.location.filesystem.delete_dir(entry.location.path)
+            deleted(entry)
+
+    for filesystem in dict.fromkeys(entry.location.filesystem for entry in entries):
+        own = [entry for entry in entries if entry.location.filesystem is filesystem]
+        files = {entry.location.path: entry for entry in own if not entry.is_real_directory}
+        failures = filesystem.delete_files(files) if files and not journal.dry_run else {}
+        for path, entry in files.items():
+            if path in failures:
+                journal.fail(entry.location, failures[path])
+            else:
+                deleted(entry)
+        folders = [entry for entry in own if entry.is_real_directory]
+        for _, level in groupby(sorted(folders, key=_depth, reverse=True), _depth):
+            Workers(worker_count(filesystem)).run(delete_folder, list(level))
+
+
+def _depth(entry: Entry) -> int:
+    return entry.location.path.rstrip("/").count("/")
+
+
+def _deletion(entry: Entry) -> Change:
+    length = None if entry.is_real_directory else entry.statistics.length
+    return Change("delete", entry.location, length=length)

@@ -1,0 +1,224 @@
+"""``tf.io.gfile.GFile``."""
+
+from __future__ import annotations
+
+import codecs
+import io
+import os
+import weakref
+from collections.abc import Iterable
+from contextlib import suppress
+from typing import Any, Self
+
+from tensorvfs.files.location import Location
+from tensorvfs.files.opening import open as open_file
+from tensorvfs.filesystem_api.errors import (
+    FailedPreconditionError,
+    InvalidArgumentError,
+    OpError,
+    OutOfRangeError,
+    PermissionDeniedError,
+)
+from tensorvfs.filesystem_api.paths import PathLike
+from tensorvfs.gfile._streams import ReadingAppender, WorkingCopy, Writer
+
+_LARGEST_UNCHECKED_READ = 1 << 20
+
+
+class GFile:
+    """A file in mode ``r``, ``w``, ``a``, ``r+``, ``w+`` or ``a+``, with ``b`` for bytes.
+
+    As in TensorFlow, it opens at its first use, positions count bytes, text is UTF-8 with no
+    newline translation, ``write`` takes text or bytes, and dropping it closes it.
+    """
+
+    def __init__(self, name: PathLike, mode: str = "r") -> None:
+        self._name, self._mode = name, mode
+        self._action = mode.replace("b", "")
+        if self._action not in ("r", "w", "a", "r+", "w+", "a+"):
+            raise InvalidArgumentError(
+                f"mode {mode!r} is not r, w, a, r+, w+ or a+, with or without b"
+            )
+        self._plain_reader: Any = None
+        self._writer: Writer | WorkingCopy | None = None
+        self._is_closed = False
+
+    @property
+    def name(self) -> PathLike:
+        return self._name
+
+    @property
+    def mode(self) -> str:
+        return self._mode
+
+    @property
+    def closed(self) -> bool:
+        return self._is_closed
+
+    def readable(self) -> bool:
+        return self._action not in ("w", "a")
+
+    def writable(self) -> bool:
+        return self._action != "r"
+
+    def seekable(self) -> bool:
+        return self.readable()
+
+    def fileno(self) -> int:
+        raise io.UnsupportedOperation("a GFile has no file descriptor")
+
+    def size(self) -> int:
+        """Give the length of the file, with all that has been written to it."""
+        if self._writer:
+            return self._writer.size()
+        return Location.of(self._name).stat().length
+
+    def read(self, n: int | None = -1) -> Any:
+        """Read ``n`` bytes, or all that is left. Text goes on to the end of a character."""
+        reader = self._reading()
+        if n is not None and n < -1:
+            raise self._error(InvalidArgumentError, f"cannot read {n} bytes")
+        if n is not None and n > _LARGEST_UNCHECKED_READ:  # Python allocates n before it reads.
+            n = min(n, max(self._open_size() - reader.tell(), _LARGEST_UNCHECKED_READ))
+        return self._decoded(reader.read(n))
+
+    def readinto(self, buffer: Any) -> int:
+        """Fill a buffer with bytes, and give their count."""
+        return int(self._reading().readinto(buffer))
+
+    def readline(self, size: int = -1) -> Any:
+        """Read up to and including the next newline. At the end, give an empty string."""
+        return self._decoded(self._reading().readline(size))
+
+    def readlines(self) -> list[Any]:
+        return list(self)
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Any:
+        if line := self.readline():
+            return line
+        raise StopIteration
+
+    next = __next__
+
+    def seek(self, offset: int | None = None, whence: int = 0, position: int | None = None) -> int:
+        """Move to a byte within the file. ``position`` is an old name for ``offset``."""
+        reader = self._reading()
+        if (offset is None) == (position is None):
+            raise TypeError("seek() takes an offset")
+        if whence not in (os.SEEK_SET, os.SEEK_CUR, os.SEEK_END):
+            raise self._error(InvalidArgumentError, f"whence must be 0, 1 or 2, not {whence}")
+        size = self._open_size()
+        goal = (offset or position or 0) + (0, reader.tell(), size)[whence]
+        if goal < 0:
+            raise self._error(InvalidArgumentError, f"cannot seek to {goal}")
+        reached: int = reader.seek(min(goal, size))
+        if goal > size:
+            raise self._error(OutOfRangeError, f"cannot seek to {goal} in {size} bytes")
+        return reached
+
+    def tell(self) -> int:
+        return int((self._writing() if self.writable() else self._reading()).tell())
+
+    def write(self, file_content: Any) -> int:
+        """Write text or bytes, whatever the mode, and give the length of what was passed."""
+        writer = self._writing()
+        if isinstance(file_content, str):
+            writer.write(file_content.encode())
+            return len(file_content)
+        view = memoryview(file_content)
+        return writer.write(view if view.c_contiguous else view.tobytes())
+
+    def writelines(self, lines: Iterable[Any]) -> None:
+        for line in lines:
+            self.write(line)
+
+    def flush(self) -> None:
+        """Make what has been written visible to readers, on object stores too."""
+        if self._writer:
+            self._writer.flush()
+
+    def close(self) -> None:
+        """Finish the file. In ``w`` and ``a`` modes it exists afterwards, written to or not."""
+        try:
+            if not self._is_closed and self._action[0] in "wa":
+                self._writing()
+        finally:
+            self._finish(publish=True)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *exception: object) -> None:
+        if kind is None:
+            self.close()
+        else:
+            with suppress(OpError):  # This must not hide the error that led here.
+                self._finish(publish=not (self._writer and self._writer.keeps_old_content))
+
+    def __repr__(self) -> str:
+        return f"<GFile {os.fsdecode(self._name)!r} mode={self._mode!r}>"
+
+    def _finish(self, publish: bool) -> None:
+        self._is_closed = True
+        reader, self._plain_reader = self._plain_reader, None
+        writer, self._writer = self._writer, None
+        if reader:
+            reader.close()
+        if writer:
+            self._close_when_dropped.detach()
+            writer.close() if publish else writer.abort()
+
+    def _reading(self) -> Any:
+        if self._plain_reader is None:
+            self._require(self.readable(), "reading")
+            if self._action != "r":
+                writer = self._writing()
+                assert isinstance(writer, ReadingAppender | WorkingCopy)
+                return writer.reader()
+            self._plain_reader = open_file(self._name, "rb")
+        return self._plain_reader
+
+    def _writing(self) -> Writer | WorkingCopy:
+        if self._writer is None:
+            self._require(self.writable(), "writing")
+            location = Location.of(self._name)
+            if self._action in ("w", "a"):
+                self._writer = Writer(location, appends=self._action == "a")
+            elif self._action == "a+":
+                self._writer = ReadingAppender(location)
+            else:
+                self._writer = WorkingCopy(location, truncates=self._action == "w+")
+            # Unlike __del__, this runs at exit too, while a store's client still works.
+            self._close_when_dropped = weakref.finalize(self, _close, self._writer, os.getpid())
+        return self._writer
+
+    def _open_size(self) -> int:
+        return self._writer.size() if self._writer else int(self._plain_reader.raw.size())
+
+    def _decoded(self, data: bytes) -> Any:
+        if "b" in self._mode:
+            return data
+        text, used = codecs.utf_8_decode(data, "strict", False)
+        rest = data[used:]
+        while rest:
+            more = self._reading().read(1)
+            character, used = codecs.utf_8_decode(rest + more, "strict", not more)
+            text, rest = text + character, (rest + more)[used:]
+        return text
+
+    def _require(self, is_allowed: bool, purpose: str) -> None:
+        if self._is_closed:
+            raise self._error(FailedPreconditionError, "the file is closed")
+        if not is_allowed:
+            raise self._error(PermissionDeniedError, f"the file is not open for {purpose}")
+
+    def _error(self, kind: type[OpError], message: str) -> OpError:
+        return kind(message, uri=os.fsdecode(self._name))
+
+
+def _close(writer: Writer | WorkingCopy, process: int) -> None:
+    if os.getpid() == process:  # A forked child leaves the file to its parent.
+        writer.close()

@@ -1,0 +1,179 @@
+"""The fourteen functions of ``tf.io.gfile``."""
+
+from __future__ import annotations
+
+import os
+import posixpath
+from collections.abc import Callable, Iterable, Iterator
+
+from tensorvfs.files.copying import copy_file, refuse_existing
+from tensorvfs.files.location import Location
+from tensorvfs.filesystem_api import FileStatistics
+from tensorvfs.filesystem_api.errors import (
+    AlreadyExistsError,
+    InvalidArgumentError,
+    NotFoundError,
+    OpError,
+    UnimplementedError,
+)
+from tensorvfs.filesystem_api.globbing import has_wildcard
+from tensorvfs.filesystem_api.paths import PathLike, split_uri
+from tensorvfs.loader.discovery import ALIASES
+from tensorvfs.loader.registry import default_registry
+
+_ABSENT = (FileNotFoundError, NotADirectoryError)
+
+
+def exists(path: PathLike) -> bool:
+    """Tell whether a file or directory exists. A denied or failed request raises."""
+    try:
+        location = Location.of(path)
+        return location.filesystem.path_exists(location.path)
+    except _ABSENT:
+        return False
+
+
+def isdir(path: PathLike) -> bool:
+    """Tell whether the path is a directory. A denied or failed request raises."""
+    try:
+        location = Location.of(path)
+        return location.filesystem.is_directory(location.path)
+    except _ABSENT:
+        return False
+
+
+def stat(path: PathLike) -> FileStatistics:
+    """Give ``length``, ``mtime_nsec`` and ``is_directory``."""
+    return Location.of(path).stat()
+
+
+def listdir(path: PathLike) -> list[str]:
+    """Give the bare names in a directory, sorted."""
+    location = Location.of(path)
+    try:
+        return sorted(location.filesystem.get_children(location.path))
+    except NotADirectoryError:
+        raise NotFoundError("not a directory", operation="listdir", uri=location.uri) from None
+
+
+def mkdir(path: PathLike) -> None:
+    """Create a directory in one that exists. It is fine if the directory is there already."""
+    location = Location.of(path)
+    try:
+        location.filesystem.create_dir(location.path)
+    except AlreadyExistsError:
+        if not isdir(path):
+            raise
+
+
+def makedirs(path: PathLike) -> None:
+    """Create a directory and all that are missing above it."""
+    if os.fspath(path):  # What os.path.dirname gives for a bare name.
+        location = Location.of(path)
+        location.filesystem.recursively_create_dir(location.path)
+
+
+def remove(path: PathLike) -> None:
+    """Delete a file."""
+    location = Location.of(path)
+    location.filesystem.delete_file(location.path)
+
+
+def rmtree(path: PathLike) -> None:
+    """Delete a tree or a file. A link is deleted, never followed."""
+    location = Location.of(path)
+    location.filesystem.delete_recursively(location.path)
+
+
+def copy(src: PathLike, dst: PathLike, overwrite: bool = False) -> None:
+    """Copy a file, between schemes too. The target appears whole or not at all."""
+    source, target = Location.of(src), Location.of(dst)
+    if not overwrite and exists(dst):
+        refuse_existing(target)
+    statistics = source.stat()
+    if statistics.is_directory:
+        raise InvalidArgumentError("it is a directory", operation="copy", uri=source.uri)
+    copy_file(source, target, listed=statistics)
+
+
+def rename(src: PathLike, dst: PathLike, overwrite: bool = False) -> None:
+    """Move a file or directory within one filesystem."""
+    source, target = Location.of(src), Location.of(dst)
+    if not overwrite and exists(dst):
+        refuse_existing(target)
+    if source.filesystem is not target.filesystem:
+        raise UnimplementedError(
+            f"{target} is on another filesystem; copy, then remove",
+            operation="rename",
+            uri=source.uri,
+        )
+    if isdir(src) and not source.stat().is_symlink:
+        source.filesystem.rename_dir(source.path, target.path)
+    else:
+        source.filesystem.rename_file(source.path, target.path)
+
+
+def glob(pattern: PathLike | Iterable[PathLike]) -> list[str]:
+    """Give the sorted matches of a pattern, or of each of several in turn."""
+    if not isinstance(pattern, str | bytes | os.PathLike):
+        return [match for each in pattern for match in glob(each)]
+    text = os.fsdecode(pattern)
+    if not text:
+        return []
+    location = Location.of(text)
+    try:
+        matches = location.filesystem.get_matching_paths(location.path)
+    except _ABSENT:
+        return []
+    uris = [location.at(path).uri for path in matches]
+    if text.startswith("./") or (not location.scheme and has_wildcard(text.partition("/")[0])):
+        return [posixpath.join(".", uri) for uri in uris]
+    return uris
+
+
+def walk(
+    top: PathLike, topdown: bool = True, onerror: Callable[[OpError], object] | None = None
+) -> Iterator[tuple[str, list[str], list[str]]]:
+    """Yield ``(directory, subdirectories, files)`` for a tree, as ``os.walk`` does.
+
+    Links are followed, except round a loop. ``onerror`` hears of each directory that cannot be
+    listed. Without it a missing one is passed over, and any other failure raises.
+    """
+    return _walk(os.fsdecode(top), topdown, onerror, frozenset())
+
+
+def _walk(
+    top: str, topdown: bool, onerror: Callable[[OpError], object] | None, above: frozenset[str]
+) -> Iterator[tuple[str, list[str], list[str]]]:
+    try:
+        location = Location.of(top)
+        if (real := location.canonical().path) in above:
+            return
+        listing = sorted(location.filesystem.scan(location.path), key=lambda entry: entry[0])
+    except OpError as error:
+        if isinstance(error, NotADirectoryError):
+            error = NotFoundError(error.message, operation="walk", uri=top)
+        if onerror:
+            onerror(error)
+        elif not isinstance(error, NotFoundError):
+            raise
+        return
+    directories = [name for name, statistics in listing if statistics.is_directory]
+    files = [name for name, statistics in listing if not statistics.is_directory]
+    if topdown:
+        yield top, directories, files
+    for name in directories:
+        yield from _walk(join(top, name), topdown, onerror, above | {real})
+    if not topdown:
+        yield top, directories, files
+
+
+def join(path: PathLike, *paths: PathLike) -> str:
+    """Join names: with ``/`` in a URI, and as the system does otherwise."""
+    first, rest = os.fsdecode(path), map(os.fsdecode, paths)
+    return posixpath.join(first, *rest) if split_uri(first)[0] else os.path.join(first, *rest)
+
+
+def get_registered_schemes() -> list[str]:
+    """Give the schemes that are built in, installed or registered; ``""`` is the local disk."""
+    return sorted({*default_registry.schemes(), *ALIASES})
