@@ -68,8 +68,7 @@ def delete_entries(entries: Sequence[Entry], journal: Journal, *, record: bool =
     def delete_folder(entry: Entry) -> None:
         with journal.attempt(entry.location):
             if not journal.dry_run:
-                with suppress(NotFoundError):  # On a store it may have gone with its content.
-                    entry.location.filesystem.delete_dir(entry.location.path)
+                _delete_empty_folder(entry.location)
             deleted(entry)
 
     for filesystem in dict.fromkeys(entry.location.filesystem for entry in entries):
@@ -84,6 +83,13 @@ def delete_entries(entries: Sequence[Entry], journal: Journal, *, record: bool =
         folders = [entry for entry in own if entry.is_real_directory]
         for _, level in groupby(sorted(folders, key=_depth, reverse=True), _depth):
             Workers(worker_count(filesystem)).run(delete_folder, list(level))
+
+
+def _delete_empty_folder(folder: Location) -> None:
+    # On a store it may have gone with its content, and there may be no operation for it.
+    with suppress(NotFoundError):
+        if folder.filesystem.implements("delete_dir") or folder.stat():
+            folder.filesystem.delete_dir(folder.path)
 
 
 def _depth(entry: Entry) -> int:

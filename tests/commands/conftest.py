@@ -1,0 +1,22 @@
+import json
+
+import pytest
+from click.testing import CliRunner
+
+from tensorvfs.cli.main import tvfs as command
+
+
+@pytest.fixture
+def tvfs():
+    """Runs the command in this process, and asserts its exit status."""
+
+    def run(*arguments, status=0, stdin=None):
+        words = [str(each) for each in arguments]
+        result = CliRunner().invoke(command, words, input=stdin, catch_exceptions=False)
+        assert result.exit_code == status, result.output
+        result.lines = result.stdout.splitlines()
+        if "--json" in words and result.stdout:
+            result.json = json.loads(result.stdout)
+        return result
+
+    return run

@@ -1,0 +1,124 @@
+import os
+import time
+
+import pytest
+
+from tensorvfs import metrics
+from tests.files.support import contents, hooked, make
+
+TREE = {"a": b"A", "d/b": b"B", "d/e/c": b"", "empty/": None}
+
+
+@pytest.fixture
+def source(tmp_path):
+    make(f"{tmp_path}/source", TREE)
+    return f"{tmp_path}/source"
+
+
+def backdate(folder):
+    for directory, _, names in os.walk(folder):
+        for name in names:
+            os.utime(f"{directory}/{name}", (time.time() - 100,) * 2)
+
+
+def names(report, action):
+    return [each["uri"].rpartition("/")[2] for each in report.json[action]]
+
+
+def test_a_second_run_does_only_what_is_left(tvfs, source, root):
+    backdate(source)
+    assert names(tvfs("sync", source, f"{root}/t", "--json"), "copied") == ["a", "b", "c"]
+    before = metrics.get("bytes_read")
+    assert tvfs("sync", source, f"{root}/t/").lines == ["Nothing to do; 3 files already there"]
+    assert metrics.get("bytes_read") == before
+
+    make(source, {"a": b"Z", "new": b"N"})  # The same size, within a second of its copy.
+    assert names(tvfs("sync", source, f"{root}/t", "--json"), "copied") == ["a", "new"]
+    assert names(tvfs("sync", source, f"{root}/t", "--json"), "copied") == []
+    assert contents(f"{root}/t") == TREE | {"a": b"Z", "new": b"N"}
+
+
+def test_downwards(tvfs, root, tmp_path):
+    make(root, TREE)
+    tvfs("sync", root, tmp_path / "t")
+    assert names(tvfs("sync", root, tmp_path / "t", "--json"), "copied") == []
+    make(root, {"a": b"Z"})
+    assert names(tvfs("sync", root, tmp_path / "t", "--json"), "copied") == ["a"]
+    assert contents(f"{tmp_path}/t") == TREE | {"a": b"Z"}
+
+
+def test_checksum_sees_what_times_hide(tvfs, source, root):
+    tvfs("sync", source, root)
+    make(source, {"a": b"Z"})
+    backdate(source)
+    os.utime(f"{source}/d/b", (time.time() + 100,) * 2)
+    for options in (["--dry-run"], []):
+        assert names(tvfs("sync", "--checksum", source, root, "--json", *options), "copied") == [
+            "a"
+        ]
+    assert contents(root) == TREE | {"a": b"Z"}
+
+
+def test_delete_spares_what_is_excluded(tvfs, source, root):
+    make(source, {"skip.tmp": b""})
+    spared = {"old/keep.tmp": b"K"}
+    extra = {"x": b"", "old/y": b"", "gone/deep/z": b"", "gone/nothing/": None, "empty/w": b""}
+    make(root, spared | extra)
+    command = ["sync", source, root, "--exclude", "*.tmp"]
+    assert f"would delete {root}/x" in tvfs(*command, "--delete", "--dry-run").lines
+    assert contents(root) == spared | extra
+    tvfs(*command)
+    assert contents(root).items() >= extra.items()
+    tvfs(*command, "--delete")
+    assert contents(root) == TREE | spared
+    assert tvfs(*command, "--delete").stdout.startswith("Nothing to do")
+
+
+def test_files_and_folders_swap_only_with_delete(tvfs, source, root):
+    make(root, {"a/inner": b"", "d": b""})
+    assert "--delete would replace it" in tvfs("sync", source, root, status=1).stderr
+    assert contents(root) == {"a/inner": b"", "d": b"", "empty/": None}
+    tvfs("sync", source, root, "--delete")
+    assert contents(root) == TREE
+
+
+@pytest.mark.parametrize(
+    ("operation", "name"), [("scan", "d"), ("scan", "source"), ("open_listed_file", "b")]
+)
+def test_nothing_is_deleted_after_a_failure(tvfs, source, root, operation, name):
+    precious = {"d/precious": b"P", "extra": b"E"}
+    make(root, precious)
+
+    def deny(asked, path):
+        if (asked, os.path.basename(path)) == (operation, name):
+            raise PermissionError("denied")
+
+    with hooked(deny, "/") as view:
+        assert "denied" in tvfs("sync", view(source), root, "--delete", status=1).stderr
+    found = contents(root)
+    assert found.items() >= precious.items()
+    assert ("a" in found) == (name != "source")
+
+
+def test_refusals(tvfs, root):
+    make(root, {"d/a": b"A"})
+    for source, target, reason in [
+        ("missing", "d", "missing"),
+        ("d/a", "e", "use cp"),
+        ("d", "d/", "the same"),
+        ("d", "d/inner", "into itself"),
+        ("d", "", "delete the source"),
+    ]:
+        result = tvfs("sync", "--delete", f"{root}/{source}", f"{root}/{target}", status=1)
+        assert reason in result.stderr
+    assert contents(root) == {"d/a": b"A"}
+
+
+def test_delete_never_reaches_through_a_link(tvfs, source, local_root):
+    make(local_root, {"outside/precious": b"P", "t/": None})
+    for name in ("d", "extra"):
+        os.symlink("../outside", f"{local_root}/t/{name}")
+    tvfs("sync", source, f"{local_root}/t", "--delete")
+    assert sorted(os.listdir(f"{local_root}/t")) == ["a", "d", "empty"]
+    assert contents(f"{local_root}/outside") == {"precious": b"P", "b": b"B", "e/c": b""}
+    assert names(tvfs("sync", source, f"{local_root}/t", "--json"), "copied") == []
