@@ -88,7 +88,8 @@ def rewrite(state, call, bucket, name, target_bucket, target):
     source = state.find(bucket, name, call.query.get("sourceGeneration"))
     done = int(call.query.get("rewriteToken", "0"), 16) + state.rewrite_step
     if done < len(source.content):
-        return json_reply({"done": False, "rewriteToken": f"{done:x}"})
+        step = {"rewriteToken": f"{done:x}", "totalBytesRewritten": str(done)}
+        return json_reply({"done": False, **step})
     made = state.put(target_bucket, target, source.content, source.resource)
     return json_reply({"done": True, "resource": made})
 

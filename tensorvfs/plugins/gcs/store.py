@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import Any
 
-from tensorvfs.filesystem_api import FileStatistics, Options, UnfinishedWrite
+from tensorvfs.filesystem_api import FileStatistics, Options, UnfinishedWrite, progress
 from tensorvfs.filesystem_api.errors import NotFoundError, UnimplementedError
 from tensorvfs.filesystem_api.files import Bytes
 from tensorvfs.plugins.gcs import uploads
@@ -52,7 +52,7 @@ class GCSStore(Store):
         bucket = Key(prefix.bucket, "")
         for page in self._documents(Request("GET", bucket, query, path=API + resource(bucket))):
             objects = [(item["name"], _statistics(item)) for item in page.get("items") or ()]
-            yield Page(objects, page.get("prefixes") or [])
+            yield Page(objects, page.get("prefixes") or [], not page.get("nextPageToken"))
 
     def _documents(self, request: Request) -> Iterator[dict[str, Any]]:
         while True:
@@ -92,6 +92,7 @@ class GCSStore(Store):
     def copy(self, source: Key, pinned: FileStatistics, target: Key) -> None:
         query = {"sourceGeneration": pinned.version or ""}
         path = f"{API}{resource(source)}/rewriteTo{resource(target)}"
+        done = 0
         while True:
             request = Request(
                 "POST", target, query, {"Content-Type": "application/json"}, b"{}", path
@@ -99,10 +100,12 @@ class GCSStore(Store):
             response = self._client.call(request, accept=(404,))
             if not response.is_ok:
                 raise replaced()
-            progress = self._client.read_json(response, "done")
-            if progress["done"]:
+            if self._client.read_json(response, "done")["done"]:
                 return
-            query["rewriteToken"] = self._client.read_json(response, "rewriteToken")["rewriteToken"]
+            step = self._client.read_json(response, "rewriteToken", "totalBytesRewritten")
+            query["rewriteToken"] = step["rewriteToken"]
+            before, done = done, int(step["totalBytesRewritten"])
+            progress.copied(done - before)
 
     def delete(self, key: Key) -> None:
         uploads.delete(self._client, key)

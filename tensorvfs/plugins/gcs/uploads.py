@@ -104,7 +104,7 @@ class Composition:
         self._key = key
         self._condition = condition
         self._base = base
-        self.staging = Key(key.bucket, key.name[: key.name.rfind("/") + 1] + paths.staging_path(""))
+        self.staging = key.parent.plus(paths.staging_path(""))
 
     def compose(self) -> str:
         key, condition = self._key, self._condition

@@ -37,6 +37,7 @@ _ERRORS: dict[int, type[OpError]] = {
     507: errors.ResourceExhaustedError,
 } | dict.fromkeys(_TRANSIENT_STATUSES, errors.UnavailableError)
 _CONTENT_RANGE = re.compile(r"bytes (\d+)-(\d+)/(\d+)")
+_USER_AGENT = f"tensorvfs/{tensorvfs.__version__}"
 _RECEIVE_SIZE = 1 << 20  # The most that a reset connection loses.
 
 
@@ -213,7 +214,7 @@ class Client(ABC):
     @contextmanager
     def _exchange(self, request: Request) -> Iterator[http.client.HTTPResponse]:
         origin, target, headers = self.prepare(request)
-        headers |= {"Host": origin.host, "User-Agent": f"tensorvfs/{tensorvfs.__version__}"}
+        headers = {**headers, "Host": origin.host, "User-Agent": _USER_AGENT}
         request.attempts += 1
         counters.add("requests", self.scheme)
         try:

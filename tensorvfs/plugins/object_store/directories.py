@@ -17,14 +17,6 @@ from tensorvfs.plugins.object_store.store import Key, Store
 DIRECTORY = FileStatistics(length=0, mtime_nsec=0, is_directory=True)
 
 
-def exists(store: Store, key: Key) -> bool:
-    """Tell whether a directory exists. A missing bucket raises."""
-    for page in store.pages(key.as_directory, recursive=False, page_size=1):
-        if page.objects or page.prefixes or not key.name:
-            return True
-    return False
-
-
 def refusal(session: Session, key: Key) -> OpError:
     """Give the error for a directory that does not exist."""
     if session.head(key):

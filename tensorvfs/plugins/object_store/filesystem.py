@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import errno
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import suppress
 from itertools import islice
 from typing import Any
 
@@ -28,7 +27,6 @@ from tensorvfs.filesystem_api.errors import (
     NotADirectory,
     NotFoundError,
     OpError,
-    PermissionDeniedError,
 )
 from tensorvfs.filesystem_api.trees import check_directory_move
 from tensorvfs.plugins.object_store import directories, trees
@@ -77,6 +75,7 @@ class ObjectStoreFilesystem(Filesystem):
     def flush_caches(self) -> None:
         self._session.statistics.clear()
         self._session.blocks.clear()
+        self._session.guard.forget()
 
     # Names
 
@@ -97,7 +96,7 @@ class ObjectStoreFilesystem(Filesystem):
         key = Key.of(path)
         if statistics := self._session.head(key):
             return statistics
-        if directories.exists(self._session.store, key):
+        if self._session.store.has_directory(key):
             return DIRECTORY
         raise NotFoundError("no such file or directory")
 
@@ -124,7 +123,7 @@ class ObjectStoreFilesystem(Filesystem):
             is_found = True
             if entry[0]:
                 yield entry
-        if not (is_found or (prefix and directories.exists(store, key))):
+        if not (is_found or (prefix and store.has_directory(key))):
             raise directories.refusal(self._session, key)
 
     def get_matching_paths(self, pattern: str) -> list[str]:
@@ -159,7 +158,7 @@ class ObjectStoreFilesystem(Filesystem):
         raise self._not_a_file(key)
 
     def _not_a_file(self, key: Key) -> OpError:
-        if directories.exists(self._session.store, key):
+        if self._session.store.has_directory(key):
             return IsADirectory("it is a directory, not a file")
         return NotFoundError("no such file or directory")
 
@@ -191,9 +190,8 @@ class ObjectStoreFilesystem(Filesystem):
         key, store = Key.of(path), self._session.store
         if not key.can_be_file:
             raise IsADirectory("a bucket, or a name that ends in '/', is a directory")
-        with suppress(PermissionDeniedError):  # Some credentials may write but not list.
-            if directories.exists(store, key) and not store.head(key):
-                raise IsADirectory("it is a directory, not a file")
+        if self._session.guard.is_directory(key) and not store.head(key):
+            raise IsADirectory("it is a directory, not a file")
         return key
 
     def copy_file(self, source: str, target: str) -> None:
@@ -250,21 +248,22 @@ class ObjectStoreFilesystem(Filesystem):
         key, missing = Key.of(path), []
         while not (found := self._stat_in_bucket(key)):
             missing.append(key)
-            key = Key(key.bucket, key.name.removesuffix("/").rpartition("/")[0])
+            key = key.parent
             if not key.name:
                 break
         if found and not found.is_directory:
-            raise NotADirectory(f"{key} is a file, not a directory")
-        self._session.workers.map(self._mark, missing)
+            raise NotADirectory(f"{str(key).removesuffix('/')} is a file, not a directory")
+        self._session.workers.each(self._mark, missing)
 
     def _stat_in_bucket(self, key: Key) -> FileStatistics | None:
         """Describe what has this name. Only a missing bucket raises, as none is ever created."""
-        if directories.exists(self._session.store, key):
+        if self._session.store.has_directory(key):
             return DIRECTORY
         return self._session.head(Key(key.bucket, key.name.removesuffix("/")))
 
     def _mark(self, key: Key) -> None:
-        self._session.store.put(key.as_directory, b"", Condition())
+        with self._session.changing(key.as_directory):
+            self._session.store.put(key.as_directory, b"", Condition())
 
     def delete_dir(self, path: str) -> None:
         key = Key.of(path)
@@ -285,7 +284,7 @@ class ObjectStoreFilesystem(Filesystem):
         if self.is_root(source):
             raise InvalidArgumentError("a bucket cannot be moved; move what is in it")
         keys = Key.of(source).as_directory, Key.of(target).as_directory
-        if not directories.exists(self._session.store, keys[0]):
+        if not self._session.store.has_directory(keys[0]):
             raise directories.refusal(self._session, Key.of(source))
         if self._session.head(Key.of(target)):
             raise NotADirectory(f"{target} is a file, not a directory")

@@ -138,8 +138,9 @@ def _uploads(client: Client, prefix: Key) -> Iterator[tuple[Key, str, int]]:
     query |= {"prefix": prefix.name} if prefix.name else {}
     while True:
         response = client.call(Request("GET", Key(prefix.bucket, ""), query))
-        if response.headers.get("Server") == "MinIO" and query.pop("prefix", None):
-            continue  # It takes a prefix for a whole name.
+        if response.headers.get("Server") == "MinIO" and "prefix" in query:
+            del query["prefix"]  # It takes a prefix for a whole name.
+            continue
         page = read_xml(client, response, "ListMultipartUploadsResult")
         decode = name_decoder(page)
         for upload in page.iterfind("Upload"):

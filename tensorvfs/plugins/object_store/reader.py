@@ -38,7 +38,7 @@ class ObjectReader(RandomAccessFile):
     def _read_pieces(self, offset: int, buffer: memoryview) -> None:
         pieces = -(-len(buffer) // self._session.options["read_size"])
         size = -(-len(buffer) // pieces)
-        self._session.workers.map(
+        self._session.workers.each(
             lambda start: self._fetch(offset + start, buffer[start : start + size]),
             range(0, len(buffer), size),
         )
@@ -51,7 +51,7 @@ class ObjectReader(RandomAccessFile):
             block = memoryview(self._block(start, size))
             buffer[first - offset : last - offset] = block[first - start : last - start]
 
-        self._session.workers.map(copy_from_block, range(offset - offset % size, end, size))
+        self._session.workers.each(copy_from_block, range(offset - offset % size, end, size))
 
     def _block(self, start: int, size: int) -> bytearray:
         cache, name = self._session.blocks, (self._key, self._statistics.version, start)

@@ -6,9 +6,11 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from tensorvfs.filesystem_api import FileStatistics, Options
+from tensorvfs.plugins.object_store.buffers import Budget
 from tensorvfs.plugins.object_store.cache import Cache
+from tensorvfs.plugins.object_store.guard import DirectoryGuard
 from tensorvfs.plugins.object_store.store import Key, Store
-from tensorvfs.plugins.object_store.workers import Budget, Workers
+from tensorvfs.plugins.object_store.workers import Workers
 
 
 class Session:
@@ -19,6 +21,7 @@ class Session:
         self.workers = Workers(options["parallelism"])
         self.budget = Budget(options["upload_memory"])
         self.store = make_store(options, self.workers)
+        self.guard = DirectoryGuard(self.store)
         self.statistics: Cache[FileStatistics] = Cache(
             options["stat_cache_entries"], options["stat_cache_seconds"]
         )
@@ -45,3 +48,4 @@ class Session:
         finally:
             for key in keys:
                 self.statistics.forget(key)
+                self.guard.note(key)

@@ -61,6 +61,11 @@ class Key(NamedTuple):
         """The key of this directory's marker, which all its content starts with."""
         return Key(self.bucket, self.name + "/") if self.can_be_file else self
 
+    @property
+    def parent(self) -> Key:
+        """The key of the marker of the directory above."""
+        return Key(self.bucket, self.name[: self.name.rfind("/", 0, -1) + 1])
+
     def plus(self, suffix: str) -> Key:
         return Key(self.bucket, self.name + suffix)
 
@@ -73,6 +78,7 @@ class Page(NamedTuple):
 
     objects: list[tuple[str, FileStatistics]]
     prefixes: list[str]
+    is_last: bool
 
 
 @dataclass(frozen=True)
@@ -154,6 +160,11 @@ class Store(ABC):
     @abstractmethod
     def pages(self, prefix: Key, *, recursive: bool, page_size: int = 1000) -> Iterator[Page]:
         """List the keys that start with a prefix: all, or grouped at their next ``/``."""
+
+    def has_directory(self, key: Key) -> bool:
+        """Tell whether any key lies below this one. A bucket that exists counts."""
+        pages = self.pages(key.as_directory, recursive=False, page_size=1)
+        return any(page.objects or page.prefixes or not key.name for page in pages)
 
     @abstractmethod
     def read_into(self, key: Key, pinned: FileStatistics, offset: int, buffer: memoryview) -> None:

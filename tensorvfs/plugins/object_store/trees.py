@@ -45,14 +45,15 @@ def delete_keys(session: Session, keys: Iterable[Key]) -> dict[Key, OpError]:
 
     # What a batch leaves is tried singly, which retries it and gives each failure its own reason.
     left = session.workers.map(delete_batch, batches)
-    session.workers.map(delete_one, (key for batch in left for key in batch))
+    session.workers.each(delete_one, (key for batch in left for key in batch))
     return failures
 
 
 def delete_tree(session: Session, top: Key) -> None:
     """Delete a directory's content and marker, and a file of the same name. A bucket stays."""
     failures: dict[Key, OpError] = {}
-    files, markers = [], []
+    files: list[Key] = []
+    markers: list[Key] = []
     try:
         is_found = not top.name
         if top.can_be_file and session.store.head(top):
@@ -100,7 +101,7 @@ def move_tree(session: Session, source: Key, target: Key) -> None:
             elif moved.name:
                 session.store.put(moved, b"", Condition())
 
-    session.workers.map(copy, objects)
+    session.workers.each(copy, objects)
     for key, failure in delete_keys(session, (key for key, _ in objects)).items():
         failure.message = f"all is copied, but {key} is not deleted: {failure.message}"
         raise failure

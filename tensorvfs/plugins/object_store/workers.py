@@ -1,15 +1,15 @@
-"""Threads for requests that run side by side, and the bound on the memory of uploads."""
+"""Threads for requests that run side by side."""
 
 from __future__ import annotations
 
 import sys
 import threading
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from concurrent import futures
 from concurrent.futures import Future
-from contextlib import contextmanager
 from functools import partial
+from itertools import islice
 from typing import Any, TypeVar
 
 from tensorvfs.plugins.object_store.forking import PerProcess
@@ -45,21 +45,44 @@ class Workers(PerProcess):
         return future
 
     def map(self, function: Callable[[_T], _R], items: Iterable[_T]) -> list[_R]:
-        """Give each item's result. On a failure, raise it once no task is running any more."""
+        """Give each item's result, in order."""
+        results: dict[int, _R] = {}
+        numbered = list(enumerate(items))
+        self.each(lambda pair: results.setdefault(pair[0], function(pair[1])), numbered)
+        return [results[number] for number, _ in numbered]
+
+    def each(
+        self,
+        function: Callable[[_T], _R],
+        items: Iterable[_T],
+        report: Callable[[_R], None] = lambda result: None,
+    ) -> None:
+        """Run a function on each item, and ``report`` each result on the calling thread.
+
+        The first failure stops the rest, and is raised once no task is running any more.
+        """
         items = list(items)
         if len(items) < 2 or not can_wait():
-            return [function(item) for item in items]
-        pending: list[Future[_R]] = []
+            for item in items:
+                report(function(item))
+            return
+        waiting = iter(items)
+        running: set[Future[_R]] = set()
         try:
-            pending += (self.submit(partial(function, item)) for item in items)
-            for future in futures.as_completed(pending):
-                future.result()
+            while True:
+                # A long job holds few tasks at a time, so that others get their turn.
+                for item in islice(waiting, self._size - len(running)):
+                    running.add(self.submit(partial(function, item)))
+                if not running:
+                    return
+                done, running = futures.wait(running, return_when=futures.FIRST_COMPLETED)
+                for future in done:
+                    report(future.result())
         except BaseException as error:
-            running = [future for future in pending if not future.cancel()]
+            started = [future for future in running if not future.cancel()]
             if isinstance(error, Exception):  # Ctrl-C does not wait.
-                futures.wait(running)
+                futures.wait(started)
             raise
-        return [future.result() for future in pending]
 
     def _enqueue(self, future: Future[_R], task: Callable[[], _R]) -> bool:
         with self._changed:
@@ -100,48 +123,3 @@ def _run(future: Future[_R], task: Callable[[], _R]) -> None:
             future.set_result(task())
         except BaseException as error:
             future.set_exception(error)
-
-
-class Budget(PerProcess):
-    """The bytes that all writers together may hold.
-
-    A writer waits for room only while something is being sent, so one thread can always fill
-    several files, and a part larger than the limit goes on its own.
-    """
-
-    def __init__(self, limit: int) -> None:
-        self._limit = limit
-        super().__init__()
-
-    def _renew(self) -> None:
-        self._changed = threading.Condition()
-        self._held = self._sending = 0
-
-    def take(self, size: int) -> None:
-        with self._changed:
-            while self._held + size > self._limit and self._sending and can_wait():
-                self._changed.wait()
-            self._held += size
-
-    def give_back(self, size: int) -> None:
-        with self._changed:
-            self._held -= size
-            self._changed.notify_all()
-
-    def start_sending(self) -> None:
-        with self._changed:
-            self._sending += 1
-
-    def finish_sending(self, size: int) -> None:
-        with self._changed:
-            self._sending -= 1
-            self.give_back(size)
-
-    @contextmanager
-    def sending(self, size: int) -> Iterator[None]:
-        """Send bytes that were taken, and then give them back."""
-        self.start_sending()
-        try:
-            yield
-        finally:
-            self.finish_sending(size)

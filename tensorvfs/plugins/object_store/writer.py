@@ -17,6 +17,7 @@ from tensorvfs.filesystem_api.errors import (
 )
 from tensorvfs.filesystem_api.files import Bytes
 from tensorvfs.plugins.object_store import workers
+from tensorvfs.plugins.object_store.buffers import Part
 from tensorvfs.plugins.object_store.reader import ObjectReader
 from tensorvfs.plugins.object_store.session import Session
 from tensorvfs.plugins.object_store.store import (
@@ -30,7 +31,6 @@ from tensorvfs.plugins.object_store.store import (
 )
 
 _PARTS_PER_DOUBLING = 800
-_UNBUDGETED = 256 << 10  # So small files never wait behind large ones.
 
 
 def part_size(first: int, index: int) -> int:
@@ -49,13 +49,11 @@ class AtomicObjectWriter(WritableFile):
         self._condition = condition
         self._pid = os.getpid()
         self._base: FileStatistics | None = None
-        """The stored version that the parts and the buffer follow."""
+        """The stored version that the parts follow."""
         self._upload: Upload | None = None
         self._part_count = 0
         self._in_flight: list[Future[None]] = []
-        self._buffer = bytearray()
-        self._taken = 0
-        """How much of the budget the buffer has."""
+        self._part = self._new_part()
         self._length = 0
         self._is_staged = self._is_finished = False
 
@@ -68,20 +66,14 @@ class AtomicObjectWriter(WritableFile):
                 raise FailedPreconditionError("the file is staged, and takes no more bytes")
             rest = memoryview(data)
             while rest:
-                size = part_size(self._session.options["part_size"], self._part_count)
-                # A full buffer waits for one more byte, so that it can still go as one request.
-                if len(self._buffer) >= size:
+                # A full first part waits for one more byte, as it may yet go in one request.
+                if self._part.is_full:
                     self._send_part(is_last=False)
-                    continue
-                count = min(len(rest), size - len(self._buffer))
-                if not self._taken and len(self._buffer) + count > _UNBUDGETED:
-                    self._session.budget.take(size)
-                    self._taken = size
-                self._buffer += rest[:count]
+                count = self._part.fill(rest)
                 self._length += count
                 rest = rest[count:]
-                if self._upload and len(self._buffer) >= size:
-                    self._send_part(is_last=False)
+            if self._upload and self._part.is_full:
+                self._send_part(is_last=False)
 
     def stage(self) -> None:
         with self._writing():
@@ -91,20 +83,20 @@ class AtomicObjectWriter(WritableFile):
     def close(self) -> None:
         if not self._is_finished:
             with self._writing():
+                self._part.mark_sending()
                 self._publish()
             self._is_finished = True
-            self._buffer = bytearray()
+            self._part.release()
 
     def abort(self) -> None:
         # In a forked child, the upload is still the parent's.
         if self._is_finished or self._pid != os.getpid():
             return
         self._is_finished = True
-        self._buffer = bytearray()
-        self._session.budget.give_back(self._hand_over_budget())
+        self._part.release()
         if upload := self._upload:
             upload.cancelled.set()
-            running = [part for part in self._in_flight if not part.cancel()]
+            running = [sent for sent in self._in_flight if not sent.cancel()]
             try:
                 if workers.can_wait():  # A part that lands after the abort could outlive it.
                     futures.wait(running, self._session.options["request_timeout"])
@@ -134,47 +126,47 @@ class AtomicObjectWriter(WritableFile):
             if self._condition and not self._condition.holds(self._session.store.head(self._key)):
                 raise self._condition.failure()
             if upload is None:
-                with self._session.budget.sending(self._hand_over_budget()):
-                    return self._session.store.put(self._key, self._buffer, self._condition)
+                return self._session.store.put(self._key, self._part.content(), self._condition)
             version = upload.complete()
             self._upload = None
             return version
 
     def _send_rest(self) -> Upload:
-        if self._buffer or not self._upload:
+        if self._part or not self._upload:
             self._send_part(is_last=True)
-        if not workers.can_wait() and not all(part.done() for part in self._in_flight):
+        if not workers.can_wait() and not all(sent.done() for sent in self._in_flight):
             raise CancelledError("the program ended before the file was closed")
-        for part in futures.as_completed(self._in_flight):
-            part.result()
+        for sent in futures.as_completed(self._in_flight):
+            sent.result()
         self._in_flight.clear()
         assert self._upload
         return self._upload
 
     def _send_part(self, *, is_last: bool) -> None:
-        for part in [each for each in self._in_flight if each.done()]:
-            part.result()
-            self._in_flight.remove(part)
-        session = self._session
+        for sent in [each for each in self._in_flight if each.done()]:
+            sent.result()
+            self._in_flight.remove(sent)
+        self._part.mark_sending()
         if self._upload is None:
-            self._upload = session.store.start_upload(
+            self._upload = self._session.store.start_upload(
                 self._key, self._condition, self._base, is_one_part=is_last
             )
-        upload, index, taken = self._upload, self._part_count, self._hand_over_budget()
-        data, self._buffer = self._buffer, bytearray()
+        upload, index, part = self._upload, self._part_count, self._part
         self._part_count += 1
+        following = self._new_part()
         if is_last or not upload.is_parallel:
-            with session.budget.sending(taken):
-                upload.put_part(index, data)
+            upload.put_part(index, part.content())
+            self._part = following
+            part.release()
         else:
-            part = session.workers.submit(lambda: upload.put_part(index, data))
-            session.budget.start_sending()
-            part.add_done_callback(lambda _: session.budget.finish_sending(taken))
-            self._in_flight.append(part)
+            self._part = following
+            sent = self._session.workers.submit(lambda: upload.put_part(index, part.content()))
+            sent.add_done_callback(lambda _: part.release())
+            self._in_flight.append(sent)
 
-    def _hand_over_budget(self) -> int:
-        taken, self._taken = self._taken, 0
-        return taken
+    def _new_part(self) -> Part:
+        size = part_size(self._session.options["part_size"], self._part_count)
+        return Part(self._session.budget, size)
 
 
 class ObjectWriter(AtomicObjectWriter):
@@ -213,7 +205,8 @@ class ObjectWriter(AtomicObjectWriter):
             self._base = FileStatistics(
                 length=self._length, mtime_nsec=0, is_directory=False, version=version
             )
-            self._buffer, self._part_count = bytearray(), 0
+            self._part.release()
+            self._part_count = 0
         if self._condition or self._base:
             self._condition = Condition(version=version)
         return version

@@ -1,29 +1,52 @@
-"""Who is asking: profiles, credentials and signatures. All use of botocore is here."""
+"""Who is asking: profiles and credentials. All use of botocore is here."""
 
 from __future__ import annotations
 
+import os
+from contextlib import suppress
 from typing import Any
 
-import botocore.session
-from botocore.auth import SigV4Auth
-from botocore.awsrequest import AWSRequest
-from botocore.credentials import Credentials
-from botocore.exceptions import BotoCoreError, ClientError
+from botocore import configloader
+from botocore.exceptions import BotoCoreError, ClientError, ConfigNotFound
 
 from tensorvfs.filesystem_api import Options
 from tensorvfs.filesystem_api.errors import InvalidArgumentError, UnauthenticatedError
 from tensorvfs.filesystem_api.locks import ForkSafeLock
 from tensorvfs.plugins.object_store.forking import PerProcess
+from tensorvfs.plugins.s3.signing import Keys
 
 HOW_TO_SIGN_IN = (
     "set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY or the option s3.profile, or s3.anonymous "
     "for a public bucket"
 )
+_KEY_OPTIONS = ("access_key_id", "secret_access_key", "session_token")
 
 
-class _Signer(SigV4Auth):  # type: ignore[misc]
-    def _normalize_url_path(self, path: str) -> str:
-        return path  # S3 takes keys as they are.
+def read_profile(options: Options) -> dict[str, Any]:
+    """Give the settings of the profile in use, with those for S3 on top."""
+    variables = os.environ
+    name = (
+        options["profile"] or variables.get("AWS_DEFAULT_PROFILE") or variables.get("AWS_PROFILE")
+    )
+    config, accounts = {}, {}
+    try:
+        with suppress(ConfigNotFound):
+            config = configloader.load_config(variables.get("AWS_CONFIG_FILE", "~/.aws/config"))
+        with suppress(ConfigNotFound):
+            file = variables.get("AWS_SHARED_CREDENTIALS_FILE", "~/.aws/credentials")
+            accounts = configloader.raw_config_parse(file)
+    except BotoCoreError as error:
+        raise InvalidArgumentError(str(error)) from None
+    profiles = config.get("profiles", {})
+    if name and name not in profiles | accounts:
+        known = ", ".join(sorted(profiles | accounts)) or "none"
+        raise InvalidArgumentError(
+            f"the AWS config files have no profile {name!r} (they have: {known}); check the option "
+            "s3.profile (AWS_PROFILE)"
+        )
+    profile = profiles.get(name or "default", {}) | accounts.get(name or "default", {})
+    services = config.get("services", {}).get(profile.get("services"), {})
+    return {**profile, **(profile.get("s3") or {}), **(services.get("s3") or {})}
 
 
 class Account(PerProcess):
@@ -36,52 +59,42 @@ class Account(PerProcess):
             )
         self._options = options
         self._lock = ForkSafeLock()
-        self._last_used: Any = None
+        self.last_keys: Keys | None = None
         super().__init__()
-        try:
-            profile = self._session.get_scoped_config()
-            self.region: str | None = self._session.get_config_variable("region")
-        except BotoCoreError as error:
-            raise InvalidArgumentError(f"{error}; check the option s3.profile") from None
-        services = self._session.full_config.get("services", {}).get(profile.get("services"), {})
-        self.endpoint: str | None = {**profile, **services.get("s3", {})}.get("endpoint_url")
-        self.ca_bundle: str | None = profile.get("ca_bundle")
 
     def _renew(self) -> None:
-        self._session = botocore.session.Session(profile=self._options["profile"])
         self._credentials: Any = None
 
-    def sign(self, method: str, url: str, headers: dict[str, str], region: str) -> dict[str, str]:
-        """Give the headers with a signature. The body is left to TLS and its checksum."""
-        if self._options["anonymous"]:
-            return dict(headers)
-        request = AWSRequest(method, url, {**headers, "X-Amz-Content-SHA256": "UNSIGNED-PAYLOAD"})
-        _Signer(self._keys(), "s3", region).add_auth(request)
-        return dict(request.headers.items())
+    def keys(self) -> Keys:
+        """Give the keys to sign with now. Temporary ones are renewed before they expire."""
+        found = self._plain_keys() or self._search()
+        access_key, secret_key, token = ((each or "").strip() for each in found)
+        # Otherwise http.client would refuse the header, and print it.
+        if not all(each.isascii() and each.isprintable() for each in (access_key, token)):
+            raise UnauthenticatedError("the access key or token holds characters that none has")
+        self.last_keys = keys = Keys(access_key, secret_key, token or None)
+        return keys
 
-    def secrets(self) -> list[str | None]:
-        keys = self._last_used
-        return [keys.access_key, keys.secret_key, keys.token] if keys else []
+    def _plain_keys(self) -> list[str | None] | None:
+        """Give the keys that botocore would choose first, without the wait for its import."""
+        if self._options["access_key_id"]:
+            return [self._options[name] for name in _KEY_OPTIONS]
+        found = [os.environ.get(f"AWS_{name.upper()}") for name in _KEY_OPTIONS]
+        return found if found[0] and found[1] and not self._options["profile"] else None
 
-    def _keys(self) -> Any:
+    def _search(self) -> list[str | None]:
+        import botocore.session
+
         try:
+            with self._lock:
+                if self._credentials is None:
+                    session = botocore.session.Session(profile=self._options["profile"])
+                    self._credentials = session.get_credentials()
             if self._credentials is None:
-                with self._lock:
-                    self._credentials = self._credentials or self._find()
-            self._last_used = keys = self._credentials.get_frozen_credentials()
+                raise UnauthenticatedError(f"no credentials were found; {HOW_TO_SIGN_IN}")
+            keys = self._credentials.get_frozen_credentials()
         except (BotoCoreError, ClientError, RuntimeError, ValueError) as error:
             raise UnauthenticatedError(
                 f"cannot get credentials ({error}); {HOW_TO_SIGN_IN}"
             ) from None
-        # Otherwise http.client would refuse the header, and print it.
-        if not f"{keys.access_key}{keys.token}".isprintable():
-            raise UnauthenticatedError("the access key or session token holds a line break")
-        return keys
-
-    def _find(self) -> Any:
-        names = ("access_key_id", "secret_access_key", "session_token")
-        given = [(self._options[name] or "").strip() or None for name in names]
-        found = Credentials(*given) if given[0] else self._session.get_credentials()
-        if found is None:
-            raise UnauthenticatedError(f"no credentials were found; {HOW_TO_SIGN_IN}")
-        return found
+        return [keys.access_key, keys.secret_key, keys.token]

@@ -11,7 +11,8 @@ from tensorvfs.plugins.object_store.client import Client, Request, Response, enc
 from tensorvfs.plugins.object_store.multipart import read_xml_error
 from tensorvfs.plugins.object_store.retries import Transient
 from tensorvfs.plugins.object_store.transport import Origin, parse_endpoint
-from tensorvfs.plugins.s3.account import HOW_TO_SIGN_IN, Account
+from tensorvfs.plugins.s3.account import HOW_TO_SIGN_IN, Account, read_profile
+from tensorvfs.plugins.s3.signing import sign
 
 _HOST_LABEL = re.compile(r"[a-z0-9][a-z0-9-]{1,61}[a-z0-9]")
 _REGION = re.compile(r"[A-Za-z0-9_-]+")
@@ -50,13 +51,15 @@ class S3Client(Client):
     endpoint_variable = "AWS_ENDPOINT_URL"
 
     def __init__(self, options: Options) -> None:
-        self._account = Account(options)
-        if self._account.ca_bundle and not options["ca_bundle"]:
-            options = options.updated({"ca_bundle": self._account.ca_bundle})
+        profile = read_profile(options)
+        if profile.get("ca_bundle") and not options["ca_bundle"]:
+            options = options.updated({"ca_bundle": profile["ca_bundle"]})
         super().__init__(options)
-        endpoint = options["endpoint"] or self._account.endpoint
+        self._account = Account(options)
+        endpoint = options["endpoint"] or profile.get("endpoint_url")
+        self._addressing = options["addressing"] or profile.get("addressing_style")
         self._endpoint = parse_endpoint(endpoint) if endpoint else None
-        self._first_region = (options["region"] or self._account.region or "us-east-1").strip()
+        self._first_region = (options["region"] or profile.get("region") or "us-east-1").strip()
         if not _REGION.fullmatch(self._first_region):
             raise errors.InvalidArgumentError(
                 f"option 'region' must be a name such as eu-west-1, not {self._first_region!r}"
@@ -64,7 +67,8 @@ class S3Client(Client):
         self._regions: dict[str, str] = {}
 
     def secrets(self) -> list[str | None]:
-        return self._account.secrets()
+        keys = self._account.last_keys
+        return [keys.access_key, keys.secret_key, keys.token] if keys else []
 
     def prepare(self, request: Request) -> tuple[Origin, str, dict[str, str]]:
         bucket, name = request.key
@@ -76,18 +80,19 @@ class S3Client(Client):
         headers = request.headers
         if self.options["requester_pays"]:
             headers = {**headers, "x-amz-request-payer": "requester"}
-        signed = self._account.sign(request.method, f"{origin}{target}", headers, request.region)
-        return origin, target, signed
+        if not self.options["anonymous"]:
+            keys = self._account.keys()
+            headers = sign(keys, request.region, request.method, origin.host, target, headers)
+        return origin, target, headers
 
     def _address(self, bucket: str, region: str) -> tuple[Origin, str]:
         domain = "amazonaws.com.cn" if region.startswith("cn-") else "amazonaws.com"
         origin, path = self._endpoint or (Origin("https", f"s3.{region}.{domain}"), "")
         if not bucket:
             return origin, path
-        style = self.options["addressing"]
         # Amazon's certificate covers one label, so a name with dots stays in the path.
-        if style == "virtual" or (
-            style == "auto" and not self._endpoint and _HOST_LABEL.fullmatch(bucket)
+        if self._addressing == "virtual" or (
+            self._addressing != "path" and not self._endpoint and _HOST_LABEL.fullmatch(bucket)
         ):
             return Origin(origin.scheme, f"{bucket}.{origin.host}"), path
         return origin, f"{path}/{bucket}"

@@ -32,7 +32,7 @@ OPTIONS = (
         str,
         None,
         "The region to try first. A bucket in another is followed there.",
-        environment=("AWS_REGION", "S3_REGION"),
+        environment=("AWS_REGION", "S3_REGION", "AWS_DEFAULT_REGION"),
     ),
     Option("profile", str, None, "A profile of the AWS config files."),
     Option("access_key_id", str, None, "With secret_access_key, an account.", secret=True),
@@ -43,9 +43,9 @@ OPTIONS = (
     Option(
         "addressing",
         str,
-        "auto",
-        "Where the bucket goes: in the host (virtual; auto on Amazon) or in the path.",
-        choices=("auto", "path", "virtual"),
+        None,
+        "Whether the bucket goes in the host name (virtual, as on Amazon) or in the path.",
+        choices=("path", "virtual"),
     ),
     Option(
         "checksum",

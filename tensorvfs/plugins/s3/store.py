@@ -92,14 +92,16 @@ class S3Store(Store):
             response = self._client.call(Request("GET", Key(prefix.bucket, ""), query))
             page = read_xml(self._client, response, "ListBucketResult")
             decode = multipart.name_decoder(page)
+            is_last = page.findtext("IsTruncated") != "true"
             yield Page(
                 [
                     (decode(each.findtext("Key", "")), _listed(each))
                     for each in page.findall("Contents")
                 ],
                 [decode(each.findtext("Prefix", "")) for each in page.findall("CommonPrefixes")],
+                is_last,
             )
-            if page.findtext("IsTruncated") != "true":
+            if is_last:
                 return
             token = page.findtext("NextContinuationToken")
             if not token or token == query.get("continuation-token"):

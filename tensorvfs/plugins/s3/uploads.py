@@ -9,7 +9,7 @@ from urllib.parse import quote
 
 from fastcrc import crc32
 
-from tensorvfs.filesystem_api import FileStatistics
+from tensorvfs.filesystem_api import FileStatistics, progress
 from tensorvfs.filesystem_api.errors import AbortedError
 from tensorvfs.filesystem_api.files import Bytes
 from tensorvfs.plugins.object_store.client import Client, Request
@@ -104,7 +104,7 @@ class S3Upload(MultipartUpload):
         """Have the server copy the first parts from an object."""
         ranges = copy_ranges(pinned.length, self._client.options["copy_part_size"])
 
-        def copy_part(number: int) -> None:
+        def copy_part(number: int) -> int:
             first, last = ranges[number - 1]
             headers = source_headers(source, pinned)
             headers["x-amz-copy-source-range"] = f"bytes={first}-{last}"
@@ -114,8 +114,9 @@ class S3Upload(MultipartUpload):
                 raise replaced() from error
             answer = read_xml(self._client, response, "CopyPartResult")
             self._parts[number] = {"ETag": answer.findtext("ETag", "")}
+            return last + 1 - first
 
-        workers.map(copy_part, range(1, len(ranges) + 1))
+        workers.each(copy_part, range(1, len(ranges) + 1), progress.copied)
         self._copied_parts = len(ranges)
 
     def complete(self) -> str:
