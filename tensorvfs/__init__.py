@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from tensorvfs import errors, gfile, metrics
     from tensorvfs.checkpoint.compat import list_variables, load_variable
+    from tensorvfs.checkpoint.coordinator import CheckpointCoordinator
     from tensorvfs.checkpoint.directory import CheckpointDirectory
     from tensorvfs.checkpoint.latest import (
         checkpoints_iterator,
@@ -22,6 +23,8 @@ if TYPE_CHECKING:
     from tensorvfs.loader.default import (
         configure,
         flush_caches,
+        layered,
+        load_plugin,
         register_filesystem,
         resolve,
         unregister_filesystem,
@@ -31,6 +34,7 @@ __version__ = "0.1.0"
 
 __all__ = [
     "Checkpoint",
+    "CheckpointCoordinator",
     "CheckpointDirectory",
     "CheckpointWriter",
     "Tensor",
@@ -41,8 +45,10 @@ __all__ = [
     "get_checkpoint_state",
     "gfile",
     "latest_checkpoint",
+    "layered",
     "list_variables",
     "load_checkpoint",
+    "load_plugin",
     "load_variable",
     "metrics",
     "open",
@@ -56,6 +62,7 @@ __all__ = [
 # Each name is imported on first use, so that a program pays only for what it calls.
 _HOMES = {
     "checkpoint.compat": "list_variables load_variable",
+    "checkpoint.coordinator": "CheckpointCoordinator",
     "checkpoint.directory": "CheckpointDirectory",
     "checkpoint.latest": "checkpoints_iterator get_checkpoint_state latest_checkpoint",
     "checkpoint.reader": "Checkpoint load_checkpoint",
@@ -63,7 +70,8 @@ _HOMES = {
     "checkpoint.writer": "CheckpointWriter save_checkpoint",
     "files.opening": "open",
     "files.transaction": "transaction",
-    "loader.default": "configure flush_caches register_filesystem resolve unregister_filesystem",
+    "loader.default": """configure flush_caches layered load_plugin register_filesystem resolve
+        unregister_filesystem""",
 }
 _SUBMODULES = ("checkpoint", "errors", "filesystem_api", "gfile", "metrics", "records", "runtime")
 

@@ -1,0 +1,1 @@
+"""TensorFlow checkpoints: their formats, and finding, reading, writing and reworking them."""

@@ -1,0 +1,30 @@
+"""The one-call readers of ``tf.train``."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from tensorvfs.checkpoint.finding import find_checkpoint
+from tensorvfs.checkpoint.reader import Checkpoint
+from tensorvfs.checkpoint.reading.handle import SourceHandle
+from tensorvfs.checkpoint.reading.opening import open_source
+from tensorvfs.filesystem_api.paths import PathLike
+
+
+def list_variables(ckpt_dir_or_file: PathLike) -> list[tuple[str, list[int]]]:
+    """Give the name and shape of every entry, sorted by name."""
+    source = open_source(find_checkpoint(ckpt_dir_or_file))
+    source.shards.close()
+    return [(name, list(spec.shape)) for name, spec in source.index.specs.items()]
+
+
+def load_variable(ckpt_dir_or_file: PathLike, name: str) -> Any:
+    """Read one tensor, ignoring a final ``:0``.
+
+    This is cheap in a loop: the index is parsed again only if it has changed.
+    """
+    source = open_source(find_checkpoint(ckpt_dir_or_file), use_cache=True)
+    with Checkpoint(SourceHandle.of(source)) as checkpoint:
+        return checkpoint.get_tensor(
+            name if checkpoint.has_tensor(name) else name.removesuffix(":0")
+        )

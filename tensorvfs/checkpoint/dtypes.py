@@ -1,0 +1,127 @@
+"""TensorFlow's element types. Naming one needs no numpy."""
+
+from __future__ import annotations
+
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+from tensorvfs.errors import UnimplementedError
+
+if TYPE_CHECKING:
+    import numpy as np
+
+
+class DType:
+    """An element type, with the commonly used attributes of ``tf.DType``.
+
+    It equals its name, its numpy type and TensorFlow's own object for it.
+    """
+
+    def __init__(self, number: int, name: str, size: int, label: str | None = None) -> None:
+        self.as_datatype_enum = number
+        self.name = name
+        self.size = size
+        """Bytes per element; 0 where that varies or is unknown."""
+        self._label = f"DT_{label or name.upper()}"
+        self.is_floating = "float" in name
+        self.is_complex = name.startswith("complex")
+        self.is_integer = name.startswith(("int", "uint"))
+        self.is_quantized = name.startswith("q")
+        self.is_bool = name == "bool"
+
+    @cached_property
+    def dtype(self) -> np.dtype[Any]:
+        """The dtype of its arrays. Strings and variants are objects, quantized types integers."""
+        import numpy as np
+
+        if self.name in ("string", "variant"):
+            return np.dtype(object)
+        if not self.size:
+            raise UnimplementedError(f"tensors of type {self.name} have no values to read")
+        name = self.name.removeprefix("q")
+        if name in _NUMPY_NAMES:
+            return np.dtype(name)
+        import ml_dtypes
+
+        if not hasattr(ml_dtypes, name):
+            raise UnimplementedError(f"{name} needs a newer ml_dtypes than {ml_dtypes.__version__}")
+        scalar_type: type[np.generic] = getattr(ml_dtypes, name)
+        return np.dtype(scalar_type)
+
+    @property
+    def as_numpy_dtype(self) -> Any:
+        """The numpy scalar type."""
+        return self.dtype.type
+
+    def __eq__(self, other: object) -> bool:
+        if hasattr(other, "as_datatype_enum"):
+            return bool(self.as_datatype_enum == other.as_datatype_enum)
+        name = other if isinstance(other, str) else getattr(other, "name", None)
+        return self.name == (name or getattr(other, "__name__", None))
+
+    def __hash__(self) -> int:
+        return self.as_datatype_enum
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return from_number, (self.as_datatype_enum,)
+
+    def __str__(self) -> str:
+        return self.name
+
+    def __repr__(self) -> str:
+        return f"<dtype: {self.name!r}>"
+
+
+_NUMPY_NAMES = {
+    "bool",
+    *(f"{kind}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64)),
+    *("float16", "float32", "float64", "complex64", "complex128"),
+}
+_ALL = (
+    DType(1, "float32", 4, "FLOAT"),
+    DType(2, "float64", 8, "DOUBLE"),
+    DType(3, "int32", 4),
+    DType(4, "uint8", 1),
+    DType(5, "int16", 2),
+    DType(6, "int8", 1),
+    DType(7, "string", 0),
+    DType(8, "complex64", 8),
+    DType(9, "int64", 8),
+    DType(10, "bool", 1),
+    DType(11, "qint8", 1),
+    DType(12, "quint8", 1),
+    DType(13, "qint32", 4),
+    DType(14, "bfloat16", 2),
+    DType(15, "qint16", 2),
+    DType(16, "quint16", 2),
+    DType(17, "uint16", 2),
+    DType(18, "complex128", 16),
+    DType(19, "float16", 2, "HALF"),
+    DType(20, "resource", 0),
+    DType(21, "variant", 0),
+    DType(22, "uint32", 4),
+    DType(23, "uint64", 8),
+    DType(24, "float8_e5m2", 1),
+    DType(25, "float8_e4m3fn", 1),
+    DType(26, "float8_e4m3fnuz", 1),
+    DType(27, "float8_e4m3b11fnuz", 1),
+    DType(28, "float8_e5m2fnuz", 1),
+    DType(29, "int4", 1),
+    DType(30, "uint4", 1),
+    DType(31, "int2", 1),
+    DType(32, "uint2", 1),
+    DType(33, "float4_e2m1fn", 1),
+)
+_BY_NUMBER = {each.as_datatype_enum: each for each in _ALL}
+BY_NAME = {each.name: each for each in _ALL}
+STRING, VARIANT = BY_NAME["string"], BY_NAME["variant"]
+
+
+def from_number(number: int) -> DType:
+    """Give the type for a ``DataType`` number. One newer than this release can still be listed."""
+    return _BY_NUMBER.get(number) or DType(number, f"unknown{number}", 0)
+
+
+def label(dtype: DType) -> str:
+    """Give the name of the ``DataType`` constant, such as ``DT_FLOAT``."""
+    return dtype._label

@@ -1,0 +1,1 @@
+"""The bytes of each format. Nothing here knows about files or threads."""

@@ -1,0 +1,126 @@
+"""The index of a V2 checkpoint: a header, then an entry for each tensor and each slice."""
+
+from __future__ import annotations
+
+import re
+from bisect import bisect_left
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from tensorvfs.checkpoint.formats import messages, slices
+from tensorvfs.checkpoint.formats.messages import MESSAGES, Part, Spec
+from tensorvfs.checkpoint.formats.table import read_table
+from tensorvfs.checkpoint.formats.table_writer import build_table
+from tensorvfs.checkpoint.formats.wire import Malformed, varint
+
+INDEX_SUFFIX = ".index"
+SHARD_NAME = re.compile(r"(?P<prefix>.*)\.data-(?P<shard>\d{5,})-of-(?P<count>\d{5,})", re.DOTALL)
+MAX_INDEX_BYTES = 1 << 30
+MAX_SHARDS = 99_999
+
+_ENTRY_HEADS = [b"\n" + bytes([size]) for size in range(0x80)]
+
+
+def shard_suffix(shard: int, count: int) -> str:
+    return f".data-{shard:05d}-of-{count:05d}"
+
+
+class V2Index:
+    """A parsed index. What is wrong with one tensor's parts is raised only when they are asked."""
+
+    def __init__(self, content: bytes) -> None:
+        keys, values = read_table(content)
+        header = _header(keys, values)
+        messages.check_version(header.version)
+        self.shard_count: int = header.num_shards
+        self.is_big_endian: bool = header.endianness == 1
+
+        first_name = bisect_left(keys, b"\1")
+        self._slice_entries = dict(zip(keys[1:first_name], values[1:first_name], strict=True))
+        names = [key.decode("utf-8", "surrogateescape") for key in keys[first_name:]]
+        self._entries = dict(zip(names, _parse_entries(values[first_name:]), strict=True))
+        self.specs: dict[str, Spec] = {}
+        try:
+            for name, entry in self._entries.items():
+                self.specs[name] = messages.parse_spec(entry.dtype, entry.shape)
+        except Malformed as error:
+            raise Malformed(f"tensor {name!r}: {error}") from error
+
+    def parts(self, name: str) -> list[Part]:
+        entry = self._entries[name]
+        dtype, shape = self.specs[name]
+        if not self._slice_entries or not entry.slices:
+            place = entry.shard_id, entry.offset, entry.size, entry.crc32c
+            return [Part(name, dtype, shape, None, *place)]
+        parts = []
+        for message in entry.slices:
+            extents = slices.read_extents(message)
+            box = slices.box_of(extents, shape)
+            value = self._slice_entries.get(slices.slice_key(messages.encode_name(name), extents))
+            if value is None:
+                raise Malformed(f"its slice {box} has no entry")
+            stored = messages.parse("Entry", value)
+            if messages.parse_spec(stored.dtype, stored.shape) != (dtype, box.shape):
+                raise Malformed(f"its slice {box} is stored with another type or shape")
+            place = stored.shard_id, stored.offset, stored.size, stored.crc32c
+            parts.append(Part(name, dtype, box.shape, box.start, *place))
+        return parts
+
+
+def shard_count_of(content: bytes) -> int:
+    """Give an index's number of shards, from its first block alone."""
+    return int(_header(*read_table(content, blocks=1)).num_shards)
+
+
+def _header(keys: list[bytes], values: list[bytes]) -> Any:
+    if not keys or keys[0]:
+        raise Malformed("it has no header")
+    if values[0].startswith(b"\n"):
+        raise Malformed("it is a V1 checkpoint under the name of a V2 index; rename it")
+    header = messages.parse("Header", values[0])
+    if not 0 < header.num_shards <= MAX_SHARDS:
+        raise Malformed(f"it claims {header.num_shards} shards; the limit is {MAX_SHARDS:,}")
+    if header.endianness not in (0, 1):
+        raise Malformed(f"it has the unknown byte order {header.endianness}")
+    return header
+
+
+def _parse_entries(values: list[bytes]) -> Any:
+    """Parse all the entries in one call, as the elements of one list."""
+    framed = [
+        _ENTRY_HEADS[size] + value if (size := len(value)) < 0x80 else b"\n" + varint(size) + value
+        for value in values
+    ]
+    return messages.parse("Entries", b"".join(framed)).entry
+
+
+def build_index(specs: Mapping[str, Spec], parts: Iterable[Part], shard_count: int) -> bytes:
+    """Encode the index of a little-endian checkpoint."""
+    header = MESSAGES["Header"](
+        num_shards=shard_count, version={"producer": messages.FORMAT_VERSION}
+    )
+    table = {b"": header.SerializeToString()}
+    partitioned: dict[str, list[slices.Extents]] = {}
+    for part in parts:
+        key = messages.encode_name(part.name)
+        if part.start is not None:
+            extents = slices.extents_of(part.box, specs[part.name].shape)
+            partitioned.setdefault(part.name, []).append(extents)
+            key = slices.slice_key(key, extents)
+        table[key] = _entry(
+            Spec(part.dtype, part.shape),
+            shard_id=part.shard or None,
+            offset=part.offset or None,
+            size=part.size or None,
+            crc32c=part.crc or None,
+        )
+    for name, each in partitioned.items():
+        listed = [slices.extents_message(extents) for extents in each]
+        table[messages.encode_name(name)] = _entry(specs[name], slices=listed)
+    return build_table(sorted(table.items()))
+
+
+def _entry(spec: Spec, **fields: Any) -> Any:
+    shape = messages.encode_shape(spec.shape)
+    entry = MESSAGES["Entry"](dtype=spec.dtype.as_datatype_enum, shape=shape, **fields)
+    return entry.SerializeToString()

@@ -1,0 +1,219 @@
+"""Follows a training folder's state file to its checkpoints."""
+
+from __future__ import annotations
+
+import ntpath
+import os
+import time
+import warnings
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+
+from tensorvfs.checkpoint import prefixes
+from tensorvfs.checkpoint.formats import foreign
+from tensorvfs.checkpoint.formats.state import (
+    MAX_STATE_BYTES,
+    STATE_NAME,
+    CheckpointState,
+    parse_state,
+)
+from tensorvfs.checkpoint.formats.wire import Malformed
+from tensorvfs.checkpoint.prefixes import Found
+from tensorvfs.errors import AbortedError, DataLossError, FailedPreconditionError, NotFoundError
+from tensorvfs.files.location import Location
+from tensorvfs.filesystem_api import paths
+from tensorvfs.filesystem_api.paths import PathLike
+from tensorvfs.loader.discovery import ALIASES
+
+_POLL_SECONDS = 1.0
+_REREADS = 5
+
+
+class _DanglingStateError(NotFoundError):
+    """The state file names a checkpoint that is not there."""
+
+
+def latest_checkpoint(checkpoint_dir: PathLike, latest_filename: str | None = None) -> str | None:
+    """Give the prefix that a folder's state file calls the latest, or None without a state file.
+
+    A state file that is damaged or names a missing checkpoint raises, and so does a store that
+    cannot be read, so that no job starts from scratch unawares.
+    """
+    folder = Location.of(checkpoint_dir)
+    name = latest_filename or STATE_NAME
+    if latest := _latest_uri(folder, name):
+        return latest
+    if names := prefixes.checkpoints_among(folder, prefixes.listing(folder)):
+        warnings.warn(
+            f"{folder.uri} has no state file named {name!r}, so no checkpoint counts as the "
+            f"latest, though it holds {prefixes.name_list(names)}",
+            stacklevel=2,
+        )
+    return None
+
+
+def get_checkpoint_state(
+    checkpoint_dir: PathLike, latest_filename: str | None = None
+) -> CheckpointState | None:
+    """Give a folder's state with its paths made usable, or None without a state file."""
+    folder = Location.of(checkpoint_dir)
+    state = read_state(folder, latest_filename or STATE_NAME)
+    if state is None:
+        require_store(folder)
+        return None
+    written = {state.model_checkpoint_path, *state.all_model_checkpoint_paths}
+    usable = {path: _usable_path(folder, path) for path in written}
+    return replace(
+        state,
+        model_checkpoint_path=usable[state.model_checkpoint_path],
+        all_model_checkpoint_paths=[usable[path] for path in state.all_model_checkpoint_paths],
+    )
+
+
+def checkpoints_iterator(
+    checkpoint_dir: PathLike,
+    min_interval_secs: float = 0,
+    timeout: float | None = None,
+    timeout_fn: Callable[[], bool] | None = None,
+) -> Iterator[str]:
+    """Give the latest checkpoint, and then each new one as it appears.
+
+    After ``timeout`` seconds without one it ends, unless ``timeout_fn`` is given and returns
+    False. It waits through a missing or dangling state file, and may skip checkpoints.
+    """
+    folder, last = Location.of(checkpoint_dir), None
+    while True:
+        new = _wait_for_another(folder, last, timeout)
+        if new is not None:
+            next_turn = time.monotonic() + min_interval_secs
+            yield (last := new)
+            time.sleep(max(0.0, next_turn - time.monotonic()))
+        elif timeout_fn is None or timeout_fn():
+            return
+
+
+def _wait_for_another(folder: Location, last: str | None, timeout: float | None) -> str | None:
+    deadline = time.monotonic() + (float("inf") if timeout is None else timeout)
+    while True:
+        try:
+            if (latest := _latest_uri(folder, STATE_NAME)) not in (None, last):
+                return latest
+        except (_DanglingStateError, AbortedError):
+            pass  # The trainer is in the middle of a save.
+        if (left := deadline - time.monotonic()) <= 0:
+            return None
+        time.sleep(min(left, _POLL_SECONDS))
+
+
+def _latest_uri(folder: Location, name: str) -> str | None:
+    if found := find_latest(folder, name):
+        found.close()
+        return found.location.uri
+    require_store(folder)
+    statistics = prefixes.look(folder)
+    if statistics and not statistics.is_directory:
+        message = "this is a file; give the folder that holds the state file"
+        raise FailedPreconditionError(message, operation="latest_checkpoint", uri=folder.uri)
+    return None
+
+
+def find_latest(folder: Location, name: str) -> Found | None:
+    """Find what a state file calls the latest, or None without a state file."""
+    state = read_state(folder, name)
+    while state is not None:
+        if found := find_written(folder, state.model_checkpoint_path):
+            return found
+        # A trainer may have rotated that checkpoint away since we read the state.
+        seen, state = state, read_state(folder, name)
+        if state == seen:
+            beside = prefixes.name_list(
+                prefixes.checkpoints_among(folder, prefixes.listing(folder))
+            )
+            raise _DanglingStateError(
+                f"it names the checkpoint {seen.model_checkpoint_path!r}, which is not there; "
+                + (f"the folder has {beside}" if beside else "the folder has no checkpoint"),
+                operation="follow the state file",
+                uri=folder.child(name).uri,
+            )
+    return None
+
+
+def read_state(folder: Location, name: str) -> CheckpointState | None:
+    """Give a state file as it is written, or None if there is none."""
+    file = folder.child(name)
+    for rereads_left in reversed(range(_REREADS)):
+        try:
+            return decode_state(file, file.read_bytes(MAX_STATE_BYTES + 1))
+        except prefixes.ABSENT:
+            break
+        except AbortedError:
+            if not rereads_left:
+                raise
+    return None
+
+
+def decode_state(file: Location, content: bytes) -> CheckpointState:
+    try:
+        return parse_state(content)
+    except Malformed as error:
+        kind = foreign.identify(file.name, content[: foreign.HEAD_SIZE])
+        message = f"it is {kind}" if kind else str(error)
+        raise DataLossError(message, operation="read the state file", uri=file.uri) from error
+
+
+def require_store(location: Location) -> None:
+    """Raise if a path is missing because its whole bucket is."""
+    if not location.filesystem.guarantees.real_directories:
+        while not location.filesystem.is_root(location.path) and location.parent != location:
+            location = location.parent
+        # A store with no buckets has nothing to lose at its root.
+        if location.name:
+            location.stat()
+
+
+def find_written(folder: Location, written: str) -> Found | None:
+    """Find the checkpoint that a path in a folder's state file stands for."""
+    return next(filter(None, map(prefixes.find_at_prefix, _candidates(folder, written))), None)
+
+
+def _candidates(folder: Location, written: str) -> list[Location]:
+    """Give the places to try, best first. All are on the folder's own scheme."""
+    beside = folder.child(ntpath.basename(written))
+    if _is_relative(written):
+        spellings = (written, written.replace("\\", "/"))
+        places = [*(_below(folder, each) for each in spellings), beside]
+    elif _is_same_scheme(folder, written) and (os.path.isabs(written) or "://" in written):
+        places = [beside, Location.of(written)]
+    else:
+        places = [beside]
+    return list(dict.fromkeys(places))
+
+
+def _usable_path(folder: Location, written: str) -> str:
+    candidates = _candidates(folder, written)
+    if len(candidates) > 1 or not _is_relative(written):
+        if found := find_written(folder, written):
+            found.close()
+            return found.location.uri
+        if _is_relative(written):
+            return folder.child(written).uri
+        if _is_same_scheme(folder, written):
+            return written
+    return candidates[0].uri
+
+
+def _below(folder: Location, relative: str) -> Location:
+    has_dots = not {".", ".."}.isdisjoint(relative.split("/"))
+    path = paths.join(folder.path, relative)
+    return folder.at(paths.clean(path) if has_dots else path)
+
+
+def _is_relative(written: str) -> bool:
+    is_rooted = written.startswith(("/", "\\")) or written[1:3] in (":/", ":\\")
+    return not is_rooted and not paths.split_uri(written)[0]
+
+
+def _is_same_scheme(folder: Location, written: str) -> bool:
+    first, second = folder.scheme, paths.split_uri(written)[0]
+    # In a chained URL, what follows "::" is another scheme again.
+    return ALIASES.get(first, first) == ALIASES.get(second, second) and "::" not in written

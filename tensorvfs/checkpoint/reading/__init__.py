@@ -1,0 +1,1 @@
+"""From an index to arrays: plan, fetch, check."""

@@ -1,0 +1,144 @@
+"""What reading has in common between V1 and V2: an index, its shards, and errors that say where."""
+
+from __future__ import annotations
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, ClassVar, NoReturn, TypeAlias
+
+from tensorvfs.checkpoint.boxes import cover_fault
+from tensorvfs.checkpoint.formats import foreign
+from tensorvfs.checkpoint.formats.messages import Part
+from tensorvfs.checkpoint.formats.v1 import V1Index
+from tensorvfs.checkpoint.formats.v2 import V2Index
+from tensorvfs.checkpoint.formats.wire import Malformed
+from tensorvfs.checkpoint.reading.fetching import Fetch
+from tensorvfs.checkpoint.reading.planning import Range
+from tensorvfs.checkpoint.reading.shards import OpenShard, ShardFiles
+from tensorvfs.checkpoint.reading.workers import run_all
+from tensorvfs.errors import DataLossError, NotFoundError, OpError
+from tensorvfs.files.location import Location
+
+if TYPE_CHECKING:
+    from tensorvfs.checkpoint.formats.payloads import Array
+
+Report: TypeAlias = Callable[[Part, OpError], None]
+"""Told of each part that cannot be read. Reading goes on unless it raises."""
+
+
+def fail(part: Part, error: OpError) -> NoReturn:
+    raise error
+
+
+def unreadable(file: Location, head: bytes, fault: object) -> DataLossError:
+    """Give the error for a file that breaks its format, naming what it is instead if known."""
+    kind = foreign.identify(file.name, head)
+    message = f"not a TensorFlow checkpoint: the file is {kind}" if kind else str(fault)
+    return DataLossError(message, operation="load_checkpoint", uri=file.uri)
+
+
+class Source(ABC):
+    """One version of one checkpoint."""
+
+    version: ClassVar[int]
+    index: V1Index | V2Index
+
+    def __init__(self, location: Location, locate_shard: Callable[[int], Location]) -> None:
+        self.location = location
+        self.hints = location.filesystem.read_hints
+        self.shards = ShardFiles(locate_shard)
+
+    @abstractmethod
+    def identity(self) -> object:
+        """Give a small value that is equal for the same content, also in another process."""
+
+    @abstractmethod
+    def admit(self, parts: Sequence[Part], report: Report = fail) -> list[Part]:
+        """Give the parts whose declared sizes their files can hold, and report the others."""
+
+    @abstractmethod
+    def read(
+        self, parts: Sequence[Part], into: Mapping[int, memoryview], report: Report = fail
+    ) -> list[Array | None]:
+        """Read and check admitted parts. A numeric one goes to ``into[position]`` if given."""
+
+    @abstractmethod
+    def windows(self, part: Part, size: int) -> Iterator[Array]:
+        """Give an admitted numeric part as flat arrays of about ``size`` bytes.
+
+        The checksum is verified before the last is given.
+        """
+
+    @abstractmethod
+    def raw_offset(self, part: Part) -> int | None:
+        """Give the place in its shard where a part lies as array bytes, if it does."""
+
+    @abstractmethod
+    def confirm(self, shard: OpenShard | None = None) -> None:
+        """Raise ``AbortedError`` if the checkpoint was replaced before this shard was opened."""
+
+    @abstractmethod
+    def stored_size(self, name: str) -> int:
+        """Give the bytes that a tensor of strings or variants takes."""
+
+    def parts(self, name: str) -> list[Part]:
+        """Give the stored parts of a tensor, which are sure to cover it exactly."""
+        try:
+            parts = self.index.parts(name)
+            if len(parts) != 1 or parts[0].start is not None:
+                shape = self.index.specs[name].shape
+                if fault := cover_fault(shape, [part.box for part in parts]):
+                    raise Malformed(fault)
+        except Malformed as error:
+            message = f"tensor {name!r}: {error}"
+            raise DataLossError(message, operation="read", uri=self.location.uri) from error
+        return parts
+
+    def nbytes(self, name: str) -> int:
+        dtype, shape = self.index.specs[name]
+        return dtype.size * math.prod(shape) if dtype.size else self.stored_size(name)
+
+    def fetch(
+        self,
+        ranges: Sequence[Range],
+        into: Mapping[int, memoryview] | None = None,
+        *,
+        is_checked: bool = True,
+    ) -> Fetch:
+        """Read byte ranges. Where no checksum will vouch for them, the index has to."""
+        try:
+            return Fetch(
+                self.shards, self.hints, ranges, into, None if is_checked else self.confirm
+            )
+        except (NotFoundError, DataLossError):
+            self.confirm()
+            raise
+
+    def shard_lengths(self, shards: Iterable[int]) -> dict[int, int | None]:
+        """Give each shard's length, or None if it is missing."""
+        lengths: dict[int, int | None] = {}
+
+        def measure(shard: int) -> None:
+            try:
+                lengths[shard] = self.shards.statistics(shard).length
+            except NotFoundError:
+                self.confirm()
+                lengths[shard] = None
+
+        unseen = []
+        for shard in shards:
+            if self.shards.has_seen(shard):
+                measure(shard)
+            else:
+                unseen.append(shard)
+        run_all(measure, unseen, self.hints.parallelism)
+        return lengths
+
+    def damage(self, part: Part, fault: object) -> DataLossError:
+        uri = self.shards.locate(part.shard).uri
+        return DataLossError(f"{part.describe()} {fault}", operation="read", uri=uri)
+
+    def missing(self, part: Part) -> NotFoundError:
+        message = f"the shard that holds tensor {part.name!r} is missing"
+        return NotFoundError(message, operation="read", uri=self.shards.locate(part.shard).uri)

@@ -1,0 +1,93 @@
+"""A tensor of an open checkpoint, read only when its values are asked for."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+from tensorvfs.checkpoint.boxes import Shape
+from tensorvfs.checkpoint.dtypes import DType
+from tensorvfs.checkpoint.reading.handle import SourceHandle
+
+if TYPE_CHECKING:
+    from tensorvfs.checkpoint.formats.payloads import Array
+
+_DLPACK_CPU = (1, 0)
+_ROW_BATCH_BYTES = 8 << 20
+
+
+class Tensor:
+    """A lazy tensor: ``t.numpy()`` reads it whole, and ``t[100:200]`` just those rows."""
+
+    def __init__(self, handle: SourceHandle, name: str) -> None:
+        self._handle = handle
+        spec = handle.source.index.specs[name]
+        self.name = name
+        self.dtype: DType = spec.dtype
+        self.shape: Shape = spec.shape
+
+    @property
+    def ndim(self) -> int:
+        """The number of axes."""
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        """The number of elements."""
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        """The bytes of the array; for strings and variants, the bytes stored."""
+        return self._handle.source.nbytes(self.name)
+
+    def numpy(self) -> Array:
+        """Read the whole tensor into a new, writable array, verifying its checksum.
+
+        The elements of a string tensor are ``bytes``, and those of a variant its messages.
+        """
+        from tensorvfs.checkpoint.reading.assembling import read_tensors
+
+        return read_tensors(self._handle.source, [self.name])[self.name]
+
+    def raw_bytes(self) -> bytes:
+        """Give the checked bytes as a little-endian V2 checkpoint stores them, for any type."""
+        from tensorvfs.checkpoint.formats import payloads
+
+        array = self.numpy()
+        return array.tobytes() if self.dtype.size else payloads.encode(self.dtype, array)[0]
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        array = self.numpy()
+        return array if dtype is None else array.astype(dtype, copy=False)
+
+    def __getitem__(self, index: Any) -> Any:
+        """Index as numpy does, reading little else. Only a whole tensor has a checksum."""
+        from tensorvfs.checkpoint.reading.slicing import read_index
+
+        return read_index(self._handle.source, self.name, index)
+
+    def __len__(self) -> int:
+        if not self.shape:
+            raise TypeError(f"{self.name!r} is a scalar, which has no length")
+        return self.shape[0]
+
+    def __iter__(self) -> Iterator[Any]:
+        step = max(1, _ROW_BATCH_BYTES * len(self) // max(1, self.size * self.dtype.size))
+        for start in range(0, len(self), step):
+            yield from self[start : start + step]
+
+    def __bool__(self) -> bool:
+        return True  # Not its length: ``if tensor := checkpoint.get(name)`` must work for scalars.
+
+    def __dlpack__(self, **options: Any) -> Any:
+        from tensorvfs.checkpoint.dlpack import export
+
+        return export(self.numpy(), **options)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return _DLPACK_CPU
+
+    def __repr__(self) -> str:
+        return f"<Tensor {self.name!r} {self.dtype.name} {list(self.shape)}>"
