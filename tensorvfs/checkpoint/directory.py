@@ -1,0 +1,179 @@
+"""A training folder: numbered checkpoints, the oldest deleted, and a state file for TensorFlow."""
+
+from __future__ import annotations
+
+import ntpath
+import os
+import re
+import time
+from collections.abc import Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any, Self
+
+from tensorvfs.checkpoint import latest, prefixes
+from tensorvfs.checkpoint.formats import v2
+from tensorvfs.checkpoint.formats.state import (
+    MAX_STATE_BYTES,
+    STATE_NAME,
+    CheckpointState,
+    encode_state,
+)
+from tensorvfs.checkpoint.tasks import Runner
+from tensorvfs.checkpoint.tensor_sets import TensorSet
+from tensorvfs.checkpoint.writing.claim import delete_shards, stored_index, target_prefix
+from tensorvfs.checkpoint.writing.inputs import as_tensor_set
+from tensorvfs.checkpoint.writing.layout import shard_size_limit
+from tensorvfs.checkpoint.writing.saving import save
+from tensorvfs.checkpoint.writing.shard_file import create_file
+from tensorvfs.errors import AbortedError, AlreadyExistsError, InvalidArgumentError
+from tensorvfs.files.location import Location
+from tensorvfs.filesystem_api.paths import PathLike
+
+_STATE_ATTEMPTS = 10
+
+
+class CheckpointDirectory:
+    """Saves ``ckpt-1``, ``ckpt-2``, ... and keeps the last ``max_to_keep``; None keeps all.
+
+    Numbering goes on from what the folder holds. As a context manager, it waits for a background
+    save at the end.
+    """
+
+    def __init__(
+        self,
+        directory: PathLike,
+        max_to_keep: int | None = None,
+        *,
+        checkpoint_name: str = "ckpt",
+        max_shard_size: int | str | None = None,
+    ) -> None:
+        if max_to_keep is not None and max_to_keep < 1:
+            raise InvalidArgumentError(f"max_to_keep must be positive or None, not {max_to_keep}")
+        if not checkpoint_name or ntpath.basename(checkpoint_name) != checkpoint_name:
+            raise InvalidArgumentError(
+                f"checkpoint_name must be a bare name, not {checkpoint_name!r}"
+            )
+        self.directory = os.fsdecode(directory)
+        self._folder = Location.of(directory).canonical()
+        self._max_to_keep = max_to_keep
+        self._name = checkpoint_name
+        self._limit = shard_size_limit(max_shard_size)
+        self._pending: Future[None] | None = None
+
+    @property
+    def latest_checkpoint(self) -> str | None:
+        """The prefix of the last finished save, or None."""
+        return latest.latest_checkpoint(self._folder.uri)
+
+    @property
+    def checkpoints(self) -> list[str]:
+        """The prefixes that are kept, oldest first."""
+        return [self._folder.child(name).uri for name in self._own(self._read_state()[0])]
+
+    def save(
+        self, tensors: Mapping[str, Any], number: int | None = None, *, background: bool = False
+    ) -> str:
+        """Save under the next number, or the one given, and give the prefix.
+
+        In the background, arrays are copied first, so training may change them at once. Its
+        failure is raised by ``wait``, or by the next ``save``.
+        """
+        self.wait()
+        values = as_tensor_set(tensors, snapshot=background)
+        if number is not None and (int(number) != number or number < 0):
+            raise InvalidArgumentError(
+                f"a checkpoint's number must be whole and not negative: {number}"
+            )
+        self._read_state()  # A damaged one is better found before the save than after it.
+        name = f"{self._name}-{self._next_number() if number is None else int(number)}"
+        if background:
+            pool = ThreadPoolExecutor(1, "tensorvfs-save")
+            self._pending = pool.submit(self._save, name, values, number is not None)
+            pool.shutdown(wait=False)
+        else:
+            self._save(name, values, number is not None)
+        return self._folder.child(name).uri
+
+    def wait(self) -> None:
+        """Wait for the background save, and raise its failure if it had one."""
+        if pending := self._pending:
+            pending.exception()
+            self._pending = None
+            pending.result()
+
+    def _next_number(self) -> int:
+        numbered = re.compile(rf"{re.escape(self._name)}-([0-9]+){re.escape(v2.INDEX_SUFFIX)}")
+        matches = map(numbered.fullmatch, prefixes.listing(self._folder, f"{self._name}-"))
+        return 1 + max((int(match[1]) for match in matches if match), default=0)
+
+    def _save(self, name: str, values: TensorSet, overwrite: bool) -> None:
+        prefix = target_prefix(self._folder.child(name))
+        save(prefix, values, Runner(), limit=self._limit, overwrite=overwrite)
+        # The state changes first, so that it never names a deleted checkpoint.
+        for old in self._record(name):
+            self._delete(self._folder.child(old))
+
+    def _record(self, name: str) -> list[str]:
+        """Make a checkpoint the latest, and give the names that it pushes out."""
+        for attempts_left in reversed(range(_STATE_ATTEMPTS)):
+            try:
+                old, version = self._read_state()
+                saved_at = self._own(old)
+                saved_at.pop(name, None)
+                saved_at[name] = time.time()
+                names = list(saved_at)
+                kept = names[-(self._max_to_keep or 0) :]
+                times = [saved_at[each] for each in kept]
+                preserved = (old and old.last_preserved_timestamp) or min(times) - 1
+                file = self._folder.child(STATE_NAME)
+                with create_file(file, if_absent=not old, if_version=version) as writer:
+                    writer.append(encode_state(CheckpointState(name, kept, times, preserved)))
+                    writer.sync()
+                break
+            except (AbortedError, AlreadyExistsError):
+                if not attempts_left:
+                    raise
+        return names[: -len(kept)]
+
+    def _read_state(self) -> tuple[CheckpointState | None, str | None]:
+        file = self._folder.child(STATE_NAME)
+        statistics = file.stat_if_exists()
+        if statistics is None:
+            return None, None
+        return latest.decode_state(file, file.read_bytes(MAX_STATE_BYTES + 1)), statistics.version
+
+    def _own(self, state: CheckpointState | None) -> dict[str, float]:
+        """Give the time of each listed checkpoint that lies in this very folder, by its name."""
+        if state is None:
+            return {}
+        listed = state.all_model_checkpoint_paths
+        times = dict(zip(listed, state.all_model_checkpoint_timestamps, strict=False))
+        present = prefixes.listing(self._folder)
+        own = {}
+        for written in (*listed, state.model_checkpoint_path):
+            name = ntpath.basename(written)
+            index = present.get(name + v2.INDEX_SUFFIX)
+            if index and (name == written or self._leads_here(written)):
+                own[name] = times.get(written, index.mtime_nsec / 1e9)
+        return own
+
+    def _leads_here(self, written: str) -> bool:
+        found = latest.find_written(self._folder, written)
+        if found:
+            found.close()
+        return found is not None and found.location.parent.canonical() == self._folder
+
+    def _delete(self, prefix: Location) -> None:
+        index = stored_index(prefix)
+        # The index goes first: a crash then leaves litter, not a checkpoint with holes.
+        files = [prefix.plus(suffix).path for suffix in (v2.INDEX_SUFFIX, ".meta")]
+        for failure in prefix.filesystem.delete_files(files).values():
+            raise failure
+        if index and index.shard_count:
+            delete_shards(prefix, index.shard_count)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.wait()

@@ -1,0 +1,111 @@
+"""Runs a job's independent tasks, on threads or on a cluster."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Sequence
+from concurrent.futures import Executor, Future, as_completed, wait
+from typing import Any, NamedTuple, Protocol, TypeAlias, TypeVar
+
+from tensorvfs.checkpoint.portable import Portable
+from tensorvfs.checkpoint.reading.workers import run_all
+from tensorvfs.errors import CancelledError
+
+Result = TypeVar("Result", covariant=True)
+Advance: TypeAlias = Callable[[int], None]
+Progress: TypeAlias = Callable[[int, int], None]
+"""Called with the bytes done and the bytes in all."""
+
+THREADS = 3
+"""Each task reads in parallel and holds a few windows, so more would add memory and no speed."""
+
+
+class Task(Protocol[Result]):
+    """Picklable work that reads and writes storage itself, and may be run twice."""
+
+    @property
+    def size(self) -> int:
+        """About how many bytes it handles."""
+
+    def run(self, advance: Advance) -> Result:
+        """Do the work, reporting bytes as they are done, and give a small summary."""
+
+
+class Runner(NamedTuple):
+    """Where tasks run, and who hears of their progress."""
+
+    executor: Any = None
+    """None for threads; or a ``concurrent.futures.Executor`` or a ``distributed.Client``."""
+    progress: Progress | None = None
+
+    def run(self, tasks: Sequence[Task[Result]]) -> list[Result]:
+        """Give the results in order. After a failure, no task is still running."""
+        meter = _Meter(sum(task.size for task in tasks), self.progress)
+        if self.executor is None:
+            results = _on_threads(tasks, meter)
+        else:
+            results = _on_executor(tasks, meter, self.executor)
+        meter.finish()
+        return results
+
+
+class _Meter:
+    def __init__(self, total: int, progress: Progress | None) -> None:
+        self._total, self._done, self._progress = total, 0, progress
+        self._lock = threading.Lock()
+        self.is_cancelled = False
+        self.advance(0)
+
+    def advance(self, count: int) -> None:
+        if self.is_cancelled:
+            raise CancelledError("another task has failed")
+        if self._progress:
+            with self._lock:
+                self._done = min(self._done + count, self._total)
+                self._progress(self._done, self._total)
+
+    def finish(self) -> None:
+        self.advance(self._total)
+
+
+def _on_threads(tasks: Sequence[Task[Result]], meter: _Meter) -> list[Result]:
+    results: dict[int, Result] = {}
+    failures: list[BaseException] = []
+
+    def run(number: int) -> None:
+        try:
+            meter.advance(0)
+            results[number] = tasks[number].run(meter.advance)
+        except BaseException as error:
+            # Kept from run_all, so that it waits for the others to clean up, after Ctrl-C too.
+            failures.append(error)
+            meter.is_cancelled = True
+
+    try:
+        run_all(run, sorted(range(len(tasks)), key=lambda n: -tasks[n].size), THREADS)
+    finally:
+        meter.is_cancelled = len(results) < len(tasks)
+    if failures:
+        raise failures[0]
+    return [results[number] for number in range(len(tasks))]
+
+
+def _on_executor(tasks: Sequence[Task[Result]], meter: _Meter, executor: Any) -> list[Result]:
+    pool: Executor = (
+        executor.get_executor(pure=False) if hasattr(executor, "get_executor") else executor
+    )
+    futures: dict[Future[Result], int] = {}
+    try:
+        for task in tasks:
+            futures[pool.submit(Portable(_run_quietly, task))] = task.size
+        for future in as_completed(futures):
+            future.result()
+            meter.advance(futures[future])
+    except BaseException:
+        wait([future for future in futures if not future.cancel()])
+        raise
+    return [future.result() for future in futures]
+
+
+def _run_quietly(task: Task[Result]) -> Result:
+    return task.run(lambda count: None)

@@ -1,0 +1,145 @@
+"""Named tensors that can be read chunk by chunk: what the writer and every tool consume."""
+
+from __future__ import annotations
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import TypeAlias
+
+from tensorvfs.checkpoint.formats.messages import Spec
+from tensorvfs.checkpoint.formats.payloads import Array
+from tensorvfs.checkpoint.reading import assembling
+from tensorvfs.checkpoint.reading.batches import batches
+from tensorvfs.checkpoint.reading.handle import SourceHandle
+from tensorvfs.checkpoint.reading.streaming import estimated_size
+from tensorvfs.filesystem_api import ReadHints
+
+Chunks: TypeAlias = Iterator[Array]
+"""A tensor as flat, C-contiguous arrays in C order. Strings and variants come as one."""
+
+_SMALLEST_WINDOW = 4 << 20
+LARGEST_WINDOW = 64 << 20
+
+
+class TensorSet(ABC):
+    """Tensors by name. Those that tools use can be pickled."""
+
+    @property
+    @abstractmethod
+    def specs(self) -> Mapping[str, Spec]:
+        """The type and shape of each tensor."""
+
+    @abstractmethod
+    def stream(self, names: Sequence[str], window: int = LARGEST_WINDOW) -> Iterator[Chunks]:
+        """Give each tensor's chunks in turn, holding at most about ``window`` bytes."""
+
+    def nbytes(self, name: str) -> int:
+        """Give a tensor's size; for strings and variants, close to it."""
+        dtype, shape = self.specs[name]
+        return dtype.size * math.prod(shape)
+
+    def subset(self, names: Sequence[str]) -> TensorSet:
+        """Give a set that can stream these tensors and is small to send to a worker."""
+        return self
+
+    def whole(self, name: str) -> Array:
+        """Give a tensor of strings or variants."""
+        return next(next(self.stream([name]))).reshape(self.specs[name].shape)
+
+
+def window_for(hints: ReadHints, limit: int) -> int:
+    """Give how much to read at once to keep a filesystem busy."""
+    return min(max(hints.piece_size * hints.parallelism, _SMALLEST_WINDOW), limit)
+
+
+class StoredTensors(TensorSet):
+    """Every entry of a checkpoint. Small neighbours are read together."""
+
+    def __init__(self, handle: SourceHandle) -> None:
+        self.handle = handle
+
+    @property
+    def specs(self) -> Mapping[str, Spec]:
+        return self.handle.source.index.specs
+
+    def nbytes(self, name: str) -> int:
+        return self.handle.source.nbytes(name)
+
+    def stream(self, names: Sequence[str], window: int = LARGEST_WINDOW) -> Iterator[Chunks]:
+        source = self.handle.source
+        window = window_for(source.hints, window)
+        for batch in batches(names, lambda name: estimated_size(source, name), window):
+            if self.specs[batch[0]].dtype.size and source.nbytes(batch[0]) > window:
+                yield assembling.chunks(source, batch[0], window)
+            else:
+                arrays = assembling.read_tensors(source, batch)
+                yield from (iter([arrays[name].reshape(-1)]) for name in batch)
+                del arrays
+
+
+class Renamed(TensorSet):
+    """Some tensors of another set, each under a name of its own."""
+
+    def __init__(self, inner: TensorSet, origins: Mapping[str, str]) -> None:
+        self._inner = inner
+        self._origins = origins
+        self._specs = {name: inner.specs[origin] for name, origin in origins.items()}
+
+    @property
+    def specs(self) -> Mapping[str, Spec]:
+        return self._specs
+
+    def nbytes(self, name: str) -> int:
+        return self._inner.nbytes(self._origins[name])
+
+    def subset(self, names: Sequence[str]) -> TensorSet:
+        origins = {name: self._origins[name] for name in names}
+        return Renamed(self._inner.subset(list(origins.values())), origins)
+
+    def stream(self, names: Sequence[str], window: int = LARGEST_WINDOW) -> Iterator[Chunks]:
+        return self._inner.stream([self._origins[name] for name in names], window)
+
+
+class Merged(TensorSet):
+    """The tensors of several sets. Where a name repeats, the later set wins."""
+
+    def __init__(self, *sets: TensorSet) -> None:
+        self._owners = {name: each for each in sets for name in each.specs}
+        self._specs = {name: owner.specs[name] for name, owner in self._owners.items()}
+
+    @property
+    def specs(self) -> Mapping[str, Spec]:
+        return self._specs
+
+    def nbytes(self, name: str) -> int:
+        return self._owners[name].nbytes(name)
+
+    def subset(self, names: Sequence[str]) -> TensorSet:
+        return Merged(
+            *(
+                Renamed(owner.subset(owned), {name: name for name in owned})
+                for owner, owned in self._by_owner(names).items()
+            )
+        )
+
+    def stream(self, names: Sequence[str], window: int = LARGEST_WINDOW) -> Iterator[Chunks]:
+        by_owner = self._by_owner(names)
+        share = window // max(1, len(by_owner))
+        streams = {owner: owner.stream(owned, share) for owner, owned in by_owner.items()}
+        return (next(streams[self._owners[name]]) for name in names)
+
+    def _by_owner(self, names: Sequence[str]) -> dict[TensorSet, list[str]]:
+        by_owner: dict[TensorSet, list[str]] = {}
+        for name in names:
+            by_owner.setdefault(self._owners[name], []).append(name)
+        return by_owner
+
+
+def counting(chunks: Chunks, advance: Callable[[int], None]) -> Chunks:
+    """Pass chunks on, reporting the bytes of each once it has been used."""
+    for chunk in chunks:
+        size = 0 if chunk.dtype == object else chunk.nbytes
+        yield chunk
+        del chunk
+        advance(size)

@@ -1,0 +1,97 @@
+"""The shards of a streaming writer, which cannot know its tensors in advance."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Protocol
+
+from tensorvfs.checkpoint.boxes import Box
+from tensorvfs.checkpoint.formats.messages import Spec
+from tensorvfs.checkpoint.writing.claim import Claim, make_folder, require_free
+from tensorvfs.checkpoint.writing.layout import Packer
+from tensorvfs.checkpoint.writing.shard_file import Slot
+from tensorvfs.checkpoint.writing.shard_writer import ShardWriter
+from tensorvfs.errors import OpError
+from tensorvfs.files.location import Location
+from tensorvfs.filesystem_api import paths
+
+_MOST_OPEN_SHARDS = 8
+
+
+class Destination(Protocol):
+    def place(self, name: str, spec: Spec, size: int) -> Iterator[tuple[ShardWriter, Box]]:
+        """Give a writer for each piece of a value, in C order."""
+
+    def commit(self) -> None: ...
+
+    def abort(self) -> None: ...
+
+
+class ClaimedShards:
+    """A fixed number of shards under their final names. Each value goes to the emptiest."""
+
+    def __init__(self, prefix: Location, count: int, overwrite: bool) -> None:
+        self._claim = Claim(prefix, count, overwrite=overwrite)
+        self._writers = [ShardWriter(self._claim.slot(n)) for n in range(self._claim.count)]
+        self._filled: dict[ShardWriter, int] = {}
+        self._unused = self._writers[::-1]
+        self._most_open = max(count, _MOST_OPEN_SHARDS)
+
+    def place(self, name: str, spec: Spec, size: int) -> Iterator[tuple[ShardWriter, Box]]:
+        if self._unused:
+            if len(self._filled) == self._most_open:  # Leftovers can push the count up far.
+                fullest = max(self._filled, key=self._filled.__getitem__)
+                del self._filled[fullest]
+                fullest.close()
+            writer = self._unused.pop()
+        else:
+            writer = min(self._filled, key=self._filled.__getitem__)
+        self._filled[writer] = self._filled.get(writer, 0) + size
+        yield writer, Box.whole(spec.shape)
+
+    def commit(self) -> None:
+        self._claim.commit([writer.close() for writer in self._writers])
+
+    def abort(self) -> None:
+        for writer in self._writers:
+            writer.abort()
+        self._claim.abort()
+
+
+class GrowingShards:
+    """Shards of a bounded size. Their names hold their count, so they get them at the commit."""
+
+    def __init__(self, prefix: Location, limit: int, overwrite: bool) -> None:
+        if not overwrite:
+            require_free(prefix)
+        make_folder(prefix.parent)
+        self._prefix, self._overwrite = prefix, overwrite
+        self._packer = Packer(limit)
+        self._staged: list[tuple[Location, ShardWriter]] = []
+        self._claim: Claim | None = None
+
+    def place(self, name: str, spec: Spec, size: int) -> Iterator[tuple[ShardWriter, Box]]:
+        for number, piece in self._packer.place(name, spec, size):
+            if number == len(self._staged):
+                for _, full in self._staged[-1:]:
+                    full.close()
+                staging = self._prefix.at(paths.staging_path(self._prefix.path))
+                self._staged.append((staging, ShardWriter(Slot(number, staging.uri))))
+            yield self._staged[-1][1], piece.box
+
+    def commit(self) -> None:
+        records = [writer.close() for _, writer in self._staged]
+        claim = self._claim = Claim(self._prefix, len(records) or 1, overwrite=self._overwrite)
+        for number, (staging, _) in enumerate(self._staged):
+            staging.filesystem.rename_file(staging.path, claim.shard(number).path)
+        records += [ShardWriter(claim.slot(n)).close() for n in range(len(records), claim.count)]
+        claim.commit(records)
+
+    def abort(self) -> None:
+        for _, writer in self._staged:
+            writer.abort()
+        with suppress(OpError):
+            self._prefix.filesystem.delete_files([staging.path for staging, _ in self._staged])
+        if self._claim:
+            self._claim.abort()

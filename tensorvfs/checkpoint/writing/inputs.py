@@ -1,0 +1,148 @@
+"""Whatever people hold tensors in, as a ``TensorSet``."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+
+from tensorvfs.checkpoint import dtypes
+from tensorvfs.checkpoint.boxes import runs
+from tensorvfs.checkpoint.dtypes import STRING, VARIANT, DType
+from tensorvfs.checkpoint.formats.messages import Spec, encode_name
+from tensorvfs.checkpoint.formats.payloads import Array, object_array
+from tensorvfs.checkpoint.reader import Checkpoint
+from tensorvfs.checkpoint.reading.handle import SourceHandle
+from tensorvfs.checkpoint.tensor import Tensor
+from tensorvfs.checkpoint.tensor_sets import (
+    LARGEST_WINDOW,
+    Chunks,
+    Merged,
+    Renamed,
+    StoredTensors,
+    TensorSet,
+)
+from tensorvfs.errors import InvalidArgumentError
+
+_COPIED_BYTES = 8 << 20
+
+
+class ArrayTensors(TensorSet):
+    """Arrays in memory. One that is not laid out as it is stored is converted piece by piece."""
+
+    def __init__(self, arrays: Mapping[str, tuple[DType, Array]]) -> None:
+        self._arrays = arrays
+        self._specs = {name: Spec(dtype, array.shape) for name, (dtype, array) in arrays.items()}
+
+    @property
+    def specs(self) -> Mapping[str, Spec]:
+        return self._specs
+
+    def nbytes(self, name: str) -> int:
+        dtype, array = self._arrays[name]
+        return array.nbytes if dtype.size else sum(len(each) + 2 for each in array.flat) + 4
+
+    def subset(self, names: Sequence[str]) -> TensorSet:
+        return ArrayTensors({name: self._arrays[name] for name in names})
+
+    def stream(self, names: Sequence[str], window: int = LARGEST_WINDOW) -> Iterator[Chunks]:
+        return (_chunks(*self._arrays[name]) for name in names)
+
+
+def _chunks(dtype: DType, array: Array) -> Chunks:
+    if not dtype.size or (array.flags.c_contiguous and array.dtype.isnative):
+        yield array.reshape(-1)
+        return
+    for box in runs(array.shape, _COPIED_BYTES // dtype.size):
+        yield np.ascontiguousarray(array[box.slices()], dtype.dtype).reshape(-1)
+
+
+def as_tensor_set(tensors: Mapping[str, Any], *, snapshot: bool = False) -> TensorSet:
+    """Check names and values before anything is written. A snapshot copies arrays."""
+    if isinstance(tensors, Checkpoint):
+        return StoredTensors(tensors._handle)
+    if not hasattr(tensors, "items"):
+        kind = type(tensors).__name__
+        raise InvalidArgumentError(f"the tensors must be a mapping from names, not a {kind}")
+    arrays = {}
+    lazy: dict[SourceHandle, dict[str, str]] = {}
+    for name, value in tensors.items():
+        check_name(name)
+        if isinstance(value, Tensor):
+            lazy.setdefault(value._handle, {})[name] = value.name
+        else:
+            dtype, array = as_array(name, value)
+            arrays[name] = dtype, array.copy() if snapshot else array
+    stored = [Renamed(StoredTensors(handle), origins) for handle, origins in lazy.items()]
+    return Merged(ArrayTensors(arrays), *stored) if stored else ArrayTensors(arrays)
+
+
+def check_name(name: object) -> None:
+    if not isinstance(name, str):
+        raise InvalidArgumentError(f"a tensor's name must be a str, not {name!r}")
+    if not name:
+        raise InvalidArgumentError("a tensor's name is empty")
+    if name.startswith("\0"):
+        raise InvalidArgumentError(f"the name {name!r} starts with a null, which marks a slice")
+    try:
+        encode_name(name)
+    except UnicodeEncodeError as error:
+        raise InvalidArgumentError(f"the name {name!r} is not valid Unicode") from error
+
+
+def as_array(name: str, value: Any) -> tuple[DType, Array]:
+    """Give a value's type, and an array that shares its memory if it can."""
+    try:
+        if isinstance(value, np.ma.MaskedArray):
+            raise TypeError("a checkpoint cannot hold a mask")
+        if hasattr(value, "detach") and hasattr(value, "resolve_conj"):
+            return _from_torch(value)
+        if isinstance(value, bytes | str):
+            value = np.array(value, object)  # numpy's own string types drop trailing nulls.
+        array = np.asarray(value)
+        if array.dtype.kind in "SUT" and isinstance(value, list | tuple):
+            array = np.array(value, object)
+        if array.dtype.kind in "OSUT":
+            return STRING, _as_strings(array)
+        if (fields := array.dtype.names) and fields[0] in dtypes.BY_NAME and not fields[1:]:
+            # This is how TensorFlow spells a quantized type in numpy.
+            return dtypes.BY_NAME[fields[0]], array[fields[0]]
+        dtype = _from_numpy(array.dtype)
+        declared = dtypes.BY_NAME.get(getattr(getattr(value, "dtype", None), "name", ""), dtype)
+        return declared if declared.is_quantized else dtype, array
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise InvalidArgumentError(f"tensor {name!r} cannot be saved: {error}") from error
+
+
+@lru_cache
+def _from_numpy(dtype: np.dtype[Any]) -> DType:
+    return _named(dtype.name)
+
+
+def _named(name: str) -> DType:
+    dtype = dtypes.BY_NAME.get(name, VARIANT)
+    if not dtype.size:
+        raise TypeError(f"TensorFlow has no type for {name}")
+    return dtype
+
+
+def _from_torch(tensor: Any) -> tuple[DType, Array]:
+    import torch
+
+    dtype = _named(str(tensor.dtype).removeprefix("torch."))
+    tensor = tensor.detach().cpu().resolve_conj().resolve_neg()
+    if dtype.is_floating and dtype.size <= 2:  # numpy knows none of the small floats but one.
+        tensor = tensor.view(torch.int16 if dtype.size == 2 else torch.uint8)
+    return dtype, tensor.numpy().view(dtype.dtype)
+
+
+def _as_strings(array: Array) -> Array:
+    elements = array.reshape(-1).tolist()
+    for element in elements:
+        if not isinstance(element, bytes | str):
+            kind = type(element).__name__
+            raise TypeError(f"it holds a {kind}, and only numbers, bytes and str can be stored")
+    encoded = [each.encode() if isinstance(each, str) else each for each in elements]
+    return object_array(encoded).reshape(array.shape)

@@ -1,0 +1,96 @@
+"""Which tensor, or slice of one, goes to which shard."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from itertools import accumulate
+from typing import NamedTuple
+
+from tensorvfs.checkpoint.boxes import Box, runs
+from tensorvfs.checkpoint.formats.messages import Spec
+from tensorvfs.checkpoint.formats.v2 import MAX_SHARDS
+from tensorvfs.checkpoint.tensor_sets import TensorSet
+from tensorvfs.errors import InvalidArgumentError
+from tensorvfs.filesystem_api.options import parse_size
+
+PARTITIONABLE = {
+    *("float32", "float64", "bfloat16", "complex64", "complex128", "bool"),
+    *("int8", "int16", "int32", "int64", "uint8", "qint8", "quint8", "qint32"),
+}
+"""The types that every TensorFlow can put together from slices."""
+
+
+class Piece(NamedTuple):
+    name: str
+    box: Box
+    size: int
+
+
+def shard_size_limit(max_shard_size: int | str | None) -> int | None:
+    """Check the argument, which may be text such as ``"2GB"``."""
+    try:
+        limit = parse_size(max_shard_size) if isinstance(max_shard_size, str) else max_shard_size
+    except ValueError as error:
+        raise InvalidArgumentError(f"max_shard_size: {error}") from None
+    if limit is not None and limit < 1:
+        raise InvalidArgumentError(f"max_shard_size must be positive, not {limit}")
+    return limit
+
+
+class Packer:
+    """Fills shards in turn. A tensor that is too large and cannot be cut gets one to itself."""
+
+    def __init__(self, limit: int | None) -> None:
+        self._limit = limit
+        self._shard = self._filled = 0
+
+    def place(self, name: str, spec: Spec, size: int) -> Iterator[tuple[int, Piece]]:
+        """Give the shard of each piece of a tensor. The pieces follow one another in C order."""
+        pieces = iter([Piece(name, Box.whole(spec.shape), size)])
+        if self._limit and size > self._limit and spec.dtype.name in PARTITIONABLE:
+            boxes = runs(spec.shape, self._limit // spec.dtype.size)
+            pieces = (Piece(name, box, box.size * spec.dtype.size) for box in boxes)
+        for piece in pieces:
+            if self._limit and self._filled and piece.size > max(0, self._limit - self._filled):
+                self._shard, self._filled = self._shard + 1, 0
+            if self._shard >= MAX_SHARDS:
+                raise InvalidArgumentError(
+                    f"shards of {self._limit} bytes would be more than {MAX_SHARDS:,}, the limit"
+                )
+            self._filled += piece.size
+            yield self._shard, piece
+
+
+def lay_out(tensors: TensorSet, limit: int | None) -> list[list[Piece]]:
+    """Give the pieces of each shard. Names are sorted, so equal input gives equal files."""
+    packer = Packer(limit)
+    shards: list[list[Piece]] = [[]]
+    for name in sorted(tensors.specs):
+        for shard, piece in packer.place(name, tensors.specs[name], tensors.nbytes(name)):
+            if shard == len(shards):
+                shards.append([])
+            shards[shard].append(piece)
+    return shards
+
+
+def spread(shards: Sequence[list[Piece]], count: int) -> list[list[Piece]]:
+    """Split shards until there are ``count``. TensorFlow's merging mishandles empty ones."""
+    shards = list(shards)
+    while len(shards) < count:
+        sizes = {n: sum(piece.size for piece in each) for n, each in enumerate(shards) if each[1:]}
+        if not sizes:
+            return shards + [[] for _ in range(count - len(shards))]
+        fullest = max(sizes, key=sizes.__getitem__)
+        pieces = shards[fullest]
+        filled = list(accumulate(piece.size for piece in pieces))
+        cut = min(range(1, len(pieces)), key=lambda n: abs(2 * filled[n - 1] - sizes[fullest]))
+        shards[fullest : fullest + 1] = pieces[:cut], pieces[cut:]
+    return shards
+
+
+def independent_runs(shards: Sequence[list[Piece]]) -> list[range]:
+    """Group the shards that share a tensor: only one pass over all of it checks its checksum."""
+    starts = [
+        number for number, pieces in enumerate(shards) if not (pieces and any(pieces[0].box.start))
+    ]
+    return list(map(range, starts, [*starts[1:], len(shards)]))

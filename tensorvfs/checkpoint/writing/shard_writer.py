@@ -1,0 +1,168 @@
+"""Writes tensors to one shard, and records where each went."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Self
+
+from tensorvfs.checkpoint.boxes import Box, cover_fault
+from tensorvfs.checkpoint.formats import payloads
+from tensorvfs.checkpoint.formats.messages import Part, Spec
+from tensorvfs.checkpoint.formats.payloads import Array
+from tensorvfs.checkpoint.tensor_sets import TensorSet
+from tensorvfs.checkpoint.writing.inputs import as_tensor_set
+from tensorvfs.checkpoint.writing.shard_file import ShardFile, Slot
+from tensorvfs.errors import FailedPreconditionError, InvalidArgumentError
+from tensorvfs.files.checksum import mask
+
+
+class Contents:
+    """The tensors of a checkpoint so far, kept consistent as they are added."""
+
+    def __init__(self) -> None:
+        self.specs: dict[str, Spec] = {}
+        self._slices: dict[str, dict[Box, None]] = {}
+
+    def add(self, name: str, spec: Spec, box: Box) -> None:
+        known = self.specs.get(name)
+        is_whole = box.shape == spec.shape
+        if known and (is_whole or name not in self._slices or box in self._slices[name]):
+            raise InvalidArgumentError(f"the name {name!r} is a duplicate: it was added before")
+        if known and known != spec:
+            raise InvalidArgumentError(
+                f"a slice says that {name!r} is {spec.dtype} {list(spec.shape)}, and an earlier "
+                f"one that it is {known.dtype} {list(known.shape)}"
+            )
+        self.specs[name] = spec
+        if not is_whole:
+            self._slices.setdefault(name, {})[box] = None
+
+    def require_complete(self) -> None:
+        for name, boxes in self._slices.items():
+            if fault := cover_fault(self.specs[name].shape, list(boxes)):
+                raise InvalidArgumentError(f"tensor {name!r}: {fault}")
+
+
+@dataclass
+class ShardRecord:
+    """What a finished shard holds. It is small, and goes back to the coordinator."""
+
+    number: int
+    uri: str
+    length: int = 0
+    parts: list[tuple[Spec, Part]] = field(default_factory=list, repr=False)
+
+
+class TensorSink:
+    """The two ways to add a value, for whatever can store one."""
+
+    def add(self, name: str, value: Any) -> None:
+        """Write a tensor: an array, a CPU tensor of any framework, a lazy tensor, or strings."""
+        tensors = as_tensor_set({name: value})
+        spec = tensors.specs[name]
+        self._add(tensors, name, spec, Box.whole(spec.shape))
+
+    def add_slice(
+        self, name: str, value: Any, *, start: Sequence[int], shape: Sequence[int]
+    ) -> None:
+        """Write the part of a tensor of the full ``shape`` that begins at the index ``start``."""
+        tensors = as_tensor_set({name: value})
+        dtype, own_shape = tensors.specs[name]
+        spec = Spec(dtype, tuple(map(operator.index, shape)))
+        box = Box(tuple(map(operator.index, start)), own_shape)
+        if not box.fits(spec.shape):
+            raise InvalidArgumentError(
+                f"a slice of shape {list(own_shape)} at {list(box.start)} does not fit in "
+                f"{name!r}, of shape {list(spec.shape)}"
+            )
+        if box.size or box.shape == spec.shape:
+            self._add(tensors, name, spec, box)
+
+    def _add(self, tensors: TensorSet, name: str, spec: Spec, box: Box) -> None:
+        raise NotImplementedError
+
+
+class ShardWriter(TensorSink):
+    """Writes one shard under its final name. It can be pickled until its first write.
+
+    As a context manager it closes on success and aborts on an exception.
+    """
+
+    def __init__(self, slot: Slot) -> None:
+        self._slot = slot
+        self._record = ShardRecord(slot.number, slot.uri)
+        self._contents = Contents()
+        self._file: ShardFile | None = None
+        self._is_closed = self._is_aborted = False
+
+    def close(self) -> ShardRecord:
+        """Make the shard durable, and give the record to commit. Calling it again is harmless."""
+        if not self._is_closed:
+            file = self._open()
+            try:
+                file.close()
+            except BaseException:
+                self.abort()
+                raise
+            self._record.length, self._is_closed, self._file = file.length, True, None
+        return self._record
+
+    def abort(self) -> None:
+        """Drop what is not closed yet."""
+        if not self._is_closed:
+            self._is_aborted = True
+            if self._file:
+                self._file.abort()
+
+    def _add(self, tensors: TensorSet, name: str, spec: Spec, box: Box) -> None:
+        self._contents.add(name, spec, box)
+        write_piece(self, name, spec, box, next(tensors.stream([name])))
+
+    def _open(self) -> ShardFile:
+        if self._is_closed or self._is_aborted:
+            state = "closed" if self._is_closed else "aborted"
+            raise FailedPreconditionError(f"the shard was {state}", uri=self._slot.uri)
+        self._file = self._file or ShardFile(self._slot)
+        return self._file
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *exception: object) -> None:
+        if kind is None:
+            self.close()
+        else:
+            self.abort()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        if self._file or self._is_closed:
+            raise TypeError("a used ShardWriter cannot be pickled; send what its close() gives")
+        return ShardWriter, (self._slot,)
+
+
+def write_piece(
+    writer: ShardWriter, name: str, spec: Spec, box: Box, chunks: Iterable[Array]
+) -> None:
+    """Append a tensor or slice that is known to be valid. A failure aborts the shard."""
+    file = writer._open()
+    offset, crc = file.length, 0
+    try:
+        if spec.dtype.size:
+            for chunk in chunks:
+                crc = file.append(payloads.byte_view(chunk), crc)
+                del chunk
+            crc = mask(crc)
+            assert file.length - offset == spec.dtype.size * math.prod(box.shape)
+        else:
+            (elements,) = chunks
+            stored, crc = payloads.encode(spec.dtype, elements)
+            file.append(stored)
+    except BaseException:
+        writer.abort()
+        raise
+    start = None if box.shape == spec.shape else box.start
+    place = writer._slot.number, offset, file.length - offset, crc
+    writer._record.parts.append((spec, Part(name, spec.dtype, box.shape, start, *place)))
