@@ -1,0 +1,141 @@
+"""``tvfs records``: count, print and verify TFRecord files."""
+
+from __future__ import annotations
+
+import base64
+import json
+import math
+import sys
+from collections.abc import Iterator
+from contextlib import closing
+from dataclasses import asdict
+from itertools import islice
+from typing import Any
+
+import click
+
+from tensorvfs.cli.output import counted, print_json, printable
+from tensorvfs.cli.progress import byte_progress
+from tensorvfs.errors import InvalidArgumentError
+from tensorvfs.records import parse_example, read_records
+from tensorvfs.records.reader import find_files
+from tensorvfs.records.survey import Survey, survey
+
+_files = click.argument("uris", nargs=-1, required=True, metavar="FILE_OR_PATTERN...")
+_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+_salvage = click.option("--salvage", is_flag=True, help="Warn of damage and go on past it.")
+
+
+@click.group()
+def records() -> None:
+    """Count, print and verify TFRecord files, plain or compressed."""
+
+
+def _surveys(uris: tuple[str, ...], **options: bool) -> Iterator[Survey]:
+    for location in find_files(uris):
+        with byte_progress(location.name) as report:
+            found = survey(location, report, **options)
+        yield found
+
+
+@records.command()
+@_files
+@_salvage
+@_json
+def count(uris: tuple[str, ...], salvage: bool, as_json: bool) -> None:
+    """Count records, checking each. Several files get a line each, and a total."""
+    counts = [(each.uri, each.records) for each in _surveys(uris, salvage=salvage)]
+    total = sum(number for _, number in counts)
+    if as_json:
+        files = [{"uri": uri, "records": number} for uri, number in counts]
+        print_json({"records": total, "files": files})
+    elif len(counts) == 1:
+        click.echo(total)
+    else:
+        for name, number in [*counts, ("total", total)]:
+            click.echo(f"{number:>{len(str(total))}}  {printable(name)}")
+
+
+@records.command()
+@_files
+@click.option("-n", "--limit", type=click.IntRange(0), metavar="N", help="Stop after N records.")
+@click.option(
+    "--format",
+    "form",
+    type=click.Choice(["example", "base64", "raw"]),
+    default="example",
+    show_default=True,
+    help="Each tf.train.Example as a line of JSON, each record as a line of base64, "
+    "or the records' bytes with nothing between them.",
+)
+@_salvage
+def cat(uris: tuple[str, ...], limit: int | None, form: str, salvage: bool) -> None:
+    """Print records. In JSON, bytes that are not UTF-8 appear as {"base64": ...}."""
+    if form == "raw" and sys.stdout.isatty():
+        raise click.UsageError("raw bytes would garble the terminal; send them to a file or a pipe")
+    for uri, number, record in islice(_numbered(uris, salvage), limit):
+        try:
+            sys.stdout.buffer.write(_formatted(record, form))
+        except InvalidArgumentError as error:
+            advice = f"record {number}: {error.message}; try --format base64"
+            raise InvalidArgumentError(advice, uri=uri) from None
+
+
+def _numbered(uris: tuple[str, ...], salvage: bool) -> Iterator[tuple[str, int, bytes]]:
+    for location in find_files(uris):
+        with closing(read_records(location, salvage=salvage)) as each:
+            yield from ((location.uri, number, record) for number, record in enumerate(each))
+
+
+def _formatted(record: bytes, form: str) -> bytes:
+    if form == "raw":
+        return record
+    if form == "base64":
+        return base64.b64encode(record) + b"\n"
+    features = {name: _json_list(array) for name, array in sorted(parse_example(record).items())}
+    line = json.dumps(features, ensure_ascii=False)
+    # JSON lets some control characters through, such as those that reverse the line.
+    return (line if line.isprintable() else json.dumps(features)).encode() + b"\n"
+
+
+def _json_list(array: Any) -> list[Any]:
+    if array.dtype == object:
+        return list(map(_json_bytes, array))
+    if array.dtype.kind == "f":  # By way of text, so that 0.1 does not become 0.10000000149.
+        return [float(text) if math.isfinite(float(text)) else text for text in map(str, array)]
+    return list(array.tolist())
+
+
+def _json_bytes(value: bytes) -> str | dict[str, str]:
+    try:
+        return value.decode()
+    except UnicodeDecodeError:
+        return {"base64": base64.b64encode(value).decode()}
+
+
+@records.command()
+@_files
+@_json
+def verify(uris: tuple[str, ...], as_json: bool) -> None:
+    """Check every record and list the damage. The exit status is 1 if there is any."""
+    results = []
+    for found in _surveys(uris, collect=True):
+        results.append(found)
+        if not as_json:
+            _print_verdict(found)
+    if as_json:
+        print_json([asdict(found) for found in results])
+    if any(found.faults for found in results):
+        raise click.exceptions.Exit(1)
+
+
+def _print_verdict(found: Survey) -> None:
+    facts = [counted(found.records, "good record" if found.faults else "record")]
+    facts += [found.compression] if found.compression else []
+    facts += [counted(found.faults, "fault")] if found.faults else []
+    verdict = click.style("DAMAGED", fg="red") if found.faults else click.style("ok", fg="green")
+    click.echo(f"{printable(found.uri)}: {verdict}, {', '.join(facts)}")
+    for damage in found.damage:
+        click.echo(f"  {damage}")
+    if unlisted := found.faults - len(found.damage):
+        click.echo(f"  and {unlisted:,} more")

@@ -1,0 +1,186 @@
+"""One file as runs of checked records, and the damage between them."""
+
+from __future__ import annotations
+
+from collections.abc import Generator, Iterator, Sequence
+from contextlib import closing
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from tensorvfs.files.pieces import new_buffer
+from tensorvfs.filesystem_api.files import Bytes
+from tensorvfs.records.checking import Checker, Run
+from tensorvfs.records.compression import Content
+from tensorvfs.records.framing import FOOTER, HEADER, OVERHEAD, find_header, length_checksum
+
+_WINDOW_BYTES = 2 << 20
+_REST_IS_LOST = " (a compressed file cannot be read past that)"
+_LARGE_RECORD = 16 << 10
+"""From this size on a record costs more than its bookkeeping, so it is checked where it lies."""
+
+
+@dataclass(frozen=True)
+class Damage:
+    """A fault. Records count from 0, and offsets are in the uncompressed bytes."""
+
+    record: int
+    offset: int
+    problem: str
+
+    def __str__(self) -> str:
+        return f"record {self.record} at offset {self.offset}: {self.problem}"
+
+
+class TooLong(Damage):
+    """A record that may be sound, but is longer than the reader allows."""
+
+
+def scan(content: Content, max_record_size: int) -> Generator[Sequence[Bytes] | Damage, None, None]:
+    """Yield all that a file holds, in order. A view is valid until the next item is asked for."""
+    with closing(_check_runs(content, max_record_size)) as items:
+        for item in items:
+            if not (content.compression and isinstance(item, Damage)):
+                yield item
+                continue
+            # A damaged stream can replay earlier records, checksums and all, so this is the end.
+            is_last = item.problem == content.problem
+            yield item if is_last else replace(item, problem=item.problem + _REST_IS_LOST)
+            return
+
+
+def _check_runs(
+    content: Content, max_record_size: int
+) -> Generator[Sequence[Bytes] | Damage, None, None]:
+    with closing(Checker()) as checker:
+        waiting = None  # One run is held back, so that its check overlaps the next read.
+        for item in _Splitter(content, max_record_size).split():
+            if isinstance(item, Run) and item.is_worth_a_thread:
+                checker.start(item)
+            if waiting:
+                yield from _sort_out(waiting, checker.faults(waiting))
+            if isinstance(item, Run):
+                waiting = item
+            else:
+                waiting = None
+                yield item
+        if waiting:
+            yield from _sort_out(waiting, checker.faults(waiting))
+
+
+def _sort_out(run: Run, faults: list[int]) -> Iterator[Sequence[Bytes] | Damage]:
+    start, offset = 0, run.offset
+    for number in faults:
+        if good := run.records[start:number]:
+            yield good
+        offset += sum(map(len, good)) + OVERHEAD * len(good)
+        yield Damage(run.first_record + number, offset, "its data fails the checksum")
+        start, offset = number + 1, offset + len(run.records[number]) + OVERHEAD
+    if rest := run.records[start:]:
+        yield rest
+
+
+class _Splitter:
+    """Follows the lengths through a window of the file. Every window gives at least one run."""
+
+    def __init__(self, content: Content, max_record_size: int) -> None:
+        self._content = content
+        self._limit = max_record_size
+        self._buffers = [memoryview(b""), memoryview(b"")]
+        self._window = memoryview(b"")
+        """The bytes that have been read and not split yet."""
+        self._record = self._offset = 0
+        self._had_damage = False
+        self._is_lost = False
+        """A length was wrong, and the next record has not been found yet."""
+
+    def split(self) -> Iterator[Run | Damage]:
+        while self._read_more():
+            while True:
+                if self._is_lost:
+                    self._find_next_record()
+                yield self._take_run()
+                if self._is_lost or not (damage := self._fault_in_header()):
+                    break
+                yield damage
+                self._is_lost = True
+                self._advance(1, 1)
+        if self._content.problem:
+            yield self._damage(self._content.problem)
+        elif self._window and not self._is_lost:
+            yield self._damage(f"the file is cut off {len(self._window):,} bytes into it")
+
+    def _read_more(self) -> bool:
+        kept = len(self._window)
+        size = _WINDOW_BYTES
+        if kept >= HEADER.size:
+            # A long record gets its room only as its bytes prove to exist.
+            frame = HEADER.unpack_from(self._window)[0] + OVERHEAD
+            size = max(size, min(frame + HEADER.size, 16 * kept))
+        self._buffers.reverse()  # The run that is held back lies in the other one.
+        if len(self._buffers[0]) < size:
+            self._buffers[0] = new_buffer(size)
+        buffer = self._buffers[0]
+        buffer[:kept] = self._window
+        count = self._content.fill(buffer[kept:size])
+        self._window = buffer[: kept + count]
+        return count > 0
+
+    def _take_run(self) -> Run:
+        window = self._window
+        is_large = len(window) >= HEADER.size and HEADER.unpack_from(window)[0] >= _LARGE_RECORD
+        records: list[Bytes] = []
+        ends: list[int] = []
+        # Slicing bytes is the cheapest way to make a small record, and worth a copy of the window.
+        # After damage the runs may be short, and then those copies would add up.
+        data = window if is_large or self._had_damage else bytes(window)
+        # This loop is most of the cost of a small record.
+        unpack, header_size, footer_size = HEADER.unpack_from, HEADER.size, FOOTER.size
+        last_header, last_end = len(data) - header_size, len(data) - footer_size
+        checksums: dict[int, int] = {}
+        position = 0
+        while position <= last_header and not self._is_lost:
+            length, checksum = unpack(data, position)
+            if checksums.get(length) != checksum:
+                if checksum != length_checksum(length) or length > self._limit:
+                    break
+                checksums[length] = checksum
+            start = position + header_size
+            end = start + length
+            if end > last_end:
+                break
+            records.append(data[start:end])
+            ends.append(end)
+            position = end + footer_size
+        word_at_each_byte = np.ndarray(max(0, last_end + 1), "<u4", window, strides=(1,))
+        is_worth_a_thread = is_large and len(window) >= _WINDOW_BYTES // 2 and bool(records)
+        run = Run(self._record, self._offset, records, word_at_each_byte[ends], is_worth_a_thread)
+        self._advance(len(records), position)
+        return run
+
+    def _fault_in_header(self) -> Damage | None:
+        if len(self._window) < HEADER.size:
+            return None
+        length, checksum = HEADER.unpack_from(self._window)
+        if checksum != length_checksum(length):
+            doubt = "" if self._offset else "; is this a TFRecord file?"
+            return self._damage(f"its length fails the checksum{doubt}")
+        if length > self._limit:
+            problem = f"its {length:,} bytes are more than max_record_size, {self._limit:,}"
+            return self._damage(problem, TooLong)
+        return None
+
+    def _find_next_record(self) -> None:
+        position = find_header(self._window)
+        self._is_lost = position is None
+        unsearched = max(0, len(self._window) - HEADER.size + 1)
+        self._advance(0, unsearched if position is None else position)
+
+    def _advance(self, records: int, byte_count: int) -> None:
+        self._record += records
+        self._offset += byte_count
+        self._window = self._window[byte_count:]
+
+    def _damage(self, problem: str, kind: type[Damage] = Damage) -> Damage:
+        self._had_damage = True
+        return kind(self._record, self._offset, problem)
