@@ -1,0 +1,205 @@
+"""TensorFlow's operations, each as a call on the filesystem that its URI names.
+
+Arguments are machine words, in the order of TensorFlow's header and without the closing status.
+A method raises to set that status, or gives ``(result, error)`` to set both.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import warnings
+from collections.abc import Callable, Sequence
+from ctypes import c_char, c_uint64, c_void_p
+from typing import Any
+
+from tensorvfs.files.copying import copy_file
+from tensorvfs.files.location import Location
+from tensorvfs.filesystem_api.errors import (
+    FailedPreconditionError,
+    NotFoundError,
+    OpError,
+    OutOfRangeError,
+)
+from tensorvfs.loader.registry import default_registry
+from tensorvfs.runtime.tensorflow import abi
+from tensorvfs.runtime.tensorflow.files import Reader, Region, Writer
+
+_ANY_LENGTH = c_char * (1 << 60)
+"""One array type for all buffers, since ctypes keeps something of every type that it makes."""
+
+
+def _location(uri: int) -> Location:
+    return Location.of(ctypes.string_at(uri))
+
+
+def _needs_directories(at: Location) -> bool:
+    """TensorFlow makes a folder before every save, and a plain store of keys has none to make."""
+    filesystem = at.filesystem
+    is_plain_store = not (
+        filesystem.guarantees.real_directories or filesystem.implements("create_dir")
+    )
+    return not (is_plain_store and filesystem.implements("new_writable_file"))
+
+
+def _memory(address: int, length: int) -> memoryview:
+    return memoryview(_ANY_LENGTH.from_address(address)).cast("B")[:length]
+
+
+class Operations:
+    """What TensorFlow holds open is kept under the address of its handle."""
+
+    def __init__(self, hand_over: Callable[[bytes], int]) -> None:
+        self._hand_over = hand_over
+        self._files: dict[int, Any] = {}
+
+    def has_open_writers(self) -> bool:
+        return any(isinstance(file, Writer) for file in list(self._files.values()))
+
+    def close_files(self) -> None:
+        for handle in list(self._files):
+            self.cleanup(handle)
+
+    def init(self, _: int) -> None:
+        """Do nothing: the registry starts a filesystem when it is first used."""
+
+    def cleanup(self, handle: int) -> None:
+        """Release anything. TensorFlow's own files keep what was written if they are not closed."""
+        try:
+            if file := self._files.pop(handle, None):
+                file.close()
+        except OpError as error:
+            warnings.warn(f"a file that was left open failed to close: {error}", stacklevel=1)
+
+    # Files
+
+    def new_random_access_file(self, _: int, uri: int, handle: int) -> None:
+        self._files[handle] = Reader(_location(uri))
+
+    def read(self, handle: int, offset: int, n: int, buffer: int) -> int | tuple[int, OpError]:
+        reader: Reader = self._files[handle]
+        count = reader.read_into(offset, _memory(buffer, n))
+        if count < n:
+            return count, OutOfRangeError("the file ends", operation="read", uri=reader.uri)
+        return count
+
+    def new_writable_file(self, _: int, uri: int, handle: int) -> None:
+        at = _location(uri)
+        self._files[handle] = Writer(at.filesystem.new_writable_file(at.path))
+
+    def new_appendable_file(self, _: int, uri: int, handle: int) -> None:
+        at = _location(uri)
+        self._files[handle] = Writer(at.filesystem.new_appendable_file(at.path))
+
+    def append(self, handle: int, buffer: int, n: int) -> None:
+        self._files[handle].append(_memory(buffer, n))
+
+    def tell(self, handle: int) -> int:
+        return int(self._files[handle].tell())
+
+    def flush(self, handle: int) -> None:
+        self._files[handle].flush()
+
+    def sync(self, handle: int) -> None:
+        self._files[handle].sync()
+
+    def close(self, handle: int) -> None:
+        self._files[handle].close()
+
+    def new_read_only_memory_region_from_file(self, _: int, uri: int, handle: int) -> None:
+        self._files[handle] = Region(_location(uri))
+
+    def region_data(self, handle: int) -> int:
+        return int(self._files[handle].content.ctypes.data)
+
+    def region_length(self, handle: int) -> int:
+        return len(self._files[handle].content)
+
+    # Looking
+
+    def path_exists(self, _: int, uri: int) -> None:
+        at = _location(uri)
+        if not at.filesystem.path_exists(at.path):
+            raise NotFoundError("no such file or directory", uri=at.uri)
+
+    def stat(self, _: int, uri: int, answer: int) -> None:
+        found = _location(uri).stat()
+        theirs = abi.FileStatistics.from_address(answer)
+        theirs.length, theirs.mtime_nsec = found.length, found.mtime_nsec
+        theirs.is_directory = found.is_directory
+
+    def is_directory(self, _: int, uri: int) -> bool:
+        at = _location(uri)
+        if not at.filesystem.is_directory(at.path):
+            raise FailedPreconditionError("not a directory", uri=at.uri)
+        return True
+
+    def get_file_size(self, _: int, uri: int) -> int:
+        at = _location(uri)
+        return at.filesystem.get_file_size(at.path)
+
+    def get_children(self, _: int, uri: int, answer: int) -> int:
+        at = _location(uri)
+        return self._give_names(at.filesystem.get_children(at.path), answer)
+
+    def get_matching_paths(self, _: int, pattern: int, answer: int) -> int:
+        at = _location(pattern)
+        matches = at.filesystem.get_matching_paths(at.path)
+        return self._give_names([at.at(path).uri for path in matches], answer)
+
+    def _give_names(self, names: Sequence[str], answer: int) -> int:
+        strings = [self._hand_over(os.fsencode(name) + b"\0") for name in names]
+        array = b"".join(bytes(c_void_p(string)) for string in strings)
+        c_void_p.from_address(answer).value = self._hand_over(array)
+        return len(names)
+
+    # Changing
+
+    def create_dir(self, _: int, uri: int) -> None:
+        at = _location(uri)
+        if _needs_directories(at):
+            at.filesystem.create_dir(at.path)
+
+    def recursively_create_dir(self, _: int, uri: int) -> None:
+        at = _location(uri)
+        if _needs_directories(at):
+            at.filesystem.recursively_create_dir(at.path)
+
+    def delete_file(self, _: int, uri: int) -> None:
+        at = _location(uri)
+        at.filesystem.delete_file(at.path)
+
+    def delete_dir(self, _: int, uri: int) -> None:
+        at = _location(uri)
+        at.filesystem.delete_dir(at.path)
+
+    def delete_recursively(self, _: int, uri: int, files: int, directories: int) -> None:
+        files_left, directories_left = map(c_uint64.from_address, (files, directories))
+        files_left.value = directories_left.value = 0
+        try:
+            at = _location(uri)
+            at.filesystem.delete_recursively(at.path)
+        except OpError as error:
+            files_left.value, directories_left.value = error.undeleted_files, error.undeleted_dirs
+            raise
+
+    def rename_file(self, _: int, source_uri: int, target_uri: int) -> None:
+        """TensorFlow moves directories with this too."""
+        source, target = _location(source_uri), _location(target_uri)
+        filesystem = source.filesystem
+        if target.filesystem is not filesystem:  # Two buckets, each with its own settings.
+            copy_file(source, target, durable=True)
+            filesystem.delete_file(source.path)
+            return
+        try:
+            filesystem.rename_file(source.path, target.path)
+        except FailedPreconditionError:
+            if not filesystem.is_directory(source.path):
+                raise
+            filesystem.rename_dir(source.path, target.path)
+
+    def copy_file(self, _: int, source: int, target: int) -> None:
+        copy_file(_location(source), _location(target))
+
+    def flush_caches(self, _: int) -> None:
+        default_registry.flush_caches()

@@ -1,0 +1,1 @@
+"""Programs that call ``install()``, which cannot be undone, so each runs in its own process."""
