@@ -1,58 +1,77 @@
-"""Runs work in threads that really overlap."""
+"""Runs work in threads that really overlap.
+
+Python seldom switches threads within a few lines, so a plain race between them shows only by
+luck. Here a thread pauses at each function call, which lets the others into every gap.
+"""
 
 from __future__ import annotations
 
+import itertools
 import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from typing import TypeVar
 
 T = TypeVar("T")
 
-_RACE_SECONDS = 0.1
+_PAUSE_SECONDS = 1e-5
+_MOST_PAUSES = 300  # A network client makes a great many calls, and has gaps enough of its own.
 
 
 def together(count: int, work: Callable[[int], T]) -> list[T]:
-    """Call ``work(number)`` in ``count`` threads that start at once and take turns often."""
+    """Call ``work(number)`` in ``count`` threads that start at once."""
     start = threading.Barrier(count)
 
     def run(number: int) -> T:
         start.wait()
-        return work(number)
+        with _dawdling():
+            return work(number)
 
-    usual_interval = sys.getswitchinterval()
-    sys.setswitchinterval(1e-6)
-    try:
-        with ThreadPoolExecutor(count) as pool:
-            return list(pool.map(run, range(count)))
-    finally:
-        sys.setswitchinterval(usual_interval)
+    with ThreadPoolExecutor(count) as pool:
+        return list(pool.map(run, range(count)))
 
 
-def rounds(at_least: int) -> Iterator[int]:
-    """Count for a moment: thousands of rounds in memory, and only a few over a network."""
-    deadline = time.monotonic() + _RACE_SECONDS
-    number = 0
-    while number < at_least or time.monotonic() < deadline:
-        yield number
-        number += 1
+def while_watching(look: Callable[[], None], change: Callable[[], None]) -> None:
+    """Call ``change``, and have another thread ``look`` in each of its gaps."""
+    done, has_looked = threading.Event(), threading.Event()
 
+    def keep_looking() -> None:
+        while not done.is_set():
+            look()
+            has_looked.set()
+            time.sleep(_PAUSE_SECONDS)
 
-def watch(change: Callable[[int], None], look: Callable[[], None]) -> None:
-    """Call ``look`` again and again, while another thread makes numbered changes."""
-    done = threading.Event()
+    def await_a_look() -> None:
+        has_looked.clear()
+        has_looked.wait(0.002)  # No longer, since the change may rightly hold a lock.
 
-    def play(thread: int) -> None:
+    with ThreadPoolExecutor(1) as pool:
+        looking = pool.submit(keep_looking)
+        has_looked.wait(0.1)  # It may take a moment to start.
         try:
-            if thread:
-                for number in rounds(at_least=3):
-                    change(number + 1)
-            else:
-                while not done.is_set():
-                    look()
+            with _dawdling(await_a_look):
+                change()
         finally:
             done.set()
+        looking.result()
 
-    together(2, play)
+
+@contextmanager
+def _dawdling(pause: Callable[[], None] = lambda: time.sleep(_PAUSE_SECONDS)) -> Iterator[None]:
+    pauses = itertools.count()
+    profiler = sys.getprofile()
+
+    def on_event(frame: object, event: str, argument: object) -> None:
+        if event.endswith("call") and next(pauses) < _MOST_PAUSES:
+            pause()
+
+    if profiler is None:
+        sys.setprofile(on_event)
+    try:
+        yield
+    finally:
+        if profiler is None:
+            sys.setprofile(None)

@@ -8,7 +8,12 @@ from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 
-from tensorvfs.errors import InvalidArgumentError, NotFoundError, UnimplementedError
+from tensorvfs.errors import (
+    FailedPreconditionError,
+    InvalidArgumentError,
+    NotFoundError,
+    UnimplementedError,
+)
 from tensorvfs.files.location import Location
 from tensorvfs.filesystem_api import RandomAccessFile, paths
 from tensorvfs.testing.rules import NotApplicable
@@ -59,8 +64,6 @@ class Sample:
     @property
     def file(self) -> SampleFile:
         """The largest file."""
-        if not any(file.length for file in self.files):
-            raise NotApplicable("there is no file with content to read")
         return max(self.files, key=lambda file: file.length)
 
     @property
@@ -74,8 +77,7 @@ class Sample:
     @property
     def missing(self) -> str:
         """A free name in a directory that exists."""
-        beside = self.files[0].path if self.files else paths.join(self.top, "any")
-        return paths.join(paths.split(beside)[0], "tvfs-no-such-name")
+        return paths.join(paths.split(self.files[0].path)[0], "tvfs-no-such-name")
 
 
 class Trial:
@@ -96,8 +98,11 @@ class Trial:
         """Raise now if the root cannot be used at all."""
         if not self.read_only:
             self.make_dir(self._scratch)
-        elif self._expected is None:
-            self.root.stat()
+        elif not any(file.length for file in self.sample.files):
+            raise FailedPreconditionError(
+                "a read-only check needs something to read, and found no file with content here",
+                uri=self.root.uri,
+            )
 
     def close(self) -> None:
         """Remove the scratch folder."""
@@ -179,23 +184,33 @@ class Trial:
         }
 
     def _survey(self) -> Sample:
-        """Learn a few of the files that are there, level by level."""
+        """Learn a few of the files that are there. Depth first, so that a wide tree yields some."""
         sample = Sample(self.root.path)
         pending = [sample.top]
-        for count, path in enumerate(pending):  # Grows as it is read.
-            if count > _SURVEYED_ENTRIES:
-                sample.is_complete = False
-                break
-            statistics = self.filesystem.stat(path)
-            if statistics.is_symlink and count:
-                sample.is_complete = False
-            elif not statistics.is_directory:
-                sample.files.append(SampleFile(path, statistics.length, self.read(path) or b""))
-            else:
-                with suppress(UnimplementedError):
-                    names = sample.listings[path] = sorted(self.filesystem.get_children(path))
-                    pending += (paths.join(path, name) for name in names[: _SURVEYED_ENTRIES + 1])
+        for _ in range(_SURVEYED_ENTRIES):
+            if pending:
+                path = pending.pop()
+                try:
+                    pending += self._learn(path, sample)
+                except NotFoundError:  # A dangling link; otherwise the listing checks will tell.
+                    if path == sample.top:
+                        raise
+                    sample.is_complete = False
+        sample.is_complete &= not pending
         return sample
+
+    def _learn(self, path: str, sample: Sample) -> list[str]:
+        """Add a path to the sample, and give its children."""
+        statistics = self.filesystem.stat(path)
+        if not statistics.is_directory:
+            sample.files.append(SampleFile(path, statistics.length, self.read(path) or b""))
+        elif statistics.is_symlink and path != sample.top:
+            sample.is_complete = False
+        else:
+            with suppress(UnimplementedError):
+                names = sample.listings[path] = sorted(self.filesystem.get_children(path))
+                return [paths.join(path, name) for name in reversed(names)]
+        return []
 
 
 def read_head(file: RandomAccessFile) -> bytes:

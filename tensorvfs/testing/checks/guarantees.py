@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from contextlib import suppress
+from functools import partial
 
 from tensorvfs.errors import AbortedError, AlreadyExistsError, UnimplementedError
 from tensorvfs.filesystem_api import paths
 from tensorvfs.testing.rules import NotApplicable, Topic, raises, require, same
-from tensorvfs.testing.threads import together, watch
+from tensorvfs.testing.threads import together, while_watching
 from tensorvfs.testing.trial import Trial, read_head
 
 topic = Topic(writes=True)
@@ -79,17 +80,15 @@ def puts_atomically(trial: Trial) -> None:
 @topic.check("rename_file", guarantee="atomic_rename")
 def renames_atomically(trial: Trial) -> None:
     """With atomic_rename, a file that is being replaced is always there, and always whole."""
-    target, source = trial.new_file(b"0" * 5000), trial.new_file()
-
-    def replace(number: int) -> None:
-        trial.write(source, b"%d" % (number % 10) * 5000)
-        trial.filesystem.rename_file(source, target)
+    target = trial.new_file(b"0" * 5000)
 
     def look() -> None:
         same(trial.filesystem.path_exists(target), True, "path_exists during a rename")
         same(trial.filesystem.get_file_size(target), 5000, "the length during a rename")
 
-    watch(replace, look)
+    for content in (b"1", b"2"):
+        source = trial.new_file(content * 5000)
+        while_watching(look, partial(trial.filesystem.rename_file, source, target))
 
 
 @topic.check("new_random_access_file", guarantee="pinned_reads")

@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import random
-
 from tensorvfs.errors import InvalidArgumentError, OutOfRangeError
 from tensorvfs.testing.rules import NotApplicable, Topic, raises, require, same
-from tensorvfs.testing.threads import rounds, together
+from tensorvfs.testing.threads import together, while_watching
 from tensorvfs.testing.trial import HEAD_BYTES, Trial, read_head
 
 topic = Topic()
@@ -116,23 +114,22 @@ def reads_from_many_threads(trial: Trial) -> None:
     """Threads can share one open file, and each gets the bytes that it asked for."""
     sample = trial.sample.file
 
-    def read_here_and_there(thread: int) -> None:
-        pick = random.Random(thread).randrange
-        for _ in rounds(at_least=3):
-            start = pick(len(sample.head))
-            expected = sample.head[start : start + 64]
-            buffer = bytearray(len(expected))
-            file.read_into(start, memoryview(buffer))
-            same(bytes(buffer), expected, f"a thread's read at offset {start}")
+    def read_part(number: int) -> None:
+        start = number * len(sample.head) // 8
+        expected = sample.head[start : start + 64]
+        buffer = bytearray(len(expected))
+        file.read_into(start, memoryview(buffer))
+        same(bytes(buffer), expected, f"a thread's read at offset {start}")
 
     with trial.filesystem.new_random_access_file(sample.path) as file:
-        together(6, read_here_and_there)
+        together(8, read_part)
+        while_watching(lambda: read_part(3), lambda: read_part(6))
 
 
 @topic.check("stat", "new_random_access_file")
 def opens_from_many_threads(trial: Trial) -> None:
     """Any thread can describe and open files, while others do."""
-    files = trial.sample.files or [trial.sample.file]
+    files = trial.sample.files
 
     def look(thread: int) -> None:
         file = files[thread % len(files)]

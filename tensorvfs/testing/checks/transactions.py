@@ -8,7 +8,7 @@ from contextlib import contextmanager, suppress
 from tensorvfs.errors import AbortedError, FailedPreconditionError, NotFoundError, OpError
 from tensorvfs.filesystem_api import Transaction, paths
 from tensorvfs.testing.rules import NotApplicable, Topic, raises, require, same
-from tensorvfs.testing.threads import together, watch
+from tensorvfs.testing.threads import together, while_watching
 from tensorvfs.testing.trial import Trial
 
 topic = Topic(writes=True)
@@ -150,20 +150,17 @@ def keeps_threads_apart(trial: Trial) -> None:
 @topic.check("end_transaction", guarantee="atomic_transactions")
 def publishes_in_one_step(trial: Trial) -> None:
     """With atomic_transactions, whoever sees the first file of a transaction sees the last."""
-    first, last = trial.new_file(b"0"), trial.new_file(b"0")
-
-    def change(number: int) -> None:
-        with _started(trial) as token:
-            for path in (first, last):
-                _stage(token, path, b"%d" % number)
-            trial.filesystem.end_transaction(token)
+    first, last = trial.new_file(b"old"), trial.new_file(b"old")
 
     def look() -> None:
         with suppress(AbortedError):
-            earlier, later = (int(trial.read(path) or -1) for path in (first, last))
-            require(earlier <= later, f"the first was at step {earlier}, the last at {later}")
+            seen = trial.read(first), trial.read(last)
+            require(seen != (b"new", b"old"), "the first was new while the last was old")
 
-    watch(change, look)
+    with _started(trial) as token:
+        for path in (first, last):
+            _stage(token, path, b"new")
+        while_watching(look, lambda: trial.filesystem.end_transaction(token))
 
 
 @contextmanager
