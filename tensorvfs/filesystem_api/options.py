@@ -91,7 +91,7 @@ class Option:
         if isinstance(value, str):
             try:
                 value = from_text(value)
-            except (ValueError, KeyError):
+            except (ValueError, KeyError, OverflowError):
                 raise self._refusal(value, expected) from None
         if type(value) not in _NATIVE.get(self.type, (self.type,)):
             raise self._refusal(value, expected)

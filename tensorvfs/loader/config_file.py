@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -15,6 +16,7 @@ from tensorvfs.loader.unpackaged import is_module_name
 
 VARIABLE = "TENSORVFS_CONFIG"
 _LARGEST_FILE = 1 << 20
+_BACKSLASH_ADVICE = r"a path with backslashes needs single quotes, as in 'C:\models'"
 
 
 class Scope(NamedTuple):
@@ -78,6 +80,7 @@ def read_config() -> ConfigFile:
 @lru_cache(maxsize=1)
 def _read(path: str, identity: tuple[int, int, int]) -> ConfigFile:
     content = _parse(path)
+    _refuse_mangled_paths(content)
     folder = os.path.dirname(path)
     plugins = _texts(content.pop("plugins", []), "plugins")
     config = ConfigFile(
@@ -115,8 +118,17 @@ def _parse(path: str) -> dict[str, Any]:
     except (tomllib.TOMLDecodeError, RecursionError) as error:
         hint = ""
         if "\\" in text:
-            hint = r"; a path with backslashes needs single quotes, as in 'C:\models'"
+            hint = f"; {_BACKSLASH_ADVICE}"
         raise InvalidArgumentError(f"it is not valid TOML: {error}{hint}") from error
+
+
+def _refuse_mangled_paths(value: object) -> None:
+    r"""Catch ``"C:\temp"``, which is valid TOML for a text with a tab in it."""
+    if isinstance(value, str) and re.match(r"[A-Za-z]:.*[\b\t\n\f\r]", value):
+        raise InvalidArgumentError(f"{value!r} holds a control character; {_BACKSLASH_ADVICE}")
+    if isinstance(value, dict | list):
+        for each in value.values() if isinstance(value, dict) else value:
+            _refuse_mangled_paths(each)
 
 
 def _definition(scope: Scope, table: dict[str, Any], folder: str) -> Layered:

@@ -19,7 +19,8 @@ def resolve(uri: PathLike) -> tuple[Filesystem, str]:
 
 def register_filesystem(scheme: str, factory: Factory, *, replace: bool = False) -> None:
     """Serve ``scheme://`` with ``factory(options)``, usually a ``Filesystem`` subclass."""
-    registry, _ = loading.get() or (default_registry, "")
+    running = loading.get()
+    registry = running[0] if running else default_registry
     registry.register(scheme, factory, replace=replace)
 
 

@@ -25,8 +25,8 @@ from tensorvfs.loader.hosted import HostedFilesystem
 from tensorvfs.loader.plugin import Plugin
 from tensorvfs.loader.unpackaged import UnpackagedPlugin
 
-loading: ContextVar[tuple[Registry, str] | None] = ContextVar("loading", default=None)
-"""While an unpackaged plugin runs: the registry that it is for, and its name."""
+loading: ContextVar[tuple[Registry, UnpackagedPlugin] | None] = ContextVar("loading", default=None)
+"""While an unpackaged plugin runs: the registry that it is for, and the plugin."""
 
 
 @dataclass(frozen=True)
@@ -80,6 +80,9 @@ class Registry:
             if old is None:
                 raise NotFoundError(f"scheme {scheme!r} is not registered")
             self._registrations.pop(scheme, None)
+            self._unpackaged = {
+                name: plugin for name, plugin in self._unpackaged.items() if self._serves(plugin)
+            }
             self._configured = {
                 scope: values
                 for scope, values in self._configured.items()
@@ -212,9 +215,7 @@ class Registry:
         validation.check_scheme(scheme)
         validation.check_factory(scheme, factory)
         running = loading.get()
-        origin = f"registered ({validation.plugin_name(factory)})"
-        if running:
-            origin = f"plugin {running[1]}"
+        origin = running[1].origin if running else f"registered ({validation.plugin_name(factory)})"
         with self._lock:
             old = self._own.get(scheme)
             if old and not replace and not (running and old.source.origin == origin):
@@ -232,12 +233,19 @@ class Registry:
     def _run(self, plugin: UnpackagedPlugin) -> None:
         with self._loading_lock:
             if self._unpackaged.get(plugin.name) != plugin:
-                token = loading.set((self, plugin.name))
+                token = loading.set((self, plugin))
                 try:
                     plugin.run()
                 finally:
                     loading.reset(token)
+                if not self._serves(plugin):
+                    raise plugin.failure("it never calls tensorvfs.register_filesystem")
                 self._unpackaged[plugin.name] = plugin
+
+    def _serves(self, plugin: UnpackagedPlugin) -> bool:
+        """Tell whether a scheme still comes from a file. A module may have run before we asked."""
+        origins = [each.source.origin for each in list(self._own.values())]
+        return plugin.code is None or plugin.origin in origins
 
     def _plugins(self) -> list[Plugin]:
         with self._lock:

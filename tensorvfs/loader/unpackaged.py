@@ -36,6 +36,10 @@ class UnpackagedPlugin:
         except OSError as error:
             raise translate(error).locate("load the plugin", path) from error
 
+    @property
+    def origin(self) -> str:
+        return f"plugin {self.name}"
+
     def run(self) -> None:
         """Import it, which is when it registers its schemes."""
         try:
@@ -44,9 +48,10 @@ class UnpackagedPlugin:
             else:
                 self._run_file(self.code)
         except (Exception, SystemExit) as error:
-            raise InvalidArgumentError(
-                self._describe(error), operation="load the plugin", uri=self.name
-            ) from error
+            raise self.failure(self._describe(error)) from error
+
+    def failure(self, reason: str) -> InvalidArgumentError:
+        return InvalidArgumentError(reason, operation="load the plugin", uri=self.name)
 
     def _run_file(self, code: bytes) -> None:
         # The name is the same in every process, so that its classes pickle, and hides no module.
