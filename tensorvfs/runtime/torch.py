@@ -1,0 +1,46 @@
+"""TensorFlow checkpoints as PyTorch tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from tensorvfs.checkpoint.reader import Checkpoint
+from tensorvfs.filesystem_api.paths import PathLike
+from tensorvfs.runtime.choosing import numeric_tensors
+
+__all__ = ["read"]
+
+
+def read(
+    checkpoint: Checkpoint | PathLike,
+    names: Iterable[str] | None = None,
+    *,
+    device: torch.device | str | int = "cpu",
+) -> dict[str, torch.Tensor]:
+    """Read the named tensors, or all that hold numbers, verifying their checksums.
+
+    On the CPU each keeps the memory that it was read into. Another device is filled tensor by
+    tensor, so the host never holds the whole checkpoint. A type that PyTorch lacks, such as int4,
+    is widened exactly, to int8 or float32.
+    """
+    device = torch.device(device)
+    with numeric_tensors(checkpoint, names) as (source, chosen):
+        arrays = source.read(chosen).items() if device.type == "cpu" else source.stream(chosen)
+        tensors = {name: _share(array).to(device) for name, array in arrays}
+    return {name: tensors[name] for name in chosen}
+
+
+def _share(array: NDArray[Any]) -> torch.Tensor:
+    name = array.dtype.name
+    if array.dtype.type.__module__ == "numpy":
+        return torch.from_numpy(array)
+    if "int" in name:  # PyTorch has these names, but no operations on them.
+        return torch.from_numpy(array.astype(np.int8))
+    if not hasattr(torch, name):
+        return torch.from_numpy(array.astype(np.float32))
+    return torch.from_numpy(array.view(f"i{array.itemsize}")).view(getattr(torch, name))
