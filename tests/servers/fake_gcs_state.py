@@ -92,7 +92,8 @@ class State:
         token = call.headers.get("Authorization", "").removeprefix("Bearer ")
         if self.tokens is not None and token not in self.tokens:
             raise Refusal(401, "authError", f"Invalid Credentials {token}")
-        if self.payer and call.query.get("userProject") != self.payer:
+        offered = call.query.get("userProject") or call.headers.get("x-goog-user-project")
+        if self.payer and offered != self.payer:
             raise Refusal(400, "required", "Bucket is a requester pays bucket but no user project")
 
     def create_bucket(self, name):
@@ -139,3 +140,14 @@ class State:
             raise Refusal(403, "forbidden", "The object is under a hold.")
         place = self.bucket(bucket)
         del place.objects[name], place.names[bisect.bisect_left(place.names, name)]
+
+    def keys(self, bucket, prefix):
+        """Give the keys below a prefix, relative to it."""
+        names = self.bucket(bucket).names
+        return [name[len(prefix) :] for name in names if name.startswith(prefix) and name != prefix]
+
+    def delete_all(self, bucket, prefix):
+        with self.lock:
+            for name in self.keys(bucket, prefix):
+                self.held.discard(prefix + name)
+                self.delete(bucket, prefix + name)

@@ -64,6 +64,15 @@ class S3Server:
     def put(self, bucket, name, content):
         self.client.put_object(Bucket=bucket, Key=name, Body=content)
 
+    def keys(self, bucket, prefix):
+        """Give the first 1,000 keys below a prefix, relative to it."""
+        listed = self.client.list_objects_v2(Bucket=bucket, Prefix=prefix).get("Contents", [])
+        return [each["Key"][len(prefix) :] for each in listed if each["Key"] != prefix]
+
+    def delete_all(self, bucket, prefix):
+        for name in self.keys(bucket, prefix):
+            self.client.delete_object(Bucket=bucket, Key=prefix + name)
+
 
 @contextmanager
 def moto():

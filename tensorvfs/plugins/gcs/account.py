@@ -75,14 +75,7 @@ class Account:
                 f"signing in needs the extra tensorvfs[gcs] ({error})"
             ) from None
         try:
-            if self._credentials is None:
-                if file := self._options["credentials_file"]:
-                    path = os.path.expanduser(file)
-                    found = google.auth.load_credentials_from_file(path, _SCOPES)
-                else:
-                    found = google.auth.default(_SCOPES)
-                self._credentials, project = found
-                self._project = self._credentials.quota_project_id or project
+            self._credentials = self._credentials or self._find()
             self._credentials.refresh(partial(Request(), timeout=self._options["request_timeout"]))
         except google.auth.exceptions.GoogleAuthError as error:
             reason = error.args[0] if error.args else type(error).__name__
@@ -92,3 +85,17 @@ class Account:
             raise UnauthenticatedError(
                 f"cannot get credentials ({reason}); {HOW_TO_SIGN_IN}"
             ) from None
+
+    def _find(self) -> Any:
+        import google.auth
+
+        try:
+            if file := self._options["credentials_file"]:
+                found = google.auth.load_credentials_from_file(os.path.expanduser(file), _SCOPES)
+            else:
+                found = google.auth.default(_SCOPES)
+        except (AttributeError, OSError) as error:  # The file is unreadable, or holds no object.
+            raise google.auth.exceptions.DefaultCredentialsError(f"bad key file: {error}") from None
+        credentials, project = found
+        self._project = credentials.quota_project_id or project
+        return credentials

@@ -52,9 +52,13 @@ class GCSClient(Client):
         return {"userProject": self.project("gs.requester_pays")}
 
     def prepare(self, request: Request) -> tuple[Origin, str, dict[str, str]]:
+        query, headers = request.query, request.headers | self._account.headers()
+        if request.path:
+            query = query | self.billing()
+        elif billing := self.billing():
+            headers["x-goog-user-project"] = billing["userProject"]
         path = request.path or f"/{request.key.bucket}/{quote(request.key.name)}"
-        query = encode_query(request.query | self.billing())
-        return self.origin, self._root + path + query, request.headers | self._account.headers()
+        return self.origin, self._root + path + encode_query(query), headers
 
     def read_json(self, response: Response, *required: str) -> dict[str, Any]:
         try:

@@ -95,7 +95,13 @@ class GCSStore(Store):
         done = 0
         while True:
             request = Request(
-                "POST", target, query, {"Content-Type": "application/json"}, b"{}", path
+                "POST",
+                target,
+                query,
+                {"Content-Type": "application/json"},
+                b"{}",
+                path,
+                is_slow=True,
             )
             response = self._client.call(request, accept=(404,))
             if not response.is_ok:

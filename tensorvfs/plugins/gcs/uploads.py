@@ -118,7 +118,7 @@ class Composition:
             sources.insert(0, {"name": key.name, "generation": old["generation"]})
         body = json.dumps({"sourceObjects": sources, "destination": fields}).encode()
         path = f"{API}{resource(key)}/compose"
-        request = Request("POST", key, _preconditions(condition), _JSON, body, path)
+        request = Request("POST", key, _preconditions(condition), _JSON, body, path, is_slow=True)
         response = self._client.call(request, accept=(404, 412))
         return _outcome(self._client, key, condition, request, response)
 

@@ -17,7 +17,7 @@ class Cache(Generic[_V]):
     """Keeps the values used last, up to a total weight and an age."""
 
     def __init__(self, capacity: int, max_age: float = math.inf) -> None:
-        self.is_on = capacity > 0 and max_age > 0
+        self._is_on = capacity > 0 and max_age > 0
         self._capacity = capacity
         self._max_age = max_age
         self._lock = ForkSafeLock()
@@ -40,7 +40,7 @@ class Cache(Generic[_V]):
     def put(self, key: Hashable, value: _V, epoch: int, weight: int = 1) -> None:
         """Keep a value, unless a change since ``epoch`` may have made it stale on its way here."""
         with self._lock:
-            if self.is_on and epoch == self.epoch and weight <= self._capacity:
+            if self._is_on and epoch == self.epoch and weight <= self._capacity:
                 self._remove(key)
                 self._entries[key] = value, weight, time.monotonic()
                 self._weight += weight

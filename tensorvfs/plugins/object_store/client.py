@@ -38,6 +38,7 @@ _ERRORS: dict[int, type[OpError]] = {
 } | dict.fromkeys(_TRANSIENT_STATUSES, errors.UnavailableError)
 _CONTENT_RANGE = re.compile(r"bytes (\d+)-(\d+)/(\d+)")
 _USER_AGENT = f"tensorvfs/{tensorvfs.__version__}"
+_SLOW_FACTOR = 15
 _RECEIVE_SIZE = 1 << 20  # The most that a reset connection loses.
 
 
@@ -52,6 +53,8 @@ class Request:
     body: Bytes = field(default=b"", repr=False)
     path: str | None = None
     cancelled: threading.Event | None = None
+    is_slow: bool = False
+    """The server may work on it for minutes before it answers."""
     attempts: int = 0
     region: str = ""
     """Where the last attempt went, for a service that has regions."""
@@ -217,9 +220,16 @@ class Client(ABC):
         headers = {**headers, "Host": origin.host, "User-Agent": _USER_AGENT}
         request.attempts += 1
         counters.add("requests", self.scheme)
+        timeout = self.options["request_timeout"] * (_SLOW_FACTOR if request.is_slow else 1)
         try:
             with self._transport.exchange(
-                origin, request.method, target, headers, request.body
+                origin,
+                request.method,
+                target,
+                headers,
+                request.body,
+                timeout=timeout,
+                cancelled=request.cancelled,
             ) as raw:
                 self._reached.add(origin)
                 yield raw
@@ -245,8 +255,7 @@ class Client(ABC):
         if is_timeout:
             return Transient(
                 errors.DeadlineExceededError(
-                    f"{origin} was silent for {self.options['request_timeout']:g} s, which is the "
-                    f"option {scheme}.request_timeout"
+                    f"{origin} was silent for longer than {scheme}.request_timeout allows"
                 )
             )
         return Transient(errors.UnavailableError(f"the connection to {origin} broke ({failure})"))

@@ -57,6 +57,8 @@ class GlobView(Filesystem):
         self._filesystem = filesystem
         self._store = store
         self.read_hints = filesystem.read_hints
+        self.missing_bucket: NotFoundError | None = None
+        """The search takes it for no match, but it is more likely a mistake."""
 
     def stat(self, path: str) -> FileStatistics:
         return self._filesystem.stat(path)
@@ -65,6 +67,10 @@ class GlobView(Filesystem):
         self, path: str, *, prefix: str = "", recursive: bool = False
     ) -> Iterator[tuple[str, FileStatistics]]:
         if not path:
-            return self._filesystem.scan(path, prefix=prefix, recursive=recursive)
-        listing = entries(self._store, Key.of(path), prefix, recursive=recursive)
-        return (entry for entry in listing if entry[0])
+            yield from self._filesystem.scan(path, prefix=prefix, recursive=recursive)
+            return
+        try:
+            listing = entries(self._store, Key.of(path), prefix, recursive=recursive)
+            yield from (entry for entry in listing if entry[0])
+        except NotFoundError as error:
+            self.missing_bucket = error

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import errno
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from itertools import islice
 from typing import Any
 
@@ -127,7 +128,11 @@ class ObjectStoreFilesystem(Filesystem):
             raise directories.refusal(self._session, key)
 
     def get_matching_paths(self, pattern: str) -> list[str]:
-        return globbing.matching_paths(directories.GlobView(self, self._session.store), pattern)
+        view = directories.GlobView(self, self._session.store)
+        matches = globbing.matching_paths(view, pattern)
+        if view.missing_bucket and not matches:
+            raise view.missing_bucket
+        return matches
 
     # Reading
 
@@ -198,9 +203,29 @@ class ObjectStoreFilesystem(Filesystem):
         key = Key.of(source)
         statistics = self._file(key)
         if source != target:
-            copy = self._writable(target)
-            with self._session.changing(copy):
-                self._session.store.copy(key, statistics, copy)
+            self._copy(key, statistics, self._writable(target))
+
+    def rename_file(self, source: str, target: str) -> None:
+        key, store = Key.of(source), self._session.store
+        statistics = self._file(key)
+        if source == target:
+            return
+        moved = self._writable(target)
+        is_new = not store.head(moved)
+        self._copy(key, statistics, moved)
+        with self._session.changing(key, moved):
+            try:
+                store.delete(key)
+            except OpError:
+                # The failed delete may have gone through, and then the copy is all that is left.
+                with suppress(OpError):
+                    if is_new and store.head(key):
+                        store.delete(moved)
+                raise
+
+    def _copy(self, source: Key, statistics: FileStatistics, target: Key) -> None:
+        with self._session.changing(target):
+            self._session.store.copy(source, statistics, target)
 
     def delete_file(self, path: str) -> None:
         key = Key.of(path)

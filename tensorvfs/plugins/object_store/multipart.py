@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from abc import abstractmethod
 from collections.abc import Callable, Iterator, Mapping
 from datetime import datetime
 from urllib.parse import unquote_plus
@@ -79,9 +80,9 @@ class MultipartUpload(Upload):
         answer = read_xml(client, client.call(request), "InitiateMultipartUploadResult")
         self._id = answer.findtext("UploadId", "")
 
+    @abstractmethod
     def _checksum(self, data: Bytes) -> tuple[dict[str, str], dict[str, str]]:
         """Give a part's checksum as headers, and as the fields that completing repeats."""
-        raise NotImplementedError
 
     def put_part(self, index: int, data: Bytes) -> None:
         number = self._copied_parts + index + 1
@@ -91,7 +92,9 @@ class MultipartUpload(Upload):
 
     def _put(self, number: int, headers: dict[str, str], data: Bytes = b"") -> Response:
         query = {"partNumber": str(number), "uploadId": self._id}
-        request = Request("PUT", self._key, query, headers, data, cancelled=self.cancelled)
+        request = Request(
+            "PUT", self._key, query, headers, data, cancelled=self.cancelled, is_slow=not data
+        )
         response = self._client.call(request, accept=(404,))
         if not response.is_ok:
             raise AbortedError(f"the upload cannot go on: {self._client.describe(response)}")
@@ -103,7 +106,7 @@ class MultipartUpload(Upload):
         ]
         body = write_xml("CompleteMultipartUpload", "Part", rows)
         headers = {"Content-Type": "application/xml", **headers}
-        return Request("POST", self._key, {"uploadId": self._id}, headers, body)
+        return Request("POST", self._key, {"uploadId": self._id}, headers, body, is_slow=True)
 
     def abort(self) -> None:
         abort_upload(self._client, self._key, self._id)

@@ -35,11 +35,11 @@ _COMMON = (
         minimum=SMALLEST_PART,
         maximum=LARGEST_PART,
     ),
-    Option("upload_memory", ByteSize, 192 * MIB, "Memory for the parts of all uploads together."),
+    Option("upload_memory", ByteSize, 192 * MIB, "Memory for all uploads together.", minimum=0),
     Option("stat_cache_seconds", float, 0.0, "How long to keep statistics; 0 is off.", minimum=0),
     Option("stat_cache_entries", int, 1024, "How many statistics to keep.", minimum=0),
     Option("block_cache_size", ByteSize, 0, "Memory for blocks read; 0 is off.", minimum=0),
-    Option("block_size", ByteSize, 4 * MIB, "Bytes in a block of the block cache.", minimum=1),
+    Option("block_size", ByteSize, 4 * MIB, "Bytes in a block of that cache.", minimum=0),
 )
 
 

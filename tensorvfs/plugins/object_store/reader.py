@@ -27,7 +27,7 @@ class ObjectReader(RandomAccessFile):
         known = memoryview(self._start)[offset : offset + count]
         buffer[: len(known)] = known
         if len(known) < count:
-            read = self._read_blocks if self._session.blocks.is_on else self._read_pieces
+            read = self._read_blocks if self._session.block_size else self._read_pieces
             try:
                 read(offset + len(known), buffer[len(known) : count])
             except AbortedError:
@@ -44,7 +44,7 @@ class ObjectReader(RandomAccessFile):
         )
 
     def _read_blocks(self, offset: int, buffer: memoryview) -> None:
-        size, end = self._session.options["block_size"], offset + len(buffer)
+        size, end = self._session.block_size, offset + len(buffer)
 
         def copy_from_block(start: int) -> None:
             first, last = max(start, offset), min(start + size, end)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import random
 import threading
 import time
@@ -49,11 +50,8 @@ class Backoff:
         ceiling = min(_FIRST_DELAY * 2 ** min(self._failures - 1, 20), _LONGEST_DELAY)
         delay = max(_jitter.uniform(ceiling / 2, ceiling), failure.wait_at_least)
         elapsed = time.monotonic() - self._first_failure
-        if (
-            self._failures in (self._options["max_attempts"], failure.most_attempts)
-            or self._failures > self._options["max_attempts"]
-            or elapsed + delay > self._options["retry_deadline"]
-        ):
+        most_attempts = min(self._options["max_attempts"], failure.most_attempts or math.inf)
+        if self._failures >= most_attempts or elapsed + delay > self._options["retry_deadline"]:
             if self._failures > 1:
                 failure.error.message += f" (tried {self._failures} times in {elapsed:.1f} s)"
             raise failure.error from None

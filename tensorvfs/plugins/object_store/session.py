@@ -26,6 +26,8 @@ class Session:
             options["stat_cache_entries"], options["stat_cache_seconds"]
         )
         """Of objects that exist. Absence is never cached."""
+        self.block_size: int = min(options["block_size"], options["block_cache_size"])
+        """0 if blocks are not cached."""
         self.blocks: Cache[bytearray] = Cache(options["block_cache_size"])
         """By key and version, so a block is never stale."""
 

@@ -10,6 +10,7 @@ import base64
 import http.client
 import selectors
 import ssl
+import threading
 import time
 import urllib.request
 import weakref
@@ -22,11 +23,10 @@ from typing import NamedTuple, TypeAlias
 from urllib.parse import SplitResult, unquote, urlsplit
 
 from tensorvfs.filesystem_api import Options
-from tensorvfs.filesystem_api.errors import InvalidArgumentError, OpError
+from tensorvfs.filesystem_api.errors import CancelledError, InvalidArgumentError, OpError
 from tensorvfs.filesystem_api.files import Bytes
 from tensorvfs.plugins.object_store.forking import PerProcess
 
-_SEND_SIZE = 256 << 10  # The timeout applies to each send as a whole.
 _LONGEST_IDLE_SECONDS = 20
 _Selector = getattr(selectors, "PollSelector", selectors.SelectSelector)
 
@@ -89,7 +89,15 @@ class Transport(PerProcess):
 
     @contextmanager
     def exchange(
-        self, origin: Origin, method: str, target: str, headers: Mapping[str, str], body: Bytes
+        self,
+        origin: Origin,
+        method: str,
+        target: str,
+        headers: Mapping[str, str],
+        body: Bytes,
+        *,
+        timeout: float,
+        cancelled: threading.Event | None,
     ) -> Iterator[http.client.HTTPResponse]:
         """Send a request and give the response. A broken connection is ``NetworkFailure``."""
         connection = response = None
@@ -97,7 +105,8 @@ class Transport(PerProcess):
             connection = self._reuse(origin) or self._connect(origin)
             if origin.scheme == "http" and (proxy := self._proxy(origin)):
                 target, headers = f"{origin}{target}", {**headers, **_proxy_headers(proxy)}
-            _send(connection, method, target, headers, body)
+            connection.sock.settimeout(timeout)
+            _send(connection, method, target, headers, body, cancelled)
             response = connection.getresponse()
             yield response
             idle = self._idle[origin]
@@ -136,7 +145,6 @@ class Transport(PerProcess):
                 connection.set_tunnel(origin.host, headers=_proxy_headers(proxy))
         try:
             connection.connect()
-            connection.sock.settimeout(self._options["request_timeout"])
         except BaseException:
             connection.close()
             raise
@@ -189,14 +197,18 @@ def _send(
     target: str,
     headers: Mapping[str, str],
     body: Bytes,
+    cancelled: threading.Event | None,
 ) -> None:
     if method in ("PUT", "POST", "DELETE"):
         headers = {**headers, "Content-Length": str(len(body))}
-    view = memoryview(body)
-    pieces = (view[start : start + _SEND_SIZE] for start in range(0, len(view), _SEND_SIZE))
     # A server may refuse and hang up before it has the whole body. Its answer then says why.
     with suppress(BrokenPipeError, ConnectionResetError, ssl.SSLEOFError):
-        connection.request(method, target, pieces if body else None, headers)
+        connection.request(method, target, headers=headers)
+        rest = memoryview(body)
+        while rest:  # Not sendall, whose timeout would cover the whole body, however slow the link.
+            if cancelled and cancelled.is_set():
+                raise CancelledError("the upload was aborted")
+            rest = rest[connection.sock.send(rest) :]
 
 
 def _was_closed(connection: http.client.HTTPConnection) -> bool:

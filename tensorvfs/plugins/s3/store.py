@@ -49,18 +49,17 @@ class S3Store(Store):
         return [each.findtext("Name", "") for each in answer.iterfind("Buckets/Bucket")]
 
     def head(self, key: Key) -> FileStatistics | None:
-        request = Request("HEAD", key)
-        response = self._client.call(request, accept=(400, 403, 404))
+        response = self._client.call(Request("HEAD", key), accept=(400, 403, 404))
+        if response.status in (400, 403):
+            # The answer to a HEAD has no body, so only a GET can say what is wrong.
+            self._client.call(_first_bytes(key, 1), accept=(404, 416), most=1)
+            response = self._client.call(Request("HEAD", key), accept=(404,))
         if response.status == 404:
             return None
-        if not response.is_ok:
-            # The answer to a HEAD has no body, so only a GET can say what is wrong.
-            self._client.call(Request("GET", key, headers={"Range": "bytes=0-0"}), accept=(416,))
-            raise self._client.error(request, response)
         return self._statistics(response, response.headers.get("Content-Length", ""))
 
     def open(self, key: Key) -> tuple[FileStatistics, bytes] | None:
-        request = Request("GET", key, headers={"Range": f"bytes=0-{_OPENING_READ - 1}"})
+        request = _first_bytes(key, _OPENING_READ)
         response = self._client.call(request, accept=(404, 416), most=_OPENING_READ)
         if response.status == 404:
             return None
@@ -153,7 +152,9 @@ class S3Store(Store):
             with upload.aborted_on_failure():
                 upload.complete()
             return
-        request = Request("PUT", target, headers=uploads.source_headers(source, pinned))
+        request = Request(
+            "PUT", target, headers=uploads.source_headers(source, pinned), is_slow=True
+        )
         response = self._client.call(request, accept=(404, 412))
         if not response.is_ok:
             raise replaced()
@@ -181,6 +182,10 @@ class S3Store(Store):
 
     def abort_upload(self, key: Key, upload_id: str) -> None:
         multipart.abort_upload(self._client, key, upload_id)
+
+
+def _first_bytes(key: Key, count: int) -> Request:
+    return Request("GET", key, headers={"Range": f"bytes=0-{count - 1}"})
 
 
 def _listed(entry: Element) -> FileStatistics:
