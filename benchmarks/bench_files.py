@@ -3,6 +3,7 @@
 Each is a whole process. BENCH_FILES picks among the parts: large, small, memory.
 """
 
+import compileall
 import filecmp
 import os
 import random
@@ -11,7 +12,7 @@ import tempfile
 from pathlib import Path
 
 from benchmarks.far_link import far_link
-from benchmarks.harness import DATA, MIB, TVFS, Row, faster, memory, run_process
+from benchmarks.harness import DATA, MIB, PROJECT, TVFS, Row, faster, memory, run_process
 from benchmarks.workloads import cached
 
 LARGE_BYTES = 498_000_000
@@ -67,6 +68,7 @@ def race(job, by_tool, clear, check, targets, rounds):
             if number and best[tool] > 10:
                 continue  # Noise is small beside so long a run.
             clear()
+            os.sync()  # Nobody pays for writing back what the last tool left.
             seconds, _ = run_process(*command)
             best[tool] = min(seconds, best.get(tool, seconds))
             if not number:
@@ -145,6 +147,7 @@ def peak_memory(link, scratch):
 
 def run():
     parts = {"large": large, "small": small, "memory": peak_memory}
+    compileall.compile_dir(PROJECT / "tensorvfs", quiet=1)  # As installing does, for aws too.
     DATA.mkdir(parents=True, exist_ok=True)
     for name in os.environ.get("BENCH_FILES", " ".join(parts)).split():
         with tempfile.TemporaryDirectory(dir=DATA) as scratch, far_link(scratch) as link:

@@ -32,7 +32,7 @@ class _Uri(click.ParamType[str]):
     ) -> list[CompletionItem]:
         # Bash splits s3://bucket at the colon, and wants back only what follows it.
         words = os.environ.get("COMP_WORDS", "")
-        split = re.search(rf"(\S+) : {re.escape(incomplete)}(?: |$)", words)
+        split = re.search(rf"(\S+)\s:\s{re.escape(incomplete)}(?:\s|$)", words)
         scheme = f"{split[1]}:" if split and incomplete.startswith("//") else ""
         if "://" not in scheme + incomplete:
             return [CompletionItem(incomplete, type="file")]

@@ -39,7 +39,8 @@ _exclude = click.option(
 def _split(names: tuple[str, ...]) -> tuple[list[str], str]:
     if len(names) < 2:
         raise click.UsageError("Give a source and a target.")
-    return list(names[:-1]), names[-1]
+    *sources, target = ("-" if name in ("/dev/stdin", "/dev/stdout") else name for name in names)
+    return sources, target
 
 
 @contextmanager
@@ -143,7 +144,7 @@ def mv(names: tuple[str, ...], no_clobber: bool, jobs: int | None, **reporting: 
       tvfs mv runs/7 'runs/*.log' gs://archive/runs/
     """
     sources, target = _split(names)
-    if "-" in names:
+    if "-" in (*sources, target):
         raise click.UsageError("Standard input and output cannot be moved; use cp.")
     with _working("Moving", target, reporting) as (journal, report):
         plan = plan_move(sources, target, journal, no_clobber=no_clobber)

@@ -3,6 +3,10 @@
 from __future__ import annotations
 
 import math
+import shutil
+import sys
+import textwrap
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import click
@@ -14,6 +18,9 @@ from tensorvfs.errors import UnimplementedError
 from tensorvfs.filesystem_api import ByteSize, Option
 from tensorvfs.loader.configuration import Scope
 from tensorvfs.loader.registry import default_registry
+
+_HEADER = ("OPTION", "VALUE", "FROM", "DESCRIPTION")
+_NARROWEST_DESCRIPTION = 24
 
 
 @click.command()
@@ -53,9 +60,19 @@ def options(scopes: tuple[str, ...], changed: bool, as_json: bool) -> None:
         if as_json:
             print_json(records)
         elif rows:
-            print_table(("OPTION", "VALUE", "FROM", "DESCRIPTION"), rows)
+            print_table(_HEADER, _wrapped(rows) if sys.stdout.isatty() else rows)
         elif not journal.failures:
             click.echo("No options are set." if changed else "There are no options.")
+
+
+def _wrapped(rows: Sequence[Sequence[str]]) -> Iterator[Sequence[str]]:
+    """Fold the descriptions to fit the terminal."""
+    taken = sum(max(len(row[column]) for row in [_HEADER, *rows]) + 2 for column in range(3))
+    room = max(shutil.get_terminal_size().columns - taken, _NARROWEST_DESCRIPTION)
+    for *cells, description in rows:
+        first, *rest = textwrap.wrap(description, room) or [""]
+        yield [*cells, first]
+        yield from (["", "", "", line] for line in rest)
 
 
 def _describe(scope: Scope) -> list[dict[str, Any]]:

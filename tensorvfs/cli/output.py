@@ -53,4 +53,5 @@ def print_error(message: object, label: str = "error") -> None:
     """Print one message on standard error."""
     colour = "red" if label == "error" else "yellow"
     prefix = click.style(f"tvfs: {label}:", fg=colour, bold=True)
-    click.echo(f"{prefix} {printable(str(message))}", err=True)
+    # Naming the stream lets a progress bar, which stands in for it, print this above itself.
+    click.echo(f"{prefix} {printable(str(message))}", file=sys.stderr)

@@ -30,7 +30,7 @@ def byte_progress(label: str, wanted: bool = True) -> Iterator[Callable[[int, in
         label = "..." + label[3 - _LONGEST_LABEL :]
     with progress.Progress(
         progress.TextColumn("{task.description}", markup=False),
-        progress.BarColumn(bar_width=None),
+        progress.BarColumn(bar_width=24),
         progress.TaskProgressColumn(),
         progress.DownloadColumn(binary_units=True),
         progress.TransferSpeedColumn(),

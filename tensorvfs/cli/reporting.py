@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import time
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -48,13 +49,18 @@ def changing(
     """As ``looking``, for a command that changes files: it ends with a summary."""
 
     def listen(event: Change | Failure | str) -> None:
-        if not isinstance(event, Change):
+        if isinstance(event, Failure):  # A missing bucket need not be reported for every file.
+            repeats[event.error.message] += 1
+            if repeats[event.error.message] <= _MOST_NAMED_FAILURES or verbose:
+                _print_trouble(event)
+        elif isinstance(event, str):
             _print_trouble(event)
         elif (verbose or dry_run) and not (quiet or as_json):
             arrow = f" -> {event.target}" if event.target else ""
             verb = f"would {event.action}" if dry_run else _PAST[event.action]
             print(printable(f"{verb} {event.subject}{arrow}"), flush=not dry_run)
 
+    repeats: Counter[str] = Counter()
     journal = Journal(dry_run, listen)
     start = time.monotonic()
     try:
@@ -101,7 +107,9 @@ def _summary(journal: Journal, seconds: float) -> str:
 def _name_failures(failures: list[Failure]) -> str:
     names = sorted(str(failure.subject) for failure in failures)
     more = len(names) - _MOST_NAMED_FAILURES
-    listed = ", ".join(names[:_MOST_NAMED_FAILURES]) + (f" and {more:,} more" if more > 0 else "")
+    listed = ", ".join(names[:_MOST_NAMED_FAILURES]) + (
+        f" and {more:,} more (see -v)" if more > 0 else ""
+    )
     return f"{len(names):,} failed: {listed}"
 
 

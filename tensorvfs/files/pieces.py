@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import mmap
+import sys
 import threading
 from collections import deque
 from collections.abc import Generator
@@ -16,6 +17,7 @@ WINDOW_BYTES = 128 << 20
 
 _CHEAP_GAP = 64 << 10
 _SMALLEST_PIECE = 64 << 10
+_SMALLEST_SHARE = 2 << 20
 
 
 def reads_are_cheap(hints: ReadHints) -> bool:
@@ -27,7 +29,11 @@ def new_buffer(size: int) -> memoryview:
     """Allocate without touching the pages, and so that freeing gives them back to the system."""
     if size < 1 << 20:
         return memoryview(bytearray(size))
-    return memoryview(mmap.mmap(-1, size, access=mmap.ACCESS_COPY))
+    memory = mmap.mmap(-1, size, access=mmap.ACCESS_COPY)
+    if sys.platform == "linux":
+        with suppress(OSError):  # Faulting in small pages costs more than filling them.
+            memory.madvise(mmap.MADV_HUGEPAGE)
+    return memoryview(memory)
 
 
 class Piece:
@@ -58,7 +64,8 @@ class Piece:
         return self._thread.is_alive()
 
     def wait(self) -> None:
-        with suppress(RuntimeError):  # The garbage collector may call this in that very thread.
+        # The garbage collector may call this in that very thread, or once threads are frozen.
+        if self._thread is not threading.current_thread() and not sys.is_finalizing():
             self._thread.join()
 
     def content(self) -> memoryview:
@@ -124,8 +131,9 @@ def stream(
 def _fetch_ahead(
     file: RandomAccessFile, hints: ReadHints, start: int, end: int
 ) -> Generator[memoryview, None, None]:
-    size = min(hints.piece_size, WINDOW_BYTES // 2)
-    depth = max(1, min(hints.parallelism, WINDOW_BYTES // size))
+    # Many connections beat few, so pieces shrink until the window holds one for each.
+    size = min(hints.piece_size, max(WINDOW_BYTES // hints.parallelism, _SMALLEST_SHARE))
+    depth = min(hints.parallelism, WINDOW_BYTES // size)
     offsets = iter(range(start, end, size))
     running: deque[Piece] = deque()
 

@@ -18,6 +18,7 @@ from tensorvfs.filesystem_api.errors import (
 )
 from tensorvfs.filesystem_api.globbing import has_wildcard
 from tensorvfs.filesystem_api.paths import PathLike, split_uri
+from tensorvfs.filesystem_api.trees import require_directory
 from tensorvfs.loader.discovery import ALIASES
 from tensorvfs.loader.registry import default_registry
 
@@ -82,7 +83,12 @@ def remove(path: PathLike) -> None:
 def rmtree(path: PathLike) -> None:
     """Delete a tree or a file. A link is deleted, never followed."""
     location = Location.of(path)
-    location.filesystem.delete_recursively(location.path)
+    try:
+        location.filesystem.delete_recursively(location.path)
+    except NotADirectoryError:
+        if exists(path):
+            raise
+        raise NotFoundError("it lies below a file", operation="rmtree", uri=location.uri) from None
 
 
 def copy(src: PathLike, dst: PathLike, overwrite: bool = False) -> None:
@@ -107,6 +113,9 @@ def rename(src: PathLike, dst: PathLike, overwrite: bool = False) -> None:
             operation="rename",
             uri=source.uri,
         )
+    if source.filesystem.guarantees.real_directories:
+        for end in (source, target):  # Of two faults, this is the one that TensorFlow reports.
+            require_directory(end.filesystem, end.parent.path)
     if isdir(src) and not source.stat().is_symlink:
         source.filesystem.rename_dir(source.path, target.path)
     else:

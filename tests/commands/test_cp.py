@@ -88,7 +88,8 @@ def test_standard_input_and_output(tvfs, root):
     content = bytes(range(256)) * 5000
     tvfs("cp", "-", f"{root}/d/a", stdin=content)
     tvfs("cp", "-n", "-", f"{root}/d/a", stdin=b"other")
-    assert tvfs("cp", f"{root}/d/a", "-").stdout_bytes == content
+    for name in ("-", "/dev/stdout"):
+        assert tvfs("cp", f"{root}/d/a", name).stdout_bytes == content
     assert "needs a file's name" in tvfs("cp", "-", f"{root}/d", stdin=b"", status=1).stderr
 
 
@@ -146,6 +147,13 @@ def test_a_full_disk_fails_one_file_and_keeps_its_old_content(tvfs, local_root, 
     assert "No space left" in result.stderr
     assert result.stderr.endswith(f"1 failed: {memory_root}/large\n")
     assert contents(local_root) == {"a": b"A", "large": b"old", "z": b"Z"}
+
+
+def test_one_cause_is_not_repeated_for_every_file(tvfs, memory_root, gcs_server):
+    make(memory_root, {f"{number:02d}": b"" for number in range(30)})
+    *errors, summary = tvfs("sync", memory_root, "gs://absent/d", status=1).stderr.splitlines()
+    assert len(errors) == 10 and "does not exist" in errors[0]
+    assert "30 failed" in summary and "20 more" in summary
 
 
 def test_links_are_followed_but_not_round_a_loop(tvfs, local_root, root):
