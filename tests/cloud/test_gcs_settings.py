@@ -17,11 +17,7 @@ from tests.servers import fake_gcs
 from tests.servers.web import Handler, serving
 from tests.support.stores import read, write
 
-pytestmark = [
-    pytest.mark.usefixtures("forgets_settings"),
-    # It warns of key files from strangers, and is the only loader that takes every kind.
-    pytest.mark.filterwarnings("ignore:The load_credentials_from_file method"),
-]
+pytestmark = pytest.mark.usefixtures("forgets_settings")
 
 
 @pytest.fixture(scope="module")

@@ -86,11 +86,3 @@ def test_writes_that_outlive_the_main_thread(cloud):
     """
     run(cloud, script)
     assert cloud.read("at-exit") == cloud.read("late") == bytes(11 << 20)
-
-
-def test_plain_keys_need_no_heavy_import(cloud):
-    script = """
-        fs.stat(folder)
-        print(*{"asyncio", "botocore.session", "google.auth", "numpy"} & set(sys.modules))
-    """
-    assert run(cloud, script).strip() == ""

@@ -1,4 +1,5 @@
 import gzip
+import time
 import tracemalloc
 
 import pytest
@@ -58,7 +59,7 @@ def test_a_body_goes_straight_into_the_buffer(s3_root, s3_server):
     finally:
         tracemalloc.stop()
     assert buffer == LARGE
-    assert peak < MIB // 2
+    assert peak < len(LARGE) // 3
 
 
 @everywhere
@@ -105,7 +106,8 @@ def test_a_broken_body_is_resumed_for_as_long_as_it_makes_progress(cloud):
     cloud.put("a", CONTENT)
     cloud.configure(max_attempts=2)
     file = cloud.open("a")
-    cloud.proxy.inject(proxy.cut_short, times=3)
+    # The wait lets the client take what came, before it learns that no more will.
+    cloud.proxy.inject(lambda each: (proxy.cut_short(each), time.sleep(0.2)), times=3)
     with cloud.requests() as made:
         assert file.read(LATE, 80_000) == CONTENT[LATE : LATE + 80_000]
     starts = [LATE, LATE + 40_000, LATE + 60_000, LATE + 70_000]

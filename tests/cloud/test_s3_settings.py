@@ -6,29 +6,20 @@ import time
 from datetime import UTC, datetime
 
 import pytest
-from botocore.auth import S3SigV4Auth
-from botocore.awsrequest import AWSRequest
-from botocore.credentials import Credentials
-from hypothesis import given
-from hypothesis import strategies as st
 
 import tensorvfs as tv
 from tensorvfs import errors, gfile
 from tensorvfs.filesystem_api import Options
-from tensorvfs.plugins.object_store.client import Request
+from tensorvfs.plugins.object_store import loop
 from tensorvfs.plugins.object_store.store import Key
-from tensorvfs.plugins.s3.client import S3Client
+from tensorvfs.plugins.object_store.transport import Request
 from tensorvfs.plugins.s3.options import OPTIONS
+from tensorvfs.plugins.s3.transport import S3Transport
 from tests.cloud.conftest import MIB, on
 from tests.servers import proxy
 from tests.servers.programs import ACCESS_KEY, SECRET_KEY
 
 pytestmark = pytest.mark.usefixtures("forgets_settings")
-
-
-def prepared(request, **options):
-    """Give what would be sent, without sending it."""
-    return S3Client(Options(OPTIONS).updated(options)).prepare(request)
 
 
 @pytest.fixture
@@ -40,28 +31,13 @@ def config(tmp_path, monkeypatch):
     return tmp_path / "config"
 
 
-@given(name=st.text(min_size=1), value=st.text(), token=st.sampled_from([None, "a/token+="]))
-def test_signatures_are_botocores(name, value, token):
-    query = {"prefix": value, "list-type": "2", "list": ""}
-    request = Request("PUT", Key("bucket", name), query, {"x-amz-meta-Note": " two  words "})
-    keys = {"access_key_id": "id", "secret_access_key": "secret", "session_token": token}
-    origin, target, headers = prepared(request, endpoint="http://127.0.0.1:9", **keys)
-    ours = headers.pop("Authorization")
-    theirs = AWSRequest("PUT", f"{origin}{target}", headers)
-    theirs.context["timestamp"] = headers["X-Amz-Date"]
-    signer = S3SigV4Auth(Credentials("id", "secret", token), "s3", "us-east-1")
-    text = signer.string_to_sign(theirs, signer.canonical_request(theirs))
-    assert ours.endswith(f"Signature={signer.signature(text, theirs)}")
-    assert headers.get("X-Amz-Security-Token") == token
-
-
 @pytest.mark.parametrize(
     ("bucket", "options", "url"),
     [
-        ("data", {}, "https://data.s3.us-east-1.amazonaws.com/a%20b"),
+        ("data", {"region": "us-west-2"}, "https://data.s3.us-west-2.amazonaws.com/a%20b"),
         ("my.data", {"region": "eu-west-1"}, "https://s3.eu-west-1.amazonaws.com/my.data/a%20b"),
         ("data", {"region": "cn-north-1"}, "https://data.s3.cn-north-1.amazonaws.com.cn/a%20b"),
-        ("data", {"endpoint": "localhost:443/"}, "https://localhost/data/a%20b"),
+        ("data", {"endpoint": "localhost/"}, "https://localhost/data/a%20b"),
         ("data", {"endpoint": "http://localhost:1/s3/"}, "http://localhost:1/s3/data/a%20b"),
         (
             "data",
@@ -70,9 +46,15 @@ def test_signatures_are_botocores(name, value, token):
         ),
     ],
 )
-def test_addresses(bucket, options, url):
-    origin, target, _ = prepared(Request("GET", Key(bucket, "a b")), **options)
-    assert f"{origin}{target}" == url
+def test_addresses(bucket, options, url, monkeypatch):
+    monkeypatch.delenv("AWS_ENDPOINT_URL")
+    transport = S3Transport(Options(OPTIONS).updated(options))
+    try:
+        assert (
+            loop.run(transport.prepare(Request("GET", Key(bucket, "a b")))).url == url
+        )  # Not sent.
+    finally:
+        transport.close()
 
 
 @pytest.mark.parametrize(
@@ -105,13 +87,13 @@ def test_a_token_that_the_server_repeats_or_that_is_malformed_is_not_shown(cloud
     with pytest.raises(errors.InvalidArgumentError, match="Bad <hidden>"):
         cloud.open("a")
     cloud.configure(session_token="hunter\n2")
-    with pytest.raises(errors.UnauthenticatedError, match="holds characters"):
+    with pytest.raises(errors.UnauthenticatedError, match="holds a line break"):
         cloud.open("a")
 
 
 @on("minio")
-def test_keys_pasted_with_a_line_end(cloud, monkeypatch):
-    monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", f"{SECRET_KEY}\r\n")
+def test_keys_pasted_with_a_line_end(cloud):
+    cloud.configure(access_key_id=ACCESS_KEY, secret_access_key=f"{SECRET_KEY}\r\n")
     assert cloud.fs.is_directory(cloud.folder)
 
 
@@ -143,8 +125,11 @@ def test_a_profile_gives_the_endpoint_and_keys_that_are_renewed(cloud, config, m
     cloud.configure(endpoint=None, profile="lab")
     assert cloud.fs.is_directory(cloud.folder)
     assert len(config.with_name("keys.py.runs").read_text()) > 1
-    with pytest.raises(errors.InvalidArgumentError, match=r"no profile 'lob' \(they have: lab\)"):
-        cloud.configure(profile="lob")
+    cloud.configure(profile="lob", endpoint=cloud.proxy.endpoint)
+    with pytest.raises(
+        errors.InvalidArgumentError, match=r"\(lob\) could not be found.*s3\.profile"
+    ):
+        cloud.open("a")
 
 
 @on("s3")

@@ -9,7 +9,7 @@ import json
 import re
 from contextlib import contextmanager
 from email import message_from_bytes
-from urllib.parse import parse_qsl, unquote
+from urllib.parse import parse_qsl, unquote, urlencode
 
 from tests.servers import fake_gcs_uploads
 from tests.servers.fake_gcs_state import Call, Refusal, State, json_reply
@@ -103,6 +103,8 @@ def batch(state, call):
     answers = []
     for part in reversed(parts):  # The order is not promised.
         method, target, _ = part.get_payload().split("\r\n")[0].split(" ")
+        # Each call inherits the batch's headers and query.
+        target += "?" + urlencode(call.query)
         status, _, body = dispatch(state, method, target, call.headers, b"")
         answers.append(
             f"--batch\r\nContent-Type: application/http\r\n"

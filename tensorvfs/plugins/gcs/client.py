@@ -1,4 +1,4 @@
-"""Addressing GCS, and understanding its answers."""
+"""What the answers of GCS mean."""
 
 from __future__ import annotations
 
@@ -8,14 +8,12 @@ from urllib.parse import quote
 
 from tensorvfs.filesystem_api import Options, errors
 from tensorvfs.filesystem_api.errors import OpError
-from tensorvfs.plugins.gcs.account import HOW_TO_SIGN_IN, Account
-from tensorvfs.plugins.object_store.client import Client, Request, Response, encode_query
+from tensorvfs.plugins.gcs.transport import HOW_TO_SIGN_IN, GCSTransport
+from tensorvfs.plugins.object_store.client import Client, Response
 from tensorvfs.plugins.object_store.multipart import read_xml_error
 from tensorvfs.plugins.object_store.retries import Transient
 from tensorvfs.plugins.object_store.store import Key
-from tensorvfs.plugins.object_store.transport import Origin, parse_endpoint
-
-API = "/storage/v1"
+from tensorvfs.plugins.object_store.transport import Request
 
 
 def resource(key: Key) -> str:
@@ -24,41 +22,12 @@ def resource(key: Key) -> str:
 
 
 class GCSClient(Client):
-    """A request with a ``path`` goes to the JSON API, and one without to the XML API."""
-
     scheme = "gs"
     endpoint_variable = "STORAGE_EMULATOR_HOST"
 
     def __init__(self, options: Options) -> None:
-        super().__init__(options)
-        self.origin, root = parse_endpoint(options["endpoint"])
-        self._root = root.removesuffix(API)
-        self._account = Account(options, is_encrypted=self.origin.scheme == "https")
-
-    def secrets(self) -> list[str | None]:
-        return [self._account.token]
-
-    def project(self, purpose: str) -> str:
-        if project := self.retry(self._account.project, self.backoff()):
-            return project
-        raise errors.InvalidArgumentError(
-            f"{purpose} needs the option gs.project (GOOGLE_CLOUD_PROJECT)"
-        )
-
-    def billing(self) -> dict[str, str]:
-        """Give the query that names who pays."""
-        if not self.options["requester_pays"]:
-            return {}
-        return {"userProject": self.project("gs.requester_pays")}
-
-    def prepare(self, request: Request) -> tuple[Origin, str, dict[str, str]]:
-        query, headers = request.query, request.headers | self._account.headers()
-        if request.path:
-            query = query | self.billing()
-        elif billing := self.billing():
-            headers["x-goog-user-project"] = billing["userProject"]
-        path = request.path or f"/{request.key.bucket}/{quote(request.key.name)}"
-        return self.origin, self._root + path + encode_query(query), headers
+        self.transport = GCSTransport(options)
+        super().__init__(self.transport)
 
     def read_json(self, response: Response, *required: str) -> dict[str, Any]:
         try:
@@ -78,11 +47,11 @@ class GCSClient(Client):
                 response.message = str(failure["message"])
                 response.code = str(failure["errors"][0]["reason"])
             except (ValueError, LookupError, TypeError):
-                if response.headers.get_content_type() == "text/plain":
+                if response.headers.get("Content-Type", "").startswith("text/plain"):
                     response.message = response.message or response.body.decode(errors="replace")
         if response.code == "NoSuchBucket":
-            raise self.missing_bucket(request.key.bucket, self.origin)
-        if response.status == 401 and request.attempts == 1 and self._account.distrust_token():
+            raise self.missing_bucket(request)
+        if response.status == 401 and request.attempts == 1 and self.transport.distrust_token():
             raise Transient(self.error(request, response))
         if response.code == "BadDigest" or "doesn't match calculated" in response.message:
             raise Transient(errors.DataLossError(self.describe(response)))
@@ -92,7 +61,7 @@ class GCSClient(Client):
         if response.status == 401:
             what = (
                 "credentials are needed"
-                if self._account.is_anonymous
+                if self.transport.is_anonymous
                 else "the credentials were refused"
             )
             return errors.UnauthenticatedError(f"{what} ({reason}); {HOW_TO_SIGN_IN}")
@@ -105,5 +74,5 @@ class GCSClient(Client):
                 f"{reason}; set the options gs.requester_pays and gs.project"
             )
         if response.status == 404 and not request.key.name:
-            return self.missing_bucket(request.key.bucket, self.origin)
+            return self.missing_bucket(request)
         return super().error(request, response)

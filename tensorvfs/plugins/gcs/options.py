@@ -15,8 +15,8 @@ OPTIONS = (
     Option(
         "endpoint",
         str,
-        "https://storage.googleapis.com",
-        "The URL of the service. Over plain http, only credentials set here are sent.",
+        None,
+        "The URL of a service other than Google's. Over plain http, only credentials set here go.",
         environment=(Variable("STORAGE_EMULATOR_HOST", _emulator),),
     ),
     Option(

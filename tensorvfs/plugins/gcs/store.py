@@ -12,10 +12,11 @@ from tensorvfs.filesystem_api import FileStatistics, Options, UnfinishedWrite, p
 from tensorvfs.filesystem_api.errors import NotFoundError, UnimplementedError
 from tensorvfs.filesystem_api.files import Bytes
 from tensorvfs.plugins.gcs import uploads
-from tensorvfs.plugins.gcs.client import API, GCSClient, resource
+from tensorvfs.plugins.gcs.client import GCSClient, resource
+from tensorvfs.plugins.gcs.transport import API
 from tensorvfs.plugins.object_store import multipart
-from tensorvfs.plugins.object_store.client import Request, encode_query
 from tensorvfs.plugins.object_store.store import Condition, Key, Page, Store, Upload, replaced
+from tensorvfs.plugins.object_store.transport import Request
 from tensorvfs.plugins.object_store.workers import Workers
 
 _LISTED_FIELDS = "items(name,size,generation,updated),prefixes,nextPageToken"
@@ -37,7 +38,7 @@ class GCSStore(Store):
         self._client.close()
 
     def buckets(self) -> list[str]:
-        query = {"project": self._client.project("listing buckets")}
+        query = {"project": self._client.transport.project("listing buckets")}
         pages = self._documents(Request("GET", Key("", ""), query, path=f"{API}/b"))
         return [bucket["name"] for page in pages for bucket in page.get("items") or ()]
 
@@ -117,10 +118,10 @@ class GCSStore(Store):
         uploads.delete(self._client, key)
 
     def delete_batch(self, bucket: str, names: Sequence[str]) -> list[str]:
-        boundary, billing = os.urandom(12).hex(), encode_query(self._client.billing())
+        boundary = os.urandom(12).hex()  # Its calls inherit the batch's credentials and query.
         calls = "".join(
             f"--{boundary}\r\nContent-Type: application/http\r\nContent-ID: <{number}>\r\n\r\n"
-            f"DELETE {API}{resource(Key(bucket, name))}{billing} HTTP/1.1\r\n\r\n\r\n"
+            f"DELETE {API}{resource(Key(bucket, name))} HTTP/1.1\r\n\r\n\r\n"
             for number, name in enumerate(names)
         )
         request = Request(

@@ -13,11 +13,13 @@ from fastcrc import crc32
 from tensorvfs.filesystem_api import FileStatistics, paths
 from tensorvfs.filesystem_api.errors import AbortedError, OpError, UnavailableError
 from tensorvfs.filesystem_api.files import Bytes
-from tensorvfs.plugins.gcs.client import API, GCSClient, resource
-from tensorvfs.plugins.object_store.client import Request, Response
+from tensorvfs.plugins.gcs.client import GCSClient, resource
+from tensorvfs.plugins.gcs.transport import API
+from tensorvfs.plugins.object_store.client import Response
 from tensorvfs.plugins.object_store.multipart import MultipartUpload
 from tensorvfs.plugins.object_store.retries import Transient
 from tensorvfs.plugins.object_store.store import Condition, Key, Upload
+from tensorvfs.plugins.object_store.transport import Request
 
 _WRITE_ID = "tensorvfs-write"
 _CONTENT_TYPE = "application/octet-stream"

@@ -7,19 +7,18 @@ import re
 import ssl
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Container, Iterator
-from contextlib import contextmanager
+from collections.abc import Awaitable, Callable, Container, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from typing import ClassVar, TypeVar
-from urllib.parse import quote
 
-import tensorvfs
-from tensorvfs.filesystem_api import Options, counters, errors
+from aiohttp import ClientResponse
+
+from tensorvfs.filesystem_api import counters, errors
 from tensorvfs.filesystem_api.errors import OpError
-from tensorvfs.filesystem_api.files import Bytes
 from tensorvfs.plugins.object_store.retries import Backoff, Transient
-from tensorvfs.plugins.object_store.store import Key, replaced
-from tensorvfs.plugins.object_store.transport import NetworkFailure, Origin, Transport
+from tensorvfs.plugins.object_store.store import replaced
+from tensorvfs.plugins.object_store.transport import NetworkFailure, Request, Transport, Watchdog
 
 _T = TypeVar("_T")
 
@@ -37,32 +36,6 @@ _ERRORS: dict[int, type[OpError]] = {
     507: errors.ResourceExhaustedError,
 } | dict.fromkeys(_TRANSIENT_STATUSES, errors.UnavailableError)
 _CONTENT_RANGE = re.compile(r"bytes (\d+)-(\d+)/(\d+)")
-_USER_AGENT = f"tensorvfs/{tensorvfs.__version__}"
-_SLOW_FACTOR = 15
-_RECEIVE_SIZE = 1 << 20  # The most that a reset connection loses.
-
-
-@dataclass
-class Request:
-    """A request on a key, or on ``path`` if that is given."""
-
-    method: str
-    key: Key
-    query: dict[str, str] = field(default_factory=dict)
-    headers: dict[str, str] = field(default_factory=dict)
-    body: Bytes = field(default=b"", repr=False)
-    path: str | None = None
-    cancelled: threading.Event | None = None
-    is_slow: bool = False
-    """The server may work on it for minutes before it answers."""
-    attempts: int = 0
-    region: str = ""
-    """Where the last attempt went, for a service that has regions."""
-
-    @property
-    def may_have_run_before(self) -> bool:
-        """Whether an earlier attempt, whose answer was lost, may have taken effect."""
-        return self.attempts > 1
 
 
 @dataclass
@@ -70,7 +43,7 @@ class Response:
     """A whole answer. ``code`` and ``message`` are the service's own words for a failure."""
 
     status: int
-    headers: http.client.HTTPMessage
+    headers: Mapping[str, str]
     body: bytes = field(repr=False)
     code: str = ""
     message: str = ""
@@ -80,34 +53,20 @@ class Response:
         return 200 <= self.status < 300
 
 
-def encode_query(query: dict[str, str]) -> str:
-    """Give a query string with its ``?``, encoded as signatures expect it."""
-    pairs = (f"{name}={quote(value, safe='')}" if value else name for name, value in query.items())
-    return "?" + "&".join(pairs) if query else ""
-
-
 class Client(ABC):
-    """The one layer of retries. A backend says how to address, sign and understand requests."""
+    """The one layer of retries. A backend says what its service's failures mean."""
 
     scheme: ClassVar[str]
     endpoint_variable: ClassVar[str]
 
-    def __init__(self, options: Options) -> None:
-        self.options = options
-        self._transport = Transport(options)
-        self._reached: set[Origin] = set()
-
-    @abstractmethod
-    def prepare(self, request: Request) -> tuple[Origin, str, dict[str, str]]:
-        """Give the server, the target and the headers, credentials included, for one attempt."""
+    def __init__(self, transport: Transport) -> None:
+        self.options = transport.options
+        self._transport = transport
+        self._was_answered = False
 
     @abstractmethod
     def interpret(self, request: Request, response: Response) -> None:
         """Fill in a failure's code and message. Raise ``Transient`` if a new attempt cures it."""
-
-    def secrets(self) -> list[str | None]:
-        """Give what must be cut from a server's message, should the server repeat it."""
-        return []
 
     def close(self) -> None:
         self._transport.close()
@@ -126,9 +85,7 @@ class Client(ABC):
         self, request: Request, accept: Container[int] = (), most: int | None = None
     ) -> Response:
         """As ``call``, but once: what may pass is raised as ``Transient``."""
-        with self._exchange(request) as raw:
-            is_long = most and raw.status < 300 and (raw.length is None or raw.length > most)
-            response = Response(raw.status, raw.headers, raw.read(most if is_long else None))
+        response = self._exchange(request, partial(_read, most=most))
         return self._judge(request, response, accept)
 
     def backoff(self, cancelled: threading.Event | None = None) -> Backoff:
@@ -155,26 +112,30 @@ class Client(ABC):
         ignores the pin.
         """
         backoff = self.backoff()
-        filled = 0
+        filled, last = 0, offset + len(buffer) - 1
+
+        async def receive(raw: ClientResponse, watchdog: Watchdog) -> Response | None:
+            nonlocal filled
+            if raw.status not in (200, 206):
+                return await _read(raw, watchdog)
+            if raw.headers.get(*version).strip('"') != version[1]:
+                raise replaced()
+            _check_range(raw, offset + filled, last, length)
+            async for chunk, _ in raw.content.iter_chunks():
+                count = min(len(chunk), len(buffer) - filled)
+                buffer[filled : filled + count] = chunk[:count]
+                filled += count
+                watchdog.feed()
+                backoff.reset()
+                if filled == len(buffer):
+                    return None
+            raise ConnectionError("the answer was cut short")
 
         def attempt() -> None:
-            nonlocal filled
-            first, last = offset + filled, offset + len(buffer) - 1
-            request.headers["Range"] = f"bytes={first}-{last}"
-            with self._exchange(request) as raw:
-                if raw.status not in (200, 206):
-                    response = Response(raw.status, raw.headers, raw.read())
-                    self._judge(request, response, accept=(404, 412, 416))
-                    raise replaced()
-                if raw.headers.get(version[0], version[1]).strip('"') != version[1]:
-                    raise replaced()
-                _check_range(raw, first, last, length)
-                while filled < len(buffer):
-                    count = raw.readinto(buffer[filled : filled + _RECEIVE_SIZE])
-                    if not count:
-                        raise ConnectionError("the answer was cut short")
-                    filled += count
-                    backoff.reset()
+            request.headers["Range"] = f"bytes={offset + filled}-{last}"
+            if refusal := self._exchange(request, receive):
+                self._judge(request, refusal, accept=(404, 412, 416))
+                raise replaced()
 
         self.retry(attempt, backoff)
 
@@ -186,15 +147,15 @@ class Client(ABC):
         """Give the server's reason, fit to print."""
         reason = http.client.responses.get(response.status, "")
         text = f"{response.code or reason}: {response.message}".removesuffix(": ")
-        for secret in filter(None, self.secrets()):
+        for secret in filter(None, self._transport.secrets()):
             text = text.replace(secret, "<hidden>")
         text = "".join(each if each.isprintable() else " " for each in text[:400])
         return f"the server answered {response.status} {text.rstrip('. ')}"
 
-    def missing_bucket(self, bucket: str, origin: Origin) -> OpError:
+    def missing_bucket(self, request: Request) -> OpError:
         return errors.NotFoundError(
-            f"the bucket {bucket!r} does not exist at {origin}; check its name, and the option "
-            f"{self.scheme}.endpoint ({self.endpoint_variable})"
+            f"the bucket {request.key.bucket!r} does not exist at {request.server}; check its "
+            f"name, and the option {self.scheme}.endpoint ({self.endpoint_variable})"
         )
 
     def malformed(self, what: str) -> OpError:
@@ -214,31 +175,20 @@ class Client(ABC):
             raise Transient(error, wait_at_least=int(after) if after.isdecimal() else 0)
         raise error
 
-    @contextmanager
-    def _exchange(self, request: Request) -> Iterator[http.client.HTTPResponse]:
-        origin, target, headers = self.prepare(request)
-        headers = {**headers, "Host": origin.host, "User-Agent": _USER_AGENT}
+    def _exchange(
+        self, request: Request, receive: Callable[[ClientResponse, Watchdog], Awaitable[_T]]
+    ) -> _T:
         request.attempts += 1
         counters.add("requests", self.scheme)
-        timeout = self.options["request_timeout"] * (_SLOW_FACTOR if request.is_slow else 1)
         try:
-            with self._transport.exchange(
-                origin,
-                request.method,
-                target,
-                headers,
-                request.body,
-                timeout=timeout,
-                cancelled=request.cancelled,
-            ) as raw:
-                self._reached.add(origin)
-                yield raw
+            result = self._transport.exchange(request, receive)
         except NetworkFailure as failure:
-            raise self._explain(failure) from failure.cause
+            raise self._explain(request.server, failure) from None
+        self._was_answered = True
+        return result
 
-    def _explain(self, failure: NetworkFailure) -> Exception:
-        origin, scheme = failure.origin, self.scheme
-        is_timeout = isinstance(failure.cause, TimeoutError)
+    def _explain(self, origin: str, failure: NetworkFailure) -> Exception:
+        scheme = self.scheme
         if isinstance(failure.cause, ssl.SSLCertVerificationError):
             return errors.UnavailableError(
                 f"the certificate of {origin} is not trusted ({failure.cause.verify_message}); "
@@ -250,9 +200,9 @@ class Client(ABC):
                 f"option {scheme}.endpoint ({self.endpoint_variable})"
             )
             # A server that has never answered is more likely mistyped than restarting.
-            is_known = bool(self._reached)
-            return Transient(error, most_attempts=None if is_known else 1 if is_timeout else 3)
-        if is_timeout:
+            attempts = 1 if failure.is_timeout else 3
+            return Transient(error, most_attempts=None if self._was_answered else attempts)
+        if failure.is_timeout:
             return Transient(
                 errors.DeadlineExceededError(
                     f"{origin} was silent for longer than {scheme}.request_timeout allows"
@@ -261,15 +211,26 @@ class Client(ABC):
         return Transient(errors.UnavailableError(f"the connection to {origin} broke ({failure})"))
 
 
-def _check_range(raw: http.client.HTTPResponse, first: int, last: int, length: int) -> None:
+async def _read(raw: ClientResponse, watchdog: Watchdog, most: int | None = None) -> Response:
+    body = bytearray()
+    async for chunk in raw.content.iter_any():
+        body += chunk
+        watchdog.feed()
+        if most and raw.status < 300 and len(body) > most:
+            del body[most:]
+            break
+    return Response(raw.status, raw.headers, bytes(body))
+
+
+def _check_range(raw: ClientResponse, first: int, last: int, length: int) -> None:
     if raw.status == 200:  # The whole object serves a read from its start.
-        is_right = first == 0 and raw.length == length
-        sent = "the whole object" if raw.length == length else "a body of another length"
+        is_right = first == 0 and raw.content_length == length
+        sent = "the whole object" if raw.content_length == length else "a body of another length"
     else:
         sent = raw.headers.get("Content-Range", "no range")
         match = _CONTENT_RANGE.fullmatch(sent)
         is_right = bool(match and tuple(map(int, match.groups())) == (first, last, length))
-        is_right &= raw.length in (None, last + 1 - first)
+        is_right &= raw.content_length in (None, last + 1 - first)
     if not is_right:
         raise errors.InternalError(
             f"asked for bytes {first}-{last}/{length}, the server sent {sent!r}"

@@ -30,13 +30,15 @@ from tensorvfs.filesystem_api.errors import (
     OpError,
 )
 from tensorvfs.filesystem_api.trees import check_directory_move
-from tensorvfs.plugins.object_store import directories, trees
+from tensorvfs.plugins.object_store import directories, loop, trees
 from tensorvfs.plugins.object_store.directories import DIRECTORY
+from tensorvfs.plugins.object_store.lifetime import after_exit_handlers
 from tensorvfs.plugins.object_store.reader import ObjectReader
 from tensorvfs.plugins.object_store.session import Session
 from tensorvfs.plugins.object_store.store import Condition, Key, Store
+from tensorvfs.plugins.object_store.transport import CONNECTED
 from tensorvfs.plugins.object_store.workers import Workers
-from tensorvfs.plugins.object_store.writer import AtomicObjectWriter, ObjectWriter
+from tensorvfs.plugins.object_store.writer import UPLOADING, AtomicObjectWriter, ObjectWriter
 
 
 class ObjectStoreFilesystem(Filesystem):
@@ -68,7 +70,9 @@ class ObjectStoreFilesystem(Filesystem):
     def set_filesystem_configuration(self, values: Mapping[str, Any]) -> None:
         for name in values:
             self.get_filesystem_configuration_option(name)
+        old = self._session
         self._start(self.options.updated(values))
+        old.store.close()
 
     def cleanup(self) -> None:
         self._session.store.close()
@@ -315,3 +319,15 @@ class ObjectStoreFilesystem(Filesystem):
             raise NotADirectory(f"{target} is a file, not a directory")
         if check_directory_move(self, *map(str, keys)):
             trees.move_tree(self._session, *keys)
+
+
+def _exit() -> None:
+    """Abort what was left open, and close the sessions, which would complain otherwise."""
+    for file in list(UPLOADING):
+        file.abort()
+    loop.serve_only_this_thread()
+    for transport in list(CONNECTED):
+        transport.close()
+
+
+after_exit_handlers(_exit)

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from tensorvfs.filesystem_api.errors import PermissionDeniedError
 from tensorvfs.plugins.object_store.cache import Cache
-from tensorvfs.plugins.object_store.forking import PerProcess
+from tensorvfs.plugins.object_store.lifetime import PerProcess
 from tensorvfs.plugins.object_store.store import Key, Store
 
 _SURVEY_SECONDS = 10

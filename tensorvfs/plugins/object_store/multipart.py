@@ -12,8 +12,9 @@ from xml.etree.ElementTree import Element
 from tensorvfs.filesystem_api import UnfinishedWrite
 from tensorvfs.filesystem_api.errors import AbortedError
 from tensorvfs.filesystem_api.files import Bytes
-from tensorvfs.plugins.object_store.client import Client, Request, Response
+from tensorvfs.plugins.object_store.client import Client, Response
 from tensorvfs.plugins.object_store.store import Key, Upload
+from tensorvfs.plugins.object_store.transport import Request
 from tensorvfs.plugins.object_store.workers import Workers
 
 

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable
 from dataclasses import replace
 
 from tensorvfs.filesystem_api import ByteSize, EnvironmentVariable, Option
+from tensorvfs.filesystem_api.errors import InvalidArgumentError
 from tensorvfs.plugins.object_store.store import LARGEST_PART, SMALLEST_PART
 
 MIB = 1 << 20
+_ENDPOINT = re.compile(r"https?://([\w.-]+|\[[\da-fA-F:.]+\])(:\d{1,5})?(/[\w./~-]*)?", re.ASCII)
 _DAY = 86_400
 
 _COMMON = (
@@ -51,3 +54,16 @@ def common_options(**environment: tuple[str | EnvironmentVariable, ...]) -> tupl
 def scaled(factor: float, kind: type = float) -> Callable[[str], object]:
     """Give the conversion of a variable that counts in another unit."""
     return lambda text: kind(float(text) * factor)
+
+
+def checked_endpoint(text: str | None) -> str | None:
+    """Give an endpoint as a whole URL."""
+    if not text:
+        return None
+    url = text.strip().rstrip("/") if "://" in text else f"https://{text.strip().rstrip('/')}"
+    if not _ENDPOINT.fullmatch(url):
+        # The value is left out of the message, since it may hold a password.
+        raise InvalidArgumentError(
+            "option 'endpoint' must be a URL such as https://host:9000, with no user or query"
+        )
+    return url

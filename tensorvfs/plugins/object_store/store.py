@@ -202,4 +202,4 @@ class Store(ABC):
 
     @abstractmethod
     def close(self) -> None:
-        """Drop the idle connections."""
+        """Close the connections."""

@@ -1,224 +1,240 @@
-"""Kept-alive HTTP connections, used on the caller's thread.
-
-With no event loop between the socket and the caller, a body goes straight into the caller's
-buffer, with the GIL released.
-"""
+"""Single requests over the aiohttp session that s3fs or gcsfs supplies."""
 
 from __future__ import annotations
 
-import base64
-import http.client
-import selectors
+import asyncio
 import ssl
 import threading
-import time
-import urllib.request
-import weakref
-from collections import defaultdict, deque
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from abc import abstractmethod
+from collections.abc import AsyncIterator, Awaitable, Callable
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import NamedTuple, TypeAlias
-from urllib.parse import SplitResult, unquote, urlsplit
+from typing import Any, NamedTuple, TypeVar
+from urllib.parse import quote
 
+import aiohttp
+from yarl import URL
+
+import tensorvfs
 from tensorvfs.filesystem_api import Options
 from tensorvfs.filesystem_api.errors import CancelledError, InvalidArgumentError, OpError
 from tensorvfs.filesystem_api.files import Bytes
-from tensorvfs.plugins.object_store.forking import PerProcess
+from tensorvfs.plugins.object_store import loop
+from tensorvfs.plugins.object_store.lifetime import PerProcess
+from tensorvfs.plugins.object_store.store import Key
 
-_LONGEST_IDLE_SECONDS = 20
-_Selector = getattr(selectors, "PollSelector", selectors.SelectSelector)
+_T = TypeVar("_T")
 
+_DEFAULT_HEADERS = {
+    "Accept-Encoding": "identity",
+    "User-Agent": f"tensorvfs/{tensorvfs.__version__}",
+}
+_SEND_SIZE = 256 << 10
+_RECEIVE_BUFFER = 1 << 20
+_SLOW_FACTOR = 15
 
-class Origin(NamedTuple):
-    """A server. ``host`` includes the port, if that is not the usual one."""
-
-    scheme: str
-    host: str
-
-    def __str__(self) -> str:
-        return f"{self.scheme}://{self.host}"
-
-
-def parse_endpoint(url: str) -> tuple[Origin, str]:
-    """Split an endpoint into its server and the path that every request starts with."""
-    try:
-        parts = urlsplit(url.strip() if "://" in url else f"https://{url.strip()}")
-        is_valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
-        parts.netloc.encode("idna")
-    except ValueError:
-        is_valid = False
-    # The value is left out of the message, since it may hold a password.
-    if not is_valid or "@" in url or " " in url.strip() or parts.query or parts.fragment:
-        raise InvalidArgumentError(
-            "option 'endpoint' must be a URL such as https://host:9000, with no user or query"
-        )
-    usual_port = ":443" if parts.scheme == "https" else ":80"
-    return Origin(parts.scheme, parts.netloc.removesuffix(usual_port)), parts.path.rstrip("/")
+CONNECTED: set[Transport] = set()
+"""The transports that have a session to close."""
+_INHERITED: list[object] = []
 
 
-_Idle: TypeAlias = dict[Origin, deque[tuple[http.client.HTTPConnection, float]]]
+@dataclass
+class Request:
+    """A request on a key, or on ``path`` if that is given."""
+
+    method: str
+    key: Key
+    query: dict[str, str] = field(default_factory=dict)
+    headers: dict[str, str] = field(default_factory=dict)
+    body: Bytes = field(default=b"", repr=False)
+    path: str | None = None
+    cancelled: threading.Event | None = None
+    is_slow: bool = False
+    """The server may work on it for minutes before it answers."""
+    attempts: int = 0
+    server: str = ""
+    """Where the last attempt went."""
+    region: str | None = None
+
+    @property
+    def may_have_run_before(self) -> bool:
+        """Whether an earlier attempt, whose answer was lost, may have taken effect."""
+        return self.attempts > 1
+
+
+def encode_query(query: dict[str, str]) -> str:
+    """Give a query string with its ``?``, encoded as signatures expect it."""
+    pairs = (f"{name}={quote(value, safe='')}" if value else name for name, value in query.items())
+    return "?" + "&".join(pairs) if query else ""
+
+
+class Prepared(NamedTuple):
+    """One attempt, addressed and signed."""
+
+    session: aiohttp.ClientSession
+    url: str
+    headers: dict[str, str]
+    proxy: str | None
 
 
 class NetworkFailure(Exception):
     """An exchange that broke before it was whole."""
 
-    def __init__(self, origin: Origin, cause: Exception, *, is_connecting: bool) -> None:
-        super().__init__(getattr(cause, "strerror", None) or str(cause) or type(cause).__name__)
-        self.origin = origin
-        self.cause = cause
-        self.is_connecting = is_connecting
+    def __init__(self, cause: BaseException) -> None:
+        self.cause: BaseException = getattr(cause, "certificate_error", cause)
+        self.is_timeout = isinstance(cause, TimeoutError)
+        self.is_connecting = isinstance(
+            cause,
+            aiohttp.ClientConnectorError
+            | aiohttp.ClientHttpProxyError
+            | aiohttp.ConnectionTimeoutError,
+        )
+        # The text of a response error holds the URL, and so perhaps a proxy's password.
+        said = cause.message if isinstance(cause, aiohttp.ClientResponseError) else cause
+        super().__init__(
+            "timed out" if self.is_timeout else getattr(cause, "strerror", None) or str(said)
+        )
+
+
+class Watchdog:
+    """Times out an exchange that makes no progress. aiohttp does not watch a body being sent."""
+
+    def __init__(self, seconds: float) -> None:
+        self._seconds = seconds
+        self._loop = asyncio.get_running_loop()
+        self._timeout = asyncio.timeout(None)
+        self.feed()
+
+    def feed(self) -> None:
+        self._deadline = self._loop.time() + self._seconds
+
+    def _check(self) -> None:
+        if self._loop.time() < self._deadline:
+            self._timer = self._loop.call_at(self._deadline, self._check)
+        else:
+            self._timeout.reschedule(self._deadline)
+
+    async def __aenter__(self) -> Watchdog:
+        await self._timeout.__aenter__()
+        self._timer = self._loop.call_at(self._deadline, self._check)
+        return self
+
+    async def __aexit__(self, *exception: Any) -> None:
+        self._timer.cancel()
+        await self._timeout.__aexit__(*exception)
 
 
 class Transport(PerProcess):
-    """Sends single requests. It follows no redirect, repeats nothing and inflates nothing."""
+    """Follows no redirect, repeats nothing and inflates nothing. Coroutines run on ``loop``."""
 
     def __init__(self, options: Options) -> None:
-        self._options = options
-        self._idle: _Idle = defaultdict(deque)
-        weakref.finalize(self, _close_all, self._idle)
-        self._proxies: dict[Origin, SplitResult | None] = {}
+        self.options = options
+        self._timeout = aiohttp.ClientTimeout(sock_connect=options["connect_timeout"])
+        self._lock: asyncio.Lock
+        self._filesystems: dict[str | None, Any] = {}
+        """The library's instances, by region."""
         super().__init__()
 
     def _renew(self) -> None:
-        self.close()  # This closes only the child's descriptors, and sends nothing.
+        if self._filesystems:
+            _INHERITED.append(self._filesystems)  # Their sockets are still the parent's.
+        self._filesystems = {}
+        self._lock = asyncio.Lock()
+        CONNECTED.discard(self)
+
+    @abstractmethod
+    async def _connect(self, region: str | None) -> Any:
+        """Make an instance of the library's filesystem."""
+
+    @abstractmethod
+    async def _disconnect(self, filesystem: Any) -> None:
+        """Close an instance's session."""
+
+    @abstractmethod
+    async def prepare(self, request: Request) -> Prepared:
+        """Address and sign one attempt, and set the request's ``server``."""
+
+    @abstractmethod
+    def secrets(self) -> list[str | None]:
+        """Give what must be cut from a server's message, should the server repeat it."""
+
+    async def _filesystem(self, region: str | None = None) -> Any:
+        if region not in self._filesystems:
+            async with self._lock:
+                if region not in self._filesystems:
+                    self._filesystems[region] = await self._connect(region)
+                    CONNECTED.add(self)
+        return self._filesystems[region]
 
     def close(self) -> None:
-        _close_all(self._idle)
+        """Close the connections. The next request makes new ones."""
+        if self in CONNECTED:
+            loop.run(self._close())
 
-    @contextmanager
+    async def _close(self) -> None:
+        filesystems, self._filesystems = self._filesystems, {}
+        CONNECTED.discard(self)
+        for filesystem in filesystems.values():
+            await self._disconnect(filesystem)
+
     def exchange(
-        self,
-        origin: Origin,
-        method: str,
-        target: str,
-        headers: Mapping[str, str],
-        body: Bytes,
-        *,
-        timeout: float,
-        cancelled: threading.Event | None,
-    ) -> Iterator[http.client.HTTPResponse]:
-        """Send a request and give the response. A broken connection is ``NetworkFailure``."""
-        connection = response = None
+        self, request: Request, receive: Callable[[aiohttp.ClientResponse, Watchdog], Awaitable[_T]]
+    ) -> _T:
+        """Send a request, and give what ``receive`` makes of the response."""
+        return loop.run(self._exchange(request, receive))
+
+    async def _exchange(
+        self, request: Request, receive: Callable[[aiohttp.ClientResponse, Watchdog], Awaitable[_T]]
+    ) -> _T:
+        session, url, headers, proxy = await self.prepare(request)
+        session._retry_connection = False  # A hidden second attempt could repeat a write.
+        headers = _DEFAULT_HEADERS | headers
+        patience = self.options["request_timeout"] * (_SLOW_FACTOR if request.is_slow else 1)
         try:
-            connection = self._reuse(origin) or self._connect(origin)
-            if origin.scheme == "http" and (proxy := self._proxy(origin)):
-                target, headers = f"{origin}{target}", {**headers, **_proxy_headers(proxy)}
-            connection.sock.settimeout(timeout)
-            _send(connection, method, target, headers, body, cancelled)
-            response = connection.getresponse()
-            yield response
-            idle = self._idle[origin]
-            is_reusable = response.isclosed() and not (response.will_close or response.length)
-            if is_reusable and len(idle) < 2 * self._options["parallelism"]:
-                idle.append((connection, time.monotonic()))
-                connection = None
+            async with Watchdog(patience) as watchdog:
+                body: Any = request.body or None
+                if len(request.body) > _SEND_SIZE:
+                    headers["Content-Length"] = str(len(body))
+                    body = _pieces(request, watchdog)
+                async with session.request(
+                    request.method,
+                    URL(url, encoded=True),
+                    headers=headers,
+                    data=body,
+                    proxy=proxy,
+                    ssl=self._tls,
+                    timeout=self._timeout,
+                    allow_redirects=False,
+                    read_bufsize=_RECEIVE_BUFFER,
+                ) as response:
+                    return await receive(response, watchdog)
         except OpError:
             raise
-        except (OSError, http.client.HTTPException) as error:
-            raise NetworkFailure(origin, error, is_connecting=connection is None) from error
-        finally:
-            if connection:
-                connection.close()
-            if response:
-                response.close()
-
-    def _reuse(self, origin: Origin) -> http.client.HTTPConnection | None:
-        with suppress(IndexError):
-            while True:
-                connection, since = self._idle[origin].pop()
-                if time.monotonic() - since < _LONGEST_IDLE_SECONDS and not _was_closed(connection):
-                    return connection
-                connection.close()
-        return None
-
-    def _connect(self, origin: Origin) -> http.client.HTTPConnection:
-        proxy = self._proxy(origin)
-        host = proxy.netloc.rpartition("@")[2] if proxy else origin.host
-        timeout = self._options["connect_timeout"]
-        if origin.scheme == "http":
-            connection = http.client.HTTPConnection(host, timeout=timeout)
-        else:
-            connection = http.client.HTTPSConnection(host, timeout=timeout, context=self._tls)
-            if proxy:
-                connection.set_tunnel(origin.host, headers=_proxy_headers(proxy))
-        try:
-            connection.connect()
-        except BaseException:
-            connection.close()
-            raise
-        return connection
-
-    def _proxy(self, origin: Origin) -> SplitResult | None:
-        if origin not in self._proxies:
-            url = urllib.request.getproxies().get(origin.scheme)
-            if url and not urllib.request.proxy_bypass(origin.host):
-                self._proxies[origin] = urlsplit(url if "://" in url else f"http://{url}")
-            else:
-                self._proxies[origin] = None
-        return self._proxies[origin]
+        except (aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError) as error:
+            raise NetworkFailure(error) from None
 
     @cached_property
-    def _tls(self) -> ssl.SSLContext:
-        if bundle := self._options["ca_bundle"]:
-            path = Path(bundle).expanduser()
-            try:
-                is_folder = path.is_dir()
-                context = ssl.create_default_context(
-                    cafile=None if is_folder else path, capath=path if is_folder else None
-                )
-            except OSError as error:
-                raise InvalidArgumentError(
-                    f"option 'ca_bundle': cannot load certificates from {path}: {error.strerror}"
-                ) from None
-        else:
-            context = ssl.create_default_context()
-            if not context.get_ca_certs():  # Python on macOS has none of its own.
-                import certifi
-
-                context.load_verify_locations(certifi.where())
-        if not self._options["verify_tls"]:
-            context.check_hostname = False
-            context.verify_mode = ssl.CERT_NONE
-        return context
+    def _tls(self) -> ssl.SSLContext | bool:
+        """True leaves it to the library."""
+        if not (self.options["ca_bundle"] and self.options["verify_tls"]):
+            return bool(self.options["verify_tls"])
+        path = Path(self.options["ca_bundle"]).expanduser()
+        try:
+            if path.is_dir():
+                return ssl.create_default_context(capath=path)
+            return ssl.create_default_context(cafile=path)
+        except OSError as error:
+            raise InvalidArgumentError(
+                f"option 'ca_bundle': cannot load certificates from {path}: {error.strerror}"
+            ) from None
 
 
-def _close_all(connections: _Idle) -> None:
-    for idle in list(connections.values()):
-        with suppress(IndexError):
-            while True:
-                idle.pop()[0].close()
-
-
-def _send(
-    connection: http.client.HTTPConnection,
-    method: str,
-    target: str,
-    headers: Mapping[str, str],
-    body: Bytes,
-    cancelled: threading.Event | None,
-) -> None:
-    if method in ("PUT", "POST", "DELETE"):
-        headers = {**headers, "Content-Length": str(len(body))}
-    # A server may refuse and hang up before it has the whole body. Its answer then says why.
-    with suppress(BrokenPipeError, ConnectionResetError, ssl.SSLEOFError):
-        connection.request(method, target, headers=headers)
-        rest = memoryview(body)
-        while rest:  # Not sendall, whose timeout would cover the whole body, however slow the link.
-            if cancelled and cancelled.is_set():
-                raise CancelledError("the upload was aborted")
-            rest = rest[connection.sock.send(rest) :]
-
-
-def _was_closed(connection: http.client.HTTPConnection) -> bool:
-    with _Selector() as selector:
-        selector.register(connection.sock, selectors.EVENT_READ)
-        return bool(selector.select(0))
-
-
-def _proxy_headers(proxy: SplitResult) -> dict[str, str]:
-    if not proxy.username:
-        return {}
-    account = f"{unquote(proxy.username)}:{unquote(proxy.password or '')}"
-    return {"Proxy-Authorization": f"Basic {base64.b64encode(account.encode()).decode()}"}
+async def _pieces(request: Request, watchdog: Watchdog) -> AsyncIterator[memoryview]:
+    """Give a body as the socket takes it. Given whole, it would be copied into a buffer."""
+    body = memoryview(request.body)
+    for start in range(0, len(body), _SEND_SIZE):
+        if request.cancelled and request.cancelled.is_set():
+            raise CancelledError("the upload was aborted")
+        yield body[start : start + _SEND_SIZE]
+        watchdog.feed()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import weakref
 from collections.abc import Iterator
 from concurrent import futures
 from concurrent.futures import Future
@@ -16,7 +17,7 @@ from tensorvfs.filesystem_api.errors import (
     ResourceExhaustedError,
 )
 from tensorvfs.filesystem_api.files import Bytes
-from tensorvfs.plugins.object_store import workers
+from tensorvfs.plugins.object_store import loop, workers
 from tensorvfs.plugins.object_store.buffers import Part
 from tensorvfs.plugins.object_store.reader import ObjectReader
 from tensorvfs.plugins.object_store.session import Session
@@ -31,6 +32,9 @@ from tensorvfs.plugins.object_store.store import (
 )
 
 _PARTS_PER_DOUBLING = 800
+
+UPLOADING: weakref.WeakSet[WritableFile] = weakref.WeakSet()
+"""The files that may have an upload open."""
 
 
 def part_size(first: int, index: int) -> int:
@@ -96,13 +100,19 @@ class AtomicObjectWriter(WritableFile):
         self._part.release()
         if upload := self._upload:
             upload.cancelled.set()
-            running = [sent for sent in self._in_flight if not sent.cancel()]
-            try:
-                if workers.can_wait():  # A part that lands after the abort could outlive it.
-                    futures.wait(running, self._session.options["request_timeout"])
-            finally:
-                with suppress(OpError):  # It must not hide the failure that led here.
-                    upload.abort()
+            if loop.is_this_thread():
+                self._session.workers.submit(lambda: self._discard(upload))
+            else:
+                self._discard(upload)
+
+    def _discard(self, upload: Upload) -> None:
+        running = [sent for sent in self._in_flight if not sent.cancel()]
+        try:
+            if workers.can_wait():  # A part that lands after the abort could outlive it.
+                futures.wait(running, self._session.options["request_timeout"])
+        finally:
+            with suppress(OpError):  # It must not hide the failure that led here.
+                upload.abort()
 
     def __del__(self) -> None:
         self.abort()
@@ -151,6 +161,7 @@ class AtomicObjectWriter(WritableFile):
             self._upload = self._session.store.start_upload(
                 self._key, self._condition, self._base, is_one_part=is_last
             )
+            UPLOADING.add(self)
         upload, index, part = self._upload, self._part_count, self._part
         self._part_count += 1
         following = self._new_part()

@@ -1,20 +1,17 @@
-"""Addressing S3, and understanding its failures."""
+"""What the failures of S3 mean."""
 
 from __future__ import annotations
 
 import re
-from urllib.parse import quote
 
 from tensorvfs.filesystem_api import Options, errors
 from tensorvfs.filesystem_api.errors import OpError
-from tensorvfs.plugins.object_store.client import Client, Request, Response, encode_query
+from tensorvfs.plugins.object_store.client import Client, Response
 from tensorvfs.plugins.object_store.multipart import read_xml_error
 from tensorvfs.plugins.object_store.retries import Transient
-from tensorvfs.plugins.object_store.transport import Origin, parse_endpoint
-from tensorvfs.plugins.s3.account import HOW_TO_SIGN_IN, Account, read_profile
-from tensorvfs.plugins.s3.signing import sign
+from tensorvfs.plugins.object_store.transport import Request
+from tensorvfs.plugins.s3.transport import HOW_TO_SIGN_IN, S3Transport
 
-_HOST_LABEL = re.compile(r"[a-z0-9][a-z0-9-]{1,61}[a-z0-9]")
 _REGION = re.compile(r"[A-Za-z0-9_-]+")
 _BAD_CREDENTIALS = {
     "ExpiredToken",
@@ -51,51 +48,9 @@ class S3Client(Client):
     endpoint_variable = "AWS_ENDPOINT_URL"
 
     def __init__(self, options: Options) -> None:
-        profile = read_profile(options)
-        if profile.get("ca_bundle") and not options["ca_bundle"]:
-            options = options.updated({"ca_bundle": profile["ca_bundle"]})
-        super().__init__(options)
-        self._account = Account(options)
-        endpoint = options["endpoint"] or profile.get("endpoint_url")
-        self._addressing = options["addressing"] or profile.get("addressing_style")
-        self._endpoint = parse_endpoint(endpoint) if endpoint else None
-        self._first_region = (options["region"] or profile.get("region") or "us-east-1").strip()
-        if not _REGION.fullmatch(self._first_region):
-            raise errors.InvalidArgumentError(
-                f"option 'region' must be a name such as eu-west-1, not {self._first_region!r}"
-            )
-        self._regions: dict[str, str] = {}
-
-    def secrets(self) -> list[str | None]:
-        keys = self._account.last_keys
-        return [keys.access_key, keys.secret_key, keys.token] if keys else []
-
-    def prepare(self, request: Request) -> tuple[Origin, str, dict[str, str]]:
-        bucket, name = request.key
-        request.region = self._regions.get(bucket, self._first_region)
-        origin, path = self._address(bucket, request.region)
-        if name or not path:
-            path += "/" + quote(name)
-        target = path + encode_query(request.query)
-        headers = request.headers
-        if self.options["requester_pays"]:
-            headers = {**headers, "x-amz-request-payer": "requester"}
-        if not self.options["anonymous"]:
-            keys = self._account.keys()
-            headers = sign(keys, request.region, request.method, origin.host, target, headers)
-        return origin, target, headers
-
-    def _address(self, bucket: str, region: str) -> tuple[Origin, str]:
-        domain = "amazonaws.com.cn" if region.startswith("cn-") else "amazonaws.com"
-        origin, path = self._endpoint or (Origin("https", f"s3.{region}.{domain}"), "")
-        if not bucket:
-            return origin, path
-        # Amazon's certificate covers one label, so a name with dots stays in the path.
-        if self._addressing == "virtual" or (
-            self._addressing != "path" and not self._endpoint and _HOST_LABEL.fullmatch(bucket)
-        ):
-            return Origin(origin.scheme, f"{bucket}.{origin.host}"), path
-        return origin, f"{path}/{bucket}"
+        transport = S3Transport(options)
+        self._regions = transport.regions
+        super().__init__(transport)
 
     def interpret(self, request: Request, response: Response) -> None:
         if response.is_ok and request.method not in ("PUT", "POST"):
@@ -112,8 +67,7 @@ class S3Client(Client):
             self._regions[request.key.bucket] = region
             raise Transient(self.error(request, response))
         if response.code == "NoSuchBucket":
-            bucket = request.key.bucket
-            raise self.missing_bucket(bucket, self._address("", request.region)[0])
+            raise self.missing_bucket(request)
         is_race = response.code == "ConditionalRequestConflict" and request.method == "PUT"
         if response.code in _PASSING or is_race:
             raise Transient(errors.UnavailableError(self.describe(response)))

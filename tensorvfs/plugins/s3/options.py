@@ -32,7 +32,7 @@ OPTIONS = (
         str,
         None,
         "The region to try first. A bucket in another is followed there.",
-        environment=("AWS_REGION", "S3_REGION", "AWS_DEFAULT_REGION"),
+        environment=("AWS_REGION", "S3_REGION"),
     ),
     Option("profile", str, None, "A profile of the AWS config files."),
     Option("access_key_id", str, None, "With secret_access_key, an account.", secret=True),
@@ -64,7 +64,7 @@ OPTIONS = (
     ),
     *common_options(
         verify_tls=("S3_VERIFY_SSL",),
-        ca_bundle=("S3_CA_FILE", "S3_CA_PATH", "AWS_CA_BUNDLE"),
+        ca_bundle=("S3_CA_FILE", "S3_CA_PATH"),
         connect_timeout=(Variable("S3_CONNECT_TIMEOUT_MSEC", scaled(0.001)),),
         request_timeout=(Variable("S3_REQUEST_TIMEOUT_MSEC", scaled(0.001)),),
         max_attempts=("AWS_MAX_ATTEMPTS",),

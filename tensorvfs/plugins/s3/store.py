@@ -9,9 +9,10 @@ from xml.etree.ElementTree import Element
 from tensorvfs.filesystem_api import FileStatistics, Options, UnfinishedWrite
 from tensorvfs.filesystem_api.files import Bytes
 from tensorvfs.plugins.object_store import multipart
-from tensorvfs.plugins.object_store.client import Request, Response
+from tensorvfs.plugins.object_store.client import Response
 from tensorvfs.plugins.object_store.multipart import read_xml
 from tensorvfs.plugins.object_store.store import Condition, Key, Page, Store, Upload, replaced
+from tensorvfs.plugins.object_store.transport import Request
 from tensorvfs.plugins.object_store.workers import Workers
 from tensorvfs.plugins.s3 import uploads
 from tensorvfs.plugins.s3.client import S3Client
@@ -80,7 +81,7 @@ class S3Store(Store):
                 is_directory=False,
                 version=response.headers["ETag"].strip('"'),
             )
-        except (AttributeError, ValueError):
+        except (KeyError, ValueError):
             raise self._client.malformed("that of an object") from None
 
     def pages(self, prefix: Key, *, recursive: bool, page_size: int = 1000) -> Iterator[Page]:

@@ -12,7 +12,7 @@ from fastcrc import crc32
 from tensorvfs.filesystem_api import FileStatistics, progress
 from tensorvfs.filesystem_api.errors import AbortedError
 from tensorvfs.filesystem_api.files import Bytes
-from tensorvfs.plugins.object_store.client import Client, Request
+from tensorvfs.plugins.object_store.client import Client
 from tensorvfs.plugins.object_store.multipart import MultipartUpload, read_xml
 from tensorvfs.plugins.object_store.store import (
     LARGEST_PART,
@@ -22,6 +22,7 @@ from tensorvfs.plugins.object_store.store import (
     Key,
     replaced,
 )
+from tensorvfs.plugins.object_store.transport import Request
 from tensorvfs.plugins.object_store.workers import Workers
 
 WRITE_ID = "x-amz-meta-tensorvfs-write"

@@ -1,10 +1,12 @@
-"""State that a forked child must not share with its parent."""
+"""Forks and exits."""
 
 from __future__ import annotations
 
+import atexit
 import os
 import weakref
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 
 
 class PerProcess(ABC):
@@ -29,3 +31,22 @@ def _renew_all() -> None:
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_renew_all)
+
+
+class _Last:
+    def __init__(self, action: Callable[[], None]) -> None:
+        self._action = action
+
+    def __call__(self) -> None:
+        pass
+
+    def __del__(self) -> None:
+        self._action()
+
+
+def after_exit_handlers(action: Callable[[], None]) -> None:
+    """Run something once every exit handler has run, as one of those may still close a file.
+
+    ``atexit`` drops its handlers after the last of them, while daemon threads are still alive.
+    """
+    atexit.register(_Last(action))
