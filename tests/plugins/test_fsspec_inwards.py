@@ -1,6 +1,8 @@
 """fsspec's backends as schemes."""
 
 import io
+import multiprocessing
+import os
 import random
 import tarfile
 import zipfile
@@ -138,6 +140,24 @@ def test_an_archive_within_an_archive_on_a_web_server(tmp_path, has_ranges):
     with web_server(tmp_path) as server:
         server.has_ranges = has_ranges
         assert read(f"tar://big::zip://inner.tar::{server.url}/a.zip?sig=1") == FILES["big"]
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="there is no fork")
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_forked_child_and_its_parent_read_one_open_archive_at_once(tmp_path):
+    (tmp_path / "a.tar").write_bytes(pack("tar", FILES))
+    filesystem, path = tv.resolve(f"tar://big::{tmp_path}/a.tar")
+
+    def check():
+        for offset in [*range(0, 180_000, 20_000)] * 300:
+            assert file.read(offset, 20_000) == FILES["big"][offset : offset + 20_000]
+
+    with filesystem.new_random_access_file(path) as file:
+        child = multiprocessing.get_context("fork").Process(target=check)
+        child.start()
+        check()
+        child.join()
+    assert child.exitcode == 0
 
 
 def test_a_tar_of_the_current_folder_needs_no_dot(tmp_path):

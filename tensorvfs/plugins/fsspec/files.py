@@ -5,58 +5,76 @@ from __future__ import annotations
 import os
 import tempfile
 import weakref
+from collections.abc import Callable
 
 from tensorvfs.filesystem_api import FileStatistics, RandomAccessFile, WritableFile
 from tensorvfs.filesystem_api.errors import AbortedError
 from tensorvfs.filesystem_api.files import Bytes
+from tensorvfs.filesystem_api.locks import ForkSafeLock
 from tensorvfs.plugins.fsspec.backends import Backend
 
 
-class RangeReader(RandomAccessFile):
-    """Asks an asynchronous backend for each range, so that threads read side by side."""
+class Reader(RandomAccessFile):
+    """Asks an asynchronous backend for each range, so that threads read side by side.
 
-    def __init__(self, backend: Backend, name: str, statistics: FileStatistics) -> None:
-        self._backend = backend
-        self._name = name
+    With a blocking one it keeps a file open, since a compressed file is unpacked from its start.
+    """
+
+    def __init__(
+        self, locate: Callable[[], tuple[Backend, str]], statistics: FileStatistics
+    ) -> None:
+        self._locate = locate
         self._statistics = statistics
+        self._lock = ForkSafeLock()
+        self._handles: dict[int, _Handle] = {}
+        """By process: a forked child must leave its parent's cursor and connection alone."""
+        self._archive_version = self._handle().backend.version
 
     def read_into(self, offset: int, buffer: memoryview) -> int:
         count = max(0, min(len(buffer), self._statistics.length - offset))
         if count:
-            content = self._fetch(offset, count)
-            if len(content) != count:
-                raise AbortedError("the file's length has changed since it was opened")
+            handle = self._handle()
+            content = handle.read(offset, count)
+            if len(content) != count or handle.backend.version != self._archive_version:
+                raise AbortedError("the file has changed since it was opened")
             buffer[:count] = content
         return count
 
     def stat(self) -> FileStatistics:
         return self._statistics
 
-    def _fetch(self, offset: int, count: int) -> bytes:
-        with self._backend.using() as fs:
-            content: bytes = fs.cat_file(self._name, start=offset, end=offset + count)
-        return content
-
-
-class CursorReader(RangeReader):
-    """Keeps a file open, since reopening a compressed one would mean unpacking it again."""
-
-    def __init__(self, backend: Backend, name: str, statistics: FileStatistics) -> None:
-        super().__init__(backend, name, statistics)
-        with backend.using() as fs:
-            self._file = fs.open(name, "rb")
-
     def close(self) -> None:
-        with self._backend.using():
-            self._file.close()
+        if handle := self._handles.pop(os.getpid(), None):
+            handle.close()
 
-    def _fetch(self, offset: int, count: int) -> bytes:
-        with self._backend.using():
+    def _handle(self) -> _Handle:
+        with self._lock:
+            if os.getpid() not in self._handles:
+                self._handles[os.getpid()] = _Handle(*self._locate())
+            return self._handles[os.getpid()]
+
+
+class _Handle:
+    def __init__(self, backend: Backend, name: str) -> None:
+        self.backend = backend
+        self._name = name
+        with backend.using() as fs:
+            self._file = None if fs.async_impl else fs.open(name, "rb")
+
+    def read(self, offset: int, count: int) -> bytes:
+        with self.backend.using() as fs:
+            if self._file is None:
+                return bytes(fs.cat_file(self._name, start=offset, end=offset + count))
             self._file.seek(offset)
             content: bytes = self._file.read(count)
             while len(content) < count and (more := self._file.read(count - len(content))):
                 content += more
-        return content
+            return content
+
+    def close(self) -> None:
+        if self._file is not None:
+            with self.backend.using():
+                self._file.close()
 
 
 class SpooledWriter(WritableFile):

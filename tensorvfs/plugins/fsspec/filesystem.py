@@ -10,6 +10,7 @@ import errno
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from datetime import datetime
+from functools import partial
 from typing import Any, ClassVar
 
 from fsspec import AbstractFileSystem
@@ -34,7 +35,7 @@ from tensorvfs.filesystem_api.errors import (
     NotFoundError,
 )
 from tensorvfs.plugins.fsspec.backends import CHAIN, Backend, Backends
-from tensorvfs.plugins.fsspec.files import CursorReader, RangeReader, SpooledWriter
+from tensorvfs.plugins.fsspec.files import Reader, SpooledWriter
 
 _TIME_KEYS = ("mtime", "LastModified", "last_modified", "updated", "modified", "created")
 _VERSION_KEYS = ("generation", "ETag", "etag", "sha", "blob_id", "md5", "md5Hash")
@@ -127,8 +128,7 @@ class FsspecFilesystem(Filesystem):
     def open_listed_file(self, path: str, statistics: FileStatistics) -> RandomAccessFile:
         if statistics.is_directory:
             raise IsADirectory("it is a directory")
-        backend, name = self._locate(path)
-        return (RangeReader if backend.fs.async_impl else CursorReader)(backend, name, statistics)
+        return Reader(partial(self._locate, path), statistics)
 
     def new_writable_file(self, path: str) -> WritableFile:
         backend, name = self._locate_for_change(path)
