@@ -9,13 +9,13 @@ import tensorvfs as tv
 from tensorvfs import errors, metrics
 from tensorvfs.filesystem_api import FileStatistics, Option
 from tensorvfs.loader.default import layered
+from tensorvfs.plugins.layers.cache import BLOCK_BYTES
 from tensorvfs.plugins.local import system
 from tensorvfs.testing.threads import together
 from tests.support.minimal_plugins import PutFilesystem
 from tests.support.stores import read, write
 
-MIB = 1 << 20
-CONTENT = random.Random(0).randbytes(3 * MIB + 17)
+CONTENT = random.Random(0).randbytes(3 * BLOCK_BYTES + 17)
 
 
 @pytest.fixture
@@ -52,8 +52,11 @@ def opened(uri):
 
 def test_only_the_blocks_that_are_needed_are_fetched_and_only_once(cached, fetched):
     with opened(f"{cached}file") as file:
-        assert (file.read(MIB + 5, 10), fetched()) == (CONTENT[MIB + 5 : MIB + 15], MIB)
-    assert (read(f"{cached}file") == CONTENT, fetched()) == (True, len(CONTENT) - MIB)
+        assert (file.read(BLOCK_BYTES + 5, 10), fetched()) == (
+            CONTENT[BLOCK_BYTES + 5 : BLOCK_BYTES + 15],
+            BLOCK_BYTES,
+        )
+    assert (read(f"{cached}file") == CONTENT, fetched()) == (True, len(CONTENT) - BLOCK_BYTES)
     assert (read(f"{cached}file") == CONTENT, fetched()) == (True, 0)
 
 
@@ -79,7 +82,7 @@ def test_a_file_rewritten_in_place_while_open_is_neither_mixed_nor_kept(serve, l
         file.read(0, 1)
         write(f"{local_root}/file", CONTENT[::-1] + b"longer")
         with pytest.raises(errors.AbortedError):
-            file.read(MIB, 1)
+            file.read(BLOCK_BYTES, 1)
     assert len(blocks(folder)) == 1
 
 
@@ -105,15 +108,15 @@ def test_a_file_without_a_version_is_not_cached(serve, folder):
 
 
 def test_the_blocks_used_longest_ago_make_room(cached, memory_root, folder, fetched):
-    tv.configure(cached, cache_size="3.5MiB")
+    tv.configure(cached, cache_size=BLOCK_BYTES * 7 // 2)
     for name in "abcd":
-        write(f"{memory_root}/{name}", name.encode() * MIB)
+        write(f"{memory_root}/{name}", name.encode() * BLOCK_BYTES)
     for name in "abcad":
         read(cached + name)
         for block in blocks(folder):  # Age them all, whatever the tick of the disk's clock.
             os.utime(block, (0, block.stat().st_mtime - 10))
     fetched()
-    assert [(read(cached + name), fetched())[1] for name in "acdb"] == [0, 0, 0, MIB]
+    assert [(read(cached + name), fetched())[1] for name in "acdb"] == [0, 0, 0, BLOCK_BYTES]
     assert len(blocks(folder)) == 3
 
 

@@ -25,21 +25,20 @@ class BlockStore:
         self._folder = folder
         self._limit = limit
 
-    def read_into(self, name: str, length: int, offset: int, buffer: memoryview) -> bool:
-        """Fill the buffer from within a block of a known length, if the block is here."""
-        path = os.path.join(self._folder, name)
+    def read_into(self, name: str, offset: int, buffer: memoryview) -> bool:
+        """Fill the buffer from within a block, if the block is here."""
         try:
-            with io.FileIO(path) as file:
-                if file.seek(0, os.SEEK_END) != length:
-                    return False
-                file.seek(offset)
-                if file.readinto(buffer) != len(buffer):
-                    return False
+            with io.FileIO(os.path.join(self._folder, name)) as file:
+                if offset:
+                    file.seek(offset)
+                return file.readinto(buffer) == len(buffer)
         except OSError:
             return False
+
+    def touch(self, name: str) -> None:
+        """Note that a block is in use, which puts off its eviction."""
         with suppress(OSError):
-            os.utime(path)  # Eviction goes by this.
-        return True
+            os.utime(os.path.join(self._folder, name))
 
     def write(self, name: str, content: memoryview) -> None:
         """Keep a block, dropping those used longest ago if needed."""

@@ -21,7 +21,7 @@ from tensorvfs.filesystem_api.errors import AbortedError
 from tensorvfs.filesystem_api.locks import ForkSafeLock
 from tensorvfs.plugins.layers.block_store import BlockStore
 
-BLOCK_BYTES = 1 << 20
+BLOCK_BYTES = 4 << 20  # Smaller ones cost more in system calls, and in syncs when they are stored.
 
 
 class CacheLayer(FilesystemWrapper):
@@ -86,6 +86,7 @@ class _CachedReader(RandomAccessFile):
         self._statistics = statistics
         self._store = store
         self._key = key
+        self._used: set[int] = set()
         self._lock = ForkSafeLock()
         self._fetches: dict[tuple[int, int], threading.Event] = {}
         """By process and block, since a forked child must not wait for its parent's threads."""
@@ -105,8 +106,12 @@ class _CachedReader(RandomAccessFile):
         self._origin.close()
 
     def _read_block(self, block: int, offset: int, part: memoryview) -> bool:
-        length = min(BLOCK_BYTES, self._statistics.length - block * BLOCK_BYTES)
-        return self._store.read_into(f"{self._key}-{block}", length, offset, part)
+        name = f"{self._key}-{block}"
+        is_found = self._store.read_into(name, offset, part)
+        if is_found and block not in self._used:
+            self._used.add(block)
+            self._store.touch(name)
+        return is_found
 
     def _fetch_or_wait(self, wanted: dict[int, tuple[int, memoryview]]) -> None:
         """Serve and strike out the blocks that nobody is fetching, then wait for the others."""
