@@ -17,6 +17,11 @@ from tensorvfs.loader.unpackaged import is_module_name
 VARIABLE = "TENSORVFS_CONFIG"
 _LARGEST_FILE = 1 << 20
 _BACKSLASH_ADVICE = r"a path with backslashes needs single quotes, as in 'C:\models'"
+_HINTS = {
+    "\\": _BACKSLASH_ADVICE,
+    "\N{NO-BREAK SPACE}": "it has a no-break space, which only looks like a space",
+    "\N{LEFT DOUBLE QUOTATION MARK}": "it has curly quotes, and TOML needs straight ones",
+}
 
 
 class Scope(NamedTuple):
@@ -116,10 +121,8 @@ def _parse(path: str) -> dict[str, Any]:
     except UnicodeDecodeError as error:
         raise InvalidArgumentError("it must be saved as UTF-8") from error
     except (tomllib.TOMLDecodeError, RecursionError) as error:
-        hint = ""
-        if "\\" in text:
-            hint = f"; {_BACKSLASH_ADVICE}"
-        raise InvalidArgumentError(f"it is not valid TOML: {error}{hint}") from error
+        hints = "".join(f"; {hint}" for suspect, hint in _HINTS.items() if suspect in text)
+        raise InvalidArgumentError(f"it is not valid TOML: {error}{hints}") from error
 
 
 def _refuse_mangled_paths(value: object) -> None:

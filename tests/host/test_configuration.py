@@ -108,7 +108,8 @@ def test_files_as_people_save_them_give_the_same(option, config, content):
     [
         (CLEAN.encode("utf-16"), "saved as UTF-8"),
         (CLEAN.encode("cp1252"), "saved as UTF-8"),
-        ("[demo]\nplace = “Zoë”", "line 2"),
+        ("[demo]\nplace = “Zoë”", "line 2.*curly quotes"),
+        ("[demo]\nplace =\xa0'Zoë'", "line 2.*no-break space"),
         ('[demo]\nplace = "C:\\Users\\me"', "single quotes"),
         ('[demo]\nplace = "C:\\temp\\new"', "single quotes"),
         ("place = 'Zoë'", "'place' stands outside any table"),
