@@ -48,13 +48,17 @@ def test_from_a_web_server_that_wants_a_query(site, name, is_plain):
         assert_loads(f"{server.url}/{name}?token=1")
 
 
-@pytest.mark.parametrize("name", ["run/model", "run/checkpoint"])
+@pytest.mark.parametrize("name", ["run/model", "run/checkpoint", "run", "run/"])
 @pytest.mark.parametrize("status", [403, 404])
 def test_from_a_server_that_knows_only_files(site, name, status):
     with web_server(site) as server:
         is_file = lambda request: os.path.isfile(request.translate_path(request.path))  # noqa: E731
         server.refuse = lambda request: None if is_file(request) else status
-        assert_loads(f"{server.url}/{name}")
+        if status == 403 and name.rstrip("/") == "run":  # A denial is never taken for an absence.
+            with pytest.raises(tv.errors.PermissionDeniedError):
+                tv.load_checkpoint(f"{server.url}/{name}")
+        else:
+            assert_loads(f"{server.url}/{name}")
 
 
 @pytest.mark.parametrize("kind", ["zip", "tar"])

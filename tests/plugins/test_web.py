@@ -54,11 +54,11 @@ def test_without_ranges_a_file_is_downloaded_once(server):
 
 
 def test_a_server_that_stops_honouring_ranges_gives_no_wrong_bytes(server):
+    server.has_etags = False
     filesystem, path = tv.resolve(f"{server.url}/top/big")
     with filesystem.new_random_access_file(path) as file:
         server.has_ranges = False
-        with pytest.raises(errors.AbortedError):  # Its version is spelled differently now.
-            file.read(1000, 10)
+        assert file.read(1000, 10) == BIG[1000:1010]
 
 
 def test_names_derived_from_a_url_keep_its_query(server):

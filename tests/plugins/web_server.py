@@ -30,7 +30,9 @@ class Handler(SimpleHTTPRequestHandler):
         self.send_response(206 if part else 416)
         self.send_header("Content-Range", f"bytes {span}/{len(content)}")
         self.send_header("Content-Length", str(len(part)))
-        self.send_header("ETag", f'"{hash(content)}"')
+        self.send_header("Last-Modified", self.date_time_string(os.path.getmtime(path)))
+        if server.has_etags:
+            self.send_header("ETag", f'"{hash(content)}"')
         self.end_headers()
         return io.BytesIO(part)
 
@@ -54,7 +56,7 @@ class Handler(SimpleHTTPRequestHandler):
 
 class Server(ThreadingHTTPServer):
     request_queue_size = 64
-    has_ranges = has_listings = has_lengths = True
+    has_ranges = has_listings = has_lengths = has_etags = True
     cuts = 0
     """How many of the next answers break off halfway."""
 

@@ -56,7 +56,8 @@ class Client:
         if login:
             private["Authorization"] = f"Basic {base64.b64encode(unquote(login).encode()).decode()}"
         for name, value in private.items():
-            request.add_unredirected_header(name, str(value))  # A redirect may name another host.
+            # A redirect may name another host. A token read from a file often ends in a newline.
+            request.add_unredirected_header(name, str(value).strip())
         counters.add("requests", self._scheme)
         try:
             response: HTTPResponse = self._opener.open(request, timeout=self._options["timeout"])
