@@ -8,9 +8,12 @@ from contextlib import closing, contextmanager
 from tensorvfs import errors
 from tensorvfs import filesystem_api as api
 
-# A replaced row gets a new id, and AUTOINCREMENT never reuses one, so the id is a version.
-SCHEMA = """CREATE TABLE IF NOT EXISTS files (
-    id INTEGER PRIMARY KEY AUTOINCREMENT, path TEXT UNIQUE, mtime INTEGER, content BLOB)"""
+CHUNK = 1 << 20
+# A replaced file gets a new id, and AUTOINCREMENT never reuses one, so the id is a version.
+SCHEMA = """PRAGMA foreign_keys = ON;
+CREATE TABLE IF NOT EXISTS files (id INTEGER PRIMARY KEY AUTOINCREMENT, path UNIQUE, mtime, length);
+CREATE TABLE IF NOT EXISTS chunks (file REFERENCES files ON DELETE CASCADE, start, content,
+    PRIMARY KEY (file, start));"""
 
 
 @contextmanager
@@ -18,9 +21,9 @@ def connect(database):
     """One connection and one transaction per call, so threads and forks share nothing."""
     try:
         with closing(sqlite3.connect(database, timeout=60)) as db, db:
-            db.execute(SCHEMA)
+            db.executescript(SCHEMA)
             yield db
-    except (sqlite3.Error, OverflowError) as error:
+    except sqlite3.Error as error:
         raise errors.UnknownError(f"{database}: {error}") from error
 
 
@@ -29,13 +32,13 @@ class Reader(api.RandomAccessFile):
         self.database, self.statistics = database, statistics
 
     def read_into(self, offset, buffer):
-        row = int(self.statistics.version)
+        end = max(offset, min(offset + len(buffer), self.statistics.length))
+        sql = "SELECT content FROM chunks WHERE file = ? AND start > ? AND start < ? ORDER BY start"
         with connect(self.database) as db:
-            db.execute("BEGIN")
-            if not db.execute("SELECT 1 FROM files WHERE id = ?", [row]).fetchone():
-                raise errors.AbortedError("the file was replaced while it was open")
-            with db.blobopen("files", "content", row, readonly=True) as blob:
-                content = blob[offset : offset + len(buffer)] if offset < len(blob) else b""
+            rows = db.execute(sql, [int(self.statistics.version), offset - CHUNK, end]).fetchall()
+        content = b"".join(chunk for (chunk,) in rows)[offset % CHUNK :][: end - offset]
+        if len(content) < end - offset:
+            raise errors.AbortedError("the file was replaced while it was open")
         buffer[: len(content)] = content
         return len(content)
 
@@ -52,8 +55,11 @@ class Writer(api.WritableFile):
 
     def sync(self):
         with connect(self.database) as db:
-            row = self.path, time.time_ns(), self.content
-            db.execute("REPLACE INTO files (path, mtime, content) VALUES (?, ?, ?)", row)
+            sql = "REPLACE INTO files (path, mtime, length) VALUES (?, ?, ?)"
+            file = db.execute(sql, [self.path, time.time_ns(), len(self.content)]).lastrowid
+            for start in range(0, len(self.content), CHUNK):
+                chunk = self.content[start : start + CHUNK]
+                db.execute("INSERT INTO chunks VALUES (?, ?, ?)", [file, start, chunk])
 
     def close(self):
         self.sync()
@@ -61,14 +67,14 @@ class Writer(api.WritableFile):
 
 class SQLiteFilesystem(api.Filesystem):
     guarantees = api.Guarantees(atomic_put=True, pinned_reads=True)
-    read_hints = api.ReadHints(piece_size=64 << 20)  # SQLite walks a blob from its start.
+    read_hints = api.ReadHints(piece_size=4 * CHUNK, max_gap=CHUNK)
     declared_options = (api.Option("database", str, "files.sqlite", "The SQLite file."),)
 
     def init(self):
         self.database = os.path.abspath(self.options["database"])
 
     def stat(self, path):
-        sql = "SELECT id, mtime, length(content) FROM files WHERE path = ?"
+        sql = "SELECT id, mtime, length FROM files WHERE path = ?"
         for row, mtime, length in self.query(sql, path):
             return api.FileStatistics(
                 length=length, mtime_nsec=mtime, is_directory=False, version=str(row)

@@ -1,0 +1,10 @@
+import re
+
+from tests.support.shared import PROJECT
+
+
+def test_the_guide_shows_the_whole_example_as_it_is():
+    guide = (PROJECT / "docs/writing-a-plugin.md").read_text(encoding="utf-8")
+    example = (PROJECT / "examples/sqlite-plugin/tensorvfs_sqlite.py").read_text(encoding="utf-8")
+    shown = re.findall(r"```python\n(.*?)```", guide, re.DOTALL)[:4]
+    assert "\n\n".join(shown) == example[example.index("import os") :]
