@@ -9,23 +9,63 @@ from contextlib import suppress
 import numpy as np
 
 from tensorvfs.files.location import Location
-from tensorvfs.files.read_ahead import open_for_streaming
+from tensorvfs.files.pieces import read_in_parallel
+from tensorvfs.files.read_ahead import with_read_ahead
 from tensorvfs.filesystem_api import WritableFile
 from tensorvfs.filesystem_api.errors import AbortedError, DataLossError, OutOfRangeError
 
 _SAMPLE_BYTES = 1 << 10
+_STEP_BACK_BYTES = 1 << 20  # The size of the buffer that a restore fills.
+_LARGE_TENSOR_BYTES = 64 << 20  # TensorFlow restores such tensors in threads of their own.
 _WRITE_BUFFER_BYTES = 256 << 10
 _TENSOR_ALIGNMENT = 64
 
 
 class _Version:
-    """An open file that is closed when the last thread that reads it lets go."""
+    """An open file that is closed when the last thread that reads it lets go.
+
+    A restore reads tensors in order, but steps back: it fills a buffer for a small tensor, and then
+    reads the large one after it from its own start. Meanwhile other threads read the very largest.
+    This shows the read-ahead one steady stream in all that.
+    """
 
     def __init__(self, location: Location) -> None:
-        self.file = open_for_streaming(location)
-        self.close = weakref.finalize(self, self.file.close)
+        self._hints = location.filesystem.read_hints
+        self.file = location.filesystem.new_random_access_file(location.path)
+        self._stream = with_read_ahead(self.file, self._hints)
+        self.close = weakref.finalize(self, self._stream.close)
         self.close.atexit = False  # TensorFlow may be reading. The bridge closes it in due order.
         self.length = self.file.stat().length
+        self.recent = (0, b"")
+        """The offset and bytes of the end of the last read."""
+
+    def read_into(self, offset: int, buffer: memoryview) -> int:
+        is_direct = self._stream is self.file
+        if is_direct:
+            count = self.file.read_into(offset, buffer)
+        elif len(buffer) >= _LARGE_TENSOR_BYTES:
+            count = read_in_parallel(self.file, self._hints, offset, buffer)
+        else:
+            count = self._continue_stream(offset, buffer)
+        if count:
+            may_step_back = count <= _STEP_BACK_BYTES and not is_direct
+            start = 0 if may_step_back else max(0, count - _SAMPLE_BYTES)
+            self.recent = offset + start, bytes(buffer[start:count])
+            self.length = max(self.length, offset + count)
+        return count
+
+    def _continue_stream(self, offset: int, buffer: memoryview) -> int:
+        start, recent = self.recent
+        overlap = memoryview(recent)[offset - start :][: len(buffer)] if offset > start else b""
+        filled = len(overlap)
+        buffer[:filled] = overlap
+        step = max(1, self._hints.piece_size // 2)  # A larger read would pass the read-ahead by.
+        while part := buffer[filled : filled + step]:
+            count = self._stream.read_into(offset + filled, part)
+            filled += count
+            if count < len(part):
+                break
+        return filled
 
 
 class Reader:
@@ -39,23 +79,18 @@ class Reader:
         self.uri = location.uri
         self._location = location.canonical()
         self._version = _Version(location)
-        self._last_read = (0, b"")
 
     def read_into(self, offset: int, buffer: memoryview) -> int:
         while True:
             version = self._version
             try:
-                count = version.file.read_into(offset, buffer)
+                count = version.read_into(offset, buffer)
             except OutOfRangeError as error:  # TensorFlow would take this for a clean end.
                 raise DataLossError(error.message, operation="read", uri=self.uri) from error
             except AbortedError:
                 if self._follow(version):
                     continue
                 raise
-            if count:
-                start = max(0, count - _SAMPLE_BYTES)
-                self._last_read = offset + start, bytes(buffer[start:count])
-                version.length = max(version.length, offset + count)
             if count == len(buffer) or not self._follow(version):
                 return count
 
@@ -66,7 +101,9 @@ class Reader:
         current = self._location.stat_if_exists()
         if current is None or current.is_directory or current.length <= old.length:
             return False
-        offset, sample = self._last_read
+        start, recent = old.recent
+        sample = recent[-_SAMPLE_BYTES:]
+        offset = start + len(recent) - len(sample)
         with suppress(FileNotFoundError):
             new = _Version(self._location)
             try:
@@ -74,6 +111,7 @@ class Reader:
                     return False
             except AbortedError:
                 return True  # It is growing fast. The read is tried again, and leads back here.
+            new.recent = offset, sample
             self._version = new
             return True
         return False

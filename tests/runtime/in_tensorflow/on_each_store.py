@@ -116,6 +116,21 @@ def check_a_replaced_file_is_not_mixed_with_the_old(root):
         assert list(records) == []
 
 
+def check_a_restore_reads_ahead_and_fetches_each_byte_once(root):
+    sizes = [10, 300_000, 10, 2_500_000] * 2
+    tensors = {f"t{n}": np.arange(size, dtype=np.float32) + n for n, size in enumerate(sizes)}
+    tv.save_checkpoint(f"{root}/model", tensors)
+    before = tv.metrics.get("bytes_read")
+    restored = tf.raw_ops.RestoreV2(
+        prefix=f"{root}/model",
+        tensor_names=list(tensors),
+        shape_and_slices=[""] * len(tensors),
+        dtypes=[tf.float32] * len(tensors),
+    )
+    assert tv.metrics.get("bytes_read") - before < 4 * sum(sizes) + 10_000
+    assert all(map(np.array_equal, restored, tensors.values()))
+
+
 def write_dataset(root):
     """Three files, in which y is 3x + 1."""
     for number, xs in enumerate(np.linspace(-1, 1, 96).reshape(32, 3).T):
