@@ -10,7 +10,13 @@ import sys
 from contextlib import suppress
 from unittest import mock
 
-LIMITS = ["-rss_limit_mb=1024", "-malloc_limit_mb=256", "-timeout=10", "-max_len=2048"]
+LIMITS = [
+    "-rss_limit_mb=1024",
+    "-malloc_limit_mb=256",
+    "-timeout=10",
+    "-max_len=2048",
+    "-len_control=0",
+]
 
 
 def build(recipe):
@@ -60,7 +66,7 @@ def check(data):
     plain = build(recipe)
     expected, is_faulty = parse_naively(plain)
     content = bytearray(list(COMPRESSORS.values())[kind % 3](plain))
-    is_spoiled = kind >= 192 and content
+    is_spoiled = kind >= 192 and len(content) > 0
     if is_spoiled and bits:
         content[position % len(content)] ^= bits
     elif is_spoiled:
