@@ -18,6 +18,7 @@ from tensorvfs import errors
 from tensorvfs.files.location import Location
 from tensorvfs.testing import FilesystemConformance, check_filesystem
 from tests.plugins.web_server import web_server
+from tests.support.command import tvfs
 from tests.support.stores import read, write
 
 FILES = {
@@ -158,6 +159,14 @@ def test_a_forked_child_and_its_parent_read_one_open_archive_at_once(tmp_path):
         check()
         child.join()
     assert child.exitcode == 0
+
+
+@pytest.mark.parametrize("kind", ["zip", "tar"])
+def test_the_command_reads_a_remote_archive_and_exits_quietly(tmp_path, kind):
+    (tmp_path / "archive").write_bytes(pack(kind, FILES))
+    with web_server(tmp_path) as server:
+        result = tvfs("cat", f"{kind}://big::{server.url}/archive", check=0, text=False)
+    assert (result.stdout, result.stderr) == (FILES["big"], b"")
 
 
 def test_a_tar_of_the_current_folder_needs_no_dot(tmp_path):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import weakref
 from collections import OrderedDict
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -48,6 +49,8 @@ class Backends:
         self._options = {**storage_options, "skip_instance_cache": True}
         self._lock = ForkSafeLock()
         self._kept: OrderedDict[tuple[str, str | None, int], Backend] = OrderedDict()
+        # Archives close in __del__, which must come before the interpreter takes modules apart.
+        weakref.finalize(self, self._kept.clear)
 
     def get(self, start: str) -> Backend:
         """Give the backend for a host or bucket, or for ``::`` and the URL of a container."""
