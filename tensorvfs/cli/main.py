@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import os
 import signal
 import sys
@@ -103,6 +104,8 @@ def _stop(number: int, frame: object) -> None:
 
 def main() -> None:
     """Run the command. A failure is one line on standard error and exit status 1."""
+    # A cloud client is some 100,000 lasting objects, which collections would only walk again.
+    gc.set_threshold(100_000)
     warnings.showwarning = lambda message, *_, **__: print_error(message, "warning")
     for number in _STOP_SIGNALS:
         if signal.getsignal(number) is not signal.SIG_IGN:  # As under nohup.
@@ -115,3 +118,5 @@ def main() -> None:
             signal.signal(number, signal.SIG_DFL)
             signal.raise_signal(number)
         sys.exit(128 + number)
+    finally:
+        gc.freeze()  # Nor need the last one, at exit.
