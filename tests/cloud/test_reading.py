@@ -30,6 +30,28 @@ def test_only_fetching_bytes_costs_a_request(cloud):
     assert cloud.fs.stat(cloud.path("a")) == cloud.open("a").stat() == listed
 
 
+@on("gcs")
+def test_one_connection_serves_read_after_read(cloud):
+    cloud.put("a", LARGE)
+    file = cloud.open("a")
+    for offset in range(3):
+        assert file.read(offset, 4 * MIB) == LARGE[offset : offset + 4 * MIB]
+    assert len({each.client for each in cloud.proxy.seen}) == 1
+
+
+@on("gcs")
+def test_a_body_that_stalls_halfway_is_resumed(cloud):
+    def stall_halfway(exchange):
+        proxy.cut_short(exchange)
+        proxy.stall(exchange)
+
+    cloud.put("a", LARGE)
+    cloud.configure(request_timeout=0.5, read_size="1GiB")
+    cloud.proxy.inject(stall_halfway, is_read, times=1)
+    assert cloud.read("a") == LARGE
+    assert cloud.proxy.seen[-1].headers["Range"].startswith(f"bytes={len(LARGE) // 2}-")
+
+
 @on("s3", "minio")
 def test_a_small_object_comes_with_the_request_that_opens_it(cloud):
     cloud.put("a", b"small")

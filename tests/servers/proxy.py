@@ -19,7 +19,7 @@ class Exchange:
     def __init__(self, handler, body, proxy):
         self._handler, self.proxy = handler, proxy
         self.method, self.target, self.body = handler.command, handler.path, body
-        self.headers = handler.headers
+        self.headers, self.client = handler.headers, handler.client_address
         self.query = dict(parse_qsl(urlsplit(self.target).query, keep_blank_values=True))
 
     @property

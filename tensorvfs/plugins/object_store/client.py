@@ -16,6 +16,7 @@ from aiohttp import ClientResponse
 
 from tensorvfs.filesystem_api import counters, errors
 from tensorvfs.filesystem_api.errors import OpError
+from tensorvfs.plugins.object_store.receiving import receive_into
 from tensorvfs.plugins.object_store.retries import Backoff, Transient
 from tensorvfs.plugins.object_store.store import replaced
 from tensorvfs.plugins.object_store.transport import NetworkFailure, Request, Transport, Watchdog
@@ -115,21 +116,19 @@ class Client(ABC):
         filled, last = 0, offset + len(buffer) - 1
 
         async def receive(raw: ClientResponse, watchdog: Watchdog) -> Response | None:
-            nonlocal filled
+            def advance(count: int) -> None:
+                nonlocal filled
+                filled += count
+                watchdog.feed()
+                backoff.reset()
+
             if raw.status not in (200, 206):
                 return await _read(raw, watchdog)
             if raw.headers.get(*version).strip('"') != version[1]:
                 raise replaced()
             _check_range(raw, offset + filled, last, length)
-            async for chunk, _ in raw.content.iter_chunks():
-                count = min(len(chunk), len(buffer) - filled)
-                buffer[filled : filled + count] = chunk[:count]
-                filled += count
-                watchdog.feed()
-                backoff.reset()
-                if filled == len(buffer):
-                    return None
-            raise ConnectionError("the answer was cut short")
+            await receive_into(raw, buffer[filled:], advance)
+            return None
 
         def attempt() -> None:
             request.headers["Range"] = f"bytes={offset + filled}-{last}"

@@ -35,7 +35,9 @@ class _Loop(asyncio.SelectorEventLoop):
         """In a child, say so: aiohttp then leaves the parent's connections alone."""
         return self.pid != getpid()
 
-    def run_in_executor(self, executor: Any, func: Any, *args: Any) -> asyncio.Future[Any]:
+    def run_in_executor(  # type: ignore[override]
+        self, executor: Any, func: Any, *args: Any
+    ) -> asyncio.Future[Any]:
         """The default executor stops with the main thread, and a save may outlive that."""
         return asyncio.wrap_future(self._workers.submit(partial(func, *args)), loop=self)
 
