@@ -2,14 +2,18 @@
 
 import socket
 import time
+from contextlib import closing
 
 import pytest
 
 import tensorvfs as tv
 from tensorvfs import errors
 from tensorvfs.filesystem_api import Options
+from tensorvfs.plugins.gcs.client import GCSClient
 from tensorvfs.plugins.object_store import retries
 from tensorvfs.plugins.object_store.options import common_options
+from tensorvfs.plugins.object_store.store import Key
+from tensorvfs.plugins.object_store.transport import Request
 from tests.cloud.conftest import everywhere, on
 from tests.servers import proxy
 
@@ -115,6 +119,15 @@ def test_an_unreachable_endpoint_fails_at_once(scheme, forgets_settings):
             filesystem.path_exists(path)
     for part in (f"cannot reach the endpoint {endpoint}", f"{scheme}.endpoint", "tried 3 times"):
         assert part in str(caught.value)
+
+
+def test_a_server_that_stops_taking_an_upload_is_a_stall(forgets_settings):
+    with socket.create_server(("127.0.0.1", 0)) as never_reads:
+        endpoint = f"http://127.0.0.1:{never_reads.getsockname()[1]}"
+        tv.configure("gs", endpoint=endpoint, request_timeout=0.2, max_attempts=1)
+        client = GCSClient(tv.resolve("gs://bucket")[0].options)
+        with closing(client), pytest.raises(errors.DeadlineExceededError):
+            client.call(Request("PUT", Key("bucket", "a"), body=bytes(64 << 20)))
 
 
 def test_an_endpoint_that_is_some_other_server(cloud):

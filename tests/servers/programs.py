@@ -53,10 +53,14 @@ class S3Server:
     @cached_property
     def client(self):
         """botocore's own client, to set things up and check them without our code."""
+        import botocore.handlers
         import botocore.session
 
         with mock.patch.dict(os.environ, SWITCHES):
-            return botocore.session.Session().create_client("s3", endpoint_url=self.endpoint)
+            client = botocore.session.Session().create_client("s3", endpoint_url=self.endpoint)
+        # With an empty body, this header leaves older versions waiting on MinIO.
+        client.meta.events.unregister("before-call.s3", botocore.handlers.add_expect_header)
+        return client
 
     def create_bucket(self, name):
         self.client.create_bucket(Bucket=name)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import ssl
 import threading
+import time
 from abc import abstractmethod
 from collections.abc import AsyncIterator, Awaitable, Callable
 from dataclasses import dataclass, field
@@ -30,7 +31,7 @@ _DEFAULT_HEADERS = {
     "Accept-Encoding": "identity",
     "User-Agent": f"tensorvfs/{tensorvfs.__version__}",
 }
-_SEND_SIZE = 256 << 10
+_SMALLEST_PIECE, _LARGEST_PIECE = 64 << 10, 1 << 20
 _RECEIVE_BUFFER = 1 << 20
 _SLOW_FACTOR = 15
 
@@ -194,7 +195,7 @@ class Transport(PerProcess):
         try:
             async with Watchdog(patience) as watchdog:
                 body: Any = request.body or None
-                if len(request.body) > _SEND_SIZE:
+                if len(request.body) > _SMALLEST_PIECE:
                     headers["Content-Length"] = str(len(body))
                     body = _pieces(request, watchdog)
                 async with session.request(
@@ -231,10 +232,16 @@ class Transport(PerProcess):
 
 
 async def _pieces(request: Request, watchdog: Watchdog) -> AsyncIterator[memoryview]:
-    """Give a body as the socket takes it. Given whole, it would be copied into a buffer."""
-    body = memoryview(request.body)
-    for start in range(0, len(body), _SEND_SIZE):
+    """Give a body as the socket takes it. Given whole, it would be copied into a buffer.
+
+    Pieces stay small on a slow link, where a large one would look like a stall.
+    """
+    rest, size = memoryview(request.body), _SMALLEST_PIECE
+    while rest:
         if request.cancelled and request.cancelled.is_set():
             raise CancelledError("the upload was aborted")
-        yield body[start : start + _SEND_SIZE]
+        started = time.monotonic()
+        yield rest[:size]
         watchdog.feed()
+        is_quick = time.monotonic() - started < 0.25
+        rest, size = rest[size:], min(2 * size, _LARGEST_PIECE) if is_quick else _SMALLEST_PIECE
