@@ -46,6 +46,7 @@ def test_forked_children_read_and_write_and_leave_the_parents_upload_alone(cloud
         unfinished.append(content)
 
         def work(name):
+            atexit._clear()  # As multiprocessing does itself, from Python 3.13 on.
             unfinished.abort()
             with fs.new_atomic_file(f"{folder}/{name}") as file:
                 file.append(opened.read(0, len(content)))

@@ -36,12 +36,14 @@ if hasattr(os, "register_at_fork"):
 class _Last:
     def __init__(self, action: Callable[[], None]) -> None:
         self._action = action
+        self._is_exiting = False
 
     def __call__(self) -> None:
-        pass
+        self._is_exiting = True
 
     def __del__(self) -> None:
-        self._action()
+        if self._is_exiting:  # multiprocessing also drops the handlers, in a child, unrun.
+            self._action()
 
 
 def after_exit_handlers(action: Callable[[], None]) -> None:
