@@ -63,7 +63,8 @@ class DType:
         return self.as_datatype_enum
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return from_number, (self.as_datatype_enum,)
+        number = self.as_datatype_enum
+        return (foreign, (self.name,)) if number < 0 else (from_number, (number,))
 
     def __str__(self) -> str:
         return self.name
@@ -120,6 +121,15 @@ STRING, VARIANT = BY_NAME["string"], BY_NAME["variant"]
 def from_number(number: int) -> DType:
     """Give the type for a ``DataType`` number. One newer than this release can still be listed."""
     return _BY_NUMBER.get(number) or DType(number, f"unknown{number}", 0)
+
+
+def foreign(name: str) -> DType:
+    """Stand for a type of another format that TensorFlow lacks. It can only be listed."""
+    return DType(-1, str(name), 0)
+
+
+def is_readable(dtype: DType) -> bool:
+    return bool(dtype.size) or dtype in (STRING, VARIANT)
 
 
 def label(dtype: DType) -> str:

@@ -45,18 +45,31 @@ def find_checkpoint(path: PathLike | Location) -> Found:
         return _find_in_folder(location.parent.child(_SAVED_MODEL_FOLDER))
     elif statistics and _is_state_file(location, statistics):
         return find_latest(location.parent, location.name) or _find_by_pattern(location)
-    return prefixes.find_v1(location, statistics) or _find_by_pattern(location)
+    return (
+        prefixes.find_v1(location, statistics)
+        or _find_unlisted(location)
+        or _find_by_pattern(location)
+    )
+
+
+def _find_unlisted(folder: Location) -> Found | None:
+    """A web server may know a folder's files and not the folder."""
+    if folder.filesystem.guarantees.real_directories:
+        return None
+    return _find_by_known_names(folder)
+
+
+def _find_by_known_names(folder: Location) -> Found | None:
+    variables = folder.child(_SAVED_MODEL_FOLDER).child("variables")
+    return find_latest(folder, STATE_NAME) or prefixes.find_v2(variables)
 
 
 def _find_in_folder(folder: Location) -> Found:
-    if found := find_latest(folder, STATE_NAME):
-        return found
-    variables = folder.child(_SAVED_MODEL_FOLDER)
-    if found := prefixes.find_v2(variables.child("variables")):
+    if found := _find_by_known_names(folder):
         return found
     entries = prefixes.listing(folder)
     if _SAVED_MODEL_FOLDER in entries and any(name in entries for name in _SAVED_MODEL_FILES):
-        return _find_in_folder(variables)
+        return _find_in_folder(folder.child(_SAVED_MODEL_FOLDER))
     names = prefixes.checkpoints_among(folder, entries)
     if len(names) > 1:
         raise prefixes.several(folder, names)

@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
 
 from google.protobuf.message import DecodeError
 
-from tensorvfs.checkpoint.formats.messages import decode_name
+from tensorvfs.checkpoint.formats.messages import decode_name, encode_name
 from tensorvfs.checkpoint.formats.wire import Malformed
+from tensorvfs.errors import DataLossError
 from tensorvfs.files.protos import message_classes
 
 # Fields that are left out here survive an edit as unknown fields.
@@ -47,6 +47,8 @@ class Node:
     """The position in ``ObjectGraph.nodes`` of each child, by its attribute name."""
     keys: tuple[str, ...]
     """The keys of its own values. A table's or iterator's is only the start of its tensors'."""
+    has_slots: bool
+    """Whether it is an optimizer that recorded slots."""
 
 
 class ObjectGraph:
@@ -56,14 +58,14 @@ class ObjectGraph:
         try:
             self._message = _Graph.FromString(serialized)
         except DecodeError as error:
-            raise Malformed("cannot be parsed as an object graph") from error
+            raise Malformed("cannot be parsed") from error
         nodes = self._message.nodes
         for node in nodes:
             references = [child.node_id for child in node.children]
             for slot in node.slots:
                 references += [slot.variable_node_id, slot.slot_node_id]
             if not all(0 <= each < len(nodes) for each in references):
-                raise Malformed("is an object graph that refers to a node that it lacks")
+                raise Malformed("refers to a node that it lacks")
 
     @cached_property
     def nodes(self) -> list[Node]:
@@ -71,6 +73,7 @@ class ObjectGraph:
             Node(
                 {decode_name(child.local_name): child.node_id for child in node.children},
                 tuple(decode_name(each.checkpoint_key) for each in node.attributes),
+                bool(node.slots),
             )
             for node in self._message.nodes
         ]
@@ -90,12 +93,41 @@ class ObjectGraph:
         """Every slot that an optimizer recorded."""
         return [
             Slot(key, decode_name(slot.slot_name), variable_key)
-            for _, slot in self._slot_records()
+            for node in self._message.nodes
+            for slot in node.slots
             for key in self.nodes[slot.slot_node_id].keys[:1]
             for variable_key in self.nodes[slot.variable_node_id].keys[:1]
         ]
 
-    def _slot_records(self) -> Iterator[tuple[int, Any]]:
-        for number, node in enumerate(self._message.nodes):
-            for slot in node.slots:
-                yield number, slot
+
+def with_keys(graph: ObjectGraph, keys: Mapping[str, str | None]) -> bytes:
+    """Serialize a graph with some keys changed. None removes the value and what refers to it."""
+    message = _Graph.FromString(graph._message.SerializeToString())
+    emptied = set()
+    for number, node in enumerate(message.nodes):
+        for position, old in reversed(list(enumerate(graph.nodes[number].keys))):
+            if (new := keys.get(old, old)) is None:
+                del node.attributes[position]
+            else:
+                node.attributes[position].checkpoint_key = encode_name(new)
+        if graph.nodes[number].keys and not node.attributes and not node.children:
+            emptied.add(number)
+            node.ClearField("has_checkpoint_values")
+    for node in message.nodes:
+        for position in reversed(range(len(node.children))):
+            if node.children[position].node_id in emptied:
+                del node.children[position]
+        for position in reversed(range(len(node.slots))):
+            if emptied & {node.slots[position].slot_node_id, node.slots[position].variable_node_id}:
+                del node.slots[position]
+    return bytes(message.SerializeToString())
+
+
+def parse_graph(value: object, uri: str) -> ObjectGraph:
+    """Parse the value of a checkpoint's graph entry."""
+    try:
+        if not isinstance(value, bytes):
+            raise Malformed("is not a scalar string")
+        return ObjectGraph(value)
+    except Malformed as error:
+        raise DataLossError(f"the object graph {error}", operation="read", uri=uri) from error

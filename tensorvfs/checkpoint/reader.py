@@ -9,11 +9,10 @@ from typing import TYPE_CHECKING, Any, Self
 from tensorvfs.checkpoint import dtypes
 from tensorvfs.checkpoint.finding import find_checkpoint
 from tensorvfs.checkpoint.formats.messages import Spec, decode_name, encode_name
-from tensorvfs.checkpoint.formats.wire import Malformed
 from tensorvfs.checkpoint.reading.handle import SourceHandle
 from tensorvfs.checkpoint.reading.opening import open_source
 from tensorvfs.checkpoint.tensor import Tensor
-from tensorvfs.errors import DataLossError, InvalidArgumentError, NotFoundError
+from tensorvfs.errors import InvalidArgumentError, NotFoundError
 from tensorvfs.filesystem_api.paths import PathLike
 
 if TYPE_CHECKING:
@@ -62,17 +61,11 @@ class Checkpoint(Mapping[str, Tensor]):
     @cached_property
     def object_graph(self) -> ObjectGraph | None:
         """The variable names and optimizer slots that TensorFlow 2 recorded, if it did."""
-        from tensorvfs.checkpoint.object_graph import ObjectGraph
+        from tensorvfs.checkpoint.object_graph import parse_graph
 
         if OBJECT_GRAPH_KEY not in self._specs:
             return None
-        try:
-            if self._specs[OBJECT_GRAPH_KEY] != (dtypes.STRING, ()):
-                raise Malformed("is not a scalar string")
-            return ObjectGraph(self.get_tensor(OBJECT_GRAPH_KEY))
-        except Malformed as error:
-            message = f"tensor {OBJECT_GRAPH_KEY!r} {error}"
-            raise DataLossError(message, operation="read", uri=self.uri) from error
+        return parse_graph(self.get_tensor(OBJECT_GRAPH_KEY), self.uri)
 
     def read(self, names: Iterable[str] | None = None) -> dict[str, Array]:
         """Read tensors into writable arrays, planned together, in parallel and checksummed.

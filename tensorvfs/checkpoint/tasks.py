@@ -8,6 +8,7 @@ from concurrent.futures import Executor, Future, as_completed, wait
 from typing import Any, NamedTuple, Protocol, TypeAlias, TypeVar
 
 from tensorvfs.checkpoint.portable import Portable
+from tensorvfs.checkpoint.reading.batches import batches
 from tensorvfs.checkpoint.reading.workers import run_all
 from tensorvfs.errors import CancelledError
 
@@ -18,6 +19,9 @@ Progress: TypeAlias = Callable[[int, int], None]
 
 THREADS = 3
 """Each task reads in parallel and holds a few windows, so more would add memory and no speed."""
+_TASKS_WANTED = 16
+_SMALLEST_TASK, _LARGEST_TASK = 16 << 20, 1 << 30
+_COST_OF_A_TENSOR = 4 << 10
 
 
 class Task(Protocol[Result]):
@@ -29,6 +33,13 @@ class Task(Protocol[Result]):
 
     def run(self, advance: Advance) -> Result:
         """Do the work, reporting bytes as they are done, and give a small summary."""
+
+
+def task_groups(names: Sequence[str], size: Callable[[str], int]) -> list[list[str]]:
+    """Share tensors out among tasks, in the same way wherever those will run."""
+    sizes = {name: size(name) + _COST_OF_A_TENSOR for name in names}
+    share = sum(sizes.values()) // _TASKS_WANTED
+    return list(batches(names, sizes.__getitem__, min(max(share, _SMALLEST_TASK), _LARGEST_TASK)))
 
 
 class Runner(NamedTuple):

@@ -45,7 +45,8 @@ class TensorSet(ABC):
 
     def whole(self, name: str) -> Array:
         """Give a tensor of strings or variants."""
-        return next(next(self.stream([name]))).reshape(self.specs[name].shape)
+        stream = self.stream([name])  # Named, since it may hold a file open.
+        return next(next(stream)).reshape(self.specs[name].shape)
 
 
 def window_for(hints: ReadHints, limit: int) -> int:

@@ -66,6 +66,11 @@ class Part(NamedTuple):
     def box(self) -> Box:
         return Box.whole(self.shape) if self.start is None else Box(self.start, self.shape)
 
+    @property
+    def nbytes(self) -> int:
+        """The size of its array; for strings and variants, the size stored."""
+        return self.dtype.size * math.prod(self.shape) if self.dtype.size else self.size
+
     def describe(self) -> str:
         piece = "" if self.start is None else f" slice {self.box}"
         return f"tensor {self.name!r}{piece} at offset {self.offset}"

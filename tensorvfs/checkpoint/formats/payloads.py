@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tensorvfs.checkpoint.dtypes import STRING, DType
-from tensorvfs.checkpoint.formats.wire import Malformed, read_varint, varint
+from tensorvfs.checkpoint.formats.wire import Altered, Malformed, read_varint, varint
 from tensorvfs.files.checksum import crc32c, mask
 from tensorvfs.filesystem_api.files import Bytes
 
@@ -75,12 +75,12 @@ def _decode_strings(stored: Bytes, count: int, crc: int, order: ByteOrder) -> Ar
     numbers, used = decode_varints(view[: LONGEST_VARINT * count], count)
     lengths = numbers.tolist()
     if len(lengths) != count or used + 4 + sum(lengths) != len(view):
-        raise Malformed("has string lengths that do not add up to its size")
+        raise Altered("has string lengths that do not add up to its size")
     running = crc32c(_fixed_lengths(lengths, order))
     if mask(running) != int.from_bytes(view[used : used + 4], order):
-        raise Malformed(CHECKSUM_FAILS)
+        raise Altered(CHECKSUM_FAILS)
     if mask(crc32c(view[used:], running)) != crc:
-        raise Malformed(CHECKSUM_FAILS)
+        raise Altered(CHECKSUM_FAILS)
     elements, start = [], used + 4
     for length in lengths:
         elements.append(bytes(view[start : start + length]))
@@ -108,13 +108,13 @@ def _decode_variants(stored: Bytes, count: int, crc: int, order: ByteOrder) -> A
         length, start = read_varint(view, position)
         position = start + length + 4
         if position > len(view):
-            raise Malformed("has a variant that runs past its end")
+            raise Altered("has a variant that runs past its end")
         elements.append(bytes(view[start : start + length]))
         running, checksum = _after_variant(running, elements[-1], order)
         if checksum != view[position - 4 : position]:
-            raise Malformed(CHECKSUM_FAILS)
+            raise Altered(CHECKSUM_FAILS)
     if position != len(view) or mask(running) != crc:
-        raise Malformed(CHECKSUM_FAILS)
+        raise Altered(CHECKSUM_FAILS)
     return object_array(elements)
 
 

@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import NamedTuple
 
-from tensorvfs.checkpoint.formats.wire import Malformed, read_varint
+from tensorvfs.checkpoint.formats.wire import Altered, CutShort, Malformed, read_varint
 from tensorvfs.files.checksum import crc32c, mask
 from tensorvfs.filesystem_api.files import Bytes
 
@@ -45,7 +45,7 @@ def read_directory(
     footer_offset = length - FOOTER_SIZE
     footer = bytes(read(footer_offset, FOOTER_SIZE)) if footer_offset >= 0 else b""
     if not footer.endswith(MAGIC):
-        raise Malformed(f"no table footer ends at offset {length}: it is cut short or damaged")
+        raise CutShort(f"no table footer ends at offset {length}: it is cut short or damaged")
     metaindex, position = _handle(footer, 0)
     index, _ = _handle(footer, position)
     if metaindex.stop != index.offset or index.stop != footer_offset:
@@ -102,7 +102,7 @@ def open_block(stored: Bytes, offset: int) -> memoryview:
 def check_block(crc: int, trailer: Bytes, offset: int) -> None:
     """Compare the CRC of a block and its compression byte with the one that ends ``trailer``."""
     if mask(crc) != int.from_bytes(trailer[-4:], "little"):
-        raise Malformed(f"the block at offset {offset} fails its checksum")
+        raise Altered(f"the block at offset {offset} fails its checksum")
 
 
 def entries_stop(tail: Bytes, block_size: int) -> int:

@@ -14,6 +14,18 @@ class Malformed(Exception):
     """Bytes break their format. Whoever knows the file and tensor makes a ``DataLossError``."""
 
 
+class CutShort(Malformed):
+    """The file ends too early."""
+
+
+class Altered(Malformed):
+    """Bytes are not those that their checksum was made of."""
+
+
+class Foreign(Malformed):
+    """The file is of another kind."""
+
+
 def read_varint(data: Bytes, position: int) -> tuple[int, int]:
     """Give the value and the position after it."""
     value = 0

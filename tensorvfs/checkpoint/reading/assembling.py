@@ -79,7 +79,7 @@ def read_tensors(
     for part, array in zip(planned, source.read(planned, into, report_part), strict=True):
         if part.start is None and array is not None:
             arrays[part.name] = array
-    for batch in batches(loose, _held_size, _LOOSE_BYTES):
+    for batch in batches(loose, lambda part: part.nbytes, _LOOSE_BYTES):
         _read_loose(source, batch, arrays, report_part)
     return {
         # Only a tensor with no elements can have no parts.
@@ -89,10 +89,6 @@ def read_tensors(
     }
 
 
-def _held_size(part: Part) -> int:
-    return part.dtype.size * math.prod(part.shape) or part.size
-
-
 def _read_loose(
     source: Source,
     parts: list[Part],
@@ -100,7 +96,7 @@ def _read_loose(
     report: Callable[[Part, OpError], None],
 ) -> None:
     first = parts[0]
-    if first.dtype.size and _held_size(first) > _LOOSE_BYTES:
+    if first.dtype.size and first.nbytes > _LOOSE_BYTES:
         target = arrays[first.name][first.box.slices()]
         cursor = Cursor(source.windows(first, _LOOSE_BYTES // 2))
         try:

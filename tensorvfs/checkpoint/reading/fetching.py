@@ -16,6 +16,8 @@ from tensorvfs.filesystem_api import ReadHints
 
 DISCARD = memoryview(b"")
 """As a destination: only the checksum is wanted."""
+_SCRATCH_BYTES = 96 << 20
+_WORTH_THREADS = 256 << 10
 
 
 class Span(NamedTuple):
@@ -51,13 +53,20 @@ class Fetch:
         for read in reads:
             if isinstance(read, Run) and read.member not in self._into:
                 self._into[read.member] = allocate(ranges[read.member].size)
-        worth_a_thread = 1 + sum(read.size + hints.max_gap for read in reads) // hints.piece_size
-        run_all(self._read, reads, min(hints.parallelism, max(worth_a_thread, len(reads) // 2)))
+        run_all(self._read, reads, self._threads_for(reads))
         for member, buffer in self._into.items():
             self.buffers[member] = buffer
         for member, _, size, crc in sorted(self._run_crcs):
             self.crcs[member] = combine(self.crcs[member], crc, size)
         del self._scratch
+
+    def _threads_for(self, reads: list[Merged | Run]) -> int:
+        hints = self._hints
+        if any(buffer is DISCARD for buffer in self._into.values()):
+            return min(hints.parallelism, max(2, _SCRATCH_BYTES // hints.piece_size))
+        # The gap worth skipping is also what starting a read costs, in bytes.
+        cost = sum(read.size + hints.max_gap for read in reads)
+        return hints.parallelism if cost >= _WORTH_THREADS else 1
 
     def _read(self, read: Merged | Run) -> None:
         with self._shards.use(read.shard) as shard:

@@ -21,6 +21,8 @@ class OpenShard:
     file: RandomAccessFile
     statistics: FileStatistics
     users: int = 0
+    head: bytes | None = None
+    """Its first bytes, once an error has needed them."""
     is_confirmed: bool = False
     """The index was seen unchanged after this file was opened, so the two belong together."""
 

@@ -12,7 +12,7 @@ from tensorvfs.checkpoint.formats import foreign
 from tensorvfs.checkpoint.formats.messages import Part
 from tensorvfs.checkpoint.formats.v1 import V1Index
 from tensorvfs.checkpoint.formats.v2 import V2Index
-from tensorvfs.checkpoint.formats.wire import Malformed
+from tensorvfs.checkpoint.formats.wire import CutShort, Foreign, Malformed
 from tensorvfs.checkpoint.reading.fetching import Fetch
 from tensorvfs.checkpoint.reading.planning import Range
 from tensorvfs.checkpoint.reading.shards import OpenShard, ShardFiles
@@ -27,15 +27,26 @@ Report: TypeAlias = Callable[[Part, OpError], None]
 """Told of each part that cannot be read. Reading goes on unless it raises."""
 
 
+class MissingShardError(NotFoundError):
+    """The checkpoint is there, but not this file of it."""
+
+
 def fail(part: Part, error: OpError) -> NoReturn:
     raise error
 
 
-def unreadable(file: Location, head: bytes, fault: object) -> DataLossError:
+def data_loss(message: str, fault: Malformed, operation: str, uri: str) -> DataLossError:
+    """Give the error for a fault. Its ``__cause__`` tells the kinds of damage apart."""
+    error = DataLossError(message, operation=operation, uri=uri)
+    error.__cause__ = fault
+    return error
+
+
+def unreadable(file: Location, head: bytes, fault: Malformed) -> DataLossError:
     """Give the error for a file that breaks its format, naming what it is instead if known."""
-    kind = foreign.identify(file.name, head)
-    message = f"not a TensorFlow checkpoint: the file is {kind}" if kind else str(fault)
-    return DataLossError(message, operation="load_checkpoint", uri=file.uri)
+    if kind := foreign.identify(file.name, head):
+        fault = (Foreign if head else CutShort)(f"not a TensorFlow checkpoint: the file is {kind}")
+    return data_loss(str(fault), fault, "load_checkpoint", file.uri)
 
 
 class Source(ABC):
@@ -135,10 +146,10 @@ class Source(ABC):
         run_all(measure, unseen, self.hints.parallelism)
         return lengths
 
-    def damage(self, part: Part, fault: object) -> DataLossError:
+    def damage(self, part: Part, fault: Malformed, verb: str = "") -> DataLossError:
         uri = self.shards.locate(part.shard).uri
-        return DataLossError(f"{part.describe()} {fault}", operation="read", uri=uri)
+        return data_loss(f"{part.describe()} {verb}{fault}", fault, "read", uri)
 
     def missing(self, part: Part) -> NotFoundError:
         message = f"the shard that holds tensor {part.name!r} is missing"
-        return NotFoundError(message, operation="read", uri=self.shards.locate(part.shard).uri)
+        return MissingShardError(message, operation="read", uri=self.shards.locate(part.shard).uri)

@@ -1,7 +1,7 @@
 """Reads the blocks of V1 files.
 
-A block closes once it passes 256 KiB, so a large one is some small values and then one large
-value. Its head is enough to find them all, and the large one can go straight to its array.
+A block closes once it passes 256 KiB, so a large one is one large value, perhaps after some
+small ones. Its head is enough to find them all, and the large one can go straight to its array.
 """
 
 from __future__ import annotations
@@ -32,11 +32,11 @@ class Block:
     tail: bytes = b""
     """What follows the last value of a large block: the restart list and the trailer."""
     is_checked: bool = True
-    fault: str | None = None
+    fault: Malformed | None = None
 
     def require_sound(self) -> None:
         if self.fault:
-            raise Malformed(self.fault)
+            raise type(self.fault)(*self.fault.args)
 
     def find(self, key: bytes) -> tuple[int, int]:
         self.require_sound()
@@ -79,7 +79,7 @@ class Block:
             table.check_block(crc, self.tail, self.span.offset)
             self.is_checked = True
         except Malformed as error:
-            self.fault = str(error)
+            self.fault = error
 
 
 def held_size(span: Span) -> int:
@@ -135,7 +135,7 @@ def _block(span: Span, stored: Bytes) -> Block:
         stop = table.entries_stop(content, len(content))
         return Block(span, content, _values(content, stop, span))
     except Malformed as error:
-        return Block(span, fault=str(error))
+        return Block(span, fault=error)
 
 
 def _large_block(span: Span, head: Bytes, tail: Bytes) -> Block | None:

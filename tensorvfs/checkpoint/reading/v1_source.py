@@ -14,7 +14,7 @@ from tensorvfs.checkpoint.formats.wire import Malformed
 from tensorvfs.checkpoint.reading.batches import batches
 from tensorvfs.checkpoint.reading.fetching import DISCARD, Fetch, Span
 from tensorvfs.checkpoint.reading.shards import OpenShard
-from tensorvfs.checkpoint.reading.source import Report, Source, fail, unreadable
+from tensorvfs.checkpoint.reading.source import MissingShardError, Report, Source, fail, unreadable
 from tensorvfs.checkpoint.reading.v1_blocks import Block, BlockReader, held_size
 from tensorvfs.checkpoint.reading.workers import run_all
 from tensorvfs.errors import UnimplementedError
@@ -49,6 +49,12 @@ class V1Source(Source):
                 directory = table.read_directory(opened.file.read, opened.statistics.length)
                 listings[shard] = self._read_meta(shard, directory[1]), directory
 
+        for shard, length in sorted(self.shard_lengths(range(len(self.files))).items()):
+            if length is None:
+                message = "this shard is missing, and with it the list of its tensors"
+                raise MissingShardError(
+                    message, operation="load_checkpoint", uri=self.files[shard].uri
+                )
         run_all(read, range(len(self.files)), self.hints.parallelism)
         for shard in range(len(self.files)):
             with self._naming_faults(shard):
@@ -63,7 +69,7 @@ class V1Source(Source):
                 yield opened
             except Malformed as error:
                 head = opened.file.read(0, min(opened.statistics.length, foreign.HEAD_SIZE))
-                raise unreadable(self.files[shard], head, error) from error
+                raise unreadable(self.files[shard], head, error)  # noqa: B904
 
     def _read_meta(self, shard: int, handles: list[table.Handle]) -> Bytes:
         block = self._blocks.open(Span(shard, 0, handles[0].stop)) if handles else None
@@ -92,7 +98,8 @@ class V1Source(Source):
                 message = f"tensor {part.name!r} has the type {part.dtype}, which V1 cannot store"
                 report(part, UnimplementedError(message, operation="read", uri=self.location.uri))
             elif elements > room[_span(part)]:
-                report(part, self.damage(part, f"has {part.size} bytes for {elements} elements"))
+                fault = Malformed(f"has {part.size} bytes for {elements} elements")
+                report(part, self.damage(part, fault))
             else:
                 room[_span(part)] -= elements
                 admitted.append(part)
@@ -123,7 +130,7 @@ class V1Source(Source):
                             else v1_values.decode(self._blocks, block, part, into.get(position))
                         )
                     except Malformed as error:
-                        report(part, self.damage(part, f"cannot be read: {error}"))
+                        report(part, self.damage(part, error, "cannot be read: "))
         return arrays
 
     def _read_large_values(
@@ -159,7 +166,7 @@ class V1Source(Source):
         try:
             yield from v1_values.windows(self._blocks, self._blocks.open(_span(part)), part, size)
         except Malformed as error:
-            raise self.damage(part, f"cannot be read: {error}") from error
+            raise self.damage(part, error, "cannot be read: ") from error
 
     def raw_offset(self, part: Part) -> int | None:
         start = self._blocks.open(_span(part)).raw_start(part)

@@ -9,11 +9,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from typing import TYPE_CHECKING
 
-from tensorvfs.checkpoint.dtypes import STRING, VARIANT
+from tensorvfs.checkpoint.dtypes import is_readable
 from tensorvfs.checkpoint.formats import foreign, v2
 from tensorvfs.checkpoint.formats.messages import Part
-from tensorvfs.checkpoint.formats.table import FOOTER_SIZE, MAGIC
-from tensorvfs.checkpoint.formats.wire import Malformed
+from tensorvfs.checkpoint.formats.table import read_directory
+from tensorvfs.checkpoint.formats.wire import Altered, CutShort, Foreign, Malformed
 from tensorvfs.checkpoint.reading.fetching import DISCARD, Span
 from tensorvfs.checkpoint.reading.shards import OpenShard
 from tensorvfs.checkpoint.reading.source import Report, Source, fail, unreadable
@@ -35,13 +35,12 @@ def shard_location(prefix: Location, count: int, shard: int) -> Location:
 def read_index_file(location: Location, file: RandomAccessFile, length: int) -> bytes:
     """Read an index, refusing a huge file of another kind without reading it all."""
     if length > _LARGEST_UNPROBED_INDEX:
-        fault = None
-        if length > v2.MAX_INDEX_BYTES:
-            fault = f"the index is larger than {v2.MAX_INDEX_BYTES >> 30} GiB, which is the limit"
-        elif not file.read(length - FOOTER_SIZE, FOOTER_SIZE).endswith(MAGIC):
-            fault = f"no table footer ends at offset {length}: it is cut short or damaged"
-        if fault:
-            raise unreadable(location, file.read(0, foreign.HEAD_SIZE), fault)
+        try:
+            if length > v2.MAX_INDEX_BYTES:
+                raise Malformed(f"the index passes the limit of {v2.MAX_INDEX_BYTES >> 30} GiB")
+            read_directory(file.read, length)
+        except Malformed as error:
+            raise unreadable(location, file.read(0, foreign.HEAD_SIZE), error)  # noqa: B904
     buffer = memoryview(bytearray(length))
     return bytes(buffer[: file.read_into(0, buffer)])
 
@@ -50,7 +49,7 @@ def parse_index_file(location: Location, content: bytes) -> v2.V2Index:
     try:
         return v2.V2Index(content)
     except Malformed as error:
-        raise unreadable(location, content[: foreign.HEAD_SIZE], error) from error
+        raise unreadable(location, content[: foreign.HEAD_SIZE], error)  # noqa: B904
     except UnimplementedError as error:
         raise error.locate("load_checkpoint", location.uri) from None
 
@@ -98,12 +97,11 @@ class V2Source(Source):
         claimed: Counter[int] = Counter()
         admitted = []
         for part in parts:
-            _, dtype, shape, _, shard, offset, size, _, _ = part
+            _, _, shape, _, shard, offset, size, _, _ = part
             length = lengths.get(shard) or 0
             total = claimed[shard] + size
-            elements = math.prod(shape)
             if (
-                (size == elements * dtype.size if dtype.size else _may_hold(part, elements))
+                _is_well_sized(part, math.prod(shape))
                 and 0 <= offset <= length - size
                 and total <= length
                 and lengths.get(shard) is not None
@@ -116,27 +114,21 @@ class V2Source(Source):
 
     def _refusal(self, part: Part, lengths: Mapping[int, int | None]) -> OpError:
         elements = math.prod(part.shape)
-        if not (part.dtype.size or part.dtype in (STRING, VARIANT)):
+        if not is_readable(part.dtype):
             message = f"tensor {part.name!r} has the type {part.dtype}, whose values cannot be read"
             return UnimplementedError(message, operation="read", uri=self.location.uri)
         if part.shard not in lengths:
-            return self.damage(part, f"names shard {part.shard} of {self.index.shard_count}")
-        if (length := lengths[part.shard]) is None:
+            fault = f"names shard {part.shard} of {self.index.shard_count}"
+        elif (length := lengths[part.shard]) is None:
             return self.missing(part)
-        fits = part.size == elements * part.dtype.size if part.dtype.size else part.size >= elements
-        if not fits or part.offset < 0:
-            return self.damage(part, f"has {part.size} bytes for {elements} {part.dtype} elements")
-        if part.offset + part.size <= length:
-            return self.damage(part, "shares its bytes with other tensors")
-        self.confirm()
-        with self.shards.use(part.shard) as shard:
-            head = shard.file.read(0, min(length, foreign.HEAD_SIZE))
-        kind = foreign.identify("", head)
-        return self.damage(
-            part,
-            f"needs {part.size} bytes, but the file "
-            + (f"is {kind}" if kind else f"is cut short at {length}"),
-        )
+        elif part.offset < 0 or not _is_well_sized(part, elements):
+            fault = f"has {part.size} bytes for {elements} {part.dtype} elements"
+        elif part.offset + part.size <= length:
+            fault = "shares its bytes with other tensors"
+        else:
+            cut = CutShort(f"needs {part.size} bytes, but the file is cut short at {length}")
+            return self._mismatch(part, cut)
+        return self.damage(part, Malformed(fault))
 
     def read(
         self, parts: Sequence[Part], into: Mapping[int, memoryview], report: Report = fail
@@ -158,7 +150,7 @@ class V2Source(Source):
                     )
                     array = array.reshape(part.shape)
                 elif mask(crc) != part.crc:
-                    raise Malformed(payloads.CHECKSUM_FAILS)
+                    raise Altered(payloads.CHECKSUM_FAILS)
                 elif buffer is not DISCARD:
                     array = np.ndarray(part.shape, part.dtype.dtype, buffer)
                     if is_swapped:
@@ -168,13 +160,16 @@ class V2Source(Source):
             arrays.append(array)
         return arrays
 
-    def _mismatch(self, part: Part, fault: object) -> OpError:
+    def _mismatch(self, part: Part, fault: Malformed) -> OpError:
+        """Explain why a shard disagrees with the index: either may have been replaced."""
         with self.shards.use(part.shard) as shard:
             self.confirm(shard)
-            head = shard.file.read(0, min(shard.statistics.length, 64))
+            if shard.head is None:
+                shard.head = shard.file.read(0, min(shard.statistics.length, 64))
         # Tensor bytes can look like anything, so only kinds that are text are named.
-        kind = head.isascii() and foreign.identify("", head)
-        return self.damage(part, f"{fault}: the file is {kind}" if kind else fault)
+        if shard.head and shard.head.isascii() and (kind := foreign.identify("", shard.head)):
+            fault = Foreign(f"cannot be read: the file is {kind}")
+        return self.damage(part, fault)
 
     def windows(self, part: Part, size: int) -> Iterator[Array]:
         import numpy as np
@@ -187,7 +182,7 @@ class V2Source(Source):
             fetched = self.fetch([span])
             crc = combine(crc, fetched.crcs[0], span.size)
             if start + span.size == part.size and mask(crc) != part.crc:
-                raise self._mismatch(part, payloads.CHECKSUM_FAILS)
+                raise self._mismatch(part, Altered(payloads.CHECKSUM_FAILS))
             window = np.frombuffer(fetched.buffers[0], part.dtype.dtype)
             if self.index.is_big_endian:
                 payloads.swap_bytes(window)
@@ -197,6 +192,7 @@ class V2Source(Source):
         return part.offset if part.dtype.size else None
 
 
-def _may_hold(part: Part, elements: int) -> bool:
-    """Every string or variant takes at least a byte."""
-    return part.dtype in (STRING, VARIANT) and part.size >= elements
+def _is_well_sized(part: Part, elements: int) -> bool:
+    if part.dtype.size:
+        return part.size == elements * part.dtype.size
+    return is_readable(part.dtype) and part.size >= elements  # Each takes at least a byte.

@@ -103,6 +103,18 @@ def delete_shards(prefix: Location, count: int) -> None:
             raise failure
 
 
+def _create_claim(first_shard: Location) -> None:
+    mark = os.urandom(16)  # No two claims then have the same version.
+    try:
+        with create_file(first_shard, if_absent=True) as file:
+            file.append(mark)
+    except BaseException:
+        with suppress(OpError):  # A write can fail after it has taken effect.
+            if first_shard.read_bytes(len(mark) + 1) == mark:
+                first_shard.filesystem.delete_file(first_shard.path)
+        raise
+
+
 class Claim:
     """The right to write ``count`` shards at a prefix. That may be more than were asked for."""
 
@@ -184,13 +196,9 @@ class Claim:
         for count in range(least, v2.MAX_SHARDS + 1):
             if count in taken or (self._old and count == self._old.shard_count):
                 continue
-            first = shard_location(self.prefix, count, 0)
-            try:
-                with create_file(first, if_absent=True) as file:
-                    file.append(os.urandom(16))  # No two claims then have the same version.
-            except AlreadyExistsError:
-                continue
-            return count
+            with suppress(AlreadyExistsError):
+                _create_claim(shard_location(self.prefix, count, 0))
+                return count
         raise ResourceExhaustedError(
             "no shard count is free; run 'tvfs ckpt gc'", uri=self.prefix.uri
         )

@@ -40,14 +40,19 @@ def shard_size_limit(max_shard_size: int | str | None) -> int | None:
 class Packer:
     """Fills shards in turn. A tensor that is too large and cannot be cut gets one to itself."""
 
-    def __init__(self, limit: int | None) -> None:
-        self._limit = limit
+    def __init__(self, limit: int | None, *, may_cut: bool = True) -> None:
+        self._limit, self._may_cut = limit, may_cut
         self._shard = self._filled = 0
 
     def place(self, name: str, spec: Spec, size: int) -> Iterator[tuple[int, Piece]]:
         """Give the shard of each piece of a tensor. The pieces follow one another in C order."""
         pieces = iter([Piece(name, Box.whole(spec.shape), size)])
-        if self._limit and size > self._limit and spec.dtype.name in PARTITIONABLE:
+        if (
+            self._may_cut
+            and self._limit
+            and size > self._limit
+            and spec.dtype.name in PARTITIONABLE
+        ):
             boxes = runs(spec.shape, self._limit // spec.dtype.size)
             pieces = (Piece(name, box, box.size * spec.dtype.size) for box in boxes)
         for piece in pieces:
@@ -61,9 +66,9 @@ class Packer:
             yield self._shard, piece
 
 
-def lay_out(tensors: TensorSet, limit: int | None) -> list[list[Piece]]:
+def lay_out(tensors: TensorSet, limit: int | None, *, may_cut: bool = True) -> list[list[Piece]]:
     """Give the pieces of each shard. Names are sorted, so equal input gives equal files."""
-    packer = Packer(limit)
+    packer = Packer(limit, may_cut=may_cut)
     shards: list[list[Piece]] = [[]]
     for name in sorted(tensors.specs):
         for shard, piece in packer.place(name, tensors.specs[name], tensors.nbytes(name)):

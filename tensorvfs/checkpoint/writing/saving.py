@@ -52,11 +52,12 @@ def save(
     runner: Runner,
     *,
     limit: int | None = None,
+    may_cut: bool = True,
     least_shards: int = 1,
     overwrite: bool = True,
 ) -> int:
     """Write a V2 checkpoint, and give its number of shards."""
-    shards = layout.lay_out(tensors, limit)
+    shards = layout.lay_out(tensors, limit, may_cut=may_cut)
     claim = Claim(prefix, max(len(shards), least_shards), overwrite=overwrite)
     try:
         shards = layout.spread(shards, claim.count)

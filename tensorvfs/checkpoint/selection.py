@@ -1,0 +1,44 @@
+"""Chooses tensors by patterns on their names."""
+
+from __future__ import annotations
+
+import fnmatch
+import re
+from collections.abc import Callable, Iterable
+from typing import TypeAlias
+
+from tensorvfs.errors import InvalidArgumentError
+
+Patterns: TypeAlias = str | Iterable[str]
+"""Each is a name, a scope such as ``encoder``, or a shell pattern whose ``*`` crosses ``/``."""
+
+
+def as_list(patterns: Patterns) -> list[str]:
+    return [patterns] if isinstance(patterns, str) else list(patterns)
+
+
+def _matcher(pattern: str) -> Callable[[str], object]:
+    scope = pattern.rstrip("/")
+    spellings = (fnmatch.translate(pattern), fnmatch.translate(f"{scope}/*"))
+    return re.compile("|".join([*spellings, rf"{re.escape(scope)}(?:/|\Z)"])).match
+
+
+def matching(names: Iterable[str], patterns: Patterns, *, required: bool) -> set[str]:
+    """Give the names that any pattern matches. If required, each pattern has to match one."""
+    names = list(names)
+    matched: set[str] = set()
+    for pattern in as_list(patterns):
+        found = set(filter(_matcher(pattern), names))
+        if required and not found:
+            hint = f"; '*{pattern}*' would" if any(pattern in name for name in names) else ""
+            raise InvalidArgumentError(f"the pattern {pattern!r} matches no tensor{hint}")
+        matched |= found
+    return matched
+
+
+def select(names: Iterable[str], include: Patterns = (), exclude: Patterns = ()) -> list[str]:
+    """Keep the included names, or all if none are, less the excluded ones."""
+    names, include = list(names), as_list(include)
+    wanted = matching(names, include, required=True) if include else set(names)
+    wanted -= matching(names, exclude, required=False)
+    return [name for name in names if name in wanted]

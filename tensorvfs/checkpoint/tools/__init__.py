@@ -1,0 +1,38 @@
+"""Jobs on whole checkpoints, on any scheme and in bounded memory.
+
+They choose tensors with ``include`` and ``exclude``, call ``progress(done, total)`` with bytes,
+and run on threads unless ``executor`` is a ``distributed.Client`` or another executor.
+"""
+
+from tensorvfs.checkpoint.copying import copy_checkpoint
+from tensorvfs.checkpoint.leftovers import Leftover, collect_garbage
+from tensorvfs.checkpoint.tools.averaging import average
+from tensorvfs.checkpoint.tools.comparing import Comparison, Difference, diff
+from tensorvfs.checkpoint.tools.editing import convert, edit
+from tensorvfs.checkpoint.tools.measuring import Statistics, TensorStatistics, stats
+from tensorvfs.checkpoint.tools.moments import Histogram
+from tensorvfs.checkpoint.tools.output import Rewrite
+from tensorvfs.checkpoint.tools.scopes import Scope, tree
+from tensorvfs.checkpoint.tools.verifying import Damage, Verification, verify
+
+__all__ = [
+    "Comparison",
+    "Damage",
+    "Difference",
+    "Histogram",
+    "Leftover",
+    "Rewrite",
+    "Scope",
+    "Statistics",
+    "TensorStatistics",
+    "Verification",
+    "average",
+    "collect_garbage",
+    "convert",
+    "copy_checkpoint",
+    "diff",
+    "edit",
+    "stats",
+    "tree",
+    "verify",
+]

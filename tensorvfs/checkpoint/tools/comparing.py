@@ -1,0 +1,179 @@
+"""``diff``: how two checkpoints differ in names, shapes, types and values."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from tensorvfs.checkpoint import dtypes
+from tensorvfs.checkpoint.formats.payloads import Array
+from tensorvfs.checkpoint.reading.cursor import in_step
+from tensorvfs.checkpoint.selection import Patterns, select
+from tensorvfs.checkpoint.tasks import Advance, Progress, Runner, task_groups
+from tensorvfs.checkpoint.tensor_sets import LARGEST_WINDOW, Chunks, TensorSet
+from tensorvfs.checkpoint.tools.inputs import Readable, open_input
+from tensorvfs.checkpoint.tools.measuring import STEP, native
+from tensorvfs.checkpoint.tools.moments import Histogram, Moments
+from tensorvfs.errors import InvalidArgumentError, UnimplementedError
+
+
+@dataclass
+class Difference:
+    """One name in two checkpoints. Each pair is (first, second), with None where it is absent."""
+
+    name: str
+    status: str
+    """``same``, ``only in first``, ``only in second``, ``shape``, ``dtype`` or ``values``."""
+    dtypes: tuple[str | None, str | None]
+    shapes: tuple[list[int] | None, list[int] | None]
+    nbytes: int
+    differing: int = 0
+    """How many elements are beyond the tolerance."""
+    max_error: float = 0.0
+    """The largest absolute error; infinite where just one side is NaN."""
+    max_error_at: list[int] | None = None
+    max_relative_error: float = 0.0
+    histogram: Histogram | None = None
+    """Of the absolute errors that are finite and not zero."""
+
+
+@dataclass
+class Comparison:
+    """The result of ``diff``."""
+
+    first: str
+    second: str
+    tensors: list[Difference]
+
+    @property
+    def differences(self) -> list[Difference]:
+        """The tensors that are not the same."""
+        return [each for each in self.tensors if each.status != "same"]
+
+    @property
+    def ok(self) -> bool:
+        """Whether nothing differs."""
+        return not self.differences
+
+    def to_html(self) -> str:
+        """Give one self-contained page with a size map and histograms of the errors."""
+        from tensorvfs.checkpoint.tools.pages import comparison_page
+
+        return comparison_page(self)
+
+
+def diff(
+    first: Readable,
+    second: Readable,
+    *,
+    atol: float = 0.0,
+    rtol: float = 0.0,
+    ignore_dtype: bool = False,
+    include: Patterns = (),
+    exclude: Patterns = (),
+    executor: Any = None,
+    progress: Progress | None = None,
+) -> Comparison:
+    """Compare two checkpoints. Values agree if ``|a - b| <= atol + rtol * |b|``; NaN equals NaN."""
+    if not (atol >= 0 and rtol >= 0):
+        raise InvalidArgumentError(f"tolerances must not be negative, as in {atol} and {rtol}")
+    (first_uri, left), (second_uri, right) = open_input(first), open_input(second)
+    results, comparable = {}, []
+    for name in select(sorted({*left.specs, *right.specs}), include, exclude):
+        one, two = left.specs.get(name), right.specs.get(name)
+        if one is None or two is None:
+            status = "only in first" if one else "only in second"
+        elif one.shape != two.shape:
+            status = "shape"
+        elif one.dtype != two.dtype and not (one.dtype.size and two.dtype.size):
+            status = "dtype"
+        elif not (dtypes.is_readable(one.dtype) and dtypes.is_readable(two.dtype)):
+            raise UnimplementedError(f"tensor {name!r} is a {one.dtype}, which cannot be compared")
+        else:
+            status = "same" if ignore_dtype or one.dtype == two.dtype else "dtype"
+            comparable.append(name)
+        results[name] = Difference(
+            name,
+            status,
+            (one.dtype.name if one else None, two.dtype.name if two else None),
+            (list(one.shape) if one else None, list(two.shape) if two else None),
+            (left if one else right).nbytes(name),
+        )
+    tasks = [
+        _Compare(left.subset(group), right.subset(group), [results[n] for n in group], atol, rtol)
+        for group in task_groups(comparable, left.nbytes)
+    ]
+    for compared in Runner(executor, progress).run(tasks):
+        results |= {each.name: each for each in compared}
+    return Comparison(first_uri, second_uri, list(results.values()))
+
+
+@dataclass
+class _Compare:
+    left: TensorSet
+    right: TensorSet
+    blanks: list[Difference]
+    atol: float
+    rtol: float
+
+    @property
+    def size(self) -> int:
+        return sum(each.nbytes for each in self.blanks)
+
+    def run(self, advance: Advance) -> list[Difference]:
+        names = [each.name for each in self.blanks]
+        streams = (side.stream(names, LARGEST_WINDOW // 2) for side in (self.left, self.right))
+        with np.errstate(all="ignore"):
+            return [
+                self._compare(replace(blank), sides, advance)
+                for blank, *sides in zip(self.blanks, *streams, strict=True)
+            ]
+
+    def _compare(self, result: Difference, sides: list[Chunks], advance: Advance) -> Difference:
+        shape = self.left.specs[result.name].shape
+        moments = Moments()
+        for number, (one, two) in enumerate(in_step(sides, math.prod(shape), STEP)):
+            advance(one.nbytes)
+            if one.dtype.hasobject:
+                result.differing += int(np.count_nonzero(one != two))
+            elif one.dtype != two.dtype or not np.array_equal(
+                one.view(np.uint8), two.view(np.uint8)
+            ):
+                errors, sizes = _errors(native(one), native(two))
+                allowed = self.atol + self.rtol * sizes
+                result.differing += int(np.count_nonzero((errors > allowed) | np.isinf(errors)))
+                worst = int(errors.argmax())
+                if errors[worst] > result.max_error:
+                    result.max_error = float(errors[worst])
+                    place = np.unravel_index(number * STEP + worst, shape)
+                    result.max_error_at = [int(index) for index in place]
+                relative = np.max(errors / sizes, where=errors > 0, initial=0)
+                result.max_relative_error = max(result.max_relative_error, float(relative))
+                if len(counted := errors[(errors > 0) & (errors < math.inf)]):
+                    moments.add(counted, float(counted.min()), float(counted.max()))
+        result.histogram = moments.histogram if moments.count else None
+        if result.differing and result.status == "same":
+            result.status = "values"
+        return result
+
+
+def _errors(one: Array, two: Array) -> tuple[Array, Array]:
+    """Give ``|one - two|`` and ``|two|`` as float64. Equal values, NaN too, have no error."""
+    kinds = {one.dtype.kind, two.dtype.kind}
+    if np.result_type(one, two).kind in "iu":
+        # float64 would round 64-bit integers to equal. Unsigned wrapping gives the exact distance.
+        high, low = np.maximum(one, two).astype(np.uint64), np.minimum(one, two).astype(np.uint64)
+        return (high - low).astype(np.float64), np.abs(two.astype(np.float64))
+    wide: Any = (
+        np.complex128 if "c" in kinds else np.longdouble if kinds & {"i", "u"} else np.float64
+    )
+    one, two = one.astype(wide), two.astype(wide)
+    errors, sizes = (np.abs(each).astype(np.float64, copy=False) for each in (one - two, two))
+    if not np.isfinite(errors.max()):
+        errors[np.isnan(errors)] = math.inf
+        errors[(one == two) | (np.isnan(one) & np.isnan(two))] = 0
+        sizes[~np.isfinite(sizes)] = 0
+    return errors, sizes

@@ -1,0 +1,130 @@
+"""``convert`` and ``edit``: the same tensors in another format, type, name or layout."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from tensorvfs.checkpoint.object_graph import ObjectGraph, with_keys
+from tensorvfs.checkpoint.reader import OBJECT_GRAPH_KEY
+from tensorvfs.checkpoint.selection import Patterns, matching, select
+from tensorvfs.checkpoint.tasks import Progress, Runner
+from tensorvfs.checkpoint.tensor_sets import Merged, Renamed, TensorSet
+from tensorvfs.checkpoint.tools.casting import Cast, float_type
+from tensorvfs.checkpoint.tools.inputs import Input, Readable, open_input
+from tensorvfs.checkpoint.tools.mapping_file import read_mapping
+from tensorvfs.checkpoint.tools.optimizer_state import optimizer_state
+from tensorvfs.checkpoint.tools.output import Output, Rewrite
+from tensorvfs.checkpoint.tools.renaming import graph_keys, new_names
+from tensorvfs.checkpoint.writing.inputs import as_tensor_set
+from tensorvfs.errors import InvalidArgumentError
+from tensorvfs.filesystem_api.paths import PathLike
+
+
+def edit(
+    source: Readable,
+    target: PathLike,
+    *,
+    rename: Mapping[str, str] | Iterable[tuple[str, str]] = (),
+    mapping: Mapping[str, str] | PathLike | None = None,
+    drop: Patterns = (),
+    strip_optimizer: bool = False,
+    include: Patterns = (),
+    exclude: Patterns = (),
+    dtype: Any = None,
+    allow_overflow: bool = False,
+    format: str | None = None,
+    skip_unsupported: bool = False,
+    max_shard_size: int | str | None = None,
+    num_shards: int | None = None,
+    overwrite: bool = False,
+    dry_run: bool = False,
+    executor: Any = None,
+    progress: Progress | None = None,
+) -> Rewrite:
+    """Write a changed copy of a checkpoint, whose object graph stays valid.
+
+    ``rename`` holds regular expressions and their replacements; ``mapping`` holds exact names, or
+    is a file of them. Patterns go by the old names. ``dtype`` casts floats. The target's suffix
+    chooses safetensors or npz over V2.
+    """
+    output = Output(target, format, overwrite, max_shard_size, num_shards)
+    new_type = None if dtype is None else float_type(dtype)
+    if not isinstance(mapping, Mapping):
+        mapping = {} if mapping is None else read_mapping(mapping)
+    given = open_input(source)
+    names, graph = given.tensors.specs, given.object_graph()
+
+    dropped = matching(names, drop, required=True)
+    if strip_optimizer:
+        dropped |= optimizer_state(names, graph)
+    kept = [name for name in chosen_with_graph(given, include, exclude) if name not in dropped]
+    rules = rename.items() if isinstance(rename, Mapping) else rename
+    renamed = new_names(kept, names, mapping, rules, graph)
+    output.result.renamed = {old: new for old, new in renamed.items() if old != new}
+
+    tensors: TensorSet = Renamed(given.tensors, {new: old for old, new in renamed.items()})
+    if new_type:
+        cast = Cast(tensors, new_type, allow_overflow)
+        changed = (name for name, spec in cast.specs.items() if spec != tensors.specs[name])
+        output.result.retyped = dict.fromkeys(changed, new_type.name)
+        tensors = cast
+    tensors = finish(given, graph, tensors, renamed, output, skip_unsupported)
+    return output.write(tensors, Runner(executor, progress), dry_run)
+
+
+def convert(
+    source: Readable,
+    target: PathLike,
+    *,
+    dtype: Any = None,
+    allow_overflow: bool = False,
+    format: str | None = None,
+    skip_unsupported: bool = False,
+    include: Patterns = (),
+    exclude: Patterns = (),
+    max_shard_size: int | str | None = None,
+    overwrite: bool = False,
+    dry_run: bool = False,
+    executor: Any = None,
+    progress: Progress | None = None,
+) -> Rewrite:
+    """Write V1, V2, safetensors or npz as V2, safetensors or npz, as the target's suffix says.
+
+    A tensor that the target cannot hold is an error, unless ``skip_unsupported`` lets it be
+    listed in the result instead.
+    """
+    return edit(**locals())
+
+
+def chosen_with_graph(given: Input, include: Patterns, exclude: Patterns) -> list[str]:
+    """Choose tensors to copy. The graph comes along unless it is excluded."""
+    names = given.tensors.specs
+    graph = select([OBJECT_GRAPH_KEY] if OBJECT_GRAPH_KEY in names else [], exclude=exclude)
+    return list(dict.fromkeys(select(names, include, exclude) + graph))
+
+
+def finish(
+    given: Input,
+    graph: ObjectGraph | None,
+    tensors: TensorSet,
+    renamed: Mapping[str, str],
+    output: Output,
+    skip_unsupported: bool,
+) -> TensorSet:
+    """Leave out what the output cannot hold, and bring the graph in line with what is left."""
+    names, result = given.tensors.specs, output.result
+    result.dropped = [name for name in names if name not in renamed]
+    result.bytes_before = sum(map(given.tensors.nbytes, names))
+    tensors = output.admit(tensors, skip_unsupported)
+    if graph is None or OBJECT_GRAPH_KEY not in tensors.specs:
+        return tensors
+    try:
+        changes = graph_keys(graph, names, {o: n for o, n in renamed.items() if n in tensors.specs})
+    except InvalidArgumentError:
+        if output.format == "v2":
+            raise
+        result.skipped[OBJECT_GRAPH_KEY] = "it cannot follow the new names"
+        return Renamed(tensors, {name: name for name in tensors.specs if name != OBJECT_GRAPH_KEY})
+    edited = {OBJECT_GRAPH_KEY: with_keys(graph, changes)} if changes else {}
+    return Merged(tensors, as_tensor_set(edited))

@@ -1,0 +1,138 @@
+"""``stats``: what the values of each tensor look like."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from tensorvfs.checkpoint.formats.payloads import Array
+from tensorvfs.checkpoint.reading.cursor import in_step
+from tensorvfs.checkpoint.selection import Patterns, select
+from tensorvfs.checkpoint.tasks import Advance, Progress, Runner, task_groups
+from tensorvfs.checkpoint.tensor_sets import Chunks, TensorSet
+from tensorvfs.checkpoint.tools.inputs import Readable, open_input
+from tensorvfs.checkpoint.tools.moments import Histogram, Moments
+
+STEP = 128 << 10
+"""Elements at a time: few enough for the cache, and the same wherever the task runs."""
+
+
+@dataclass
+class TensorStatistics:
+    """The range, mean, deviation and histogram are of the finite values, and None without any.
+
+    Complex numbers count by their magnitude. Strings and variants have no statistics.
+    """
+
+    name: str
+    dtype: str
+    shape: list[int]
+    nbytes: int
+    min: float | None = None
+    max: float | None = None
+    mean: float | None = None
+    std: float | None = None
+    zeros: int = 0
+    nan: int = 0
+    inf: int = 0
+    histogram: Histogram | None = None
+
+
+@dataclass
+class Statistics:
+    """The result of ``stats``."""
+
+    uri: str
+    tensors: list[TensorStatistics]
+
+    @property
+    def ok(self) -> bool:
+        """Whether no tensor holds NaN or Inf."""
+        return not any(each.nan or each.inf for each in self.tensors)
+
+    def to_html(self) -> str:
+        """Give one self-contained page with a size map and histograms."""
+        from tensorvfs.checkpoint.tools.pages import statistics_page
+
+        return statistics_page(self)
+
+
+def stats(
+    source: Readable,
+    *,
+    include: Patterns = (),
+    exclude: Patterns = (),
+    executor: Any = None,
+    progress: Progress | None = None,
+) -> Statistics:
+    """Give each tensor's range, mean, standard deviation, zeros, NaN, Inf and histogram."""
+    uri, tensors = open_input(source)
+    results = {}
+    for name in select(tensors.specs, include, exclude):
+        dtype, shape = tensors.specs[name]
+        results[name] = TensorStatistics(name, dtype.name, list(shape), tensors.nbytes(name))
+    numeric = [name for name in results if tensors.specs[name].dtype.size]
+    tasks = [
+        _Measure(tensors.subset(group), [results[name] for name in group])
+        for group in task_groups(numeric, tensors.nbytes)
+    ]
+    for measured in Runner(executor, progress).run(tasks):
+        results |= {each.name: each for each in measured}
+    return Statistics(uri, list(results.values()))
+
+
+@dataclass
+class _Measure:
+    tensors: TensorSet
+    blanks: list[TensorStatistics]
+
+    @property
+    def size(self) -> int:
+        return sum(each.nbytes for each in self.blanks)
+
+    def run(self, advance: Advance) -> list[TensorStatistics]:
+        stream = self.tensors.stream([each.name for each in self.blanks])
+        pairs = zip(self.blanks, stream, strict=True)
+        with np.errstate(all="ignore"):
+            return [_measure(replace(blank), chunks, advance) for blank, chunks in pairs]
+
+
+def _measure(result: TensorStatistics, chunks: Chunks, advance: Advance) -> TensorStatistics:
+    moments = Moments()
+    for (stored,) in in_step([chunks], math.prod(result.shape), STEP):
+        values = _comparable(stored)
+        low, high = values.min().item(), values.max().item()
+        if not (math.isfinite(low) and math.isfinite(high)):
+            is_nan = np.isnan(stored if stored.dtype.kind == "c" else values)
+            is_finite = np.isfinite(values)
+            result.nan += int(is_nan.sum())
+            result.inf += int((~is_finite & ~is_nan).sum())
+            values = values[is_finite]
+            low, high = (values.min().item(), values.max().item()) if len(values) else (0, 0)
+        if len(values):
+            result.min = low if result.min is None else min(low, result.min)
+            result.max = high if result.max is None else max(high, result.max)
+            result.zeros += int(np.count_nonzero(values == 0))
+            moments.add(values.astype(np.float64), float(low), float(high))
+        advance(stored.nbytes)
+    if moments.count:
+        result.mean, result.std = moments.mean, moments.deviation
+        result.histogram = moments.histogram
+    return result
+
+
+def _comparable(values: Array) -> Array:
+    """Give real numbers of a type that numpy is fast with, and that holds them exactly."""
+    if values.dtype.kind == "c":
+        return np.abs(values.astype(np.complex128))
+    return native(values)
+
+
+def native(values: Array) -> Array:
+    """Widen booleans, and the small types that numpy has no arithmetic of its own for."""
+    if values.dtype.kind in "iuc" or values.itemsize >= 4:
+        return values
+    return values.astype(np.float32 if "float" in values.dtype.name else np.int8)

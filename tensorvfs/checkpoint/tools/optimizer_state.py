@@ -1,0 +1,66 @@
+"""Tells an optimizer's state from a model's weights."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Collection, Iterable
+
+from tensorvfs.checkpoint.object_graph import Node, ObjectGraph
+
+_OPTIMIZER = (
+    r"(?:Adam|AdamW|Adamax|Nadam|LazyAdam|AdamWeightDecayOptimizer|LAMB|LARS|Adagrad|AdagradDA"
+    r"|ProximalAdagrad|Adadelta|Adafactor|Ftrl|Momentum|RMSProp|RMSprop|SGD)(?:_\d+)?"
+)
+_SLOT = re.compile(rf"(.+?)(?:/{_OPTIMIZER}|/adam_[mv]|/lamb_[mv]|_slot_(?:m|v|vr|vc))", re.DOTALL)
+_OWN_STATE = re.compile(rf"(?:.*/)?beta[12]_power(?:_\d+)?|(?:training(?:_\d+)?/)?{_OPTIMIZER}/.+")
+_STEP_COUNTERS = {"iter", "iterations", "_iterations"}
+_SETTINGS = {"learning_rate", "_learning_rate", "_variables"}
+
+
+def optimizer_state(names: Collection[str], graph: ObjectGraph | None) -> set[str]:
+    """Give the names that hold optimizer state: by the object graph, or else by TF1's naming.
+
+    ``global_step`` and moving averages of weights are not counted as such.
+    """
+    return _by_graph(names, graph) if graph else _by_naming(names)
+
+
+def _by_naming(names: Collection[str]) -> set[str]:
+    def is_slot(name: str) -> bool:
+        # The optimizer may have put a scope of its own before the variable's name.
+        match = _SLOT.fullmatch(name)
+        steps = match[1].split("/") if match else []
+        return any("/".join(steps[depth:]) in names for depth in range(len(steps)))
+
+    return {name for name in names if _OWN_STATE.fullmatch(name) or is_slot(name)}
+
+
+def _by_graph(names: Collection[str], graph: ObjectGraph) -> set[str]:
+    nodes = graph.nodes
+    optimizers = {number for number, node in enumerate(nodes) if number and _is_optimizer(node)}
+    # Keras optimizers also refer to the weights that they train.
+    trained = [nodes[each].children.get("_trainable_variables", 0) for each in optimizers]
+    model = _reachable(nodes, [0, *trained] if nodes else [], avoiding=optimizers)
+    keys = {
+        key
+        for number in _reachable(nodes, optimizers, avoiding=model)
+        for key in nodes[number].keys
+    }
+    return (keys | {slot.key for slot in graph.slots}) & set(names)
+
+
+def _is_optimizer(node: Node) -> bool:
+    """Since Keras 2.11 an optimizer records no slots, and is known by its attributes."""
+    return node.has_slots or bool(
+        node.children.keys() & _STEP_COUNTERS and node.children.keys() & _SETTINGS
+    )
+
+
+def _reachable(nodes: list[Node], starts: Iterable[int], avoiding: set[int]) -> set[int]:
+    seen = set(starts)
+    pending = list(seen)
+    while pending:
+        fresh = set(nodes[pending.pop()].children.values()) - seen - avoiding
+        seen |= fresh
+        pending += fresh
+    return seen

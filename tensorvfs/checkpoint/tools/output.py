@@ -1,0 +1,156 @@
+"""Writes a tool's result as V2, safetensors or npz: whole or not at all."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from tensorvfs.checkpoint import dtypes, prefixes
+from tensorvfs.checkpoint.reader import OBJECT_GRAPH_KEY
+from tensorvfs.checkpoint.tasks import Advance, Runner
+from tensorvfs.checkpoint.tensor_sets import Renamed, TensorSet
+from tensorvfs.checkpoint.tools import npz, safetensors
+from tensorvfs.checkpoint.writing.claim import make_folder, target_prefix
+from tensorvfs.checkpoint.writing.inputs import check_name
+from tensorvfs.checkpoint.writing.layout import shard_size_limit
+from tensorvfs.checkpoint.writing.saving import save
+from tensorvfs.checkpoint.writing.shard_file import create_file
+from tensorvfs.errors import AlreadyExistsError, InvalidArgumentError
+from tensorvfs.files.location import Location
+from tensorvfs.filesystem_api import WritableFile
+from tensorvfs.filesystem_api.paths import PathLike
+
+FORMATS = ("v2", "safetensors", "npz")
+
+_TASK_SHARD_BYTES = 1 << 30
+"""Unless told otherwise, so that a large output is several tasks."""
+_MISLEADING_SUFFIXES = (".h5", ".hdf5", ".keras", ".pt", ".pth", ".bin", ".onnx", ".npy", ".index")
+
+
+@dataclass
+class Rewrite:
+    """What ``convert``, ``edit`` or ``average`` wrote, or would write in a dry run."""
+
+    uri: str
+    format: str
+    tensors: int = 0
+    bytes_before: int = 0
+    bytes_after: int = 0
+    num_shards: int | None = None
+    """None in a dry run, and for the formats of one file."""
+    renamed: dict[str, str] = field(default_factory=dict)
+    dropped: list[str] = field(default_factory=list)
+    """Left out as asked."""
+    skipped: dict[str, str] = field(default_factory=dict)
+    """Left out because the target cannot hold them, each with the reason."""
+    retyped: dict[str, str] = field(default_factory=dict)
+    """The new type of each tensor that has one."""
+
+
+class Output:
+    """A checked target. Making one fails early, before any input is read."""
+
+    def __init__(
+        self,
+        target: PathLike,
+        format: str | None,
+        overwrite: bool,
+        max_shard_size: int | str | None,
+        num_shards: int | None,
+    ) -> None:
+        self._location = target_prefix(target)
+        self._overwrite, self._num_shards = overwrite, num_shards
+        self._limit = shard_size_limit(max_shard_size)
+        suffix = os.path.splitext(self._location.name)[1].lower()
+        if format is None and suffix in _MISLEADING_SUFFIXES:
+            raise InvalidArgumentError(
+                f"{suffix} is not a format that can be written: name a V2 prefix, a .safetensors "
+                "file or an .npz file",
+                uri=self._location.uri,
+            )
+        self.format = format or (suffix[1:] if suffix[1:] in FORMATS[1:] else "v2")
+        if self.format not in FORMATS:
+            raise InvalidArgumentError(f"the format is one of {', '.join(FORMATS)}, not {format!r}")
+        if num_shards is not None and (self._limit or num_shards < 1):
+            raise InvalidArgumentError("give a positive num_shards or max_shard_size, not both")
+        if self.format != "v2" and (self._limit or num_shards):
+            raise InvalidArgumentError(f"{self.format} is one file; only V2 has shards")
+        if not overwrite and self._exists():
+            message = "it exists; replacing it needs --overwrite (overwrite=True)"
+            raise AlreadyExistsError(message, uri=self._location.uri)
+        self.result = Rewrite(self._location.uri, self.format)
+
+    def admit(self, tensors: TensorSet, skip_unsupported: bool) -> TensorSet:
+        """Give the tensors that the format can hold, refusing to lose others unless told to."""
+        refusal = _REFUSALS[self.format]
+        refused = {name: why for name in tensors.specs if (why := refusal(tensors, name))}
+        if self.format == "npz" and OBJECT_GRAPH_KEY in tensors.specs:
+            refused[OBJECT_GRAPH_KEY] = "npz has no place for an object graph"
+        lost = [f"{name!r} ({why})" for name, why in refused.items() if name != OBJECT_GRAPH_KEY]
+        if lost and not skip_unsupported:
+            raise InvalidArgumentError(
+                f"it cannot hold {prefixes.name_list(lost)}; nothing was written. Cast floats with "
+                "--dtype, or leave these out with --exclude or --skip-unsupported",
+                uri=self._location.uri,
+            )
+        self.result.skipped |= refused
+        kept = Renamed(tensors, {name: name for name in tensors.specs if name not in refused})
+        for name, (dtype, _) in kept.specs.items():
+            if dtype.is_quantized and self.format != "v2":
+                self.result.retyped[name] = dtype.name.removeprefix("q")
+        return kept
+
+    def write(self, tensors: TensorSet, runner: Runner, dry_run: bool = False) -> Rewrite:
+        self.result.tensors = len(tensors.specs)
+        self.result.bytes_after = size = sum(map(tensors.nbytes, tensors.specs))
+        if dry_run:
+            return self.result
+        if self.format == "v2":
+            self.result.num_shards = save(
+                self._location,
+                tensors,
+                runner,
+                limit=None if self._num_shards else self._limit or _TASK_SHARD_BYTES,
+                may_cut=bool(self._limit),
+                least_shards=self._num_shards or 1,
+                overwrite=self._overwrite,
+            )
+        else:
+            make_folder(self._location.parent)
+            write = safetensors.write if self.format == "safetensors" else npz.write
+            runner.run([_WriteFile(write, tensors, self._location, self._overwrite, size)])
+        return self.result
+
+    def _exists(self) -> bool:
+        if self.format != "v2":
+            return self._location.stat_if_exists() is not None
+        if found := prefixes.find_at_prefix(self._location):
+            found.close()
+        return found is not None
+
+
+def _v2_refusal(tensors: TensorSet, name: str) -> str | None:
+    try:
+        check_name(name)
+    except InvalidArgumentError as error:
+        return error.message
+    dtype = tensors.specs[name].dtype
+    return None if dtypes.is_readable(dtype) else f"V2 has no {dtype}"
+
+
+_REFUSALS = {"v2": _v2_refusal, "safetensors": safetensors.refusal, "npz": npz.refusal}
+
+
+@dataclass
+class _WriteFile:
+    write: Callable[[WritableFile, TensorSet, Advance], None]
+    tensors: TensorSet
+    location: Location
+    overwrite: bool
+    size: int
+
+    def run(self, advance: Advance) -> None:
+        with create_file(self.location, if_absent=not self.overwrite) as file:
+            self.write(file, self.tensors, advance)
+            file.sync()

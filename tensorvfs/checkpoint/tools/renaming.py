@@ -1,0 +1,109 @@
+"""New names for tensors, from regular expressions or a mapping, and a graph that follows them."""
+
+from __future__ import annotations
+
+import re
+from bisect import bisect_left
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import takewhile
+
+from tensorvfs.checkpoint.object_graph import ObjectGraph
+from tensorvfs.checkpoint.prefixes import name_list
+from tensorvfs.checkpoint.reader import OBJECT_GRAPH_KEY
+from tensorvfs.checkpoint.writing.inputs import check_name
+from tensorvfs.errors import InvalidArgumentError
+
+ATTRIBUTES = "/.ATTRIBUTES/"
+
+
+def new_names(
+    names: Sequence[str],
+    known: Iterable[str],
+    mapping: Mapping[str, str],
+    rules: Iterable[tuple[str, str]],
+    graph: ObjectGraph | None,
+) -> dict[str, str]:
+    """Give each name's new name: by the mapping, and then by each rule in turn."""
+    by_key = _resolve(mapping, set(known), graph)
+    renamed = {name: by_key.get(name, name) for name in names if name != OBJECT_GRAPH_KEY}
+    for pattern, replacement in rules:
+        try:
+            expression = re.compile(pattern)
+            if not any(map(expression.search, renamed.values())):
+                raise InvalidArgumentError(f"the expression {pattern!r} matches no tensor")
+            renamed = {old: expression.sub(replacement, new) for old, new in renamed.items()}
+        except (re.error, IndexError) as error:
+            raise InvalidArgumentError(
+                f"cannot replace {pattern!r} by {replacement!r}: {error}"
+            ) from None
+    if OBJECT_GRAPH_KEY in names:
+        renamed[OBJECT_GRAPH_KEY] = OBJECT_GRAPH_KEY
+    owners: dict[str, str] = {}
+    for old, new in renamed.items():
+        if new != old:
+            check_name(new)
+        if owners.setdefault(new, old) != old:
+            raise InvalidArgumentError(f"{owners[new]!r} and {old!r} would collide, as {new!r}")
+    return renamed
+
+
+def _resolve(
+    mapping: Mapping[str, str], known: set[str], graph: ObjectGraph | None
+) -> dict[str, str]:
+    """A mapping may call a tensor by its key, or by its variable's name, with or without ``:0``."""
+    by_variable = defaultdict(list)
+    for key, variable in graph.variable_names.items() if graph else ():
+        by_variable[variable].append(key)
+    resolved: dict[str, str] = {}
+    unmatched = []
+    for old, new in mapping.items():
+        bare = old if old in known else old.removesuffix(":0")
+        keys = [bare] if bare in known else [key for key in by_variable[bare] if key in known]
+        if len(keys) > 1:
+            raise InvalidArgumentError(
+                f"{old!r} is the name of several variables: {name_list(keys)}"
+            )
+        if not keys:
+            unmatched.append(repr(old))
+        elif resolved.setdefault(keys[0], new) != new:
+            raise InvalidArgumentError(f"the mapping gives {keys[0]!r} two new names")
+    if unmatched:
+        raise InvalidArgumentError(f"the mapping names no such tensor: {name_list(unmatched)}")
+    return resolved
+
+
+def graph_keys(
+    graph: ObjectGraph, names: Iterable[str], renamed: Mapping[str, str]
+) -> dict[str, str | None]:
+    """Give the graph's keys that change. A name that ``renamed`` lacks is dropped.
+
+    ``InvalidArgumentError`` if TensorFlow could not follow the result.
+    """
+    ordered = sorted(names)
+    all_keys = {key for node in graph.nodes for key in node.keys}
+    changes: dict[str, str | None] = {}
+    for key in sorted(all_keys):
+        # A table or an iterator stores several tensors, whose names all start with its key.
+        following = map(ordered.__getitem__, range(bisect_left(ordered, key), len(ordered)))
+        members = list(takewhile(lambda name: name.startswith(key), following))  # noqa: B023
+        members = [name for name in members if name == key or name not in all_keys]
+        kept = [name for name in members if name in renamed]
+        if members and not kept:
+            changes[key] = None
+        elif kept != members or any(renamed[name] != name for name in members):
+            changes[key] = _new_key(key, members, renamed)
+    return changes
+
+
+def _new_key(key: str, members: list[str], renamed: Mapping[str, str]) -> str:
+    path, _, attribute = key.rpartition(ATTRIBUTES)
+    new_path = renamed.get(members[0], "").rpartition(ATTRIBUTES)[0]
+    for name in members:
+        if renamed.get(name) != new_path + name[len(path) :]:
+            raise InvalidArgumentError(
+                f"TensorFlow could not restore {name!r} any more: it needs all of an object's "
+                f"tensors under one path, each with its own {ATTRIBUTES}... ending. Keep those, or "
+                f"give up the graph with --drop {OBJECT_GRAPH_KEY}"
+            )
+    return new_path + ATTRIBUTES + attribute

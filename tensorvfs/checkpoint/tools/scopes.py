@@ -1,0 +1,82 @@
+"""``tree``: sizes and parameter counts, rolled up by scope."""
+
+from __future__ import annotations
+
+import math
+import re
+import warnings
+from dataclasses import dataclass, field
+
+from tensorvfs.checkpoint.selection import Patterns, select
+from tensorvfs.checkpoint.tools.inputs import Readable, open_input
+from tensorvfs.checkpoint.tools.optimizer_state import optimizer_state
+from tensorvfs.errors import DataLossError, NotFoundError
+
+_DEEPEST_SCOPE = 64
+_BOOKKEEPING = re.compile(r"global_step|save_counter/\.ATTRIBUTES/VARIABLE_VALUE")
+
+
+@dataclass
+class Scope:
+    """A scope with its totals. One that is itself a tensor has a ``key``."""
+
+    name: str
+    parameters: int = 0
+    nbytes: int = 0
+    tensors: int = 0
+    key: str | None = None
+    dtype: str | None = None
+    shape: list[int] | None = None
+    variable_name: str | None = None
+    """From the object graph."""
+    children: list[Scope] = field(default_factory=list)
+
+
+def tree(source: Readable, *, include: Patterns = (), exclude: Patterns = ()) -> list[Scope]:
+    """Give up to three trees: ``weights``, ``optimizer state`` and ``other``."""
+    given = open_input(source)
+    try:
+        graph = given.object_graph()
+    except (NotFoundError, DataLossError) as error:
+        warnings.warn(f"going by names alone, since {error}", stacklevel=2)
+        graph = None
+    specs = given.tensors.specs
+    state = optimizer_state(specs, graph)
+    roots = {title: Scope(title) for title in ("weights", "optimizer state", "other")}
+    below: dict[tuple[int, str], Scope] = {}
+    for key in sorted(select(specs, include, exclude), key=_natural_order):
+        dtype, shape = specs[key]
+        is_other = not dtype.size or _BOOKKEEPING.fullmatch(key)
+        path = [roots["optimizer state" if key in state else "other" if is_other else "weights"]]
+        steps = key.removesuffix("/.ATTRIBUTES/VARIABLE_VALUE").split("/", _DEEPEST_SCOPE)
+        for depth, step in enumerate(steps, 1):
+            child = below.get((id(path[-1]), step))
+            if child is None or (depth == len(steps) and child.key):
+                child = below[id(path[-1]), step] = Scope(step)
+                path[-1].children.append(child)
+            path.append(child)
+        size = given.tensors.nbytes(key)
+        for scope in path:
+            scope.parameters += math.prod(shape) if dtype.size else 0
+            scope.nbytes += size
+            scope.tensors += 1
+        leaf = path[-1]
+        leaf.key, leaf.dtype, leaf.shape = key, dtype.name, list(shape)
+        leaf.variable_name = graph.variable_names.get(key) if graph else None
+    for root in roots.values():
+        root.children = [_collapsed(child) for child in root.children]
+    return [root for root in roots.values() if root.tensors]
+
+
+def _natural_order(name: str) -> list[tuple[int, str]]:
+    """Put ``layer_2`` before ``layer_10``."""
+    return [(len(run) * (n % 2), run) for n, run in enumerate(re.split(r"([0-9]+)", name))]
+
+
+def _collapsed(scope: Scope) -> Scope:
+    """Join a scope to its only child."""
+    while scope.key is None and len(scope.children) == 1:
+        scope.children[0].name = f"{scope.name}/{scope.children[0].name}"
+        scope = scope.children[0]
+    scope.children = [_collapsed(child) for child in scope.children]
+    return scope

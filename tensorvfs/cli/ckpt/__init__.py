@@ -1,0 +1,34 @@
+"""``tvfs ckpt``."""
+
+import click
+
+from tensorvfs.cli.lazy_group import LazyGroup
+
+_HOMES = {
+    "viewing": "ls show latest",
+    "checking": "verify stats diff",
+    "rewriting": "convert edit average",
+    "upkeep": "cp gc",
+}
+
+
+@click.group(
+    cls=LazyGroup,
+    lazy={
+        name: f"{__name__}.{module}:{name}"
+        for module, names in _HOMES.items()
+        for name in names.split()
+    },
+)
+def ckpt() -> None:
+    """List, check, convert and edit TensorFlow checkpoints.
+
+    A checkpoint can be named by its prefix, any of its files, a state file, a training folder or
+    a SavedModel, on any scheme.
+
+    \b
+    Examples:
+      tvfs ckpt ls s3://bucket/run
+      tvfs ckpt verify run/ckpt-7
+      tvfs ckpt convert run model.safetensors
+    """

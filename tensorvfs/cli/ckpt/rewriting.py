@@ -1,0 +1,130 @@
+"""``tvfs ckpt convert``, ``edit`` and ``average``."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import click
+
+from tensorvfs.checkpoint import tools
+from tensorvfs.checkpoint.reader import OBJECT_GRAPH_KEY
+from tensorvfs.checkpoint.tools.output import FORMATS
+from tensorvfs.cli.arguments import URI
+from tensorvfs.cli.ckpt.shared import job, job_options, print_result, together
+from tensorvfs.cli.output import print_error
+from tensorvfs.files.text import counted, human_size, printable
+from tensorvfs.filesystem_api.options import parse_size
+
+_output_options = together(
+    click.option(
+        "--max-shard-size", type=parse_size, metavar="SIZE", help="Such as 500MB or 2GiB; V2 only."
+    ),
+    click.option(
+        "--skip-unsupported", is_flag=True, help="List what the target cannot hold, and go on."
+    ),
+    click.option("--overwrite", is_flag=True, help="Replace the target, in one step."),
+    click.option("--dry-run", is_flag=True, help="Show the plan, and write nothing."),
+    job_options,
+)
+_conversion_options = together(
+    click.argument("source", type=URI),
+    click.argument("target", type=URI),
+    click.option("--dtype", help="Cast floats to this type, such as float16 or bfloat16."),
+    click.option(
+        "--allow-overflow", is_flag=True, help="Cast even values that the type cannot hold."
+    ),
+    click.option(
+        "--format", type=click.Choice(FORMATS), help="Without it, TARGET's suffix decides."
+    ),
+)
+
+
+@click.command()
+@_conversion_options
+@_output_options
+def convert(**arguments: Any) -> None:
+    """Convert between checkpoints, safetensors and npz.
+
+    TARGET is a .safetensors file, an .npz file, or the prefix of a V2 checkpoint.
+
+    \b
+    Examples:
+      tvfs ckpt convert run model.safetensors --dtype bfloat16
+      tvfs ckpt convert weights.npz s3://bucket/imported/model
+    """
+    _run(tools.convert, **arguments)
+
+
+@click.command()
+@_conversion_options
+@click.option(
+    "--rename", nargs=2, multiple=True, metavar="REGEX NEW", help="Replace in every name, in order."
+)
+@click.option("--mapping", type=URI, help="A file of 'old new' lines, CSV, or a JSON object.")
+@click.option("--drop", multiple=True, metavar="PATTERN", help="Leave these tensors out.")
+@click.option("--strip-optimizer", is_flag=True, help="Leave the optimizer's state out.")
+@click.option(
+    "--num-shards", type=click.IntRange(1), help="Spread the tensors over so many shards."
+)
+@_output_options
+def edit(**arguments: Any) -> None:
+    """Rename, drop or reshard tensors, keeping the object graph valid.
+
+    \b
+    Examples:
+      tvfs ckpt edit run slim/model --strip-optimizer --dry-run
+      tvfs ckpt edit old new --rename '^bert/' 'encoder/' --drop 'cls'
+      tvfs ckpt edit run torch.safetensors --mapping names.csv
+    """
+    _run(tools.edit, **arguments)
+
+
+@click.command()
+@click.argument("sources", type=URI, nargs=-1, required=True)
+@click.argument("target", type=URI)
+@click.option(
+    "--last", type=click.IntRange(1), metavar="N", help="The last N of one training folder."
+)
+@_output_options
+def average(**arguments: Any) -> None:
+    """Average the floats of several checkpoints.
+
+    Integers, step counters and the object graph come from the final one.
+
+    \b
+    Examples:
+      tvfs ckpt average run/ckpt-8 run/ckpt-9 mean/model
+      tvfs ckpt average --last 5 run mean/model
+    """
+    _run(tools.average, **arguments)
+
+
+def _run(
+    tool: Callable[..., tools.Rewrite], scheduler: str | None, as_json: bool, **arguments: Any
+) -> None:
+    with job(tool.__name__, scheduler) as running:
+        result = tool(**arguments, **running)
+    is_dry, saved = arguments["dry_run"], result.bytes_before - result.bytes_after
+    for name, reason in result.skipped.items():
+        print_error(f"left out {name}: {reason}", "note" if name == OBJECT_GRAPH_KEY else "warning")
+    if arguments.get("strip_optimizer") and not result.dropped:
+        print_error("found no optimizer state", "warning")
+    if as_json:
+        print_result(result, dry_run=is_dry, bytes_saved=saved)
+        return
+    changes = {
+        "dropped": [f"drop    {name}" for name in result.dropped],
+        "renamed": [f"rename  {old} -> {new}" for old, new in result.renamed.items()],
+        "retyped": [f"retype  {name} -> {dtype}" for name, dtype in result.retyped.items()],
+    }
+    for line in (line for lines in changes.values() for line in lines) if is_dry else ():
+        click.echo(printable(line))
+    facts = [f"{len(lines):,} {change}" for change, lines in changes.items() if lines]
+    facts += [counted(result.num_shards, "shard")] if result.num_shards else []
+    facts += [f"saves {human_size(saved)} ({saved / result.bytes_before:.0%})"] if saved > 0 else []
+    click.echo(
+        f"{'would write' if is_dry else 'wrote'} {counted(result.tensors, 'tensor')}, "
+        f"{human_size(result.bytes_after)}, to {printable(result.uri)}"
+        + (f": {', '.join(facts)}" if facts else "")
+    )

@@ -1,0 +1,76 @@
+"""The options and output that the checkpoint commands share."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import click
+
+from tensorvfs.cli.arguments import Command, json_option
+from tensorvfs.cli.output import print_json
+from tensorvfs.cli.progress import byte_progress
+
+
+def together(*options: Callable[[Any], Any]) -> Callable[[Command], Command]:
+    """Make one decorator of several."""
+
+    def decorate(command: Command) -> Command:
+        for option in reversed(options):
+            command = option(command)
+        return command
+
+    return decorate
+
+
+selection_options = together(
+    click.option(
+        "--include",
+        multiple=True,
+        metavar="PATTERN",
+        help="Only these tensors: a name, a scope, or a pattern with * and ?. May be repeated.",
+    ),
+    click.option("--exclude", multiple=True, metavar="PATTERN", help="Not these tensors."),
+)
+job_options = together(
+    selection_options,
+    click.option(
+        "--scheduler", metavar="ADDRESS", help="Run on this Dask cluster, not on threads."
+    ),
+    json_option,
+)
+
+
+@contextmanager
+def job(label: str, scheduler: str | None) -> Iterator[dict[str, Any]]:
+    """Give a tool's ``executor`` and ``progress`` arguments."""
+    with ExitStack() as stack:
+        executor = None
+        if scheduler:
+            from tensorvfs.runtime.dask import connect
+
+            executor = stack.enter_context(connect(scheduler))
+        yield {"executor": executor, "progress": stack.enter_context(byte_progress(label))}
+
+
+def print_result(result: Any, **more: Any) -> None:
+    """Print a dataclass as JSON."""
+    print_json(plain(more | plain(result)))
+
+
+def plain(value: Any) -> Any:
+    """Give what JSON can hold. It has no NaN or infinity, so those become text."""
+    if isinstance(value, float):
+        return value if math.isfinite(value) else str(value)
+    if isinstance(value, list | tuple):
+        return [plain(each) for each in value]
+    if isinstance(value, dict):
+        return {name: plain(each) for name, each in value.items()}
+    if isinstance(value, complex):
+        return plain([value.real, value.imag])
+    if isinstance(value, bytes):
+        return value.decode(errors="surrogateescape")
+    return plain(vars(value)) if dataclasses.is_dataclass(value) else value

@@ -1,0 +1,74 @@
+"""``tvfs ckpt cp`` and ``gc``."""
+
+from __future__ import annotations
+
+from datetime import timedelta
+
+import click
+
+from tensorvfs.checkpoint.copying import copy_checkpoint
+from tensorvfs.checkpoint.leftovers import collect_garbage
+from tensorvfs.cli.arguments import URI, age, json_option
+from tensorvfs.cli.ckpt.shared import plain
+from tensorvfs.cli.output import print_json
+from tensorvfs.cli.progress import byte_progress
+from tensorvfs.files.text import counted, human_size, printable
+
+
+@click.command()
+@click.argument("source", type=URI)
+@click.argument("target", type=URI)
+@click.option(
+    "--overwrite/--no-clobber",
+    " /-n",
+    default=True,
+    help="Replace a checkpoint at the target in one step (the default), or refuse to.",
+)
+@json_option
+def cp(source: str, target: str, overwrite: bool, as_json: bool) -> None:
+    """Copy a whole checkpoint to a prefix or into a folder, on any scheme.
+
+    \b
+    Examples:
+      tvfs ckpt cp run s3://bucket/best/model
+      tvfs ckpt cp gs://bucket/run/ckpt-7 downloads/
+    """
+    with byte_progress("copy") as report:
+        prefix = copy_checkpoint(source, target, overwrite=overwrite, progress=report)
+    if as_json:
+        print_json({"uri": prefix})
+    else:
+        click.echo(printable(prefix))
+
+
+@click.command()
+@click.argument("folder", type=URI)
+@click.option(
+    "--older-than",
+    type=lambda text: age("0s" if text == "0" else text),
+    default="1d",
+    show_default=True,
+    metavar="AGE",
+    help="Spare anything newer, which a running save may own.",
+)
+@click.option("-r", "--recursive", is_flag=True, help="Also look in the folders below.")
+@click.option("--dry-run", is_flag=True, help="Only list what would be deleted.")
+@json_option
+def gc(folder: str, older_than: float, recursive: bool, dry_run: bool, as_json: bool) -> None:
+    """Delete what killed writers left: unused shards, staging files and open uploads.
+
+    \b
+    Example:
+      tvfs ckpt gc s3://bucket/run --older-than 6h --dry-run
+    """
+    found = collect_garbage(
+        folder, older_than=timedelta(seconds=older_than), recursive=recursive, dry_run=dry_run
+    )
+    if as_json:
+        print_json({"dry_run": dry_run, "leftovers": plain(found)})
+        return
+    verb = "would delete" if dry_run else "deleted"
+    for each in found:
+        click.echo(f"{verb} {each.kind} {printable(each.uri)}")
+    size = human_size(sum(each.size for each in found))
+    click.echo(f"{verb} {counted(len(found), 'leftover')}, {size}")

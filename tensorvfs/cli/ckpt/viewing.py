@@ -1,0 +1,178 @@
+"""``tvfs ckpt ls``, ``show`` and ``latest``."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from tensorvfs.checkpoint.latest import latest_checkpoint
+from tensorvfs.checkpoint.reader import Checkpoint, entries, entry, load_checkpoint
+from tensorvfs.checkpoint.selection import select
+from tensorvfs.cli.arguments import URI, json_option
+from tensorvfs.cli.ckpt.shared import plain, selection_options
+from tensorvfs.cli.output import print_json, print_table
+from tensorvfs.errors import InvalidArgumentError, NotFoundError
+from tensorvfs.files.text import counted, human_size, printable
+
+if TYPE_CHECKING:
+    from tensorvfs.checkpoint.tensor import Tensor
+    from tensorvfs.checkpoint.tools import Scope
+
+
+@click.command()
+@click.argument("path", type=URI)
+@click.option("--tree", is_flag=True, help="Roll sizes up by scope, optimizer state apart.")
+@click.option("--depth", type=click.IntRange(0), help="Show only so many levels; implies --tree.")
+@selection_options
+@json_option
+def ls(path: str, tree: bool, depth: int | None, as_json: bool, **selection: Any) -> None:
+    """List a checkpoint's tensors, reading only its index.
+
+    \b
+    Examples:
+      tvfs ckpt ls run/ckpt-7
+      tvfs ckpt ls --tree --depth 2 gs://bucket/run
+      tvfs ckpt ls --include '*/kernel' --json saved_model
+    """
+    with load_checkpoint(path) as checkpoint:
+        if tree or depth is not None:
+            _list_tree(checkpoint, depth, as_json, selection)
+        else:
+            _list_flat(checkpoint, as_json, selection)
+
+
+def _list_flat(checkpoint: Checkpoint, as_json: bool, selection: dict[str, Any]) -> None:
+    everything = entries(checkpoint)
+    tensors = [everything[name] for name in select(everything, **selection)]
+    rows = [_describe(tensor) for tensor in tensors]
+    parameters = sum(tensor.size for tensor in tensors if tensor.dtype.size)
+    nbytes = sum(row["nbytes"] for row in rows)
+    if as_json:
+        facts = {
+            name: getattr(checkpoint, name) for name in ("uri", "format_version", "num_shards")
+        }
+        print_json({**facts, "parameters": parameters, "nbytes": nbytes, "tensors": rows})
+        return
+    print_table(
+        ("NAME", "DTYPE", "SHAPE", "SIZE"),
+        ((row["name"], row["dtype"], str(row["shape"]), human_size(row["nbytes"])) for row in rows),
+        right={3},
+    )
+    click.echo(
+        f"\n{counted(len(rows), 'tensor')}, {counted(parameters, 'parameter')}, "
+        f"{human_size(nbytes)} in {printable(checkpoint.uri)} "
+        f"(V{checkpoint.format_version}, {counted(checkpoint.num_shards, 'shard')})"
+    )
+
+
+def _describe(tensor: Tensor) -> dict[str, Any]:
+    shape = list(tensor.shape)
+    return {
+        "name": tensor.name,
+        "dtype": tensor.dtype.name,
+        "shape": shape,
+        "nbytes": tensor.nbytes,
+    }
+
+
+def _list_tree(
+    checkpoint: Checkpoint, depth: int | None, as_json: bool, selection: dict[str, Any]
+) -> None:
+    from tensorvfs.checkpoint.tools.scopes import tree
+
+    roots = tree(checkpoint, **selection)
+    if as_json:
+        print_json({"uri": checkpoint.uri, "scopes": plain(roots)})
+        return
+    is_unicode = (sys.stdout.encoding or "").lower().startswith("utf")
+    fork, last, bar = ("├─ ", "└─ ", "│  ") if is_unicode else ("|- ", "`- ", "|  ")
+
+    def lines(scope: Scope, lead: str, indent: str, level: int) -> Iterator[tuple[str, ...]]:
+        kind = f"{scope.dtype} {scope.shape}" if scope.key else ""
+        sizes = f"{scope.parameters:,}", human_size(scope.nbytes)
+        yield lead + scope.name, *sizes, kind, scope.variable_name or ""
+        for child in scope.children if depth is None or level < depth else ():
+            branch, below = (last, "   ") if child is scope.children[-1] else (fork, bar)
+            yield from lines(child, indent + branch, indent + below, level + 1)
+
+    rows = [row for root in roots for row in lines(root, "", "", 0)]
+    titles = ("SCOPE", "PARAMETERS", "SIZE", "TYPE", "VARIABLE")
+    header = [title if any(row[n] for row in rows) else "" for n, title in enumerate(titles)]
+    print_table(header, rows, right={1, 2})
+
+
+@click.command()
+@click.argument("path", type=URI)
+@click.argument("name")
+@click.option("--slice", "index", metavar="INDEX", help="Only this part, such as '0:4' or '2,:8'.")
+@click.option("--all", "in_full", is_flag=True, help="Print every value, however many.")
+@json_option
+def show(path: str, name: str, index: str | None, in_full: bool, as_json: bool) -> None:
+    """Print a tensor, named by its key or its variable's name.
+
+    \b
+    Examples:
+      tvfs ckpt show run dense/kernel
+      tvfs ckpt show s3://bucket/gpt2 wte --slice 100:102,:5
+    """
+    import numpy as np
+
+    with load_checkpoint(path) as checkpoint:
+        tensor = _find(checkpoint, name)
+        try:
+            values = tensor.numpy() if index is None else tensor[_parse_index(index)]
+        except (IndexError, ValueError) as error:
+            raise click.BadParameter(str(error), param_hint="--slice") from error
+        values = np.asarray(values, tensor.dtype.dtype)
+        if as_json:
+            print_json({**_describe(tensor), "values": plain(values.tolist())})
+            return
+        click.echo(f"{printable(tensor.name)}  {tensor.dtype}  {list(tensor.shape)}")
+        if values.dtype.isbuiltin == 2:  # numpy lays out only its own types well.
+            values = values.astype(np.float32 if tensor.dtype.is_floating else np.int8)
+        click.echo(np.array2string(values, threshold=sys.maxsize if in_full else None))
+
+
+def _find(checkpoint: Checkpoint, name: str) -> Tensor:
+    bare = name.removesuffix(":0")
+    for key in (name, bare, f"{bare}/.ATTRIBUTES/VARIABLE_VALUE"):
+        if checkpoint.has_tensor(key):
+            return entry(checkpoint, key)
+    variables = checkpoint.object_graph.variable_names if checkpoint.object_graph else {}
+    keys = [key for key, variable in variables.items() if variable == bare]
+    if len(keys) > 1:
+        raise InvalidArgumentError(f"{name!r} names several variables: {', '.join(keys)}")
+    return entry(checkpoint, keys[0] if keys else name)
+
+
+def _parse_index(text: str) -> tuple[Any, ...]:
+    def item(word: str) -> Any:
+        bounds = [int(each) if each.strip() else None for each in word.split(":")]
+        if len(bounds) > 3 or bounds == [None]:
+            raise ValueError(f"{text!r} is not an index such as '0:4' or '2,:8'")
+        return slice(*bounds) if ":" in word else bounds[0]
+
+    words = text.strip().removeprefix("[").removesuffix("]").split(",")
+    return tuple(... if word.strip() == "..." else item(word) for word in words)
+
+
+@click.command()
+@click.argument("folder", type=URI)
+@json_option
+def latest(folder: str, as_json: bool) -> None:
+    """Print the prefix that a folder's state file calls the latest.
+
+    \b
+    Example:
+      tvfs ckpt latest s3://bucket/run
+    """
+    prefix = latest_checkpoint(folder)
+    if prefix is None:
+        raise NotFoundError("there is no state file, so no checkpoint is the latest", uri=folder)
+    if as_json:
+        print_json({"latest": prefix})
+    else:
+        click.echo(printable(prefix))
