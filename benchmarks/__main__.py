@@ -4,6 +4,7 @@ A suite is a module whose ``run()`` yields ``harness.Row`` objects.
 """
 
 import argparse
+import compileall
 import importlib
 import json
 import multiprocessing
@@ -12,6 +13,7 @@ from concurrent.futures import ProcessPoolExecutor
 from dataclasses import asdict
 from pathlib import Path
 
+from benchmarks.harness import PROJECT
 from tests.support.isolation import isolate
 
 SUITES = sorted(
@@ -37,6 +39,7 @@ def main():
     arguments = parser.parse_args()
     if unknown := set(arguments.suites) - set(SUITES):
         parser.error(f"no such suite: {', '.join(unknown)}")
+    compileall.compile_dir(PROJECT / "tensorvfs", quiet=1)  # As an install would.
     rows = []
     for name in arguments.suites or SUITES:
         print(f"\n{name}", flush=True)

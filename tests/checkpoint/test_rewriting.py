@@ -1,0 +1,309 @@
+"""convert, edit and average."""
+
+import os
+import pickle
+
+import ml_dtypes
+import numpy as np
+import pytest
+import safetensors
+import safetensors.numpy
+
+import tensorvfs as tv
+from tensorvfs import errors
+from tensorvfs.checkpoint import tools
+from tensorvfs.checkpoint.tools.mapping_file import read_mapping
+from tensorvfs.checkpoint.tools.optimizer_state import optimizer_state
+from tests.checkpoint import crafting, oracle, samples
+from tests.checkpoint.oracle import assert_holds, assert_same
+from tests.checkpoint.samples import FIXTURES, TENSORS
+from tests.support.stores import read
+
+GRAPH = "_CHECKPOINTABLE_OBJECT_GRAPH"
+VALUE = "/.ATTRIBUTES/VARIABLE_VALUE"
+NUMBERS = {name: array for name, array in TENSORS.items() if name != "words"}
+with_tensorflow = pytest.mark.xdist_group("oracle")
+
+
+@pytest.mark.parametrize("sample", ["v1-sharded", "v2"])
+def test_through_each_format_and_back_on_every_backend(root, sample):
+    tools.convert(FIXTURES / sample, f"{root}/a/m.safetensors", exclude="words")
+    theirs = safetensors.numpy.load(read(f"{root}/a/m.safetensors"))
+    tools.convert(FIXTURES / sample, f"{root}/b/m.npz", skip_unsupported=True)
+    with tv.open(f"{root}/b/m.npz", "rb") as file:
+        numpys = dict(np.load(file, allow_pickle=False))
+    for name in NUMBERS:
+        assert_same(theirs[name], TENSORS[name]), assert_same(numpys[name], TENSORS[name])
+    for source in ("a/m.safetensors", "b/m.npz"):
+        tools.convert(f"{root}/{source}", f"{root}/back", overwrite=True)
+        assert_holds(tv.load_checkpoint(f"{root}/back"), NUMBERS)
+
+
+@pytest.mark.parametrize("suffix", ["safetensors", "npz"])
+def test_each_type_is_kept_or_reported(tmp_path, suffix):
+    random = np.random.default_rng(0)
+    plain = [name for name in oracle.NUMERIC if not name.startswith("q")]
+    tensors = {name: oracle.random_array(random, name, (2, 3)) for name in plain}
+    tensors |= {"é/text": np.array([b"a", b"bc"], object), "__metadata__": np.int8(1)}
+    source, target = tv.save_checkpoint(tmp_path / "model", tensors), tmp_path / f"out.{suffix}"
+    with pytest.raises(errors.InvalidArgumentError, match=r"'int4' \(.* has no int4\)"):
+        tools.convert(source, target)
+    assert not target.exists()
+
+    skipped = tools.convert(source, target, skip_unsupported=True).skipped
+    if suffix == "npz":
+        stored = set(np.load(target, allow_pickle=False))
+    else:
+        stored = {name for name, _ in safetensors.deserialize(target.read_bytes())}
+    assert stored == tensors.keys() - skipped.keys() and len(stored) >= 16
+    assert [each.name for each in tools.diff(source, target).differences] == sorted(skipped)
+
+
+def test_files_that_the_official_libraries_wrote(tmp_path):
+    large = np.arange(3_000_000, dtype=np.int16).reshape(-1, 3)
+    safetensors.numpy.save_file(
+        {**NUMBERS, "large": large}, tmp_path / "a.safetensors", {"format": "pt"}
+    )
+    odd = {
+        "large": large.astype(">i2"),
+        "fortran": np.asfortranarray(TENSORS["grid"]),
+        "text": np.array(["é"]),
+    }
+    np.savez_compressed(tmp_path / "b.npz", **odd)
+    tools.convert(tmp_path / "a.safetensors", tmp_path / "a")
+    tools.convert(tmp_path / "b.npz", tmp_path / "b")
+    assert_holds(tv.load_checkpoint(tmp_path / "a"), {**NUMBERS, "large": large})
+    text = np.array(["é".encode()], object)
+    assert_holds(
+        tv.load_checkpoint(tmp_path / "b"),
+        {"large": large, "fortran": TENSORS["grid"], "text": text},
+    )
+
+
+def test_nothing_is_unpickled(tmp_path, monkeypatch):
+    np.savez(tmp_path / "in.npz", objects=np.array([{}]), w=1)
+    monkeypatch.setattr(pickle, "load", None)
+    with pytest.raises(errors.InvalidArgumentError, match=r"'objects'.*pickled object"):
+        tools.convert(tmp_path / "in.npz", tmp_path / "out")
+    assert list(
+        tools.convert(tmp_path / "in.npz", tmp_path / "out", skip_unsupported=True).skipped
+    ) == ["objects"]
+
+
+@pytest.mark.parametrize("suffix", ["safetensors", "npz"])
+def test_a_cut_file_is_refused(tmp_path, suffix):
+    file = tmp_path / f"m.{suffix}"
+    tools.convert(FIXTURES / "v2", file, exclude="words")
+    content = file.read_bytes()
+    for length in range(0, len(content), 7):
+        file.write_bytes(content[:length])
+        with pytest.raises(errors.DataLossError, match="not a sound"):
+            tools.convert(file, tmp_path / "out")
+
+
+def test_the_object_graph_survives_safetensors(tmp_path):
+    result = tools.convert(FIXTURES / "object", tmp_path / "m.safetensors", exclude="iterator")
+    assert not result.skipped and GRAPH not in safetensors.numpy.load_file(
+        tmp_path / "m.safetensors"
+    )
+    tools.convert(tmp_path / "m.safetensors", tmp_path / "back")
+    assert len(tv.load_checkpoint(tmp_path / "back").object_graph.slots) == 4
+    assert list(tools.convert(tmp_path / "back", tmp_path / "m.npz").skipped) == [GRAPH]
+
+
+def test_casting_touches_floats_only_and_refuses_to_overflow(tmp_path):
+    result = tools.convert(FIXTURES / "v1", tmp_path / "half", dtype=ml_dtypes.bfloat16)
+    floats = {name: TENSORS[name].astype(ml_dtypes.bfloat16) for name in ("bias", "empty", "grid")}
+    assert_holds(tv.load_checkpoint(tmp_path / "half"), TENSORS | floats)
+    assert result.retyped.keys() == floats.keys()
+
+    source = tv.save_checkpoint(tmp_path / "mask", {"mask": [-1e9, np.inf, np.nan]})
+    with pytest.raises(
+        errors.InvalidArgumentError, match=r"'mask' holds -1e\+09, and float16 ends"
+    ):
+        tools.convert(source, tmp_path / "out.npz", dtype="fp16")
+    tools.convert(source, tmp_path / "out.npz", dtype="float16", allow_overflow=True)
+    assert np.load(tmp_path / "out.npz")["mask"][0] == -np.inf
+    with pytest.raises(errors.InvalidArgumentError, match="not to 'int8'"):
+        tools.convert(source, tmp_path / "other", dtype="int8")
+
+
+@pytest.mark.parametrize("name", ["out", "out.safetensors", "out.npz"])
+def test_an_output_appears_whole_or_not_at_all(tmp_path, name):
+    source, target = samples.copy_of("v2", tmp_path / "source"), tmp_path / "to" / name
+    tools.convert(source, target, include="step")
+    before = {path: path.read_bytes() for path in target.parent.iterdir()}
+    with pytest.raises(errors.AlreadyExistsError, match="--overwrite"):
+        tools.convert(source, target)
+    crafting.flip(f"{source}.data-00000-of-00001", 50)
+    with pytest.raises(errors.DataLossError):
+        tools.convert(source, target, exclude="words", overwrite=True)
+    assert {path: path.read_bytes() for path in target.parent.iterdir()} == before
+
+
+def test_a_dry_run_gives_the_plan_and_writes_nothing(tmp_path):
+    arguments = {"rename": {"^(b|c)": r"x/\1"}, "mapping": {"step:0": "count"}, "drop": "grid"}
+    plan = tools.edit(FIXTURES / "v1", tmp_path / "new/out", dry_run=True, **arguments)
+    assert plan.renamed == {"bias": "x/bias", "counts": "x/counts", "step": "x/count"}
+    assert (plan.dropped, plan.bytes_before - plan.bytes_after) == (["grid"], 48)
+    assert os.listdir(tmp_path) == []
+    assert tools.edit(FIXTURES / "v1", tmp_path / "out", num_shards=3, **arguments).num_shards == 3
+    expected = {plan.renamed.get(name, name): TENSORS[name] for name in TENSORS if name != "grid"}
+    assert_holds(tv.load_checkpoint(tmp_path / "out"), expected)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ({"rename": [("bias|kernel", "w")]}, "would collide"),
+        ({"mapping": {"step": GRAPH}}, "would collide"),
+        ({"rename": [("(", "")]}, "cannot replace"),
+        ({"rename": [("absent", "")]}, "matches no tensor"),
+        ({"rename": [("^step.*", "")]}, "empty"),
+        ({"mapping": {"a": "b", "dense/bias": "c", "d": "e"}}, "no such tensor: 'a', 'd'"),
+        ({"drop": "absent"}, "matches no tensor"),
+        ({"mapping": {"dense/bias": "plain"}}, f"--drop {GRAPH}"),
+    ],
+    ids=lambda each: each if isinstance(each, str) else "",
+)
+def test_an_impossible_edit_is_refused(tmp_path, arguments, cause):
+    with pytest.raises(errors.InvalidArgumentError, match=cause):
+        tools.edit(FIXTURES / "object", tmp_path / "out", **arguments)
+    assert os.listdir(tmp_path) == []
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "a/w é/w\nb c\n",
+        "\ufeff# port\r\n\r\n  a/w  ->  é/w  # why\r\nb=>c",
+        'Old name;New name\r\n"a/w";"é/w"\r\n;\r\nb;c;\r\n',
+        "from,to\na/w, é/w\nb,c\nb,c\n",
+        "a/w\té/w\rb = c\r",
+        '\ufeff{"a/w": "é/w",\r\n "b": "c"}',
+    ],
+)
+def test_mapping_files_as_people_save_them(tmp_path, text):
+    (tmp_path / "names").write_bytes(text.encode())
+    assert read_mapping(tmp_path / "names") == {"a/w": "é/w", "b": "c"}
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        (b"a b\nc\n", "line 2 should have"),
+        (b"a b\n\na c\n", "line 3: 'a' already becomes 'b'"),
+        (b'{"a": "b", "a": "c"}', "already becomes"),
+        (b'{"a": 1}', "entry 1"),
+        (b'{"a": "b",}', "line 1"),
+        ("é b".encode("cp1252"), "UTF-8"),
+        (b"# nothing\n", "no names"),
+    ],
+)
+def test_an_unclear_mapping_file_names_the_cause(tmp_path, content, cause):
+    (tmp_path / "names").write_bytes(content)
+    with pytest.raises(errors.InvalidArgumentError, match=cause):
+        read_mapping(tmp_path / "names")
+
+
+def test_optimizer_state_by_tf1s_naming():
+    weights = {
+        "w",
+        "enc/w",
+        "bn/momentum",
+        "global_step",
+        "w/ExponentialMovingAverage",
+        "story/Adam",
+    }
+    state = {"w/Adam", "w/Adam_1", "enc/w/adam_m", "training/enc/w/RMSProp_1", "w_slot_vr"}
+    state |= {"beta1_power", "training/beta2_power_1", "training/Adam/iter"}
+    assert optimizer_state(weights | state, None) == state
+
+
+@with_tensorflow
+def test_tensorflow_restores_an_edited_checkpoint_into_its_model(tf, tmp_path):
+    original = tv.load_checkpoint(FIXTURES / "object")
+    tools.edit(
+        original,
+        tmp_path / "out",
+        rename={"^model/": "net/dense_"},
+        strip_optimizer=True,
+        drop="iterator",
+        max_shard_size=16,
+    )
+    assert set(tv.load_checkpoint(tmp_path / "out")) == {
+        f"{n}{VALUE}" for n in ("net/dense_bias", "net/dense_kernel", "step")
+    }
+    restored = samples.build_model(tf)
+    restored.read(str(tmp_path / "out")).assert_consumed()
+    assert_same(restored.model.kernel.numpy(), original[f"model/kernel{VALUE}"].numpy())
+
+
+@with_tensorflow
+def test_a_renamed_table_and_renamed_slots_restore(tf, tmp_path):
+    def build():
+        saved = samples.build_model(tf)
+        saved.table = tf.lookup.experimental.MutableHashTable(tf.string, tf.int64, -1)
+        saved.optimizer.apply_gradients([(tf.zeros(3), saved.model.bias)])
+        return saved
+
+    saved, restored = build(), build()
+    saved.table.insert("key", 5)
+    saved.optimizer.get_slot(saved.model.bias, "m").assign([7, 8, 9])
+    source = saved.write(str(tmp_path / "in"))
+    tools.edit(source, tmp_path / "out", rename={"^": "new/"})
+    restored.read(str(tmp_path / "out")).assert_consumed()
+    assert int(restored.table.lookup("key")) == 5
+    assert restored.optimizer.get_slot(restored.model.bias, "m").numpy().tolist() == [7, 8, 9]
+    with pytest.raises(errors.InvalidArgumentError, match="all of an object's"):
+        tools.edit(source, tmp_path / "half", drop="*-keys")
+
+
+@with_tensorflow
+def test_stripping_a_keras_optimizer_keeps_the_weights_that_it_refers_to(tf, tmp_path):
+    def build():
+        return tf.keras.Sequential(
+            [tf.keras.Input((2,)), tf.keras.layers.Dense(3), tf.keras.layers.Dense(1)]
+        )
+
+    model, fresh, optimizer = build(), build(), tf.keras.optimizers.Adam()
+    optimizer.build(model.trainable_variables)
+    source = tf.train.Checkpoint(model=model, optimizer=optimizer).write(str(tmp_path / "in"))
+    tools.edit(source, tmp_path / "out", strip_optimizer=True)
+    assert (
+        sum(each.size for each in tv.load_checkpoint(tmp_path / "out").values())
+        == model.count_params()
+    )
+    tf.train.Checkpoint(model=fresh).read(str(tmp_path / "out")).assert_consumed()
+    for ours, theirs in zip(fresh.get_weights(), model.get_weights(), strict=True):
+        assert_same(ours, theirs)
+
+
+def test_average_sums_wide_and_keeps_types_and_counters(root):
+    folder = tv.CheckpointDirectory(f"{root}/run")
+    for step, value in enumerate([-9, 1e8, 1, -1e8]):
+        tensors = {"w": np.float32([value, step]), "half": np.float16(60_000), "huge": 1.7e308}
+        folder.save(tensors | {"count": step, "global_step": np.float32(step), "note": str(step)})
+    tools.average(f"{root}/run", f"{root}/mean", last=3)
+    expected = tensors | {
+        "w": np.float32([1 / 3, 2]),
+        "count": 3,
+        "global_step": np.float32(3),
+        "note": b"3",
+    }
+    assert_holds(tv.load_checkpoint(f"{root}/mean"), expected)
+    with pytest.raises(errors.InvalidArgumentError, match="lists 4 checkpoints, not 5"):
+        tools.average(f"{root}/run", f"{root}/other", last=5)
+
+
+def test_average_keeps_the_graph_and_refuses_unlike_checkpoints(tmp_path):
+    tools.average([FIXTURES / "object"] * 2, tmp_path / "mean")
+    assert tools.diff(FIXTURES / "object", tmp_path / "mean").ok
+    other = tv.save_checkpoint(tmp_path / "other", TENSORS | {"bias": np.zeros(4, np.float32)})
+    with pytest.raises(
+        errors.InvalidArgumentError, match=r"'bias' is float32 \[3\] in .* \[4\] in"
+    ):
+        tools.average([FIXTURES / "v1", other], tmp_path / "bad")
+    assert tools.average([FIXTURES / "v1", other], tmp_path / "good", exclude="bias").dropped == [
+        "bias"
+    ]
