@@ -39,9 +39,10 @@ def unchecked_read(path):
     return array
 
 
-def one_by_one(library, prefix):
+def one_by_one(library, prefix, order=list):
+    """The loop that converters write. TensorFlow's map comes in no particular order."""
     reader = library.load_checkpoint(prefix)
-    return [reader.get_tensor(name) for name in sorted(reader.get_variable_to_shape_map())]
+    return [reader.get_tensor(name) for name in order(reader.get_variable_to_shape_map())]
 
 
 def run():
@@ -67,8 +68,11 @@ def run():
 
     names = [name for name, _ in tv.list_variables(many)]
     whole, dtypes = [""] * len(names), [tf.float32] * len(names)
-    ours, theirs = best_times(*contenders(many), rounds=3)
+    ours, theirs, in_order = best_times(
+        *contenders(many), lambda: one_by_one(tf.train, many, sorted), rounds=3
+    )
     yield faster("load many", ours, peer, theirs, 12)
+    yield faster("load many", ours, "get_tensor in file order", in_order)
     ours, restore = best_times(
         contenders(many)[0],
         lambda: tf.raw_ops.RestoreV2(

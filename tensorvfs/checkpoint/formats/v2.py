@@ -50,8 +50,8 @@ class V2Index:
         entry = self._entries[name]
         dtype, shape = self.specs[name]
         if not self._slice_entries or not entry.slices:
-            place = entry.shard_id, entry.offset, entry.size, entry.crc32c
-            return [Part(name, dtype, shape, None, *place)]
+            shard, offset, size, crc = entry.shard_id, entry.offset, entry.size, entry.crc32c
+            return [Part._make((name, dtype, shape, None, shard, offset, size, crc, b""))]
         parts = []
         for message in entry.slices:
             extents = slices.read_extents(message)

@@ -40,7 +40,7 @@ class Run(NamedTuple):
 
 
 def plan_reads(ranges: Sequence[Range], hints: ReadHints) -> list[Merged | Run]:
-    """Give reads that cover every range that is not empty, largest first."""
+    """Give reads that cover every range that is not empty, in the order to do them."""
     small = min(hints.piece_size // 4, _LARGEST_SMALL_RANGE)
     merged_limit = min(hints.piece_size, _LARGEST_MERGED_READ)
     run_size = hints.piece_size * max(1, _SHORTEST_RUN // hints.piece_size)
@@ -65,6 +65,8 @@ def plan_reads(ranges: Sequence[Range], hints: ReadHints) -> list[Merged | Run]:
             open_shard, start, stop, members = shard, offset, end, [member]
     if members:
         reads.append(Merged(stop - start, open_shard, start, members))
-    # Whole shards in turn keep few files open; within one, a short read is the best to end on.
-    reads.sort(key=lambda read: (read.shard, -read.size))
+    # Whole shards in turn keep few files open. Several threads do best to end on short reads;
+    # one thread goes forwards, since in a packed file each step back starts from the beginning.
+    is_serial = hints.parallelism == 1
+    reads.sort(key=lambda read: (read.shard, read.offset if is_serial else -read.size))
     return reads

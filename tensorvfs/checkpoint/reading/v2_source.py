@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 import zlib
-from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from typing import TYPE_CHECKING
@@ -94,19 +93,17 @@ class V2Source(Source):
     def admit(self, parts: Sequence[Part], report: Report = fail) -> list[Part]:
         count = self.index.shard_count
         lengths = self.shard_lengths({part.shard for part in parts if 0 <= part.shard < count})
-        claimed: Counter[int] = Counter()
+        room = {shard: length for shard, length in lengths.items() if length is not None}
+        ends = dict(room)
         admitted = []
         for part in parts:
             _, _, shape, _, shard, offset, size, _, _ = part
-            length = lengths.get(shard) or 0
-            total = claimed[shard] + size
             if (
-                _is_well_sized(part, math.prod(shape))
-                and 0 <= offset <= length - size
-                and total <= length
-                and lengths.get(shard) is not None
+                size <= room.get(shard, -1)
+                and 0 <= offset <= ends.get(shard, -1) - size
+                and _is_well_sized(part, math.prod(shape))
             ):
-                claimed[shard] = total
+                room[shard] -= size
                 admitted.append(part)
             else:
                 report(part, self._refusal(part, lengths))
