@@ -1,0 +1,57 @@
+"""The manual's examples run, and its links lead somewhere."""
+
+import importlib.util
+import os
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests import servers
+from tests.support.shared import PROJECT
+
+PAGES = [PROJECT / "README.md", PROJECT / "CONTRIBUTING.md", *sorted(PROJECT.glob("docs/*.md"))]
+NEEDS = {"runtimes.md": ("tensorflow", "torch", "jax")}
+BLOCK = re.compile(r"^(?<!<!-- not run -->\n)```(python|sh)\n(.*?)^```", re.DOTALL | re.MULTILINE)
+
+
+def examples(page, language):
+    return [code for kind, code in BLOCK.findall(page.read_text("utf-8")) if kind == language]
+
+
+@pytest.mark.parametrize(
+    ("page", "language"),
+    [
+        pytest.param(page, language, id=f"{page.name}-{language}")
+        for page in PAGES
+        for language in ("python", "sh")
+        if examples(page, language)
+    ],
+)
+def test_examples_run(page, language, tmp_path):
+    for module in NEEDS.get(page.name, ()):
+        if not importlib.util.find_spec(module):
+            pytest.skip(f"{module} is not installed")
+    shutil.copytree(PROJECT / "examples", tmp_path / "examples")
+    script = tmp_path / "page"
+    script.write_text("\n".join(examples(page, language)), "utf-8")
+    command = [sys.executable, script] if language == "python" else ["bash", "-e", script]
+    with servers.moto(), servers.fake_gcs():
+        path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
+        result = subprocess.run(
+            command, cwd=tmp_path, env=os.environ | {"PATH": path}, capture_output=True, text=True
+        )
+    assert result.returncode == 0, result.stderr
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for file, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
+        target = page.parent / file if file else page
+        assert target.exists(), file
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text("utf-8"), re.MULTILINE)
+            assert anchor in {re.sub(r"[^\w -]", "", h.lower()).replace(" ", "-") for h in headings}
