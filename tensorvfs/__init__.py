@@ -6,7 +6,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from tensorvfs import errors, gfile, metrics
+    from tensorvfs import errors, filesystem_api, gfile, metrics, records, runtime
     from tensorvfs.checkpoint.compat import list_variables, load_variable
     from tensorvfs.checkpoint.coordinator import CheckpointCoordinator
     from tensorvfs.checkpoint.directory import CheckpointDirectory
@@ -41,6 +41,7 @@ __all__ = [
     "checkpoints_iterator",
     "configure",
     "errors",
+    "filesystem_api",
     "flush_caches",
     "get_checkpoint_state",
     "gfile",
@@ -52,8 +53,10 @@ __all__ = [
     "load_variable",
     "metrics",
     "open",
+    "records",
     "register_filesystem",
     "resolve",
+    "runtime",
     "save_checkpoint",
     "transaction",
     "unregister_filesystem",

@@ -17,8 +17,6 @@ from tensorvfs.files.streams import BinaryWriter, RawWriter, TextWriter, buffere
 from tensorvfs.filesystem_api import WritableFile
 from tensorvfs.filesystem_api.paths import PathLike
 
-__all__ = ["open"]
-
 
 @dataclass(frozen=True)
 class Mode:

@@ -16,8 +16,6 @@ from tensorvfs.filesystem_api import Transaction
 from tensorvfs.filesystem_api.errors import FailedPreconditionError, InvalidArgumentError
 from tensorvfs.filesystem_api.paths import PathLike
 
-__all__ = ["FileTransaction", "transaction"]
-
 
 @contextmanager
 def transaction(uri: PathLike) -> Iterator[FileTransaction]:

@@ -7,7 +7,7 @@ from tensorvfs.filesystem_api.declarations import (
     UnfinishedWrite,
 )
 from tensorvfs.filesystem_api.files import RandomAccessFile, ReadOnlyMemoryRegion, WritableFile
-from tensorvfs.filesystem_api.filesystem import CONTRACT_VERSION, Filesystem
+from tensorvfs.filesystem_api.filesystem import Filesystem
 from tensorvfs.filesystem_api.options import (
     ByteSize,
     EnvironmentVariable,
@@ -19,7 +19,6 @@ from tensorvfs.filesystem_api.transactions import Transaction
 from tensorvfs.filesystem_api.wrapper import WRITING_OPERATIONS, FilesystemWrapper
 
 __all__ = [
-    "CONTRACT_VERSION",
     "WRITING_OPERATIONS",
     "ByteSize",
     "EnvironmentVariable",

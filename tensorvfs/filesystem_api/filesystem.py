@@ -25,7 +25,7 @@ from tensorvfs.filesystem_api.errors import (
     translate,
 )
 from tensorvfs.filesystem_api.files import RandomAccessFile, ReadOnlyMemoryRegion, WritableFile
-from tensorvfs.filesystem_api.options import Option, Options, OptionValue
+from tensorvfs.filesystem_api.options import Option, Options, OptionValue, describe_unknown
 from tensorvfs.filesystem_api.transactions import Transaction, TransactionTable
 
 CONTRACT_VERSION = 1
@@ -297,14 +297,14 @@ class Filesystem:
         """Publish each staged file in order, and free the token. NF for an unknown token."""
         self._transactions.require_open(token)
         try:
-            token.publish()
+            token._publish()
         finally:
             self._transactions.free(token)
 
     def abort_transaction(self, token: Transaction) -> None:
         """Drop all that is staged, and free the token. NF for an unknown token."""
         self._transactions.free(token)
-        token.discard()
+        token._discard()
 
     def add_to_transaction(self, path: str, token: Transaction) -> None:
         """Reserve a path within this process. NF for an unknown token; FP if another has it."""
@@ -362,7 +362,7 @@ class Filesystem:
     def get_filesystem_configuration_option(self, key: str) -> OptionValue:
         """Give one option. NF for an unknown key."""
         if key not in self.options:
-            raise NotFoundError(self.options.describe_unknown(key))
+            raise NotFoundError(describe_unknown(key, self.options))
         return self.options.describe(key)
 
     def set_filesystem_configuration_option(self, key: str, value: Any) -> None:

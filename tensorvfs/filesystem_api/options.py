@@ -81,7 +81,7 @@ class Option:
         if self.type not in _FROM_TEXT:
             raise InvalidArgumentError(f"option {self.name!r} has unsupported type {self.type!r}")
 
-    def parse(self, value: Any) -> Any:
+    def _parse(self, value: Any) -> Any:
         """Check a value, or text that stands for one, and give it in the option's type."""
         if value is None:
             return self.default
@@ -105,7 +105,7 @@ class Option:
             raise self._refusal(value, f"at most {self.maximum}")
         return float(value) if self.type is float else value
 
-    def shown(self, value: Any) -> Any:
+    def _shown(self, value: Any) -> Any:
         """Give the value as it may be printed."""
         if self.secret and value is not None:
             return _HIDDEN
@@ -113,7 +113,7 @@ class Option:
 
     def _refusal(self, value: Any, expected: str) -> InvalidArgumentError:
         return InvalidArgumentError(
-            f"option {self.name!r} must be {expected}, not {self.shown(value)!r}"
+            f"option {self.name!r} must be {expected}, not {self._shown(value)!r}"
         )
 
 
@@ -143,24 +143,16 @@ class Options(Mapping[str, Any]):
         copy._sources |= self._sources
         for name, value in values.items():
             if name not in self.declared:
-                raise InvalidArgumentError(self.describe_unknown(name))
-            copy._values[name] = self.declared[name].parse(value)
+                raise InvalidArgumentError(describe_unknown(name, self))
+            copy._values[name] = self.declared[name]._parse(value)
             copy._sources[name] = source
         return copy
 
     def describe(self, name: str) -> OptionValue:
         """Give one option for a listing."""
         option = self.declared[name]
-        value = option.shown(self[name])
+        value = option._shown(self[name])
         return OptionValue(name, value, option.description, option.per_file, self._sources[name])
-
-    def describe_unknown(self, name: str) -> str:
-        """Say that there is no such option, and what there is."""
-        import difflib
-
-        close = difflib.get_close_matches(name, self.declared, n=1)
-        hint = f" (did you mean {close[0]!r}?)" if close else ""
-        return f"unknown option {name!r}{hint}; the options are: {', '.join(self) or 'none'}"
 
     def __getitem__(self, name: str) -> Any:
         return self._values[name]
@@ -173,3 +165,12 @@ class Options(Mapping[str, Any]):
 
     def __repr__(self) -> str:
         return f"Options({', '.join(f'{name}={self.describe(name).value!r}' for name in self)})"
+
+
+def describe_unknown(name: str, options: Options) -> str:
+    """Say that there is no such option, and what there is."""
+    import difflib
+
+    close = difflib.get_close_matches(name, options, n=1)
+    hint = f" (did you mean {close[0]!r}?)" if close else ""
+    return f"unknown option {name!r}{hint}; the options are: {', '.join(options) or 'none'}"

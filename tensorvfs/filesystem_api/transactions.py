@@ -76,7 +76,7 @@ class Transaction:
         self._table.reserve(path, self)
         self._add(_Step((path, ""), partial(self.filesystem.delete_file, path)))
 
-    def publish(self) -> None:
+    def _publish(self) -> None:
         """Carry out the steps in order. On a failure, drop the rest and say what was done."""
         published: list[str] = []
         try:
@@ -95,9 +95,9 @@ class Transaction:
             )
             raise failure from failure.__cause__
         finally:
-            self.discard()
+            self._discard()
 
-    def discard(self) -> None:
+    def _discard(self) -> None:
         """Drop every step that is not published."""
         with self._lock:
             steps, self._steps = self._steps, []

@@ -45,26 +45,33 @@ class GFile:
 
     @property
     def name(self) -> PathLike:
+        """The URI, as it was given."""
         return self._name
 
     @property
     def mode(self) -> str:
+        """The mode, as it was given."""
         return self._mode
 
     @property
     def closed(self) -> bool:
+        """Whether the file has been closed."""
         return self._is_closed
 
     def readable(self) -> bool:
+        """Say whether the mode allows reading."""
         return self._action not in ("w", "a")
 
     def writable(self) -> bool:
+        """Say whether the mode allows writing."""
         return self._action != "r"
 
     def seekable(self) -> bool:
+        """Say whether ``seek`` works, which it does in the modes that read."""
         return self.readable()
 
     def fileno(self) -> int:
+        """Raise ``io.UnsupportedOperation``, so that callers fall back on the other methods."""
         raise io.UnsupportedOperation("a GFile has no file descriptor")
 
     def size(self) -> int:
@@ -91,12 +98,14 @@ class GFile:
         return self._decoded(self._reading().readline(size))
 
     def readlines(self) -> list[Any]:
+        """Give the lines that are left, with their newlines."""
         return list(self)
 
     def __iter__(self) -> Self:
         return self
 
     def __next__(self) -> Any:
+        """Give the next line."""
         if line := self.readline():
             return line
         raise StopIteration
@@ -120,6 +129,7 @@ class GFile:
         return reached
 
     def tell(self) -> int:
+        """Give the position, in bytes."""
         return int((self._writing() if self.writable() else self._reading()).tell())
 
     def write(self, file_content: Any) -> int:
@@ -132,6 +142,7 @@ class GFile:
         return writer.write(view if view.c_contiguous else view.tobytes())
 
     def writelines(self, lines: Iterable[Any]) -> None:
+        """Write each item, adding no newline."""
         for line in lines:
             self.write(line)
 

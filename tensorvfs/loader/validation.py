@@ -6,7 +6,6 @@ import inspect
 from collections.abc import Callable, Sequence
 
 from tensorvfs.filesystem_api import (
-    CONTRACT_VERSION,
     Filesystem,
     Guarantees,
     Option,
@@ -14,7 +13,7 @@ from tensorvfs.filesystem_api import (
     paths,
 )
 from tensorvfs.filesystem_api.errors import InvalidArgumentError
-from tensorvfs.filesystem_api.filesystem import OPERATIONS, REQUIRED_OPERATIONS
+from tensorvfs.filesystem_api.filesystem import CONTRACT_VERSION, OPERATIONS, REQUIRED_OPERATIONS
 from tensorvfs.loader.layered import Layered
 
 _NEEDED_FOR = {"atomic_rename": "rename_file", "conditional_writes": "new_atomic_file"}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from importlib import import_module
 from typing import Any
 
@@ -11,7 +12,7 @@ from tensorvfs.checkpoint.portable import Portable
 from tensorvfs.checkpoint.tensor import Tensor
 from tensorvfs.errors import InvalidArgumentError, UnavailableError, UnimplementedError
 
-__all__ = ["as_array", "connect"]
+__all__ = ["as_array"]
 
 
 def as_array(tensor: Tensor, chunks: Any = None) -> Any:
@@ -31,11 +32,14 @@ def connect(address: str, *, timeout: float = 10) -> Any:
     """Give a ``distributed.Client`` for a scheduler, to pass to a tool as its ``executor``."""
     distributed = _import("distributed")
     try:
-        return distributed.Client(address, timeout=timeout, set_as_default=False)
+        client = distributed.Client(address, timeout=timeout, set_as_default=False)
     except OSError as error:
         raise UnavailableError(f"no Dask scheduler answers at {address}") from error
     except ValueError as error:
         raise InvalidArgumentError(f"{address!r} is not a scheduler's address: {error}") from error
+    if not client.nthreads():
+        warnings.warn(f"the cluster at {address} has no workers; tasks wait for one", stacklevel=2)
+    return client
 
 
 class _Slicer:

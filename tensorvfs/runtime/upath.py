@@ -4,8 +4,6 @@ from __future__ import annotations
 
 from upath import UPath
 
-__all__ = ["TensorVFSPath"]
-
 
 class TensorVFSPath(UPath):  # type: ignore[misc]
     """A path on any scheme. Without a class of its own, ``UPath`` warns at each use."""

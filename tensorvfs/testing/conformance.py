@@ -108,33 +108,43 @@ class FilesystemConformance:
     expected: ClassVar[Mapping[str, bytes] | None] = None
 
     def test_reading(self, uri: str) -> None:
+        """Statistics, random-access files and memory regions."""
         self._check(uri, "reading")
 
     def test_listing(self, uri: str) -> None:
+        """Listings and patterns."""
         self._check(uri, "listing")
 
     def test_writing(self, uri: str) -> None:
+        """Writable files, and copying, renaming and deleting files."""
         self._check(uri, "writing")
 
     def test_directories(self, uri: str) -> None:
+        """Creating, deleting and moving directories."""
         self._check(uri, "directories")
 
     def test_errors(self, uri: str) -> None:
+        """What each operation raises when it is given the wrong kind of path."""
         self._check(uri, "errors")
 
     def test_names(self, uri: str) -> None:
+        """URIs and paths, and names that other systems take for patterns, queries or escapes."""
         self._check(uri, "names")
 
     def test_guarantees(self, uri: str) -> None:
+        """Atomic files, and each guarantee that a filesystem may declare."""
         self._check(uri, "guarantees")
 
     def test_transactions(self, uri: str) -> None:
+        """The transaction operations."""
         self._check(uri, "transactions")
 
     def test_configuration(self, uri: str) -> None:
+        """The configuration operations. No check leaves an option changed."""
         self._check(uri, "configuration")
 
     def test_overrides(self, uri: str) -> None:
+        """Each operation that a plugin overrides, against the default that it replaces."""
         self._check(uri, "overrides")
 
     def _check(self, uri: str, topic: str) -> None:

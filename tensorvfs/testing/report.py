@@ -29,7 +29,7 @@ class Report:
     uri: str
     read_only: bool
     results: list[Result]
-    native: frozenset[str]
+    _native: frozenset[str] = field(repr=False)
     """The operations that the plugin has its own version of."""
 
     @property
@@ -50,7 +50,7 @@ class Report:
         if "failed" in outcomes:
             return "failing"
         if "passed" in outcomes:
-            return "native" if operation in self.native else "default"
+            return "native" if operation in self._native else "default"
         return "unsupported" if "unsupported" in outcomes else "unchecked"
 
     def assert_passed(self) -> None:

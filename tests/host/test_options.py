@@ -22,7 +22,7 @@ from tensorvfs.filesystem_api import ByteSize, Filesystem, Option, Options
     ],
 )
 def test_values_are_read_from_text(kind, given, value):
-    parsed = Option("name", kind).parse(given)
+    parsed = Options([Option("name", kind)]).updated({"name": given})["name"]
     assert (parsed, type(parsed)) == (value, type(value))
 
 
@@ -43,7 +43,7 @@ def test_values_are_read_from_text(kind, given, value):
 )
 def test_a_bad_value_is_refused_with_what_is_wanted(option, given, words):
     with pytest.raises(InvalidArgumentError, match=f"option 'n' must be {words}"):
-        option.parse(given)
+        Options([option]).updated({option.name: given})
 
 
 def test_secrets_are_never_shown():
