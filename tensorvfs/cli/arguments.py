@@ -21,7 +21,7 @@ _MOST_COMPLETIONS = 1000
 _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 7 * 86400}
 
 
-class _Uri(click.ParamType):  # type: ignore[type-arg]  # It is not generic in click 8.2.
+class _Uri(click.ParamType[str]):
     name = "uri"
 
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> str:

@@ -27,6 +27,7 @@ TESTS = (
     "tests/checkpoint/test_inspecting.py",
     "tests/cloud/test_reading.py",
     "tests/cloud/test_writing.py",
+    "tests/commands/test_looking.py",
 )
 
 
@@ -48,9 +49,11 @@ def install_and_use(source, condition, release, environment):
 
 def run_tests(condition, release, environment):
     pins = release.lowest_versions() if condition == "lowest" else ()
-    helpers = ("google-crc32c", "hypothesis", "moto[s3]", "flask", "flask-cors", "pytest-timeout")
-    environment.uv(f"tensorvfs[{','.join(EXTRAS)}] @ {release.wheel}", *helpers, *pins)
-    return run(environment.python, "-m", "pytest", "-q", *TESTS, cwd=release.outside)
+    helpers = "flask flask-cors google-crc32c hypothesis moto[s3] pytest-timeout pytest-xdist"
+    environment.uv(f"tensorvfs[{','.join(EXTRAS)}] @ {release.wheel}", *helpers.split(), *pins)
+    # That test makes an array of every type, and the lowest ml_dtypes lacks some, such as int2.
+    choice = ("-k", "not test_each_type_is_kept_or_reported") if pins else ()
+    return run(environment.python, "-m", "pytest", "-q", *TESTS, *choice, cwd=release.outside)
 
 
 def collect_tests(release, environment):
