@@ -14,7 +14,12 @@ from tensorvfs.checkpoint.reading.source import Source
 from tensorvfs.checkpoint.reading.v2_source import V2Source
 from tensorvfs.checkpoint.tasks import Advance, Progress, Runner
 from tensorvfs.checkpoint.tensor_sets import StoredTensors
-from tensorvfs.checkpoint.writing.claim import Claim, make_folder, stored_index, target_prefix
+from tensorvfs.checkpoint.writing.claim import (
+    Claim,
+    make_folder,
+    require_replaceable,
+    target_prefix,
+)
 from tensorvfs.checkpoint.writing.saving import save
 from tensorvfs.errors import AbortedError, AlreadyExistsError, FailedPreconditionError
 from tensorvfs.files.copying import copy_file
@@ -56,8 +61,8 @@ def copy_checkpoint(
 ) -> str:
     """Copy a checkpoint between any schemes, to a prefix or into a folder. Gives the new prefix.
 
-    To a fresh prefix the files are copied as they are. Over an old V2 checkpoint the tensors are
-    written anew and checked on the way, so that a damaged source cannot replace it.
+    To a fresh prefix the files are copied as they are. Over an old checkpoint the tensors are
+    checked on the way, so that a damaged source cannot replace it.
     """
     handle = SourceHandle.of(open_source(find_checkpoint(source)))
     try:
@@ -65,6 +70,8 @@ def copy_checkpoint(
         sharded = v1.SHARD_NAME.fullmatch(origin.location.name) if origin.version == 1 else None
         original = origin.location.parent.child(sharded["prefix"]) if sharded else origin.location
         prefix = _target(target, original.name)
+        if prefix.name != original.name:
+            prefixes.require_plain_name(prefix)
         if prefix == original:
             raise FailedPreconditionError("the source and the target are the same", uri=prefix.uri)
         origin.admit([part for name in origin.index.specs for part in origin.parts(name)])
@@ -94,9 +101,12 @@ def _copy_v2_files(source: V2Source, prefix: Location, runner: Runner) -> bool:
     """Give False, having changed nothing, unless the prefix and the same shard names are free."""
     count = source.index.shard_count
     # A shard that holds no tensor may be absent.
-    if stored_index(prefix) or None in source.shard_lengths(range(count)).values():
+    if None in source.shard_lengths(range(count)).values():
         return False
-    claim = Claim(prefix, count, overwrite=False)
+    try:
+        claim = Claim(prefix, count, overwrite=False)
+    except AlreadyExistsError:
+        return False
     try:
         if claim.count != count:
             return False
@@ -122,6 +132,7 @@ def _copy_v1(
                 "prefix, or convert to V2",
                 uri=prefix.uri,
             )
+        require_replaceable(prefix)
         stored = StoredTensors(SourceHandle.of(source))
         for chunks in stored.stream(list(stored.specs)):
             for _ in chunks:  # A damaged source must not replace a sound checkpoint.

@@ -6,8 +6,11 @@ import ntpath
 import os
 import re
 import time
-from collections.abc import Mapping
+import warnings
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+from functools import partial
 from typing import Any, Self
 
 from tensorvfs.checkpoint import latest, prefixes
@@ -20,7 +23,12 @@ from tensorvfs.checkpoint.formats.state import (
 )
 from tensorvfs.checkpoint.tasks import Runner
 from tensorvfs.checkpoint.tensor_sets import TensorSet
-from tensorvfs.checkpoint.writing.claim import delete_shards, stored_index, target_prefix
+from tensorvfs.checkpoint.writing.claim import (
+    abort_when_dropped,
+    delete_shards,
+    stored_index,
+    target_prefix,
+)
 from tensorvfs.checkpoint.writing.inputs import as_tensor_set
 from tensorvfs.checkpoint.writing.layout import shard_size_limit
 from tensorvfs.checkpoint.writing.saving import save
@@ -30,6 +38,36 @@ from tensorvfs.files.location import Location
 from tensorvfs.filesystem_api.paths import PathLike
 
 _STATE_ATTEMPTS = 10
+
+
+def _whole(what: str, value: Any, *, least: int) -> int:
+    with suppress(TypeError, ValueError, OverflowError):
+        if int(value) == value and value >= least:
+            return int(value)
+    raise InvalidArgumentError(f"{what} must be a whole number from {least} up, not {value!r}")
+
+
+class _BackgroundSave:
+    """A save on a thread of its own. A failure that nobody waits for is still told."""
+
+    def __init__(self, save: Callable[[], None]) -> None:
+        pool = ThreadPoolExecutor(1, "tensorvfs-save")
+        self._future, self._process = pool.submit(save), os.getpid()
+        pool.shutdown(wait=False)
+        tell = partial(self._future.add_done_callback, _warn_of_failure)
+        self._tell = abort_when_dropped(self, tell)
+
+    def wait(self) -> BaseException | None:
+        if os.getpid() != self._process:
+            return None  # A forked child has no such thread to wait for.
+        failure = self._future.exception()
+        self._tell.detach()
+        return failure
+
+
+def _warn_of_failure(future: Future[None]) -> None:
+    if failure := future.exception():
+        warnings.warn(f"a background save failed: {failure}", RuntimeWarning, stacklevel=1)
 
 
 class CheckpointDirectory:
@@ -47,8 +85,8 @@ class CheckpointDirectory:
         checkpoint_name: str = "ckpt",
         max_shard_size: int | str | None = None,
     ) -> None:
-        if max_to_keep is not None and max_to_keep < 1:
-            raise InvalidArgumentError(f"max_to_keep must be positive or None, not {max_to_keep}")
+        if max_to_keep is not None:
+            max_to_keep = _whole("max_to_keep", max_to_keep, least=1)
         if not checkpoint_name or ntpath.basename(checkpoint_name) != checkpoint_name:
             raise InvalidArgumentError(
                 f"checkpoint_name must be a bare name, not {checkpoint_name!r}"
@@ -58,7 +96,7 @@ class CheckpointDirectory:
         self._max_to_keep = max_to_keep
         self._name = checkpoint_name
         self._limit = shard_size_limit(max_shard_size)
-        self._pending: Future[None] | None = None
+        self._pending: _BackgroundSave | None = None
 
     @property
     def latest_checkpoint(self) -> str | None:
@@ -76,20 +114,16 @@ class CheckpointDirectory:
         """Save under the next number, or the one given, and give the prefix.
 
         In the background, arrays are copied first, so training may change them at once. Its
-        failure is raised by ``wait``, or by the next ``save``.
+        failure is raised by ``wait`` or by the next ``save``; without either, it is a warning.
         """
         self.wait()
         values = as_tensor_set(tensors, snapshot=background)
-        if number is not None and (int(number) != number or number < 0):
-            raise InvalidArgumentError(
-                f"a checkpoint's number must be whole and not negative: {number}"
-            )
+        if number is not None:
+            number = _whole("a checkpoint's number", number, least=0)
         self._read_state()  # A damaged one is better found before the save than after it.
-        name = f"{self._name}-{self._next_number() if number is None else int(number)}"
+        name = f"{self._name}-{self._next_number() if number is None else number}"
         if background:
-            pool = ThreadPoolExecutor(1, "tensorvfs-save")
-            self._pending = pool.submit(self._save, name, values, number is not None)
-            pool.shutdown(wait=False)
+            self._pending = _BackgroundSave(partial(self._save, name, values, number is not None))
         else:
             self._save(name, values, number is not None)
         return self._folder.child(name).uri
@@ -97,12 +131,14 @@ class CheckpointDirectory:
     def wait(self) -> None:
         """Wait for the background save, and raise its failure if it had one."""
         if pending := self._pending:
-            pending.exception()
+            failure = pending.wait()
             self._pending = None
-            pending.result()
+            if failure:
+                raise failure
 
     def _next_number(self) -> int:
-        numbered = re.compile(rf"{re.escape(self._name)}-([0-9]+){re.escape(v2.INDEX_SUFFIX)}")
+        # A V2 index, a V1 file or a V1 shard.
+        numbered = re.compile(rf"{re.escape(self._name)}-([0-9]+)(?:\.index|-\d+-of-\d+)?")
         matches = map(numbered.fullmatch, prefixes.listing(self._folder, f"{self._name}-"))
         return 1 + max((int(match[1]) for match in matches if match), default=0)
 

@@ -85,6 +85,8 @@ def _collect_shards(
         index = stored_index(prefix)
         if index and index.shard_count in (count, None):  # A damaged index may yet be restored.
             continue
+        if not index and prefix_name + v2.INDEX_SUFFIX in entries:  # So may a broken link to one.
+            continue
         leftovers += (Leftover(folder.child(n).uri, "shard", entries[n].length) for n in names)
         if not dry_run:
             delete_shards(prefix, count)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping
 from contextlib import suppress
 from typing import NamedTuple, TypeAlias
@@ -25,6 +26,11 @@ ABSENT = (NotFoundError, FailedPreconditionError)
 _MOST_FILES_PROBED = 256
 _MOST_NAMES_SHOWN = 20
 _OTHER_SUFFIXES = (".meta", ".pb", ".pbtxt", ".json", ".txt", ".py", ".md", ".csv", ".png", ".jpg")
+_MISLEADING_ENDING = re.compile(
+    r"\.(?:index|meta|data-\d+-of-\d+|safetensors|npz|npy|h5|hdf5|keras|pt|pth|bin|onnx|pb|tflite"
+    r"|gguf|pkl)\Z",
+    re.IGNORECASE,
+)
 
 
 class FoundV2(NamedTuple):
@@ -86,6 +92,16 @@ def find_at_prefix(prefix: Location) -> Found | None:
     if statistics and prefix.name == STATE_NAME and not is_table(prefix, statistics):
         statistics = None  # A prefix may be called "checkpoint", like the state file beside it.
     return find_v1(prefix, statistics)
+
+
+def require_plain_name(prefix: Location) -> None:
+    """Refuse to make a prefix that reads as another format, or as one file of a checkpoint."""
+    if match := _MISLEADING_ENDING.search(prefix.name):
+        raise InvalidArgumentError(
+            f"a checkpoint's prefix should not end in {match[0]}: leave that out, or for another "
+            "format use 'tvfs ckpt convert', which writes .safetensors and .npz",
+            uri=prefix.uri,
+        )
 
 
 def look(location: Location) -> FileStatistics | None:

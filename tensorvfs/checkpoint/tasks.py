@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Sequence
-from concurrent.futures import Executor, Future, as_completed, wait
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import FIRST_COMPLETED, Executor, Future, wait
+from contextlib import contextmanager
 from typing import Any, NamedTuple, Protocol, TypeAlias, TypeVar
 
 from tensorvfs.checkpoint.portable import Portable
 from tensorvfs.checkpoint.reading.batches import batches
 from tensorvfs.checkpoint.reading.workers import run_all
-from tensorvfs.errors import CancelledError
+from tensorvfs.errors import CancelledError, OpError, UnknownError
 
 Result = TypeVar("Result", covariant=True)
 Advance: TypeAlias = Callable[[int], None]
@@ -102,20 +103,38 @@ def _on_threads(tasks: Sequence[Task[Result]], meter: _Meter) -> list[Result]:
 
 
 def _on_executor(tasks: Sequence[Task[Result]], meter: _Meter, executor: Any) -> list[Result]:
-    pool: Executor = (
-        executor.get_executor(pure=False) if hasattr(executor, "get_executor") else executor
-    )
-    futures: dict[Future[Result], int] = {}
+    is_dask = hasattr(executor, "get_executor")
+    pool: Executor = executor.get_executor(pure=False) if is_dask else executor
+    results: dict[int, Result] = {}
+    running: dict[Future[Result], int] = {}
     try:
-        for task in tasks:
-            futures[pool.submit(Portable(_run_quietly, task))] = task.size
-        for future in as_completed(futures):
-            future.result()
-            meter.advance(futures[future])
-    except BaseException:
-        wait([future for future in futures if not future.cancel()])
+        # Dask "cancels" a task that goes on writing, so it gets only as many as we would wait for.
+        with _naming_failures():
+            most = max(2 * sum(executor.nthreads().values()), 32) if is_dask else len(tasks)
+        while len(results) < len(tasks):
+            with _naming_failures():
+                for number in range(len(results) + len(running), len(tasks))[: most - len(running)]:
+                    running[pool.submit(Portable(_run_quietly, tasks[number]))] = number
+                done = wait(running, return_when=FIRST_COMPLETED).done
+                results |= {running[future]: future.result() for future in done}
+            meter.advance(sum(tasks[running.pop(future)].size for future in done))
+    except BaseException as error:
+        must_finish = is_dask and isinstance(error, Exception)
+        wait([future for future in running if must_finish or not future.cancel()])
         raise
-    return [future.result() for future in futures]
+    return [results[number] for number in range(len(tasks))]
+
+
+@contextmanager
+def _naming_failures() -> Iterator[None]:
+    """Each executor has its own errors for a dead worker, a lost scheduler or a missing module."""
+    try:
+        yield
+    except OpError:
+        raise
+    except Exception as error:
+        message = f"the executor could not run a task: {type(error).__name__}: {error}"
+        raise UnknownError(message) from error
 
 
 def _run_quietly(task: Task[Result]) -> Result:

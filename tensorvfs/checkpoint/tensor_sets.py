@@ -25,6 +25,9 @@ LARGEST_WINDOW = 64 << 20
 class TensorSet(ABC):
     """Tensors by name. Those that tools use can be pickled."""
 
+    metadata: Mapping[str, str] = {}
+    """The free text of a file whose format has a place for it."""
+
     @property
     @abstractmethod
     def specs(self) -> Mapping[str, Spec]:

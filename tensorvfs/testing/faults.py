@@ -10,6 +10,8 @@ from tensorvfs.filesystem_api import Filesystem, FilesystemWrapper, WritableFile
 from tensorvfs.filesystem_api.files import Bytes
 from tensorvfs.filesystem_api.locks import ForkSafeLock
 
+__all__ = ["Crash", "FaultyFilesystem"]
+
 
 class Crash(BaseException):
     """The machine has died. No operation reaches the filesystem until ``recover``."""

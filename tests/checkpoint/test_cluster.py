@@ -2,7 +2,9 @@
 
 import os
 import signal
-from dataclasses import replace
+import time
+from dataclasses import dataclass, replace
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -11,6 +13,7 @@ import tensorvfs as tv
 from tensorvfs.checkpoint import tasks, tools
 from tensorvfs.filesystem_api import FilesystemWrapper, Option
 from tensorvfs.runtime.dask import as_array, connect
+from tests.checkpoint.samples import FIXTURES
 from tests.checkpoint.test_commands import ckpt
 from tests.support.minimal_plugins import registered
 from tests.support.stores import read
@@ -119,6 +122,37 @@ def test_a_workers_error_reaches_the_caller_and_leaves_no_output(client, pair, s
     with pytest.raises(tv.errors.NotFoundError, match="shard"):
         tools.convert(pair[0], f"{s3_root}/out", executor=client)
     assert stored(f"{s3_root}/out") == []
+
+
+@dataclass
+class Sleep:
+    """Leaves a file when it has slept; without one, it fails as a task of ours never does."""
+
+    mark: Path | None
+    size = 1
+
+    def run(self, advance):
+        time.sleep(1 if self.mark else 0.3)
+        self.mark.touch()
+
+
+def test_after_a_foreign_failure_the_error_is_ours_and_no_task_still_runs(client, tmp_path):
+    with pytest.raises(tv.errors.UnknownError, match="could not run a task: AttributeError"):
+        tasks.Runner(client).run([Sleep(None), Sleep(tmp_path / "late")])
+    assert os.listdir(tmp_path) == ["late"]
+
+
+def test_more_tasks_than_are_sent_at_once(client, tmp_path):
+    prefix = tv.save_checkpoint(tmp_path / "m", {f"w{n}": n for n in range(70)})
+    result = tools.edit(prefix, tmp_path / "out", num_shards=70, executor=client)
+    assert result.num_shards == 70 and tools.diff(prefix, result.uri).ok
+
+
+@pytest.mark.parametrize("name", ["out", "out.npz"])
+def test_storage_that_workers_do_not_share_is_an_error(client, name):
+    target = f"memory://unshared-{name}"  # At the root, which every process has.
+    with pytest.raises(tv.errors.OpError, match=r"seen from|share"):
+        tools.convert(FIXTURES / "v2", target, include="grid", executor=client)
 
 
 def test_a_dask_array_reads_only_the_chunks_that_are_used(tmp_path):

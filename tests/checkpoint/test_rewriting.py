@@ -80,6 +80,14 @@ def test_files_that_the_official_libraries_wrote(tmp_path):
     )
 
 
+def test_the_metadata_of_safetensors_is_kept_or_reported(tmp_path):
+    source, target = tmp_path / "a.safetensors", tmp_path / "b.safetensors"
+    safetensors.numpy.save_file(NUMBERS, source, {"format": "pt", "by": "é"})
+    assert not tools.convert(source, target, dtype="float16").skipped
+    assert safetensors.safe_open(target, "np").metadata() == {"format": "pt", "by": "é"}
+    assert list(tools.convert(source, tmp_path / "c").skipped) == ["__metadata__"]
+
+
 def test_nothing_is_unpickled(tmp_path, monkeypatch):
     np.savez(tmp_path / "in.npz", objects=np.array([{}]), w=1)
     monkeypatch.setattr(pickle, "load", None)
@@ -142,12 +150,16 @@ def test_an_output_appears_whole_or_not_at_all(tmp_path, name):
 
 
 def test_a_dry_run_gives_the_plan_and_writes_nothing(tmp_path):
-    arguments = {"rename": {"^(b|c)": r"x/\1"}, "mapping": {"step:0": "count"}, "drop": "grid"}
+    arguments = {"rename": {"^(b|c)": r"x/\1"}, "mapping": {"step:0": "count:0"}, "drop": "grid"}
     plan = tools.edit(FIXTURES / "v1", tmp_path / "new/out", dry_run=True, **arguments)
     assert plan.renamed == {"bias": "x/bias", "counts": "x/counts", "step": "x/count"}
     assert (plan.dropped, plan.bytes_before - plan.bytes_after) == (["grid"], 48)
     assert os.listdir(tmp_path) == []
-    assert tools.edit(FIXTURES / "v1", tmp_path / "out", num_shards=3, **arguments).num_shards == 3
+    for dry_run in (True, False):
+        done = tools.edit(
+            FIXTURES / "v1", tmp_path / "out", num_shards=3, dry_run=dry_run, **arguments
+        )
+        assert done.num_shards == 3
     expected = {plan.renamed.get(name, name): TENSORS[name] for name in TENSORS if name != "grid"}
     assert_holds(tv.load_checkpoint(tmp_path / "out"), expected)
 
@@ -158,6 +170,7 @@ def test_a_dry_run_gives_the_plan_and_writes_nothing(tmp_path):
         ({"rename": [("bias|kernel", "w")]}, "would collide"),
         ({"mapping": {"step": GRAPH}}, "would collide"),
         ({"rename": [("(", "")]}, "cannot replace"),
+        ({"rename": [("a{99999999999}", "")]}, "cannot replace"),
         ({"rename": [("absent", "")]}, "matches no tensor"),
         ({"rename": [("^step.*", "")]}, "empty"),
         ({"mapping": {"a": "b", "dense/bias": "c", "d": "e"}}, "no such tensor: 'a', 'd'"),
@@ -180,6 +193,10 @@ def test_an_impossible_edit_is_refused(tmp_path, arguments, cause):
         'Old name;New name\r\n"a/w";"é/w"\r\n;\r\nb;c;\r\n',
         "from,to\na/w, é/w\nb,c\nb,c\n",
         "a/w\té/w\rb = c\r",
+        "new,old\né/w,a/w\nc,b\n",
+        "sep=;\nold;new;remarks\na/w;é/w;first, of two\nb;c\n",
+        "\told\tnew\n0\ta/w\té/w\n1\tb\tc\n",
+        "old   new\n  a/w   é/w\n  b     c  \n",
         '\ufeff{"a/w": "é/w",\r\n "b": "c"}',
     ],
 )
@@ -193,6 +210,8 @@ def test_mapping_files_as_people_save_them(tmp_path, text):
     [
         (b"a b\nc\n", "line 2 should have"),
         (b"a b\n\na c\n", "line 3: 'a' already becomes 'b'"),
+        (b"old,new,why\na,,b\n", "line 2 should have"),
+        (b"old,new\na,b,c\n", "line 2 should have"),
         (b'{"a": "b", "a": "c"}', "already becomes"),
         (b'{"a": 1}', "entry 1"),
         (b'{"a": "b",}', "line 1"),
@@ -307,3 +326,41 @@ def test_average_keeps_the_graph_and_refuses_unlike_checkpoints(tmp_path):
     assert tools.average([FIXTURES / "v1", other], tmp_path / "good", exclude="bias").dropped == [
         "bias"
     ]
+
+
+def test_average_takes_a_hash_table_from_the_final_checkpoint(tmp_path):
+    first = {"t-keys": [1, 2], "t-values": [10.0, 20.0], "u-keys": [1], "u-values": [1.0]}
+    final = {"t-keys": [2, 1], "t-values": [22.0, 12.0], "u-keys": [1, 2], "u-values": [1.0, 2.0]}
+    sources = [
+        tv.save_checkpoint(tmp_path / str(n), each | {"q-values": float(n)})
+        for n, each in enumerate((first, final))
+    ]
+    tools.average(sources, tmp_path / "mean")
+    assert_holds(tv.load_checkpoint(tmp_path / "mean"), final | {"q-values": 0.5})
+
+
+@pytest.mark.parametrize(
+    ("dtype", "kept", "lost"),
+    [
+        ("float8_e4m3fn", [np.nan, 460.0], [-np.inf, 470.0]),
+        ("float4_e2m1fn", [6.9], [np.nan, np.inf, 7.5]),
+        ("float16", [np.nan, -np.inf, 65519.0], [65520.0]),
+    ],
+)
+def test_a_cast_changes_no_value_by_more_than_rounding(tmp_path, dtype, kept, lost):
+    source = tv.save_checkpoint(tmp_path / "kept", {"v": kept})
+    tools.convert(source, tmp_path / "cast", dtype=dtype)
+    assert tools.diff(source, tmp_path / "cast", ignore_dtype=True, rtol=0.2).ok
+    for value in lost:
+        source = tv.save_checkpoint(tmp_path / "lost", {"v": [0, value]})
+        with pytest.raises(errors.InvalidArgumentError, match=f"holds {value:g}"):
+            tools.convert(source, tmp_path / "refused", dtype=dtype)
+
+
+@with_tensorflow
+def test_a_trainer_with_a_step_and_a_rate_is_no_optimizer(tf, tmp_path):
+    trainer = tf.Module()
+    trainer.iterations, trainer.learning_rate, trainer.weight = map(tf.Variable, (1, 0.1, [2.0]))
+    source = tf.train.Checkpoint(trainer=trainer).write(str(tmp_path / "in"))
+    with pytest.warns(UserWarning, match="found no optimizer state"):
+        assert tools.edit(source, tmp_path / "out", strip_optimizer=True).dropped == []

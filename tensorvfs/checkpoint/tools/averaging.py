@@ -46,8 +46,8 @@ def average(
 ) -> Rewrite:
     """Average checkpoints, or the ``last`` few that one folder's state file lists.
 
-    Floats are summed in wide precision and keep their type. Integers, strings, step counters and
-    the object graph come from the final checkpoint.
+    Floats are summed in wide precision and keep their type. Integers, strings, step counters,
+    lookup tables and the object graph come from the final checkpoint.
     """
     output = Output(target, None, overwrite, max_shard_size, None)
     inputs = [open_input(each) for each in _listed(sources, last)]
@@ -56,7 +56,7 @@ def average(
     for other in inputs[:-1]:
         _require_alike(other, final, names, select(other.tensors.specs, include, exclude))
     specs = final.tensors.specs
-    floats = [name for name in names if _is_averaged(name, specs[name])]
+    floats = [name for name in names if _is_averaged(name, specs)]
     same = {name: name for name in names}
     tensors: TensorSet = Merged(
         Renamed(final.tensors, same), _Mean([each.tensors for each in inputs], floats)
@@ -92,17 +92,25 @@ def _require_alike(other: Input, final: Input, names: list[str], others: list[st
 
     for name in dict.fromkeys(names + others):
         one, two = other.tensors.specs.get(name), final.tensors.specs.get(name)
-        # An iterator's state changes its length from one save to the next.
-        is_opaque = one and two and one.dtype == two.dtype and not one.dtype.size
-        if one != two and not is_opaque and name != OBJECT_GRAPH_KEY:
+        # An iterator's state or a table changes its length from one save to the next.
+        may_grow = two and (not two.dtype.size or _is_in_table(name, final.tensors.specs))
+        is_alike = one == two or (one and two and may_grow and one.dtype == two.dtype)
+        if not is_alike and name != OBJECT_GRAPH_KEY:
             raise InvalidArgumentError(
                 f"tensor {name!r} is {describe(other, name)}, and {describe(final, name)}"
             )
 
 
-def _is_averaged(name: str, spec: Spec) -> bool:
-    is_counter = math.prod(spec.shape) == 1 and _COUNTER.search(name)
-    return (spec.dtype.is_floating or spec.dtype.is_complex) and not is_counter
+def _is_averaged(name: str, specs: Mapping[str, Spec]) -> bool:
+    dtype, shape = specs[name]
+    is_counter = math.prod(shape) == 1 and _COUNTER.search(name)
+    return (dtype.is_floating or dtype.is_complex) and not (is_counter or _is_in_table(name, specs))
+
+
+def _is_in_table(name: str, specs: Mapping[str, Spec]) -> bool:
+    """A hash table saves its rows in any order, so equal places need not hold the same key."""
+    table, _, part = name.rpartition("-")
+    return part in ("keys", "values") and f"{table}-keys" in specs and f"{table}-values" in specs
 
 
 class _Mean(TensorSet):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -55,7 +56,8 @@ class Cast(TensorSet):
     def _cast(self, name: str, chunks: Chunks) -> Chunks:
         import ml_dtypes
 
-        largest = float(ml_dtypes.finfo(self._dtype.dtype).max)
+        limits = ml_dtypes.finfo(self._dtype.dtype)
+        largest = float(limits.max)
         for chunk in chunks:
             for start in range(0, len(chunk), _STEP):
                 values = chunk[start : start + _STEP]
@@ -64,14 +66,17 @@ class Cast(TensorSet):
                     cast = wide.astype(self._dtype.dtype)
                     fits = -largest <= float(wide.min()) and float(wide.max()) <= largest
                 if not fits and not self._allow_overflow:
-                    self._require_fit(name, wide, cast, largest)
+                    self._require_fit(name, wide, cast, largest, float(limits.eps))
                 yield cast
 
-    def _require_fit(self, name: str, wide: Any, cast: Any, largest: float) -> None:
-        # The smallest types have no infinity, and would hide the overflow by clamping.
-        finite = np.isfinite(wide)
-        is_lost = ~np.isfinite(cast.astype(np.float64)) | (np.abs(wide) / 2 > np.float64(largest))
-        if (lost := wide[finite & is_lost]).size:
+    def _require_fit(self, name: str, wide: Any, cast: Any, largest: float, eps: float) -> None:
+        # The smallest types lack infinity or NaN, and give NaN or their largest value instead.
+        half_step = math.ldexp(eps, math.frexp(largest)[1] - 2)
+        with np.errstate(invalid="ignore"):
+            before, after = wide.astype(np.float64), cast.astype(np.float64)
+        is_lost = (np.isnan(before) != np.isnan(after)) | (np.isinf(before) != np.isinf(after))
+        is_lost |= np.isfinite(before) & (np.abs(before) > largest + half_step)
+        if (lost := before[is_lost]).size:
             raise InvalidArgumentError(
                 f"tensor {name!r} holds {lost[0]:g}, and {self._dtype} ends at {largest:g}; "
                 "nothing was written. Choose a wider type, or pass --allow-overflow"

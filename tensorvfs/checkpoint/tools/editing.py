@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -57,7 +58,9 @@ def edit(
 
     dropped = matching(names, drop, required=True)
     if strip_optimizer:
-        dropped |= optimizer_state(names, graph)
+        if not (state := optimizer_state(names, graph)):
+            warnings.warn(f"found no optimizer state in {given.uri}", stacklevel=2)
+        dropped |= state
     kept = [name for name in chosen_with_graph(given, include, exclude) if name not in dropped]
     rules = rename.items() if isinstance(rename, Mapping) else rename
     renamed = new_names(kept, names, mapping, rules, graph)
@@ -114,8 +117,11 @@ def finish(
 ) -> TensorSet:
     """Leave out what the output cannot hold, and bring the graph in line with what is left."""
     names, result = given.tensors.specs, output.result
+    if names.keys() - {OBJECT_GRAPH_KEY} and not renamed.keys() - {OBJECT_GRAPH_KEY}:
+        raise InvalidArgumentError("every tensor would be left out", uri=given.uri)
     result.dropped = [name for name in names if name not in renamed]
     result.bytes_before = sum(map(given.tensors.nbytes, names))
+    output.keep_metadata(given.tensors.metadata)
     tensors = output.admit(tensors, skip_unsupported)
     if graph is None or OBJECT_GRAPH_KEY not in tensors.specs:
         return tensors

@@ -6,6 +6,7 @@ import csv
 import json
 import re
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from tensorvfs.errors import InvalidArgumentError
 from tensorvfs.files.location import Location
@@ -14,6 +15,7 @@ from tensorvfs.filesystem_api.paths import PathLike
 MAX_MAPPING_BYTES = 64 << 20
 
 _ARROW = re.compile(r"\s*(?:-+>|=>|→)\s*")
+_IGNORED = re.compile(r"\s*(?:#|$)|sep=.$")  # The latter is for Excel.
 _OLD_HEADINGS = {"old", "from", "source", "src", "before", "oldname"}
 _NEW_HEADINGS = {"new", "to", "target", "dst", "after", "newname"}
 
@@ -22,6 +24,7 @@ def read_mapping(path: PathLike) -> dict[str, str]:
     """Read a JSON object, or lines of two names. Blank lines and ``#`` comments are skipped.
 
     A tab, ``->``, a comma, a semicolon, ``=`` or spaces part the names; quotes keep one together.
+    A header such as ``old,new`` says which columns hold them.
     """
     location = Location.of(path)
     content = location.read_bytes(MAX_MAPPING_BYTES + 1)
@@ -54,27 +57,50 @@ def _json_pairs(text: str) -> Iterator[tuple[str, str, str]]:
         yield f"entry {number}", pair[0], pair[1]
 
 
+class _Columns(NamedTuple):
+    old: int
+    new: int
+    width: int
+    separator: str
+
+
 def _line_pairs(text: str) -> Iterator[tuple[str, str, str]]:
-    is_first = True
-    for number, raw in enumerate(text.splitlines(), 1):
-        line = raw.strip()
-        if not line.strip(',;\t" ') or line.startswith("#"):
+    columns, is_first = None, True
+    for number, line in enumerate(text.splitlines(), 1):
+        if not line.strip(',;\t" ') or _IGNORED.match(line):
             continue
-        names = _names(line if '"' in line else re.sub(r"\s+#.*", "", line))
-        if len(names) != 2:
-            raise ValueError(f"line {number} should have an old and a new name: {line[:200]!r}")
-        old, new = (re.sub(r"[\s_-]", "", name.lower()) for name in names)
-        if not (is_first and old in _OLD_HEADINGS and new in _NEW_HEADINGS):
-            yield f"line {number}", names[0], names[1]
-        is_first = False
+        line = line if '"' in line else re.sub(r"\s+#.*", "", line)
+        if is_first:
+            is_first = False
+            if columns := _header(line):
+                continue
+        if columns and len(cells := _cells(line, columns.separator)) > max(columns[:2]):
+            # A cell past the header's last is a sign that a name holds the separator.
+            names = [cells[columns.old], cells[columns.new], *filter(None, cells[columns.width :])]
+        else:
+            names = [] if columns else list(filter(None, _split(line.strip())[1]))
+        if len(names) != 2 or not all(names):
+            shown = line.strip()[:200]
+            raise ValueError(f"line {number} should have an old and a new name: {shown!r}")
+        yield f"line {number}", names[0], names[1]
 
 
-def _names(line: str) -> list[str]:
-    names: list[str] = []
-    spellings = [(line, "\t"), (_ARROW.sub("\t", line), "\t"), *((line, each) for each in ",;= ")]
-    for text, delimiter in spellings:
-        (row,) = csv.reader([text], delimiter=delimiter, skipinitialspace=True)
-        if len(row) > 1:
-            names = [name.strip() for name in row if name.strip()]
-            break
-    return names
+def _header(line: str) -> _Columns | None:
+    separator, cells = _split(line)
+    headings = [re.sub(r"[\s_-]", "", cell.lower()) for cell in cells]
+    old = [n for n, heading in enumerate(headings) if heading in _OLD_HEADINGS]
+    new = [n for n, heading in enumerate(headings) if heading in _NEW_HEADINGS]
+    return _Columns(old[0], new[0], len(cells), separator) if len(old) == len(new) == 1 else None
+
+
+def _split(line: str) -> tuple[str, list[str]]:
+    """Give the first separator that parts a line, and the parts."""
+    parted = ((separator, _cells(line, separator)) for separator in ("\t", "->", *",;= "))
+    return next((each for each in parted if sum(map(bool, each[1])) > 1), ("", []))
+
+
+def _cells(line: str, separator: str) -> list[str]:
+    if separator == "->":
+        line, separator = _ARROW.sub("\t", line), "\t"
+    (row,) = csv.reader([line], delimiter=separator, skipinitialspace=True)
+    return [cell.strip() for cell in row]

@@ -13,8 +13,7 @@ _OPTIMIZER = (
 )
 _SLOT = re.compile(rf"(.+?)(?:/{_OPTIMIZER}|/adam_[mv]|/lamb_[mv]|_slot_(?:m|v|vr|vc))", re.DOTALL)
 _OWN_STATE = re.compile(rf"(?:.*/)?beta[12]_power(?:_\d+)?|(?:training(?:_\d+)?/)?{_OPTIMIZER}/.+")
-_STEP_COUNTERS = {"iter", "iterations", "_iterations"}
-_SETTINGS = {"learning_rate", "_learning_rate", "_variables"}
+_KERAS_ATTRIBUTES = ({"iter", "decay"}, {"_iterations", "_variables"}, {"iterations", "_variables"})
 
 
 def optimizer_state(names: Collection[str], graph: ObjectGraph | None) -> set[str]:
@@ -50,10 +49,11 @@ def _by_graph(names: Collection[str], graph: ObjectGraph) -> set[str]:
 
 
 def _is_optimizer(node: Node) -> bool:
-    """Since Keras 2.11 an optimizer records no slots, and is known by its attributes."""
-    return node.has_slots or bool(
-        node.children.keys() & _STEP_COUNTERS and node.children.keys() & _SETTINGS
-    )
+    """Since Keras 2.11 an optimizer records no slots, and is known by its attributes.
+
+    A step counter and a learning rate are not enough: a trainer has those, and the model too.
+    """
+    return node.has_slots or any(each <= node.children.keys() for each in _KERAS_ATTRIBUTES)
 
 
 def _reachable(nodes: list[Node], starts: Iterable[int], avoiding: set[int]) -> set[int]:

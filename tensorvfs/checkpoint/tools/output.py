@@ -3,29 +3,31 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from functools import partial
+from typing import TypeAlias
 
 from tensorvfs.checkpoint import dtypes, prefixes
 from tensorvfs.checkpoint.reader import OBJECT_GRAPH_KEY
 from tensorvfs.checkpoint.tasks import Advance, Runner
 from tensorvfs.checkpoint.tensor_sets import Renamed, TensorSet
 from tensorvfs.checkpoint.tools import npz, safetensors
-from tensorvfs.checkpoint.writing.claim import make_folder, target_prefix
+from tensorvfs.checkpoint.writing.claim import make_folder, require_replaceable, target_prefix
 from tensorvfs.checkpoint.writing.inputs import check_name
-from tensorvfs.checkpoint.writing.layout import shard_size_limit
+from tensorvfs.checkpoint.writing.layout import lay_out, shard_size_limit
 from tensorvfs.checkpoint.writing.saving import save
 from tensorvfs.checkpoint.writing.shard_file import create_file
-from tensorvfs.errors import AlreadyExistsError, InvalidArgumentError
+from tensorvfs.errors import AlreadyExistsError, FailedPreconditionError, InvalidArgumentError
 from tensorvfs.files.location import Location
 from tensorvfs.filesystem_api import WritableFile
 from tensorvfs.filesystem_api.paths import PathLike
 
 FORMATS = ("v2", "safetensors", "npz")
 
+_Write: TypeAlias = Callable[[WritableFile, TensorSet, Advance], None]
 _TASK_SHARD_BYTES = 1 << 30
 """Unless told otherwise, so that a large output is several tasks."""
-_MISLEADING_SUFFIXES = (".h5", ".hdf5", ".keras", ".pt", ".pth", ".bin", ".onnx", ".npy", ".index")
 
 
 @dataclass
@@ -38,7 +40,7 @@ class Rewrite:
     bytes_before: int = 0
     bytes_after: int = 0
     num_shards: int | None = None
-    """None in a dry run, and for the formats of one file."""
+    """None for the formats of one file. Replacing a checkpoint may take more than were planned."""
     renamed: dict[str, str] = field(default_factory=dict)
     dropped: list[str] = field(default_factory=list)
     """Left out as asked."""
@@ -63,23 +65,30 @@ class Output:
         self._overwrite, self._num_shards = overwrite, num_shards
         self._limit = shard_size_limit(max_shard_size)
         suffix = os.path.splitext(self._location.name)[1].lower()
-        if format is None and suffix in _MISLEADING_SUFFIXES:
-            raise InvalidArgumentError(
-                f"{suffix} is not a format that can be written: name a V2 prefix, a .safetensors "
-                "file or an .npz file",
-                uri=self._location.uri,
-            )
         self.format = format or (suffix[1:] if suffix[1:] in FORMATS[1:] else "v2")
         if self.format not in FORMATS:
             raise InvalidArgumentError(f"the format is one of {', '.join(FORMATS)}, not {format!r}")
+        if format is None and self.format == "v2":
+            prefixes.require_plain_name(self._location)
         if num_shards is not None and (self._limit or num_shards < 1):
             raise InvalidArgumentError("give a positive num_shards or max_shard_size, not both")
         if self.format != "v2" and (self._limit or num_shards):
             raise InvalidArgumentError(f"{self.format} is one file; only V2 has shards")
-        if not overwrite and self._exists():
-            message = "it exists; replacing it needs --overwrite (overwrite=True)"
-            raise AlreadyExistsError(message, uri=self._location.uri)
+        if self._exists():
+            if not overwrite:
+                message = "it exists; replacing it needs --overwrite (overwrite=True)"
+                raise AlreadyExistsError(message, uri=self._location.uri)
+            require_replaceable(self._location)
         self.result = Rewrite(self._location.uri, self.format)
+        self._metadata: Mapping[str, str] = {}
+
+    def keep_metadata(self, metadata: Mapping[str, str]) -> None:
+        """Carry a safetensors file's free text over, or report that the format cannot."""
+        if self.format == "safetensors":
+            self._metadata = metadata
+        elif metadata:
+            fields = prefixes.name_list(list(metadata))
+            self.result.skipped["__metadata__"] = f"only safetensors has a place for it ({fields})"
 
     def admit(self, tensors: TensorSet, skip_unsupported: bool) -> TensorSet:
         """Give the tensors that the format can hold, refusing to lose others unless told to."""
@@ -89,9 +98,11 @@ class Output:
             refused[OBJECT_GRAPH_KEY] = "npz has no place for an object graph"
         lost = [f"{name!r} ({why})" for name, why in refused.items() if name != OBJECT_GRAPH_KEY]
         if lost and not skip_unsupported:
+            has_floats = any(tensors.specs[name].dtype.is_floating for name in refused)
+            advice = "Cast floats with --dtype, or leave" if has_floats else "Leave"
             raise InvalidArgumentError(
-                f"it cannot hold {prefixes.name_list(lost)}; nothing was written. Cast floats with "
-                "--dtype, or leave these out with --exclude or --skip-unsupported",
+                f"it cannot hold {prefixes.name_list(lost)}; nothing was written. {advice} these "
+                "out with --exclude or --skip-unsupported",
                 uri=self._location.uri,
             )
         self.result.skipped |= refused
@@ -104,30 +115,55 @@ class Output:
     def write(self, tensors: TensorSet, runner: Runner, dry_run: bool = False) -> Rewrite:
         self.result.tensors = len(tensors.specs)
         self.result.bytes_after = size = sum(map(tensors.nbytes, tensors.specs))
-        if dry_run:
-            return self.result
         if self.format == "v2":
-            self.result.num_shards = save(
-                self._location,
-                tensors,
-                runner,
-                limit=None if self._num_shards else self._limit or _TASK_SHARD_BYTES,
-                may_cut=bool(self._limit),
-                least_shards=self._num_shards or 1,
-                overwrite=self._overwrite,
-            )
-        else:
-            make_folder(self._location.parent)
-            write = safetensors.write if self.format == "safetensors" else npz.write
-            runner.run([_WriteFile(write, tensors, self._location, self._overwrite, size)])
+            self.result.num_shards = self._write_v2(tensors, runner, dry_run)
+        elif not dry_run:
+            self._write_file(tensors, runner, size)
         return self.result
 
+    def _write_v2(self, tensors: TensorSet, runner: Runner, dry_run: bool) -> int:
+        limit = None if self._num_shards else self._limit or _TASK_SHARD_BYTES
+        may_cut, least = bool(self._limit), self._num_shards or 1
+        if dry_run:
+            return max(len(lay_out(tensors, limit, may_cut=may_cut)), least)
+        return save(
+            self._location,
+            tensors,
+            runner,
+            limit=limit,
+            may_cut=may_cut,
+            least_shards=least,
+            overwrite=self._overwrite,
+        )
+
+    def _write_file(self, tensors: TensorSet, runner: Runner, size: int) -> None:
+        make_folder(self._location.parent)
+        write: _Write = partial(safetensors.write, metadata=self._metadata)
+        write = npz.write if self.format == "npz" else write
+        before = prefixes.look(self._location)
+        (theirs,) = runner.run([_WriteFile(write, tensors, self._location, self._overwrite, size)])
+        after = prefixes.look(self._location)
+        if after is None or (after == before and after.version != theirs):
+            raise FailedPreconditionError(
+                "a worker wrote the file where it cannot be seen from here; choose storage that "
+                "all share",
+                uri=self._location.uri,
+            )
+
     def _exists(self) -> bool:
-        if self.format != "v2":
-            return self._location.stat_if_exists() is not None
-        if found := prefixes.find_at_prefix(self._location):
+        if self.format == "v2" and (found := prefixes.find_at_prefix(self._location)):
             found.close()
-        return found is not None
+            return True
+        statistics = prefixes.look(self._location)
+        if statistics and statistics.is_directory:
+            # A prefix would land beside the folder, and from then on be opened in its place.
+            example = self._location.child(
+                "model" if self.format == "v2" else f"model.{self.format}"
+            )
+            raise InvalidArgumentError(
+                f"this is a folder; name the output, such as {example}", uri=self._location.uri
+            )
+        return self.format != "v2" and statistics is not None
 
 
 def _v2_refusal(tensors: TensorSet, name: str) -> str | None:
@@ -144,13 +180,14 @@ _REFUSALS = {"v2": _v2_refusal, "safetensors": safetensors.refusal, "npz": npz.r
 
 @dataclass
 class _WriteFile:
-    write: Callable[[WritableFile, TensorSet, Advance], None]
+    write: _Write
     tensors: TensorSet
     location: Location
     overwrite: bool
     size: int
 
-    def run(self, advance: Advance) -> None:
+    def run(self, advance: Advance) -> str | None:
         with create_file(self.location, if_absent=not self.overwrite) as file:
             self.write(file, self.tensors, advance)
             file.sync()
+        return self.location.stat().version

@@ -33,7 +33,7 @@ def new_names(
             if not any(map(expression.search, renamed.values())):
                 raise InvalidArgumentError(f"the expression {pattern!r} matches no tensor")
             renamed = {old: expression.sub(replacement, new) for old, new in renamed.items()}
-        except (re.error, IndexError) as error:
+        except (re.error, IndexError, OverflowError, RecursionError) as error:
             raise InvalidArgumentError(
                 f"cannot replace {pattern!r} by {replacement!r}: {error}"
             ) from None
@@ -59,6 +59,7 @@ def _resolve(
     unmatched = []
     for old, new in mapping.items():
         bare = old if old in known else old.removesuffix(":0")
+        new = new if bare == old else new.removesuffix(":0")
         keys = [bare] if bare in known else [key for key in by_variable[bare] if key in known]
         if len(keys) > 1:
             raise InvalidArgumentError(

@@ -61,20 +61,22 @@ def refusal(tensors: TensorSet, name: str) -> str | None:
     return None if dtype.name.removeprefix("q") in _CODES else f"safetensors has no {dtype}"
 
 
-def _is_unicode(name: str) -> bool:
-    return name.encode(errors="replace").decode() == name
+def _is_unicode(name: object) -> bool:
+    return isinstance(name, str) and name.encode(errors="replace").decode() == name
 
 
-def write(file: WritableFile, tensors: TensorSet, advance: Advance) -> None:
+def write(
+    file: WritableFile, tensors: TensorSet, advance: Advance, metadata: Mapping[str, str]
+) -> None:
     specs = tensors.specs
-    header: dict[str, Any] = {}
     # Widest first, so that every tensor is aligned.
     names = sorted(
         (n for n in specs if specs[n].dtype.size), key=lambda n: (-specs[n].dtype.size, n)
     )
     if len(names) < len(specs):
         graph = tensors.whole(OBJECT_GRAPH_KEY).item()
-        header[_METADATA] = {_GRAPH_FIELD: base64.b64encode(graph).decode()}
+        metadata = {**metadata, _GRAPH_FIELD: base64.b64encode(graph).decode()}
+    header: dict[str, Any] = {_METADATA: metadata} if metadata else {}
     offset = 0
     for name in names:
         dtype, shape = specs[name]
@@ -100,7 +102,10 @@ def open_file(location: Location) -> TensorSet:
             if size > min(statistics.length - 8, MAX_HEADER_BYTES):
                 raise ValueError("its header is cut short, or passes the limit of 100 MB")
             header = json.loads(file.read(8, size), object_pairs_hook=_without_repeats)
-            graph = (header.pop(_METADATA, None) or {}).get(_GRAPH_FIELD)
+            metadata = header.pop(_METADATA, None) or {}
+            if not all(map(_is_unicode, (*metadata, *metadata.values()))):
+                raise ValueError("its metadata is not text")
+            graph = metadata.pop(_GRAPH_FIELD, None)
             entries = _entries(header, 8 + size, statistics.length)
             extra = {OBJECT_GRAPH_KEY: base64.b64decode(graph, validate=True)} if graph else {}
         except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
@@ -109,7 +114,9 @@ def open_file(location: Location) -> TensorSet:
             message = f"not a sound safetensors file: {f'it is {kind}' if is_foreign else error}"
             raise DataLossError(message, operation="read", uri=location.uri) from error
     stored = _SafetensorsFile(location, statistics, entries)
-    return Merged(stored, as_tensor_set(extra)) if extra else stored
+    tensors = Merged(stored, as_tensor_set(extra)) if extra else stored
+    tensors.metadata = metadata
+    return tensors
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

@@ -81,9 +81,19 @@ def make_folder(folder: Location) -> None:
 
 
 def require_free(prefix: Location) -> None:
-    if found := prefixes.find_v2(prefix):
+    """Refuse a prefix that has a checkpoint. A V1 one counts, since a new index would hide it."""
+    if found := prefixes.find_at_prefix(prefix):
         found.close()
         raise AlreadyExistsError("a checkpoint is there already", uri=prefix.uri)
+
+
+def require_replaceable(target: Location) -> None:
+    if not target.filesystem.guarantees.atomic_writes:
+        raise UnimplementedError(
+            "this filesystem cannot replace a checkpoint safely, having no atomic rename or "
+            "put; save under another name",
+            uri=target.uri,
+        )
 
 
 def abort_when_dropped(owner: object, abort: Callable[[], None]) -> weakref.finalize[[], object]:
@@ -127,14 +137,10 @@ class Claim:
         self._is_settled = False
         make_folder(prefix.parent)
         self._old = stored_index(prefix)
-        if self._old and not overwrite:
-            raise AlreadyExistsError("a checkpoint is there already", uri=prefix.uri)
-        if self._old and not prefix.filesystem.guarantees.atomic_writes:
-            raise UnimplementedError(
-                "this filesystem cannot replace a checkpoint safely, having no atomic rename or "
-                "put; save under another prefix",
-                uri=prefix.uri,
-            )
+        if not overwrite:
+            require_free(prefix)
+        if self._old:
+            require_replaceable(prefix)
         self.count = self._claim(count)
         try:
             self._version = self.shard(0).stat().version
@@ -235,6 +241,10 @@ class Claim:
                     )
                     raise
         except (AbortedError, AlreadyExistsError) as error:
+            # A request that was repeated, its answer being lost, conflicts with its own first try.
+            with suppress(FileNotFoundError, AbortedError):
+                if location.read_bytes(len(index) + 1) == index:
+                    return
             raise AbortedError(
                 "another writer saved to this prefix meanwhile, and its checkpoint stands",
                 operation="save_checkpoint",

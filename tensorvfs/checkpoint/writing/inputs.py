@@ -106,9 +106,11 @@ def as_array(name: str, value: Any) -> tuple[DType, Array]:
             array = np.array(value, object)
         if array.dtype.kind in "OSUT":
             return STRING, _as_strings(array)
-        if (fields := array.dtype.names) and fields[0] in dtypes.BY_NAME and not fields[1:]:
+        if (fields := array.dtype.names) and not fields[1:]:
             # This is how TensorFlow spells a quantized type in numpy.
-            return dtypes.BY_NAME[fields[0]], array[fields[0]]
+            named = dtypes.BY_NAME.get(fields[0], VARIANT)
+            if named.is_quantized and array.dtype[0].name == named.dtype.name:
+                return named, array[fields[0]]
         dtype = _from_numpy(array.dtype)
         declared = dtypes.BY_NAME.get(getattr(getattr(value, "dtype", None), "name", ""), dtype)
         return declared if declared.is_quantized else dtype, array

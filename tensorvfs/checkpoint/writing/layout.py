@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Sequence
 from itertools import accumulate
 from typing import NamedTuple
@@ -32,9 +33,9 @@ def shard_size_limit(max_shard_size: int | str | None) -> int | None:
         limit = parse_size(max_shard_size) if isinstance(max_shard_size, str) else max_shard_size
     except ValueError as error:
         raise InvalidArgumentError(f"max_shard_size: {error}") from None
-    if limit is not None and limit < 1:
-        raise InvalidArgumentError(f"max_shard_size must be positive, not {limit}")
-    return limit
+    if limit is not None and not 1 <= limit < math.inf:
+        raise InvalidArgumentError(f"max_shard_size must be positive and finite, not {limit}")
+    return None if limit is None else int(limit)  # People write 2e9.
 
 
 class Packer:

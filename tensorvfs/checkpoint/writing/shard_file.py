@@ -8,7 +8,7 @@ from typing import NamedTuple
 from tensorvfs.checkpoint.reading.fetching import DISCARD, Fetch, Span
 from tensorvfs.checkpoint.reading.shards import ShardFiles
 from tensorvfs.errors import AbortedError, AlreadyExistsError, NotFoundError, OpError
-from tensorvfs.files.checksum import crc32c
+from tensorvfs.files.checksum import combine, crc32c
 from tensorvfs.files.location import Location
 from tensorvfs.filesystem_api import WritableFile
 from tensorvfs.filesystem_api.files import Bytes
@@ -58,14 +58,15 @@ class ShardFile:
         """Add bytes, and give their checksum, going on from ``crc``."""
         view = memoryview(data)
         for start in range(0, len(view), _GATHERED_BYTES):
-            piece = view[start : start + _GATHERED_BYTES]
-            crc = crc32c(piece, crc)
+            # A copy: training may change the array meanwhile, and the checksum must still hold.
+            piece = bytes(view[start : start + _GATHERED_BYTES])
             if len(piece) < _GATHERED_BYTES // 8:
+                crc = crc32c(piece, crc)
                 self._gathered += piece
                 self._flush(at_least=_GATHERED_BYTES)
             else:
                 self._flush()
-                self._write(piece)
+                crc = combine(crc, self._write(piece), len(piece))
         self.length += len(view)
         return crc
 
@@ -79,7 +80,8 @@ class ShardFile:
                 return
         if not self._is_stored():
             raise AbortedError(
-                "the claim on this shard was lost, to another writer or to a clean-up",
+                "the claim on this shard was lost, to another writer or to a clean-up, or this "
+                "process does not share the storage",
                 operation="save_checkpoint",
                 uri=self._location.uri,
             )
@@ -94,10 +96,12 @@ class ShardFile:
             gathered, self._gathered = self._gathered, bytearray()
             self._write(gathered)
 
-    def _write(self, data: Bytes) -> None:
-        self._crc = crc32c(data, self._crc)
+    def _write(self, data: Bytes) -> int:
+        crc = crc32c(data)
+        self._crc = combine(self._crc, crc, len(data))
         if self._file:
             self._file.append(data)
+        return crc
 
     def _is_stored(self) -> bool:
         files = ShardFiles(lambda _: self._location)

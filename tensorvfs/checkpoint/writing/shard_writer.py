@@ -6,6 +6,7 @@ import math
 import operator
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from itertools import chain
 from typing import Any, Self
 
 from tensorvfs.checkpoint.boxes import Box, cover_fault
@@ -119,7 +120,8 @@ class ShardWriter(TensorSink):
 
     def _add(self, tensors: TensorSet, name: str, spec: Spec, box: Box) -> None:
         self._contents.add(name, spec, box)
-        write_piece(self, name, spec, box, next(tensors.stream([name])))
+        # Read within write_piece, so that a damaged source aborts the shard as well.
+        write_piece(self, name, spec, box, chain.from_iterable(tensors.stream([name])))
 
     def _open(self) -> ShardFile:
         if self._is_closed or self._is_aborted:

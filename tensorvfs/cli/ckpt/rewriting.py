@@ -90,7 +90,7 @@ def edit(**arguments: Any) -> None:
 def average(**arguments: Any) -> None:
     """Average the floats of several checkpoints.
 
-    Integers, step counters and the object graph come from the final one.
+    Integers, step counters, lookup tables and the object graph come from the final one.
 
     \b
     Examples:
@@ -108,8 +108,6 @@ def _run(
     is_dry, saved = arguments["dry_run"], result.bytes_before - result.bytes_after
     for name, reason in result.skipped.items():
         print_error(f"left out {name}: {reason}", "note" if name == OBJECT_GRAPH_KEY else "warning")
-    if arguments.get("strip_optimizer") and not result.dropped:
-        print_error("found no optimizer state", "warning")
     if as_json:
         print_result(result, dry_run=is_dry, bytes_saved=saved)
         return
