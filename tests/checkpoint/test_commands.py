@@ -1,10 +1,12 @@
 import json
+import sys
 
 import numpy as np
 import pytest
 from click.testing import CliRunner
 
 import tensorvfs as tv
+from tensorvfs.cli.ckpt import shared, viewing
 from tensorvfs.cli.main import tvfs
 from tests.checkpoint import crafting, samples
 from tests.checkpoint.samples import FIXTURES, TENSORS
@@ -51,6 +53,29 @@ def test_show():
     assert ckpt("show", FIXTURES / "v2", "words", "--json")["values"] == ["alpha", "", "nul\0"]
     assert "out of bounds" in ckpt("show", FIXTURES / "v2", "grid", "--slice", "9", status=2)
     assert "did you mean 'grid'" in ckpt("show", FIXTURES / "v2", "gird", status=1)
+
+
+@pytest.mark.parametrize("shape", [(2_000_000,), (1000, 5, 400), (7, 6, 8, 6000)], ids=str)
+def test_show_streams_a_large_tensor_and_still_checks_it(tmp_path, monkeypatch, shape):
+    monkeypatch.setattr(viewing, "_LARGEST_READ", 1000)
+    values = np.arange(np.prod(shape), dtype=np.int32).reshape(shape)
+    prefix = tv.save_checkpoint(tmp_path / "model", {"w": values})
+    monkeypatch.delattr(type(tv.load_checkpoint(prefix)["w"]), "numpy")
+    assert ckpt("show", prefix, "w").partition("\n")[2] == f"{values}\n"
+    crafting.flip(f"{prefix}.data-00000-of-00001", 5_000_000)
+    assert "checksum" in ckpt("show", prefix, "w", status=1)
+
+
+def test_in_a_terminal_long_names_fold_and_lose_only_their_common_ending(monkeypatch, capsys):
+    monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
+    monkeypatch.setenv("COLUMNS", "24")
+    names = ["encoder/layer_10/attention/kernel/.ATTRIBUTES/VARIABLE_VALUE", "b"]
+    shared.print_by_name(("NAME", "MAX"), [(name, "1") for name in names])
+    assert [line.split() for line in capsys.readouterr().out.splitlines()[1:]] == [
+        ["encoder/layer_10/"],
+        ["attention/kernel", "1"],
+        ["b", "1"],
+    ]
 
 
 def test_an_error_is_one_line_on_standard_error(tmp_path):
@@ -133,7 +158,12 @@ def test_the_commands_together_on_every_backend(root):
 
 @pytest.mark.parametrize(
     "arguments",
-    [["ls"], ["gc", ".", "--older-than", "5"], ["convert", "a", "b", "--max-shard-size", "big"]],
+    [
+        ["ls"],
+        ["gc", ".", "--older-than", "5"],
+        ["gc", ".", "--older-than", "9999999999999d"],
+        ["convert", "a", "b", "--max-shard-size", "big"],
+    ],
     ids=" ".join,
 )
 def test_wrong_usage_exits_with_2(arguments):

@@ -217,7 +217,7 @@ class Page(HTMLParser):
     def __init__(self, html):
         super().__init__()
         self.tags, self.attributes, self.text = set(), set(), []
-        self.feed(html)
+        self.feed(html.replace("<wbr>", ""))  # Only a place where a line may break.
 
     def handle_starttag(self, tag, attributes):
         self.tags.add(tag)

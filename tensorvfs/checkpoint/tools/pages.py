@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 from importlib.resources import files
 from typing import TYPE_CHECKING, NamedTuple
@@ -9,7 +10,12 @@ from xml.etree.ElementTree import Element, SubElement, tostring
 
 from tensorvfs.checkpoint.tools.moments import Histogram
 from tensorvfs.checkpoint.tools.treemap import Rectangle, squarify
-from tensorvfs.checkpoint.tools.wording import describe_difference, number
+from tensorvfs.checkpoint.tools.wording import (
+    describe_difference,
+    natural_order,
+    number,
+    short_names,
+)
 from tensorvfs.files.text import counted, human_size, printable
 
 if TYPE_CHECKING:
@@ -60,7 +66,8 @@ def comparison_page(result: Comparison) -> str:
         for each in result.tensors
     ]
     columns = ("Difference", "Size", "Largest error", "Errors")
-    return _page("Checkpoint comparison", [result.first, result.second], "different", columns, rows)
+    uris = [f"first: {result.first}", f"second: {result.second}"]
+    return _page("Checkpoint comparison", uris, "different", columns, rows)
 
 
 def _add(parent: Element, tag: str, text: str = "", kind: str = "", **attributes: str) -> Element:
@@ -68,6 +75,13 @@ def _add(parent: Element, tag: str, text: str = "", kind: str = "", **attributes
     element = SubElement(parent, tag, shown | ({"class": kind} if kind else {}))
     element.text = printable(text)
     return element
+
+
+def _add_name(parent: Element, name: str) -> None:
+    """Let a long name break after each slash, and not in the middle of a word."""
+    parent.text, *steps = re.split("(?<=/)", printable(name))
+    for step in steps:
+        SubElement(parent, "wbr").tail = step
 
 
 def _page(
@@ -92,17 +106,23 @@ def _page(
     _add(summary, "strong", f"{findings or 'none'} {finding}", "bad" if findings else "good")
 
     shown = sorted(rows, key=lambda row: (not row.is_finding, -row.nbytes))[:MOST_ROWS]
-    shown.sort(key=lambda row: (not row.is_finding, row.name))
+    shown.sort(key=lambda row: (not row.is_finding, natural_order(row.name)))
+    short = short_names(row.name for row in rows)
     _add(body, "h2", "Size map")
-    _size_map(_add(body, "div", kind="map"), shown, total, len(rows) - len(shown))
+    _add(
+        body, "p", "Area stands for bytes, and red for a finding. A tile leads to its row.", "note"
+    )
+    _size_map(_add(body, "div", kind="map"), shown, short, total, len(rows) - len(shown))
     _add(body, "h2", "Tensors")
     if len(shown) < len(rows):
         _add(body, "p", f"Showing {MOST_ROWS:,}: findings first, then the largest. --json has all.")
-    _table(_add(_add(body, "div", kind="scroll"), "table"), columns, shown)
+    _table(_add(_add(body, "div", kind="scroll"), "table"), columns, shown, short)
     return "<!doctype html>\n" + tostring(page, "unicode", method="html")
 
 
-def _size_map(parent: Element, rows: list[_Row], total: int, hidden: int) -> None:
+def _size_map(
+    parent: Element, rows: list[_Row], short: dict[str, str], total: int, hidden: int
+) -> None:
     tiles = [(row.nbytes, f"#t{n}", row.name, row.is_finding) for n, row in enumerate(rows)]
     tiles.append((total - sum(row.nbytes for row in rows), "#", f"{hidden:,} others", False))
     tiles = sorted((tile for tile in tiles if tile[0]), key=lambda tile: -tile[0])
@@ -114,17 +134,23 @@ def _size_map(parent: Element, rows: list[_Row], total: int, hidden: int) -> Non
             f"width:{place.width:.3f}%;height:{place.height * scale:.3f}%"
         )
         label = f"{name} ({human_size(size)})"
-        text = label if place.width > 5 and place.height > 2.5 else ""
-        _add(parent, "a", text, "bad" if is_finding else "", href=link, title=label, style=style)
+        tile = _add(
+            parent, "a", "", "bad" if is_finding else "", href=link, title=label, style=style
+        )
+        if place.width > 5 and place.height > 3.5:
+            caption = _add(tile, "span")
+            _add(caption, "strong", human_size(size))
+            _add_name(_add(caption, "span"), short.get(name, name))
 
 
-def _table(table: Element, columns: Sequence[str], rows: list[_Row]) -> None:
+def _table(table: Element, columns: Sequence[str], rows: list[_Row], short: dict[str, str]) -> None:
     heading = _add(table, "tr")
     for column in ("Name", *columns):
         _add(heading, "th", column)
     for position, row in enumerate(rows):
         line = _add(table, "tr", kind="bad" if row.is_finding else "", id=f"t{position}")
-        for cell in (row.name, *row.cells):
+        _add_name(_add(line, "td", title=row.name), short[row.name])
+        for cell in row.cells:
             _add(line, "td", cell)
         _bars(_add(line, "td"), row.histogram)
 
@@ -133,7 +159,9 @@ def _bars(cell: Element, histogram: Histogram | None) -> None:
     if histogram:
         counts, tallest = histogram.counts, max(histogram.counts)
         stop = histogram.start + histogram.width * len(counts)
-        chart = _add(cell, "svg", viewBox=f"0 0 {len(counts)} 1", preserveAspectRatio="none")
+        width = max(len(counts), 16)  # A constant is then one thin bar, in the middle.
+        box = f"{(len(counts) - width) / 2} 0 {width} 1"
+        chart = _add(cell, "svg", viewBox=box, preserveAspectRatio="none")
         _add(chart, "title", f"{number(histogram.start)} to {number(stop)}")
         heights = (max(count / tallest, 0.04) if count else 0 for count in counts)
         _add(chart, "path", d="".join(f"M{x} 1h.9v-{y:.2f}h-.9z" for x, y in enumerate(heights)))

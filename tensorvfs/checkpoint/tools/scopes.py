@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from tensorvfs.checkpoint.selection import Patterns, select
 from tensorvfs.checkpoint.tools.inputs import Readable, open_input
 from tensorvfs.checkpoint.tools.optimizer_state import optimizer_state
+from tensorvfs.checkpoint.tools.wording import natural_order
 from tensorvfs.errors import DataLossError, NotFoundError
 
 _DEEPEST_SCOPE = 64
@@ -44,7 +45,7 @@ def tree(source: Readable, *, include: Patterns = (), exclude: Patterns = ()) ->
     state = optimizer_state(specs, graph)
     roots = {title: Scope(title) for title in ("weights", "optimizer state", "other")}
     below: dict[tuple[int, str], Scope] = {}
-    for key in sorted(select(specs, include, exclude), key=_natural_order):
+    for key in sorted(select(specs, include, exclude), key=natural_order):
         dtype, shape = specs[key]
         is_other = not dtype.size or _BOOKKEEPING.fullmatch(key)
         path = [roots["optimizer state" if key in state else "other" if is_other else "weights"]]
@@ -66,11 +67,6 @@ def tree(source: Readable, *, include: Patterns = (), exclude: Patterns = ()) ->
     for root in roots.values():
         root.children = [_collapsed(child) for child in root.children]
     return [root for root in roots.values() if root.tensors]
-
-
-def _natural_order(name: str) -> list[tuple[int, str]]:
-    """Put ``layer_2`` before ``layer_10``."""
-    return [(len(run) * (n % 2), run) for n, run in enumerate(re.split(r"([0-9]+)", name))]
 
 
 def _collapsed(scope: Scope) -> Scope:

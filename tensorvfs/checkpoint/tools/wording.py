@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import math
+import re
+from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -11,6 +13,17 @@ if TYPE_CHECKING:
 
 def number(value: float | None) -> str:
     return "" if value is None else str(value) if isinstance(value, int) else f"{value:.4g}"
+
+
+def short_names(names: Iterable[str]) -> dict[str, str]:
+    """Drop the ending that every TensorFlow 2 variable has, unless two names would be the same."""
+    short = {name: name.removesuffix("/.ATTRIBUTES/VARIABLE_VALUE") for name in names}
+    return {name: brief if brief and brief not in short else name for name, brief in short.items()}
+
+
+def natural_order(name: str) -> list[tuple[int, str]]:
+    """Put ``layer_2`` before ``layer_10``."""
+    return [(len(run) * (n % 2), run) for n, run in enumerate(re.split(r"([0-9]+)", name))]
 
 
 def describe_difference(difference: Difference) -> str:

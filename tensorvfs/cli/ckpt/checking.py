@@ -12,8 +12,7 @@ import click
 from tensorvfs.checkpoint import tools
 from tensorvfs.checkpoint.tools.wording import describe_difference, number
 from tensorvfs.cli.arguments import URI
-from tensorvfs.cli.ckpt.shared import job, job_options, print_result, together
-from tensorvfs.cli.output import print_table
+from tensorvfs.cli.ckpt.shared import job, job_options, print_by_name, print_result, together
 from tensorvfs.errors import AlreadyExistsError
 from tensorvfs.files.copying import write_file
 from tensorvfs.files.location import Location
@@ -91,17 +90,18 @@ def stats(
     if as_json:
         print_result(result, ok=result.ok)
     else:
-        rows = (
+        counts = ("zeros",) if result.ok else ("zeros", "nan", "inf")
+        rows = [
             (
                 each.name,
                 *map(number, (each.min, each.max, each.mean, each.std)),
-                *(f"{count:,}" if count else "-" for count in (each.zeros, each.nan, each.inf)),
+                *(f"{getattr(each, kind):,}" if getattr(each, kind) else "-" for kind in counts),
                 _sparkline(each.histogram),
             )
             for each in result.tensors
-        )
-        header = ("NAME", "MIN", "MAX", "MEAN", "STD", "ZEROS", "NAN", "INF", "HISTOGRAM")
-        print_table(header, rows, right=range(1, 8))
+        ]
+        header = ("NAME", "MIN", "MAX", "MEAN", "STD", *map(str.upper, counts), "HISTOGRAM")
+        print_by_name(header, rows, right=range(1, len(header) - 1))
         bad = [each.name for each in result.tensors if each.nan or each.inf]
         verdict = f"NaN or Inf in {len(bad):,}, first in {bad[0]}" if bad else "no NaN or Inf"
         _conclude(result.ok, f"{counted(len(result.tensors), 'tensor')}: {verdict}", lead="\n")
@@ -144,7 +144,7 @@ def diff(
             for each in result.differences
         ]
         if rows:
-            print_table(("NAME", "DIFFERENCE", "LARGEST ERROR", "AT"), rows, right={2})
+            print_by_name(("NAME", "DIFFERENCE", "LARGEST ERROR", "AT"), rows, right={2})
         verdict = f"{len(rows):,} different" if rows else "no differences"
         worst = max(result.tensors, key=lambda each: each.max_error, default=None)
         if worst and worst.max_error:

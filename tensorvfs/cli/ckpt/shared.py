@@ -4,15 +4,20 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Callable, Iterator
+import shutil
+import sys
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import click
 
 from tensorvfs.cli.arguments import Command, json_option
-from tensorvfs.cli.output import print_json
+from tensorvfs.cli.output import print_json, print_table
 from tensorvfs.cli.progress import byte_progress
+from tensorvfs.files.text import printable
+
+_NARROWEST_NAMES = 16
 
 
 def together(*options: Callable[[Any], Any]) -> Callable[[Command], Command]:
@@ -54,6 +59,32 @@ def job(label: str, scheduler: str | None) -> Iterator[dict[str, Any]]:
 
             executor = stack.enter_context(connect(scheduler))
         yield {"executor": executor, "progress": stack.enter_context(byte_progress(label))}
+
+
+def print_by_name(
+    header: Sequence[str], rows: Sequence[Sequence[str]], *, right: Collection[int] = ()
+) -> None:
+    """Print a table whose first column is names. In a terminal they fold, so that it fits."""
+    if sys.stdout.isatty():
+        from tensorvfs.checkpoint.tools.wording import short_names
+
+        _, *others = zip(header, *rows, strict=True)
+        taken = sum(max(map(len, column)) + 2 for column in others)
+        room = max(shutil.get_terminal_size().columns - taken, _NARROWEST_NAMES)
+        short, folded = short_names(row[0] for row in rows), []
+        for name, *cells in rows:
+            *above, last = _fold(printable(short[name]), room)
+            folded += [*([line, *[""] * len(cells)] for line in above), [last, *cells]]
+        rows = folded
+    print_table(header, rows, right=right)
+
+
+def _fold(name: str, room: int) -> Iterator[str]:
+    while len(name) > room:
+        cut = name.rfind("/", room // 3, room) + 1 or room
+        yield name[:cut]
+        name = f"  {name[cut:]}"
+    yield name
 
 
 def print_result(result: Any, **more: Any) -> None:

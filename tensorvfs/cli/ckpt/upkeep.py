@@ -41,11 +41,18 @@ def cp(source: str, target: str, overwrite: bool, as_json: bool) -> None:
         click.echo(printable(prefix))
 
 
+def _age(text: str) -> timedelta:
+    try:
+        return timedelta(seconds=0 if text == "0" else age(text))
+    except OverflowError:
+        raise ValueError(f"{text!r} is too long an age") from None
+
+
 @click.command()
 @click.argument("folder", type=URI)
 @click.option(
     "--older-than",
-    type=lambda text: age("0s" if text == "0" else text),
+    type=_age,
     default="1d",
     show_default=True,
     metavar="AGE",
@@ -54,16 +61,14 @@ def cp(source: str, target: str, overwrite: bool, as_json: bool) -> None:
 @click.option("-r", "--recursive", is_flag=True, help="Also look in the folders below.")
 @click.option("--dry-run", is_flag=True, help="Only list what would be deleted.")
 @json_option
-def gc(folder: str, older_than: float, recursive: bool, dry_run: bool, as_json: bool) -> None:
+def gc(folder: str, older_than: timedelta, recursive: bool, dry_run: bool, as_json: bool) -> None:
     """Delete what killed writers left: unused shards, staging files and open uploads.
 
     \b
     Example:
       tvfs ckpt gc s3://bucket/run --older-than 6h --dry-run
     """
-    found = collect_garbage(
-        folder, older_than=timedelta(seconds=older_than), recursive=recursive, dry_run=dry_run
-    )
+    found = collect_garbage(folder, older_than=older_than, recursive=recursive, dry_run=dry_run)
     if as_json:
         print_json({"dry_run": dry_run, "leftovers": plain(found)})
         return

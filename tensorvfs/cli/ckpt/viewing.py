@@ -21,6 +21,9 @@ if TYPE_CHECKING:
     from tensorvfs.checkpoint.tensor import Tensor
     from tensorvfs.checkpoint.tools import Scope
 
+_LARGEST_READ = 16 << 20
+_EDGE = 3
+
 
 @click.command()
 @click.argument("path", type=URI)
@@ -122,8 +125,13 @@ def show(path: str, name: str, index: str | None, in_full: bool, as_json: bool) 
 
     with load_checkpoint(path) as checkpoint:
         tensor = _find(checkpoint, name)
+        is_summary = index is None and not (in_full or as_json) and tensor.nbytes > _LARGEST_READ
+        is_summary &= bool(tensor.dtype.size)
         try:
-            values = tensor.numpy() if index is None else tensor[_parse_index(index)]
+            if index is None:
+                values = _edges(tensor) if is_summary else tensor.numpy()
+            else:
+                values = tensor[_parse_index(index)]
         except (IndexError, ValueError) as error:
             raise click.BadParameter(str(error), param_hint="--slice") from error
         values = np.asarray(values, tensor.dtype.dtype)
@@ -133,7 +141,25 @@ def show(path: str, name: str, index: str | None, in_full: bool, as_json: bool) 
         click.echo(f"{printable(tensor.name)}  {tensor.dtype}  {list(tensor.shape)}")
         if values.dtype.isbuiltin == 2:  # numpy lays out only its own types well.
             values = values.astype(np.float32 if tensor.dtype.is_floating else np.int8)
-        click.echo(np.array2string(values, threshold=sys.maxsize if in_full else None))
+        threshold = sys.maxsize if in_full else 0 if is_summary else None
+        click.echo(np.array2string(values, threshold=threshold, edgeitems=_EDGE))
+
+
+def _edges(tensor: Tensor) -> Any:
+    """Give what numpy prints of a large tensor. All of it is read and checked, but not held."""
+    import numpy as np
+
+    from tensorvfs.checkpoint.tensor_sets import StoredTensors
+
+    # One more in the middle, which numpy then leaves out in favour of its dots.
+    axes = [[*range(min(_EDGE + 1, n)), *range(max(_EDGE + 1, n - _EDGE), n)] for n in tensor.shape]
+    places = np.ravel_multi_index(np.ix_(*axes), tensor.shape).reshape(-1)
+    picked, start = [], 0
+    for chunk in next(StoredTensors(tensor._handle).stream([tensor.name])):
+        low, high = np.searchsorted(places, (start, start + len(chunk)))
+        picked.append(chunk[places[low:high] - start])
+        start += len(chunk)
+    return np.concatenate(picked).reshape([len(axis) for axis in axes])
 
 
 def _find(checkpoint: Checkpoint, name: str) -> Tensor:
