@@ -39,7 +39,6 @@ fuzz: .venv/installed
 	$(BIN)/python -m tests.fuzz.fuzz_records -max_total_time=120
 
 packaging: .venv/installed
-	$(BIN)/pip install -q uv
 	$(BIN)/python -m tests.packaging
 
 .venv-demo/installed: pyproject.toml
@@ -53,7 +52,7 @@ packaging: .venv/installed
 	touch $@
 
 .venv/frameworks: .venv/installed
-	$(BIN)/pip install -q $(TENSORFLOW) torch==2.13.0 jax -e '.[dev]'
+	$(BIN)/pip install -q $(TENSORFLOW) torch==2.13.0 jax
 	touch $@
 
 # TensorFlow 2.16 has the longer plugin table. The newest Keras cannot save with its numpy.
