@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Iterator, Sequence
+from concurrent import futures
 from concurrent.futures import FIRST_COMPLETED, Executor, Future, wait
 from contextlib import contextmanager
 from typing import Any, NamedTuple, Protocol, TypeAlias, TypeVar
@@ -132,6 +133,8 @@ def _naming_failures() -> Iterator[None]:
         yield
     except OpError:
         raise
+    except futures.CancelledError as error:
+        raise CancelledError("the executor cancelled a task; has its scheduler gone?") from error
     except Exception as error:
         message = f"the executor could not run a task: {type(error).__name__}: {error}"
         raise UnknownError(message) from error

@@ -3,6 +3,7 @@
 import os
 import signal
 import time
+from concurrent.futures import Executor, Future
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -140,6 +141,18 @@ def test_after_a_foreign_failure_the_error_is_ours_and_no_task_still_runs(client
     with pytest.raises(tv.errors.UnknownError, match="could not run a task: AttributeError"):
         tasks.Runner(client).run([Sleep(None), Sleep(tmp_path / "late")])
     assert os.listdir(tmp_path) == ["late"]
+
+
+def test_a_task_that_the_executor_cancels_is_our_error():
+    class Cancelling(Executor):
+        def submit(self, call):
+            future = Future()
+            future.cancel()
+            future.set_running_or_notify_cancel()
+            return future
+
+    with pytest.raises(tv.errors.CancelledError, match="scheduler"):
+        tools.stats(FIXTURES / "v2", executor=Cancelling())
 
 
 def test_more_tasks_than_are_sent_at_once(client, tmp_path):

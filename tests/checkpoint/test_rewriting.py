@@ -1,5 +1,6 @@
 """convert, edit and average."""
 
+import json
 import os
 import pickle
 
@@ -88,6 +89,26 @@ def test_the_metadata_of_safetensors_is_kept_or_reported(tmp_path):
     assert list(tools.convert(source, tmp_path / "c").skipped) == ["__metadata__"]
 
 
+def crafted(file, shape, data):
+    header = json.dumps({"a": {"dtype": "U8", "shape": shape, "data_offsets": [0, len(data)]}})
+    file.write_bytes(len(header).to_bytes(8, "little") + header.encode() + data)
+    return file
+
+
+@pytest.mark.parametrize(("shape", "data"), [([0, 2**57, 2**57], b""), ([1] * 300, b"a")], ids="ab")
+def test_a_shape_that_could_not_be_read_back_is_refused(tmp_path, shape, data):
+    with pytest.raises(errors.InvalidArgumentError, match=r"cannot hold 'a' .*shape"):
+        tools.convert(crafted(tmp_path / "in.safetensors", shape, data), tmp_path / "out")
+
+
+def test_diff_with_more_axes_than_numpy_has(tmp_path):
+    pair = [
+        crafted(tmp_path / f"{data}.safetensors", [2, *[1] * 99, 2], data.encode())
+        for data in ("aaaa", "aaca")
+    ]
+    assert tools.diff(*pair).tensors[0].max_error_at == [1] + [0] * 100
+
+
 def test_nothing_is_unpickled(tmp_path, monkeypatch):
     np.savez(tmp_path / "in.npz", objects=np.array([{}]), w=1)
     monkeypatch.setattr(pickle, "load", None)
@@ -174,6 +195,7 @@ def test_a_dry_run_gives_the_plan_and_writes_nothing(tmp_path):
         ({"rename": [("absent", "")]}, "matches no tensor"),
         ({"rename": [("^step.*", "")]}, "empty"),
         ({"mapping": {"a": "b", "dense/bias": "c", "d": "e"}}, "no such tensor: 'a', 'd'"),
+        ({"num_shards": 100_000, "dry_run": True}, "at most 99,999"),
         ({"drop": "absent"}, "matches no tensor"),
         ({"mapping": {"dense/bias": "plain"}}, f"--drop {GRAPH}"),
     ],

@@ -112,6 +112,7 @@ def run(target, edits):
         tools.tree(path)
         tools.stats(path)
         tools.edit(path, f"{FOLDER}/out/model", strip_optimizer=True)
+        assert tools.verify(f"{FOLDER}/out/model").ok
         return "read"
     except OURS:
         return "refused"

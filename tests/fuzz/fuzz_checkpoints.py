@@ -9,7 +9,7 @@ with atheris.instrument_imports(include=["tensorvfs.checkpoint"]):
     from tests.fuzz import checkpoint_targets
 
 NAMES = list(checkpoint_targets.TARGETS)
-CAPS = ["-rss_limit_mb=1024", "-timeout=10", "-max_len=61"]
+CAPS = ["-rss_limit_mb=1024", "-timeout=10", "-max_len=61", "-len_control=0"]
 
 
 def one_input(data):

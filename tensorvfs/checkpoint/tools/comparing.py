@@ -148,8 +148,7 @@ class _Compare:
                 worst = int(errors.argmax())
                 if errors[worst] > result.max_error:
                     result.max_error = float(errors[worst])
-                    place = np.unravel_index(number * STEP + worst, shape)
-                    result.max_error_at = [int(index) for index in place]
+                    result.max_error_at = _index_of(number * STEP + worst, shape)
                 relative = np.max(errors / sizes, where=errors > 0, initial=0)
                 result.max_relative_error = max(result.max_relative_error, float(relative))
                 if len(counted := errors[(errors > 0) & (errors < math.inf)]):
@@ -158,6 +157,11 @@ class _Compare:
         if result.differing and result.status == "same":
             result.status = "values"
         return result
+
+
+def _index_of(place: int, shape: tuple[int, ...]) -> list[int]:
+    """As ``numpy.unravel_index``, which takes fewer axes than a checkpoint may have."""
+    return [place // math.prod(shape[axis + 1 :]) % size for axis, size in enumerate(shape)]
 
 
 def _errors(one: Array, two: Array) -> tuple[Array, Array]:

@@ -9,6 +9,9 @@ from functools import partial
 from typing import TypeAlias
 
 from tensorvfs.checkpoint import dtypes, prefixes
+from tensorvfs.checkpoint.formats.messages import Spec, encode_shape, parse_spec
+from tensorvfs.checkpoint.formats.v2 import MAX_SHARDS
+from tensorvfs.checkpoint.formats.wire import Malformed
 from tensorvfs.checkpoint.reader import OBJECT_GRAPH_KEY
 from tensorvfs.checkpoint.tasks import Advance, Runner
 from tensorvfs.checkpoint.tensor_sets import Renamed, TensorSet
@@ -72,6 +75,8 @@ class Output:
             prefixes.require_plain_name(self._location)
         if num_shards is not None and (self._limit or num_shards < 1):
             raise InvalidArgumentError("give a positive num_shards or max_shard_size, not both")
+        if num_shards is not None and num_shards > MAX_SHARDS:
+            raise InvalidArgumentError(f"V2 has at most {MAX_SHARDS:,} shards, not {num_shards}")
         if self.format != "v2" and (self._limit or num_shards):
             raise InvalidArgumentError(f"{self.format} is one file; only V2 has shards")
         if self._exists():
@@ -93,7 +98,11 @@ class Output:
     def admit(self, tensors: TensorSet, skip_unsupported: bool) -> TensorSet:
         """Give the tensors that the format can hold, refusing to lose others unless told to."""
         refusal = _REFUSALS[self.format]
-        refused = {name: why for name in tensors.specs if (why := refusal(tensors, name))}
+        refused = {
+            name: why
+            for name, spec in tensors.specs.items()
+            if (why := _shape_refusal(spec) or refusal(tensors, name))
+        }
         if self.format == "npz" and OBJECT_GRAPH_KEY in tensors.specs:
             refused[OBJECT_GRAPH_KEY] = "npz has no place for an object graph"
         lost = [f"{name!r} ({why})" for name, why in refused.items() if name != OBJECT_GRAPH_KEY]
@@ -164,6 +173,15 @@ class Output:
                 f"this is a folder; name the output, such as {example}", uri=self._location.uri
             )
         return self.format != "v2" and statistics is not None
+
+
+def _shape_refusal(spec: Spec) -> str | None:
+    """Another format may declare a shape that no reader would take back."""
+    try:
+        parse_spec(spec.dtype.as_datatype_enum, encode_shape(spec.shape))
+    except (Malformed, ValueError) as error:
+        return str(error)
+    return None
 
 
 def _v2_refusal(tensors: TensorSet, name: str) -> str | None:

@@ -55,8 +55,13 @@ def job(label: str, scheduler: str | None) -> Iterator[dict[str, Any]]:
     with ExitStack() as stack:
         executor = None
         if scheduler:
+            import logging
+
             from tensorvfs.runtime.dask import connect
 
+            # Dask logs a traceback for each failure that we then report in one line.
+            stack.callback(logging.disable, logging.root.manager.disable)
+            logging.disable(logging.ERROR)
             executor = stack.enter_context(connect(scheduler))
         yield {"executor": executor, "progress": stack.enter_context(byte_progress(label))}
 
