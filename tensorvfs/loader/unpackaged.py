@@ -65,6 +65,6 @@ class UnpackagedPlugin:
             return f"no such module; to load a file, give its path, such as ./{self.name}.py"
         import traceback
 
-        frames = traceback.extract_tb(error.__traceback__)
-        lines = [f"line {frame.lineno}: " for frame in frames if frame.filename == self.name]
+        frames = traceback.walk_tb(error.__traceback__)
+        lines = [f"line {n}: " for frame, n in frames if frame.f_code.co_filename == self.name]
         return f"{''.join(lines[-1:])}{type(error).__name__}: {error}"
