@@ -86,7 +86,7 @@ def _line_pairs(text: str) -> Iterator[tuple[str, str, str]]:
 
 
 def _header(line: str) -> _Columns | None:
-    separator, cells = _split(line)
+    separator, cells = _split(line.rstrip())
     headings = [re.sub(r"[\s_-]", "", cell.lower()) for cell in cells]
     old = [n for n, heading in enumerate(headings) if heading in _OLD_HEADINGS]
     new = [n for n, heading in enumerate(headings) if heading in _NEW_HEADINGS]
@@ -96,7 +96,7 @@ def _header(line: str) -> _Columns | None:
 def _split(line: str) -> tuple[str, list[str]]:
     """Give the first separator that parts a line, and the parts."""
     parted = ((separator, _cells(line, separator)) for separator in ("\t", "->", *",;= "))
-    return next((each for each in parted if sum(map(bool, each[1])) > 1), ("", []))
+    return next((each for each in parted if len(each[1]) > 1), ("", []))
 
 
 def _cells(line: str, separator: str) -> list[str]:
