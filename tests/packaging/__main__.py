@@ -51,8 +51,8 @@ def run_tests(condition, release, environment):
     pins = release.lowest_versions() if condition == "lowest" else ()
     helpers = "flask flask-cors google-crc32c hypothesis moto[s3] pytest-timeout pytest-xdist"
     environment.uv(f"tensorvfs[{','.join(EXTRAS)}] @ {release.wheel}", *helpers.split(), *pins)
-    # That test makes an array of every type, and the lowest ml_dtypes lacks some, such as int2.
-    choice = ("-k", "not test_each_type_is_kept_or_reported") if pins else ()
+    # These tests make arrays of types that the lowest ml_dtypes lacks, such as int2 and float4.
+    choice = ("-k", "not test_each_type_is_kept_or_reported and not float4") if pins else ()
     return run(environment.python, "-m", "pytest", "-q", *TESTS, *choice, cwd=release.outside)
 
 
