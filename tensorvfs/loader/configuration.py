@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, TypeAlias
 
@@ -27,6 +28,8 @@ class Configuration:
     configured: dict[Scope, dict[str, Any]] = field(repr=False)
     variables: dict[str, str] = field(repr=False)
     file: ConfigFile
+    customary: dict[str, list[_Values]] = field(default_factory=dict, repr=False)
+    """By scheme, what variables such as ``AWS_ENDPOINT_URL`` set in the process that sent this."""
 
     @classmethod
     def of_this_process(cls, configured: dict[Scope, dict[str, Any]]) -> Configuration:
@@ -43,8 +46,22 @@ class Configuration:
             weaker.file.options | self.file.options,
         )
         return Configuration(
-            weaker.configured | self.configured, weaker.variables | self.variables, file
+            weaker.configured | self.configured,
+            weaker.variables | self.variables,
+            file,
+            weaker.customary | self.customary,
         )
+
+    def with_customary(self, declared: Mapping[str, Iterable[Option]]) -> Configuration:
+        """Take along what other tools' variables set for these schemes. A worker may lack them."""
+        customary = dict(self.customary)
+        for scheme, options in declared.items():
+            found: list[_Values] = []
+            for source, values in _customary_variables(options):
+                with suppress(ValueError):  # It is reported here, if it wins.
+                    found.append((source, {name: read() for name, read in values.items()}))
+            customary.setdefault(scheme, found)
+        return replace(self, customary=customary)
 
     def options(
         self, scope: Scope, declared: Iterable[Option], schemes: Callable[[], Iterable[str]]
@@ -54,6 +71,7 @@ class Configuration:
         scopes = scope.widest_first()
         sources = [
             *_customary_variables(options.declared.values()),
+            *self.customary.get(scope.scheme, ()),
             *((self.file.path, self.file.options.get(each, {})) for each in scopes),
             *self._own_variables(scope.scheme, options, schemes),
             *(("configure", self.configured.get(each, {})) for each in scopes),

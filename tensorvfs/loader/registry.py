@@ -192,7 +192,13 @@ class Registry:
         """Give what another process needs to see the same schemes, with the same options."""
         self.load_configured_plugins()
         unpackaged = tuple(self._unpackaged.values())
-        return Settings(self._owner, unpackaged, dict(self._registrations), self.configuration())
+        in_use = {
+            plugin.scheme: getattr(plugin.factory, "declared_options", ())
+            for plugin in self._plugins()
+            if plugin.instances
+        }
+        configuration = self.configuration().with_customary(in_use)
+        return Settings(self._owner, unpackaged, dict(self._registrations), configuration)
 
     def adopt(self, settings: Settings) -> None:
         """Take on another registry's settings. Doing it again costs only a comparison."""

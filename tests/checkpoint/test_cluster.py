@@ -1,9 +1,10 @@
 """The tools on a real cluster of worker processes, against S3."""
 
+import multiprocessing
 import os
 import signal
 import time
-from concurrent.futures import Executor, Future
+from concurrent.futures import Executor, Future, ProcessPoolExecutor
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -116,6 +117,17 @@ def test_workers_get_our_plugin_and_settings_and_one_may_die(client, pair, s3_ro
     assert os.listdir(tmp_path) == []
     JOBS["average"](pair, f"{s3_root}/here")
     assert stored(f"{s3_root}/there") == stored(f"{s3_root}/here")
+
+
+def test_workers_get_an_endpoint_that_only_our_environment_has(pair, monkeypatch):
+    expected = tools.stats(pair[0])
+    with monkeypatch.context() as elsewhere:
+        elsewhere.setenv("AWS_ENDPOINT_URL", "http://127.0.0.1:9")
+        elsewhere.setenv("AWS_MAX_ATTEMPTS", "1")
+        pool = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+        assert pool.submit(os.getenv, "AWS_ENDPOINT_URL").result() == "http://127.0.0.1:9"
+    with pool:
+        assert tools.stats(pair[0], executor=pool) == expected
 
 
 def test_a_workers_error_reaches_the_caller_and_leaves_no_output(client, pair, s3_root):
