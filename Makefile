@@ -39,7 +39,7 @@ fuzz: .venv/installed
 	$(BIN)/python -m tests.fuzz.fuzz_records -max_total_time=120
 
 packaging: .venv/installed
-	$(BIN)/python -m tests.packaging
+	$(BIN)/python -m tests.packaging $(if $(NEWEST),--newest $(NEWEST))
 
 .venv-demo/installed: pyproject.toml
 	$(PYTHON) -m venv $(@D)

@@ -69,6 +69,7 @@ class ObjectGraph:
 
     @cached_property
     def nodes(self) -> list[Node]:
+        """Every saved object, the root first."""
         return [
             Node(
                 {decode_name(child.local_name): child.node_id for child in node.children},

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os.path
 import struct
 from collections.abc import Sequence
 
@@ -59,7 +58,9 @@ def build_table(entries: Sequence[tuple[bytes, bytes]]) -> bytes:
 
 
 def _shared_length(first: bytes, second: bytes) -> int:
-    return len(os.path.commonprefix((first, second)))  # noqa: RUF071
+    length = min(len(first), len(second))
+    differing_bits = int.from_bytes(first[:length]) ^ int.from_bytes(second[:length])
+    return length - (differing_bits.bit_length() + 7) // 8
 
 
 def _separator(key: bytes, following: bytes) -> bytes:
