@@ -5,6 +5,9 @@ from __future__ import annotations
 import re
 from bisect import bisect_left
 from collections.abc import Iterable, Mapping
+from functools import cached_property
+from itertools import repeat
+from operator import attrgetter
 from typing import Any
 
 from tensorvfs.checkpoint.formats import messages, slices
@@ -18,7 +21,7 @@ SHARD_NAME = re.compile(r"(?P<prefix>.*)\.data-(?P<shard>\d{5,})-of-(?P<count>\d
 MAX_INDEX_BYTES = 1 << 30
 MAX_SHARDS = 99_999
 
-_ENTRY_HEADS = [b"\n" + bytes([size]) for size in range(0x80)]
+_DTYPE, _SHAPE = attrgetter("dtype"), attrgetter("shape")
 
 
 def shard_suffix(shard: int, count: int) -> str:
@@ -37,14 +40,21 @@ class V2Index:
 
         first_name = bisect_left(keys, b"\1")
         self._slice_entries = dict(zip(keys[1:first_name], values[1:first_name], strict=True))
-        names = [key.decode("utf-8", "surrogateescape") for key in keys[first_name:]]
-        self._entries = dict(zip(names, _parse_entries(values[first_name:]), strict=True))
+        # Listing 20,000 tensors has to keep up with C++, so the loops here run inside map().
+        names = list(
+            map(bytes.decode, keys[first_name:], repeat("utf-8"), repeat("surrogateescape"))
+        )
+        self._listed = entries = list(_parse_entries(values[first_name:]))
+        specs = map(messages.parse_spec, map(_DTYPE, entries), map(_SHAPE, entries))
         self.specs: dict[str, Spec] = {}
         try:
-            for name, entry in self._entries.items():
-                self.specs[name] = messages.parse_spec(entry.dtype, entry.shape)
+            self.specs.update(zip(names, specs, strict=True))
         except Malformed as error:
-            raise Malformed(f"tensor {name!r}: {error}") from error
+            raise Malformed(f"tensor {names[len(self.specs)]!r}: {error}") from error
+
+    @cached_property
+    def _entries(self) -> dict[str, Any]:
+        return dict(zip(self.specs, self._listed, strict=True))
 
     def parts(self, name: str) -> list[Part]:
         entry = self._entries[name]
@@ -87,10 +97,10 @@ def _header(keys: list[bytes], values: list[bytes]) -> Any:
 
 def _parse_entries(values: list[bytes]) -> Any:
     """Parse all the entries in one call, as the elements of one list."""
-    framed = [
-        _ENTRY_HEADS[size] + value if (size := len(value)) < 0x80 else b"\n" + varint(size) + value
-        for value in values
-    ]
+    sizes = list(map(len, values))
+    heads = {size: b"\n" + varint(size) for size in set(sizes)}
+    framed = [b""] * (2 * len(values))
+    framed[::2], framed[1::2] = map(heads.__getitem__, sizes), values
     return messages.parse("Entries", b"".join(framed)).entry
 
 

@@ -136,12 +136,14 @@ class Claim:
         self.prefix = prefix
         self._is_settled = False
         make_folder(prefix.parent)
-        self._old = stored_index(prefix)
+        listed = self._listed()
+        is_fresh = listed is not None and prefix.name + v2.INDEX_SUFFIX not in listed
+        self._old = None if is_fresh else stored_index(prefix)
         if not overwrite:
             require_free(prefix)
         if self._old:
             require_replaceable(prefix)
-        self.count = self._claim(count)
+        self.count = self._claim(count, listed or {})
         try:
             self._version = self.shard(0).stat().version
         except BaseException:
@@ -192,12 +194,19 @@ class Claim:
             with suppress(OpError):
                 delete_shards(self.prefix, self.count)
 
-    def _shard_lengths(self) -> dict[str, int]:
-        listed = prefixes.listing(self.prefix.parent, f"{self.prefix.name}.data-")
-        return {name: statistics.length for name, statistics in listed.items()}
+    def _listed(self) -> dict[str, int] | None:
+        """Give the lengths of the files at the prefix, or None if the filesystem cannot list."""
+        folder = self.prefix.parent
+        try:
+            listing = folder.filesystem.scan(folder.path, prefix=f"{self.prefix.name}.")
+            return {name: statistics.length for name, statistics in listing}
+        except prefixes.ABSENT:
+            return {}
+        except UnimplementedError:
+            return None
 
-    def _claim(self, least: int) -> int:
-        matches = filter(None, map(v2.SHARD_NAME.fullmatch, self._shard_lengths()))
+    def _claim(self, least: int, names: Iterable[str]) -> int:
+        matches = filter(None, map(v2.SHARD_NAME.fullmatch, names))
         taken = {int(each["count"]) for each in matches if each["prefix"] == self.prefix.name}
         for count in range(least, v2.MAX_SHARDS + 1):
             if count in taken or (self._old and count == self._old.shard_count):
@@ -210,7 +219,7 @@ class Claim:
         )
 
     def _require_shards(self, lengths: Mapping[int, int]) -> None:
-        listed = self._shard_lengths()
+        listed = self._listed() or {}
         for number in range(self.count):
             shard = self.shard(number)
             length = listed.get(shard.name)
