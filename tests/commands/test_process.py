@@ -59,7 +59,11 @@ def test_a_signal_leaves_old_content_and_no_litter(shared_root, plugin, number, 
     make(shared_root, {"a": b"old"})
     filesystem, path = tv.resolve(shared_root)
     arguments = ["cp", "-r", source, shared_root, "--plugin", plugin]
-    with subprocess.Popen([*TVFS, *arguments], stderr=subprocess.PIPE) as process:
+    # A shell starts background jobs with SIGINT ignored, and the command would respect that.
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)
+    process = subprocess.Popen([*TVFS, *arguments], stderr=subprocess.PIPE)
+    signal.signal(signal.SIGINT, inherited)
+    with process:
         try:
             while not filesystem.list_unfinished_writes(path):
                 assert process.poll() is None, process.stderr.read()
