@@ -10,7 +10,7 @@ from xml.sax.saxutils import escape
 from benchmarks.harness import PROJECT
 
 PAGE, CHART = PROJECT / "docs/performance.md", PROJECT / "docs/performance.svg"
-ORIGIN, DOUBLING, LINE = 470, 52, 22
+ORIGIN, DOUBLING, LINE = 530, 52, 22
 
 
 def table(rows):
@@ -39,7 +39,7 @@ def chart(rows):
         ]
     return "\n".join(
         [
-            f'<svg xmlns="http://www.w3.org/2000/svg" width="860" height="{(len(rows) + 2) * LINE}"'
+            f'<svg xmlns="http://www.w3.org/2000/svg" width="920" height="{(len(rows) + 2) * LINE}"'
             ' font-family="sans-serif" font-size="12">',
             '<rect width="100%" height="100%" fill="#fff"/>',
             f'<text x="{ORIGIN}" y="18">Times as fast (log scale); | is the target</text>',
