@@ -14,6 +14,11 @@ from tensorvfs.files.text import counted, human_size, printable
 __all__ = ["counted", "human_size", "print_error", "print_json", "print_table", "printable"]
 
 
+def prints_unicode() -> bool:
+    """Tell whether standard output can take box-drawing characters."""
+    return (sys.stdout.encoding or "").lower().startswith("utf")
+
+
 def print_json(value: Any) -> None:
     """Print one JSON document, in ASCII."""
     click.echo(json.dumps(value, indent=2 if sys.stdout.isatty() else None, allow_nan=False))

@@ -59,6 +59,10 @@ class Location:
         """Give the name that stays right when the working directory changes or a link moves."""
         return self.at(self.filesystem.canonical_path(self.path))
 
+    def anchored(self) -> Location:
+        """As ``canonical``, for the folder alone: a prefix, or a link, keeps its own name."""
+        return self.parent.canonical().child(self.name)
+
     def stat(self) -> FileStatistics:
         return self.filesystem.stat(self.path)
 

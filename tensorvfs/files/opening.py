@@ -128,7 +128,7 @@ def open(
 def anchored(location: Location) -> Location:
     """Give a name that outlasts a change of working directory. A link keeps its own name."""
     if location.filesystem.guarantees.real_directories:
-        return location.parent.canonical().child(location.name)
+        return location.anchored()
     return location
 
 

@@ -46,7 +46,8 @@ default_registry.on_flush(_cache.clear)
 
 def open_source(found: Found, *, use_cache: bool = False) -> Source:
     """Read the index. With the cache, one that is seen to be unchanged is not parsed again."""
-    location = _anchored(found.location)
+    # Shards open later, when the working directory or a "latest" link may have moved.
+    location = found.location.anchored()
     now = time.time_ns()
     cached = _cache.get(location) if use_cache else None
     if isinstance(found, FoundV2):
@@ -60,11 +61,6 @@ def open_source(found: Found, *, use_cache: bool = False) -> Source:
             for oldest in list(_cache)[:-_CACHED_INDEXES]:
                 _cache.pop(oldest, None)
     return source
-
-
-def _anchored(location: Location) -> Location:
-    """Shards open later, when the working directory or a ``latest`` link may have moved."""
-    return location.parent.canonical().child(location.name)
 
 
 def _open_v2(

@@ -43,7 +43,7 @@ def open_input(source: Readable) -> Input:
         location = Location.of(source)
         for suffix, open_format in _OTHER_FORMATS.items():
             if location.name.lower().endswith(suffix):
-                anchored = location.parent.canonical().child(location.name)
+                anchored = location.anchored()
                 return Input(anchored.uri, open_format(anchored))
     handle = open_handle(source)
     return Input(handle.uri, StoredTensors(handle))

@@ -72,7 +72,7 @@ def target_prefix(prefix: PathLike | Location) -> Location:
         raise InvalidArgumentError(
             f"a prefix needs a name after its folder, such as {example}", uri=location.uri
         )
-    return location.parent.canonical().child(location.name)
+    return location.anchored()
 
 
 def make_folder(folder: Location) -> None:

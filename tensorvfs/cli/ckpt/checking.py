@@ -13,6 +13,7 @@ from tensorvfs.checkpoint import tools
 from tensorvfs.checkpoint.tools.wording import describe_difference, number
 from tensorvfs.cli.arguments import URI
 from tensorvfs.cli.ckpt.shared import job, job_options, print_by_name, print_result, together
+from tensorvfs.cli.output import prints_unicode
 from tensorvfs.errors import AlreadyExistsError
 from tensorvfs.files.copying import write_file
 from tensorvfs.files.location import Location
@@ -173,8 +174,7 @@ def _page_target(html: str | None, overwrite: bool) -> Location | None:
 def _sparkline(histogram: tools.Histogram | None) -> str:
     if histogram is None:
         return ""
-    is_unicode = (sys.stdout.encoding or "").lower().startswith("utf")
-    levels = " ▁▂▃▄▅▆▇█" if is_unicode else " .:-=+*#@"
+    levels = " ▁▂▃▄▅▆▇█" if prints_unicode() else " .:-=+*#@"
     step = math.ceil(len(histogram.counts) / _SPARK_WIDTH)
     counts = [sum(histogram.counts[n : n + step]) for n in range(0, len(histogram.counts), step)]
     return "".join(levels[math.ceil(count * (len(levels) - 1) / max(counts))] for count in counts)

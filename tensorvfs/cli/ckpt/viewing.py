@@ -13,7 +13,7 @@ from tensorvfs.checkpoint.reader import Checkpoint, entries, entry, load_checkpo
 from tensorvfs.checkpoint.selection import select
 from tensorvfs.cli.arguments import URI, json_option
 from tensorvfs.cli.ckpt.shared import plain, selection_options
-from tensorvfs.cli.output import print_json, print_table
+from tensorvfs.cli.output import print_json, print_table, prints_unicode
 from tensorvfs.errors import InvalidArgumentError, NotFoundError
 from tensorvfs.files.text import counted, human_size, printable
 
@@ -90,8 +90,7 @@ def _list_tree(
     if as_json:
         print_json({"uri": checkpoint.uri, "scopes": plain(roots)})
         return
-    is_unicode = (sys.stdout.encoding or "").lower().startswith("utf")
-    fork, last, bar = ("├─ ", "└─ ", "│  ") if is_unicode else ("|- ", "`- ", "|  ")
+    fork, last, bar = ("├─ ", "└─ ", "│  ") if prints_unicode() else ("|- ", "`- ", "|  ")
 
     def lines(scope: Scope, lead: str, indent: str, level: int) -> Iterator[tuple[str, ...]]:
         kind = f"{scope.dtype} {scope.shape}" if scope.key else ""
