@@ -6,6 +6,7 @@ import ctypes
 import mmap
 import sys
 from contextlib import suppress
+from functools import cache
 
 SMALLEST_ALIGNED = 4 << 10
 ALIGNMENT = 64
@@ -61,6 +62,28 @@ def prefault_tail(buffer: memoryview, start: int, stop: int) -> None:
         address = address_of(buffer) + start
         spare = address % mmap.PAGESIZE
         _madvise(address - spare, stop - start + spare, _POPULATE_WRITE)  # Older kernels refuse.
+
+
+def release_pages(buffer: memoryview) -> None:
+    """Give up the content at the start of a buffer from ``allocate``, and free its huge pages.
+
+    Fresh memory can cost far more than the write that fills it, as on a virtual machine that
+    returns free memory to its host. The page cache takes these pages instead, so that cost falls
+    to the many threads that fill buffers, and not to the one that writes them to a file.
+    Small pages stay, since faulting them in again takes longer than is saved.
+    """
+    memory, length = buffer.obj, len(buffer) // _HUGE_PAGE * _HUGE_PAGE
+    if sys.platform == "linux" and length and isinstance(memory, mmap.mmap) and has_huge_pages():
+        with suppress(OSError):  # The process may have locked its memory.
+            memory.madvise(mmap.MADV_DONTNEED, address_of(buffer) - address_of(memory), length)
+
+
+@cache
+def has_huge_pages() -> bool:
+    """Tell whether the system gives them to a program that asks."""
+    with suppress(OSError), open("/sys/kernel/mm/transparent_hugepage/enabled", "rb") as setting:
+        return b"[never]" not in setting.read()
+    return False
 
 
 def _aligned(memory: bytearray | mmap.mmap, size: int, alignment: int) -> memoryview:

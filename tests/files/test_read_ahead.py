@@ -1,10 +1,12 @@
 import random
+import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from tensorvfs import errors
+from tensorvfs.base import buffers
 from tensorvfs.files.ranges import read_ahead
 from tensorvfs.files.ranges.read_ahead import ReadAheadFile
 from tensorvfs.files.ranges.streaming import stream
@@ -104,6 +106,19 @@ def test_a_failure_reaches_the_read_that_needs_it_and_can_be_retried():
 def test_stream_gives_a_range(hints, start, stop):
     pieces = stream(RecordingFile(CONTENT), hints, start, stop)
     assert b"".join(map(bytes, pieces)) == CONTENT[start:stop]
+
+
+@pytest.mark.parametrize("piece_size", [2048 * KIB, 3000 * KIB])
+def test_a_stream_frees_each_piece_once_it_is_done_with(monkeypatch, piece_size):
+    monkeypatch.setattr(buffers, "has_huge_pages", lambda: True)
+    content, copied, views = CONTENT * 3, bytearray(), []
+    for piece in stream(RecordingFile(content), ReadHints(piece_size=piece_size, parallelism=3)):
+        copied += piece
+        views.append(piece)
+    is_whole = copied == content
+    assert is_whole
+    if sys.platform == "linux":
+        assert not any(views[-2][: 2048 * KIB])
 
 
 def test_stream_refuses_a_file_that_shrinks():

@@ -6,7 +6,7 @@ from collections.abc import Generator, Iterable
 from contextlib import closing
 from itertools import cycle, islice
 
-from tensorvfs.base.buffers import allocate
+from tensorvfs.base.buffers import allocate, release_pages
 from tensorvfs.files.ranges.window import WINDOW_BYTES, Window
 from tensorvfs.filesystem_api import RandomAccessFile, ReadHints
 from tensorvfs.filesystem_api.errors import AbortedError
@@ -36,6 +36,7 @@ def stream(
             for content in pieces:
                 offset += len(content)
                 yield content
+                release_pages(content)
     # One byte more than is expected shows the end, or a file that has grown, in the same read.
     buffer = allocate(min(hints.piece_size, max(end - offset + 1, _SMALLEST_PIECE)))
     while wanted := buffer if stop is None else buffer[: max(0, stop - offset)]:
