@@ -6,8 +6,10 @@ from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from tensorvfs.filesystem_api import paths
+from tensorvfs.filesystem_api.declarations import FileStatistics
 from tensorvfs.filesystem_api.errors import TRANSLATED, AbortedError, AlreadyExistsError
 from tensorvfs.filesystem_api.files import Bytes, WritableFile
+from tensorvfs.filesystem_api.versions import is_same_version
 
 if TYPE_CHECKING:
     from tensorvfs.filesystem_api.filesystem import Filesystem
@@ -24,8 +26,8 @@ def create_file(
     """Start a file with as many safeguards as the filesystem declares.
 
     Without conditional writes, a condition is checked by a look now. Without atomic writes, the
-    file is written in place and an abort deletes it. With ``replace_link``, a link at the path
-    gives way to the file, and what it led to stays as it is.
+    file is written in place and an abort deletes what was written. With ``replace_link``, a link
+    at the path gives way to the file, and what it led to stays as it is.
     """
     if replace_link and filesystem.guarantees.atomic_rename and is_link(filesystem, path):
         if if_absent:
@@ -129,16 +131,24 @@ class RenamedFile(PutFile):
 
 
 class _InPlaceFile(PutFile):
-    """A plain file that is deleted unless it closes, so that half of it cannot pass for all."""
+    """A plain file that is deleted unless it closes, so that half of it cannot pass for all.
+
+    Some filesystems, such as fsspec's, touch the old file only at a sync or close. It then stays.
+    """
 
     def __init__(self, filesystem: Filesystem, path: str) -> None:
         self._filesystem = filesystem
         self._path = path
         self._is_finished = False
+        self._old: FileStatistics | None = None
         super().__init__(filesystem.new_writable_file(path))
+        with suppress(*TRANSLATED):
+            found = filesystem.stat(path)
+            self._old = found if found.length else None  # Opening has not emptied it.
 
     def sync(self) -> None:
         self._file.sync()
+        self._old = None
 
     def close(self) -> None:
         try:
@@ -154,4 +164,9 @@ class _InPlaceFile(PutFile):
             with suppress(*TRANSLATED):
                 self._file.abort()
             with suppress(*TRANSLATED):
-                self._filesystem.delete_file(self._path)
+                if not self._is_untouched():
+                    self._filesystem.delete_file(self._path)
+
+    def _is_untouched(self) -> bool:
+        old = self._old
+        return old is not None and is_same_version(self._filesystem.stat(self._path), old)
