@@ -6,7 +6,7 @@ import tensorvfs as tv
 from tensorvfs import errors
 from tensorvfs.files.location import Location
 from tensorvfs.testing import check_filesystem
-from tests.plugins.web_server import web_server
+from tests.plugins.web_server import Handler, web_server
 from tests.servers.tls import certificate
 from tests.support.stores import read, write
 
@@ -198,3 +198,33 @@ def test_https_checks_the_certificate(tmp_path):
         with pytest.raises(errors.UnauthenticatedError, match="certificate"):
             read(f"{secure.url}/a")
         assert not secure.requests
+
+
+@pytest.mark.parametrize("first_length", [1, 100_000, 65_536])
+def test_a_cut_in_an_answer_of_no_length_is_not_taken_for_the_end(server, tmp_path, first_length):
+    server.has_ranges = server.has_lengths = False
+    write(f"{tmp_path}/site/cut", BIG[: 2 * first_length])
+    server.cuts = 2  # The look at the first byte, and the download that finds the length.
+    filesystem, path = tv.resolve(f"{server.url}/cut")
+    with filesystem.new_random_access_file(path) as file:
+        assert file.stat().length == first_length
+        with pytest.raises(errors.AbortedError, match="cut short"):
+            file.read(0, first_length)
+    assert read(f"{server.url}/cut") == BIG[: 2 * first_length]
+
+
+def test_an_answer_that_breaks_off_after_its_last_byte_is_asked_for_again(server, monkeypatch):
+    server.has_ranges = server.has_lengths = False
+    filesystem, path = tv.resolve(f"{server.url}/top/big")
+    whole = b"0\r\n\r\n"
+    endings = [whole, whole, b"", whole]  # Opening takes two answers.
+
+    def send_chunked(handler):
+        head = b"HTTP/1.1 200 OK\r\nConnection: close\r\nTransfer-Encoding: chunked\r\n\r\n"
+        handler.wfile.write(head + b"%x\r\n%b\r\n" % (len(BIG), BIG) + endings.pop(0))
+        handler.close_connection = True
+
+    monkeypatch.setattr(Handler, "do_GET", send_chunked)
+    with filesystem.new_random_access_file(path) as file:
+        assert file.read(0, len(BIG)) == BIG
+    assert not endings

@@ -100,6 +100,7 @@ class _Spool:
         self._changed = threading.Condition()
         self._file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
         self._stored = self._position = 0
+        self._has_ended = False
         self.failure: BaseException | None = None
         self._wanted = opened.length  # If no thread can start, the download must not wait for us.
         Job(self._download)
@@ -110,9 +111,9 @@ class _Spool:
         with self._changed:
             self._wanted = max(self._wanted, end)
             self._changed.notify_all()
-            while not self._changed.wait_for(lambda: self._stored >= end or self.failure, 0.1):
+            while not self._changed.wait_for(lambda: self._has(end) or self.failure, 0.1):
                 check_interruptions(cancellations())
-            if self.failure and self._stored < end:
+            if self.failure and not self._has(end):
                 raise self.failure
             self._file.seek(offset)
             while buffer:
@@ -123,6 +124,10 @@ class _Spool:
             self._closed.set()
             self._file.close()
             self._changed.notify_all()
+
+    def _has(self, end: int) -> bool:
+        """The last byte waits for the answer's end, since the length may be that of a cut one."""
+        return self._stored >= end and (end < self._opened.length or self._has_ended)
 
     def _download(self) -> None:
         try:
@@ -137,14 +142,20 @@ class _Spool:
         self._client.attempt(self._request, receiver=self._store)
         if self._stored < self._opened.length:
             raise Transient(UnavailableError("the server's answer was cut short"))
+        with self._changed:
+            self._has_ended = True
+            self._changed.notify_all()
 
     def _store(self, response: Response, chunk: bytes) -> bool:
         if not self._position:
             _require_unchanged(self._opened, response)
         new = memoryview(chunk)[max(0, self._stored - self._position) :]
         self._position += len(chunk)
+        if self._position > self._opened.length:
+            raise AbortedError("the file has grown since it was opened, or was cut short then")
         with self._changed:
-            self._changed.wait_for(lambda: self._stored < self._wanted or self._closed.is_set())
+            if new:
+                self._changed.wait_for(lambda: self._stored < self._wanted or self._closed.is_set())
             if self._closed.is_set():
                 return False
             self._file.seek(self._stored)
@@ -153,4 +164,4 @@ class _Spool:
                 new, self._stored = new[written:], self._stored + written
             if self._stored >= self._wanted:
                 self._changed.notify_all()
-        return self._stored < self._opened.length
+        return True
