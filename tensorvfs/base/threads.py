@@ -23,6 +23,8 @@ Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 _IDLE_SECONDS = 2.0
+_SIGNAL_SECONDS = 0.25
+"""A signal that comes just before a wait, or to another thread, is handled only after the wait."""
 _idle_inboxes: deque[SimpleQueue[Job[Any]]] = deque()
 after_fork(_idle_inboxes.clear)
 
@@ -64,11 +66,10 @@ class Job(Generic[Result]):
         # The garbage collector may call this on the job's own thread.
         if not self.is_running or self._thread == threading.get_ident():
             return
-        if seconds is None:
-            with self._unfinished:
-                pass
-        elif self._unfinished.acquire(timeout=seconds):
-            self._unfinished.release()
+        while not self._unfinished.acquire(timeout=_SIGNAL_SECONDS if seconds is None else seconds):
+            if seconds is not None or not self.is_running:
+                return
+        self._unfinished.release()
 
     def result(self) -> Result:
         """Wait for the result. If the call's thread is gone, the call is made again here."""

@@ -6,6 +6,7 @@ import gc
 import os
 import signal
 import sys
+import threading
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -121,11 +122,22 @@ def _stop(number: int, frame: object) -> None:
     raise _Stopped(number)
 
 
+def _repeat_lost_signal(unraisable: sys.UnraisableHookArgs) -> None:
+    """Python drops what a finalizer raises, so a signal that landed in one is sent again."""
+    if isinstance(unraisable.exc_value, _Stopped):
+        timer = threading.Timer(0.05, signal.raise_signal, unraisable.exc_value.args)
+        timer.daemon = True
+        timer.start()
+    else:
+        sys.__unraisablehook__(unraisable)
+
+
 def main() -> None:
     """Run the command. A failure is one line on standard error and exit status 1."""
     # A cloud client is some 100,000 lasting objects, which collections would only walk again.
     gc.set_threshold(100_000)
     warnings.showwarning = lambda message, *_, **__: print_error(message, "warning")
+    sys.unraisablehook = _repeat_lost_signal
     for number in _STOP_SIGNALS:
         if signal.getsignal(number) is not signal.SIG_IGN:  # As under nohup.
             signal.signal(number, _stop)

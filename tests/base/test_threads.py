@@ -1,7 +1,9 @@
 import os
+import signal
 import subprocess
 import sys
 import threading
+import time
 
 import pytest
 
@@ -86,3 +88,24 @@ def test_a_glob_over_several_folders_works_after_the_main_thread_has_ended(tmp_p
     """
     run = subprocess.run([sys.executable, "-c", program, tmp_path], capture_output=True)
     assert (run.stdout.strip(), run.stderr) == (b"3", b"")
+
+
+def test_a_ctrl_c_that_does_not_wake_the_main_thread_still_ends_its_wait():
+    is_guarded, was_interrupted = threading.Event(), threading.Event()
+
+    def work():
+        is_guarded.wait()
+        time.sleep(0.1)
+        signal.raise_signal(signal.SIGINT)  # To this thread.
+        return was_interrupted.wait(10)
+
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        job = Job(work)
+        with pytest.raises(KeyboardInterrupt):
+            is_guarded.set()
+            job.wait()
+    finally:
+        signal.signal(signal.SIGINT, before)
+    was_interrupted.set()
+    assert job.result()

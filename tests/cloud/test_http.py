@@ -1,5 +1,6 @@
 """The HTTP client under every scheme: its policy, its log, and what it leaves to the program."""
 
+import gc
 import logging
 import os
 import shutil
@@ -157,9 +158,11 @@ def test_ctrl_c_does_not_wait_for_the_reads_of_a_stalled_copy(cloud, tmp_path):
         cloud.put(name, LARGE)
     cloud.proxy.inject(interrupt_the_last, lambda each: each.is_read, times=4)
     before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    gc.disable()  # A finalizer of an earlier test's garbage would swallow the interruption.
     try:
         result = CliRunner().invoke(tvfs, ["cp", "-r", cloud.uri, str(tmp_path / "copy")])
     finally:
+        gc.enable()
         signal.signal(signal.SIGINT, before)
     assert "Aborted" in result.output
     reads = [(each.target, each.headers["Range"]) for each in cloud.proxy.seen if each.is_read]
