@@ -13,7 +13,7 @@ from collections.abc import Iterable
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 
-from tensorvfs.files.copying import is_native
+from tensorvfs.files.copying import is_native, may_be_its_source
 from tensorvfs.filesystem_api import FileStatistics
 from tensorvfs.filesystem_api.errors import (
     AbortedError,
@@ -79,7 +79,12 @@ class CheckpointCopy:
         is_untouched = all(step.need == "skip" for step in (*steps.values(), commit))
         is_same_save = is_same_manifest and (new.has_checksums or is_untouched)
         pending = self._pending(steps.values(), is_doubted=bool(self.in_use) and not is_same_save)
-        if pending or not (is_same_manifest and self._copier.is_current(commit)):
+        whole = (commit, *steps.values())
+        if pending and all(may_be_its_source(step.source.location, step.target) for step in whole):
+            for step in whole:  # Moving the target's data aside could move the source's.
+                self._copier.take(step)
+                self.copied[step.target.name] = step.source.statistics
+        elif pending or not (is_same_manifest and self._copier.is_current(commit)):
             versions = {name: step.source.statistics for name, step in steps.items()}
             versions[self._name] = new.version
             if old and self.in_use:
@@ -215,8 +220,9 @@ class CheckpointCopy:
             if old and staged:
                 self._confirm(versions)
                 is_same_save = new.has_checksums and old.content == new.content
-                # A copy on the server is made only now, so the source may have changed under it.
-                if not is_same_save or is_native(new.location, old.location):
+                # These copies are made only now, so the source may have changed under them.
+                is_late = any(copy.streamed_length for _, copy in staged)
+                if not is_same_save or is_late or is_native(new.location, old.location):
                     reserved = {*self.group.names, *new.data_names}
                     self._spare_names.update(move_aside(old, self.in_use, reserved, copier))
                 copier.each(publish, staged)

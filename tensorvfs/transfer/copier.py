@@ -168,7 +168,7 @@ class Copier:
                 )
 
     def publish(self, step: Step, copy: StagedCopy) -> None:
-        with self._working(0):
+        with self._working(copy.streamed_length):
             copy.publish()
         self._set_time(step, copy.version)
 

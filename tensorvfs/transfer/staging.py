@@ -28,6 +28,8 @@ class StagedCopy:
     publish: Callable[[], None]
     discard: Callable[[], None] = lambda: None
     """Harmless after ``publish``. It spares what a ``ResumeRecord`` has a token for."""
+    streamed_length: int = 0
+    """The bytes that pass through us only in ``publish``."""
 
 
 @dataclass(frozen=True)
@@ -39,7 +41,7 @@ class Staging:
     is_held: bool = False
     """It will wait for others, so it does all its work now and lets go of its buffers."""
     is_pinned: bool = False
-    """It must be of the very version that it names, which a copy on the server may not be."""
+    """It is small, and must be of the very version that it names, as a later copy may not be."""
     preserves: bool = False
     """A store is to keep the source's own time."""
 
@@ -60,6 +62,11 @@ class Staging:
                 return self._hide(target, source.stat(), copy)
             if not (self.is_pinned or _is_link(step.old)):
                 return StagedCopy(step.source.statistics, partial(self._publish, target, copy))
+        # Without atomic writes, the first byte that is written replaces the old file.
+        if self.is_pinned and not target.filesystem.guarantees.atomic_writes:
+            return self._remember(step, record)
+        if self.is_held and not target.filesystem.guarantees.atomic_writes:
+            return self._postpone(step, on_bytes, record)
         return self._stream(step, on_bytes, record)
 
     def _hide(
@@ -95,6 +102,27 @@ class Staging:
         if self.if_absent:
             refuse_existing(target)
         create(target.path)
+
+    def _remember(self, step: Step, record: ResumeRecord) -> StagedCopy:
+        with step.source.open() as reader:
+            version, hints = reader.stat(), step.source.location.filesystem.read_hints
+            content = b"".join(map(bytes, stream(reader, hints)))
+
+        def publish() -> None:
+            with self._start(step, version, record) as writer:
+                writer.append(content)
+                if self.is_durable:
+                    writer.sync()
+            record.forget()
+
+        return StagedCopy(version, publish)
+
+    def _postpone(self, step: Step, on_bytes: OnBytes, record: ResumeRecord) -> StagedCopy:
+        def publish() -> None:
+            replace(self, is_held=False)._stream(step, on_bytes, record).publish()
+
+        version = step.source.statistics
+        return StagedCopy(version, publish, streamed_length=version.length)
 
     def _stream(self, step: Step, on_bytes: OnBytes, record: ResumeRecord) -> StagedCopy:
         source = step.source.location
