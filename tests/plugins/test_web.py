@@ -228,3 +228,14 @@ def test_an_answer_that_breaks_off_after_its_last_byte_is_asked_for_again(server
     with filesystem.new_random_access_file(path) as file:
         assert file.read(0, len(BIG)) == BIG
     assert not endings
+
+
+@pytest.mark.parametrize("lacks", ["nothing", "ranges", "ranges lengths"])
+def test_an_answer_of_not_yet_is_not_taken_for_the_file(server, lacks):
+    for feature in lacks.split():
+        setattr(server, f"has_{feature}", False)
+    server.refuse = lambda request: 202 * (len(server.requests) % 2)
+    assert read(f"{server.url}/top/big") == BIG
+    server.refuse = lambda request: 202
+    with pytest.raises(errors.UnavailableError, match="202 Accepted"):
+        read(f"{server.url}/top/big")

@@ -14,11 +14,20 @@ from typing import NamedTuple
 from urllib.parse import SplitResult, quote, unquote_to_bytes, urldefrag, urljoin, urlsplit
 
 from tensorvfs.filesystem_api import Options
-from tensorvfs.filesystem_api.errors import InvalidArgumentError
-from tensorvfs.plugins.http.client import TRANSIENT_STATUSES, Client, Limits, Redirected
+from tensorvfs.filesystem_api.errors import InvalidArgumentError, UnavailableError
+from tensorvfs.plugins.http.client import (
+    TRANSIENT_STATUSES,
+    Client,
+    Limits,
+    Redirected,
+    retry_after,
+)
 from tensorvfs.plugins.http.connections import Receiver
 from tensorvfs.plugins.http.messages import Request, Response
+from tensorvfs.plugins.http.retries import Transient
 
+NOT_READY = 202
+"""It counts as a success, but its body only says that the file is being prepared."""
 _REDIRECTS = (301, 302, 303, 307, 308)
 _PORTS = {"http": 80, "https": 443}
 
@@ -89,6 +98,8 @@ class WebClient(Client[WebRequest]):
             has_left = request.hop.has_left_origin or _origin(url) != _origin(request.url)
             request.hop = Hop(url, has_left)
             raise Redirected
+        if response.status == NOT_READY:
+            raise Transient(UnavailableError(self.describe(response)), retry_after(response))
         if request.is_hop_reused and not (response.is_ok or response.status in TRANSIENT_STATUSES):
             request.start_over()
             raise Redirected

@@ -12,7 +12,7 @@ from tensorvfs.filesystem_api import FileStatistics, RandomAccessFile
 from tensorvfs.filesystem_api.errors import AbortedError, UnavailableError
 from tensorvfs.plugins.http.messages import Response
 from tensorvfs.plugins.http.retries import Backoff, Transient
-from tensorvfs.plugins.web.client import WebClient, WebRequest
+from tensorvfs.plugins.web.client import NOT_READY, WebClient, WebRequest
 
 
 def describe(response: Response, length: int) -> FileStatistics:
@@ -147,6 +147,8 @@ class _Spool:
             self._changed.notify_all()
 
     def _store(self, response: Response, chunk: bytes) -> bool:
+        if response.status == NOT_READY:
+            return False
         if not self._position:
             _require_unchanged(self._opened, response)
         new = memoryview(chunk)[max(0, self._stored - self._position) :]
