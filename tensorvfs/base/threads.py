@@ -95,6 +95,17 @@ class Job(Generic[Result]):
         self._unfinished.release()
 
 
+def off_main_thread(call: Callable[[], Result]) -> Result:
+    """Make a call that would hold up Ctrl-C, or be harmed by it. Ctrl-C ends only the wait."""
+    if threading.current_thread() is not threading.main_thread():
+        return call()
+    job = Job(call)
+    try:
+        return job.result()
+    finally:
+        job.failure = None  # Its traceback leads back here, and would keep the caller's buffer.
+
+
 def _hand_over(job: Job[Any]) -> bool:
     if sys.is_finalizing():
         return False

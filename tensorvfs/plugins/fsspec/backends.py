@@ -7,10 +7,10 @@ import re
 import weakref
 import zlib
 from collections import OrderedDict
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import fsspec
 from fsspec.archive import AbstractArchiveFileSystem
@@ -19,6 +19,7 @@ from fsspec.implementations.local import LocalFileSystem
 from fsspec.implementations.tar import TarFileSystem
 
 from tensorvfs.base.forks import ForkSafeLock, Origin
+from tensorvfs.base.threads import off_main_thread
 from tensorvfs.filesystem_api import paths
 from tensorvfs.filesystem_api.errors import (
     TRANSLATED,
@@ -33,6 +34,8 @@ from tensorvfs.filesystem_api.errors import (
     UnknownError,
     translate,
 )
+
+Result = TypeVar("Result")
 
 CHAIN = "::"
 _MOST_KEPT = 8
@@ -76,27 +79,35 @@ class Backend:
                 return is_changed and os.path.samestat(now, then)
         return False
 
-    @contextmanager
-    def using(self) -> Iterator[Any]:
-        """Give the filesystem for a few calls, and turn its own errors into ours."""
-        try:
-            with self.lock, _translated(is_archive=self.version is not None):
-                yield self.fs
-        except TRANSLATED as error:
-            self.is_suspect |= not isinstance(translate(error), _ABOUT_A_FILE)
-            raise
+    def call(self, action: Callable[[Any], Result]) -> Result:
+        """Act on the filesystem, and turn its own errors into ours.
 
-    @contextmanager
-    def looking(self) -> Iterator[Any]:
-        """As ``using``, for calls that must not be answered from a cache."""
-        with self.using() as fs:
+        Ctrl-C inside a client would leave its connection in the middle of an answer.
+        """
+
+        def act() -> Result:
+            try:
+                with self.lock, _translated(is_archive=self.version is not None):
+                    return action(self.fs)
+            except TRANSLATED as error:
+                self.is_suspect |= not isinstance(translate(error), _ABOUT_A_FILE)
+                raise
+
+        return off_main_thread(act)
+
+    def look(self, action: Callable[[Any], Result]) -> Result:
+        """As ``call``, for what must not be answered from a cache."""
+
+        def act(fs: Any) -> Result:
             if not fs.async_impl:  # Some read back what they cache, so theirs cannot be turned off.
                 fs.dircache.clear()
             try:
-                yield fs
+                return action(fs)
             except FileNotFoundError:
                 fs.invalidate_cache()  # The Hub's remembers that a repository is missing.
                 raise
+
+        return self.call(act)
 
 
 class Backends:
@@ -190,8 +201,8 @@ def _translated(*, is_archive: bool) -> Iterator[None]:
             filter(None, (_BY_NAME.get(each.__name__) for each in type(error).__mro__)), None
         )
         if isinstance(error, EOFError) and not is_archive:
-            kind = UnavailableError
-        elif isinstance(error, zlib.error):
+            raise UnavailableError("the server closed the connection") from error
+        if isinstance(error, zlib.error):
             kind = DataLossError
         kind = kind or _BY_STATUS.get(getattr(getattr(error, "response", None), "status_code", 0))
         if isinstance(error, TRANSLATED) and not kind:

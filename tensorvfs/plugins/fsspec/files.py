@@ -5,13 +5,17 @@ from __future__ import annotations
 import os
 import tempfile
 from collections.abc import Callable
+from functools import partial
+from typing import Any
 
 from tensorvfs.base.forks import ForkSafeLock, Origin, when_dropped
+from tensorvfs.base.threads import Cancellation
 from tensorvfs.filesystem_api import FileStatistics, RandomAccessFile, WritableFile
 from tensorvfs.filesystem_api.errors import TRANSLATED, AbortedError
 from tensorvfs.filesystem_api.files import Bytes
 from tensorvfs.filesystem_api.versions import is_same_version
 from tensorvfs.plugins.fsspec.backends import Backend
+from tensorvfs.plugins.fsspec.puts import put
 
 
 class BackendReader(RandomAccessFile):
@@ -85,11 +89,10 @@ class _Handle:
         self.backend = backend
         self.origin = Origin()
         self._name = name
-        with backend.using() as fs:
-            self._file = None if fs.async_impl else fs.open(name, "rb")
+        self._file = backend.call(lambda fs: None if fs.async_impl else fs.open(name, "rb"))
 
     def read(self, offset: int, count: int) -> bytes:
-        with self.backend.using() as fs:
+        def read(fs: Any) -> bytes:
             if self._file is None:
                 return bytes(fs.cat_file(self._name, start=offset, end=offset + count))
             self._file.seek(offset)
@@ -98,10 +101,11 @@ class _Handle:
                 content += more
             return content
 
+        return self.backend.call(read)
+
     def close(self) -> None:
-        if self._file is not None:
-            with self.backend.using():
-                self._file.close()
+        if (file := self._file) is not None:
+            self.backend.call(lambda _: file.close())
 
 
 class SpooledWriter(WritableFile):
@@ -110,13 +114,11 @@ class SpooledWriter(WritableFile):
     fsspec's own writers publish whatever they hold when they are dropped, and cannot ``sync``.
     """
 
-    def __init__(self, backend: Backend, name: str) -> None:
-        self._backend = backend
-        self._name = name
-        descriptor, self._spool_path = tempfile.mkstemp(prefix="tvfs-")
-        self._spool = os.fdopen(descriptor, "wb")
+    def __init__(self, backend: Backend, name: str, *, is_atomic: bool) -> None:
+        descriptor, path = tempfile.mkstemp(prefix="tvfs-")
+        spool = self._spool = os.fdopen(descriptor, "wb")
+        self._put = partial(backend.call, lambda fs: put(fs, path, name, is_atomic=is_atomic))
         self._is_stored = False
-        spool, path = self._spool, self._spool_path
 
         def remove() -> None:
             try:
@@ -136,8 +138,11 @@ class SpooledWriter(WritableFile):
     def sync(self) -> None:
         if not self._is_stored:
             self._spool.flush()
-            with self._backend.using() as fs:
-                fs.put_file(self._spool_path, self._name)
+            stop = Cancellation()
+            try:
+                stop.cover(self._put)
+            finally:
+                stop.interrupt()  # After Ctrl-C it may still run.
             self._is_stored = True
 
     def close(self) -> None:

@@ -1,7 +1,7 @@
 """The filesystem table over an fsspec backend.
 
-Only calls that take one literal name are used: fsspec's ``rm``, ``cat``, ``copy`` and ``mv`` read
-their arguments as patterns, and its ``exists`` takes any failure for a no.
+Only calls that take literal names are used: fsspec's ``rm``, ``cat``, ``copy`` and default ``mv``
+read their arguments as patterns, and its ``exists`` takes any failure for a no.
 """
 
 from __future__ import annotations
@@ -31,6 +31,7 @@ from tensorvfs.filesystem_api import (
 from tensorvfs.filesystem_api.errors import (
     AlreadyExistsError,
     FailedPreconditionError,
+    InvalidArgumentError,
     IsADirectory,
     NotFoundError,
     UnimplementedError,
@@ -56,12 +57,17 @@ class FsspecFilesystem(Filesystem):
             "atomic_put",
             bool,
             False,
-            "The backend stores a file whole or not at all. Atomic writes need this.",
+            "The backend stores a file whole or not at all. Atomic writes need this or a rename.",
         ),
+        Option("atomic_rename", bool, False, "The server renames a file over another in one step."),
     )
 
     def init(self) -> None:
-        self.guarantees = Guarantees(atomic_put=self.options["atomic_put"])
+        if self.options["atomic_rename"] and self.backend_class.mv is AbstractFileSystem.mv:
+            raise InvalidArgumentError(f"atomic_rename is set, but {self.protocol} has no rename")
+        self.guarantees = Guarantees(
+            atomic_put=self.options["atomic_put"], atomic_rename=self.options["atomic_rename"]
+        )
         self.read_hints = (
             ReadHints(piece_size=8 << 20, max_gap=1 << 20, parallelism=16)
             if self.backend_class.async_impl
@@ -79,6 +85,8 @@ class FsspecFilesystem(Filesystem):
     cleanup = flush_caches
 
     def implements(self, operation: str) -> bool:
+        if operation == "rename_file" and not self.guarantees.atomic_rename:
+            return False
         is_refused = operation in WRITING_OPERATIONS and not self._can_write()
         return not is_refused and super().implements(operation)
 
@@ -102,13 +110,16 @@ class FsspecFilesystem(Filesystem):
         backend, name = self._locate(path)
         if not name.strip("/"):  # Few backends can describe their own root.
             return _DIRECTORY
-        with backend.looking() as fs:
+
+        def describe(fs: Any) -> FileStatistics:
             try:
                 return _statistics(fs.info(name), backend)
             except ValueError:
                 if self.is_root(path):  # An owner on the Hub is a root, and no name to its backend.
                     return _DIRECTORY
                 raise
+
+        return backend.look(describe)
 
     def get_children(self, path: str) -> list[str]:
         return [name for name, _ in self.scan(path)]
@@ -121,13 +132,16 @@ class FsspecFilesystem(Filesystem):
             return
         trees.require_directory(self, path)
         backend, directory = self._locate(path)
-        with backend.looking() as fs:
+
+        def list_directory(fs: Any) -> dict[str, Any]:
             try:
-                listing = {each["name"].strip("/"): each for each in fs.ls(directory, detail=True)}
+                return {each["name"].strip("/"): each for each in fs.ls(directory, detail=True)}
             except ValueError as error:
                 if self.is_root(path):
                     raise UnimplementedError(f"it cannot be listed: {error}") from error
                 raise
+
+        listing = backend.look(list_directory)
         listing.pop(directory.strip("/"), None)  # An object store's marker of the directory.
         for full_name, info in listing.items():
             name = full_name.rpartition("/")[2]
@@ -143,33 +157,47 @@ class FsspecFilesystem(Filesystem):
         return BackendReader(partial(self._locate, path), partial(self.stat, path), statistics)
 
     def new_writable_file(self, path: str) -> WritableFile:
-        backend, name = self._locate_for_change(path)
-        try:
-            self.get_file_size(path)
-        except FileNotFoundError:
-            with backend.using() as fs, suppress(NotImplementedError, FileExistsError):
-                fs.makedirs(paths.split(name)[0], exist_ok=True)  # We declare no need of a parent.
-        return SpooledWriter(backend, name)
+        return SpooledWriter(*self._make_room(path), is_atomic=self.guarantees.atomic_put)
+
+    def rename_file(self, source: str, target: str) -> None:
+        backend, old = self._locate_for_change(source)
+        if not self.guarantees.atomic_rename or paths.unfold(source)[0] != paths.unfold(target)[0]:
+            return super().rename_file(source, target)
+        self.get_file_size(source)
+        if source != target:
+            _, new = self._make_room(target)
+            backend.call(lambda fs: fs.mv(old, new))
 
     def delete_file(self, path: str) -> None:
         backend, name = self._locate_for_change(path)
         self.get_file_size(path)
-        with backend.using() as fs:
-            fs.rm_file(name)
+        backend.call(lambda fs: fs.rm_file(name))
 
     def create_dir(self, path: str) -> None:
         backend, name = self._locate_for_change(path)
         if self.path_exists(path):
             raise AlreadyExistsError("the path exists")
-        with backend.using() as fs:
-            fs.mkdir(name)
+        backend.call(lambda fs: fs.mkdir(name))
 
     def delete_dir(self, path: str) -> None:
         backend, name = self._locate_for_change(path)
         if self.get_children(path):
             raise FailedPreconditionError("the directory is not empty", errno=errno.ENOTEMPTY)
-        with backend.using() as fs:
-            fs.rmdir(name)
+        backend.call(lambda fs: fs.rmdir(name))
+
+    def _make_room(self, path: str) -> tuple[Backend, str]:
+        """Locate a file that is to be written. We declare no need of a parent, so it is made."""
+        backend, name = self._locate_for_change(path)
+
+        def make_parent(fs: Any) -> None:
+            with suppress(NotImplementedError, FileExistsError):
+                fs.makedirs(paths.split(name)[0], exist_ok=True)
+
+        try:
+            self.get_file_size(path)
+        except FileNotFoundError:
+            backend.call(make_parent)
+        return backend, name
 
     def _can_write(self) -> bool:
         """fsspec has no way to ask, but a backend that cannot remove a file cannot write one."""

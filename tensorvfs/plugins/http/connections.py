@@ -17,7 +17,7 @@ from urllib.parse import urlsplit
 import tensorvfs
 from tensorvfs.base.exits import after_exit_handlers
 from tensorvfs.base.forks import PerProcess, when_dropped
-from tensorvfs.base.threads import Job
+from tensorvfs.base.threads import off_main_thread
 from tensorvfs.filesystem_api.errors import InvalidArgumentError
 from tensorvfs.plugins.http import libcurl
 from tensorvfs.plugins.http.authorities import authorities
@@ -193,8 +193,7 @@ class Connections(PerProcess):
         _watchdog.add(watch)
         try:
             # Python handles Ctrl-C on the main thread, and only while that is not in libcurl.
-            is_main = threading.current_thread() is threading.main_thread()
-            return _result(Job(perform)) if is_main else perform()
+            return off_main_thread(perform)
         except NetworkFailure:
             _check_wanted(request)
             raise
@@ -206,13 +205,6 @@ class Connections(PerProcess):
             return self._idle.pop()
         c = libcurl.functions()
         return libcurl.NativeHandle(c) if c else CallbackHandle()
-
-
-def _result(job: Job[Response]) -> Response:
-    try:
-        return job.result()
-    finally:
-        job.failure = None  # Its traceback leads back here, and would keep the caller's buffer.
 
 
 def _is_whole(response: Response, code: int, reason: str) -> bool:

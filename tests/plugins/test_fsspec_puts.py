@@ -1,0 +1,136 @@
+"""A put on somebody's backend is refused, broken off, or met by Ctrl-C."""
+
+import asyncio
+import errno
+import os
+import random
+import signal
+import threading
+
+import fsspec
+import pytest
+from fsspec.implementations.local import LocalFileSystem
+from fsspec.spec import AbstractFileSystem
+
+import tensorvfs as tv
+from tensorvfs import errors
+from tensorvfs.testing import FilesystemConformance
+from tests.files.support import contents
+from tests.support.stores import read, write
+
+CONTENT = random.Random(0).randbytes(1 << 20)
+
+
+@pytest.fixture
+def sftp(local_root):
+    """Gives a server's URI, and a set of the offsets at which it is out of space."""
+    asyncssh = pytest.importorskip("asyncssh")
+    full = set()
+
+    class Login(asyncssh.SSHServer):
+        def begin_auth(self, username):
+            return True
+
+        def password_auth_supported(self):
+            return True
+
+        def validate_password(self, username, password):
+            return True
+
+    class Files(asyncssh.SFTPServer):
+        def __init__(self, channel):
+            super().__init__(channel, chroot=os.fsencode(local_root))
+
+        def write(self, file, offset, data):
+            if any(offset <= each < offset + len(data) for each in full):
+                raise OSError(errno.ENOSPC, "No space left on device")
+            return super().write(file, offset, data)
+
+    async def listen():
+        keys = [asyncssh.generate_private_key("ssh-ed25519")]
+        return await asyncssh.listen(
+            "127.0.0.1", 0, server_factory=Login, server_host_keys=keys, sftp_factory=Files
+        )
+
+    server = asyncio.run_coroutine_threadsafe(listen(), loop := fsspec.asyn.get_loop()).result()
+    tv.configure("sftp", storage_options={"look_for_keys": False, "allow_agent": False})
+    yield f"sftp://me:sesame@127.0.0.1:{server.get_port()}", full
+    tv.unregister_filesystem("sftp")
+    loop.call_soon_threadsafe(server.close)
+
+
+@pytest.mark.parametrize("length", [0, 1, 2, 32 << 10, (256 << 10) + 1, len(CONTENT)])
+def test_sftp_stores_any_length_under_any_name(sftp, local_root, length):
+    write(f"{sftp[0]}/d [1]/a?#%41", CONTENT[:length])
+    assert contents(local_root) == {"d [1]/a?#%41": CONTENT[:length]}
+
+
+@pytest.mark.parametrize("offset", [0, 500_000, len(CONTENT) - 2, len(CONTENT) - 1])
+@pytest.mark.parametrize("has_rename", [False, True])
+def test_one_refused_write_fails_the_copy(sftp, local_root, memory_root, offset, has_rename):
+    uri, full = sftp
+    tv.configure("sftp", atomic_rename=has_rename)
+    write(f"{local_root}/a", b"old")
+    write(source := f"{memory_root}/a", CONTENT)
+    full.add(offset)
+    with pytest.raises(errors.OpError, match="space"):
+        tv.gfile.copy(source, f"{uri}/a", overwrite=True)
+    assert contents(local_root) == ({"a": b"old"} if has_rename else {})
+    full.clear()
+    tv.gfile.copy(source, f"{uri}/a", overwrite=True)
+    assert contents(local_root) == {"a": CONTENT}
+
+
+class TestBackendWithAtomicRename(FilesystemConformance):
+    @pytest.fixture
+    def uri(self, sftp):
+        tv.configure("sftp", atomic_rename=True)
+        tv.gfile.makedirs(top := f"{sftp[0]}/top")
+        return top
+
+
+def test_a_rename_that_copies_cannot_be_declared_atomic():
+    fsspec.register_implementation("no-rename", type("NoRename", (AbstractFileSystem,), {}))
+    with pytest.raises(errors.InvalidArgumentError, match="has no rename"):
+        tv.configure("no-rename", atomic_rename=True)
+        tv.resolve("no-rename://a")
+    tv.unregister_filesystem("no-rename")
+
+
+class Interrupted(LocalFileSystem):
+    """Ctrl-C comes as a file is opened for its put, which goes on once that has been raised."""
+
+    protocol = "interrupted"
+    blocksize = 1000
+    put_file = AbstractFileSystem.put_file
+    was_raised = threading.Event()
+
+    @classmethod
+    def _strip_protocol(cls, path):
+        return path.removeprefix("interrupted://")
+
+    def _open(self, path, mode="rb", **options):
+        if mode == "wb":
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+            assert self.was_raised.wait(30)
+        return super()._open(path, mode, **options)
+
+
+fsspec.register_implementation("interrupted", Interrupted)
+
+
+@pytest.mark.parametrize("is_atomic", [False, True])
+def test_ctrl_c_cuts_a_put_between_blocks_unless_that_would_publish_half(local_root, is_atomic):
+    tv.configure("interrupted", atomic_put=is_atomic)
+    filesystem, path = tv.resolve(f"interrupted://{local_root}/a")
+    Interrupted.was_raised.clear()
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt), filesystem.new_writable_file(path) as file:
+            file.append(CONTENT)
+    finally:
+        signal.signal(signal.SIGINT, handler)
+        Interrupted.was_raised.set()
+    assert filesystem.get_file_size(path) == (len(CONTENT) if is_atomic else 1000)
+    assert CONTENT.startswith(read(f"{local_root}/a"))
+    tv.unregister_filesystem("interrupted")
