@@ -97,13 +97,17 @@ class Job(Generic[Result]):
 
 def off_main_thread(call: Callable[[], Result]) -> Result:
     """Make a call that would hold up Ctrl-C, or be harmed by it. Ctrl-C ends only the wait."""
-    if threading.current_thread() is not threading.main_thread():
+    if not _is_main_thread():
         return call()
     job = Job(call)
     try:
         return job.result()
     finally:
         job.failure = None  # Its traceback leads back here, and would keep the caller's buffer.
+
+
+def _is_main_thread() -> bool:
+    return threading.current_thread() is threading.main_thread()
 
 
 def _hand_over(job: Job[Any]) -> bool:
@@ -200,7 +204,7 @@ def run_all(
     threads: int,
     cancellation: Cancellation | None = None,
 ) -> None:
-    """Work through the items on up to ``threads`` threads, this one among them.
+    """Work through the items on up to ``threads`` threads, as a rule with this one among them.
 
     The first failure keeps the rest from starting, and is raised once no item is in work. Ctrl-C
     waits for that only with a ``cancellation``, which the work then has to check.
@@ -221,11 +225,15 @@ def run_all(
 
     run = partial(cancellation.cover, drain) if cancellation else drain
     helpers: list[Job[None]] = []
+    threads = min(threads, len(pending))
+    # Ctrl-C inside the work could leave a lock held, and the helpers would then never end.
+    only_waits = cancellation is not None and threads > 1 and _is_main_thread()
     try:
-        for _ in range(min(threads, len(pending)) - 1):
+        for _ in range(threads if only_waits else threads - 1):
             if pending:
                 helpers.append(Job(run))
-        run()
+        if not only_waits:
+            run()
         if stop.cause is None or isinstance(stop.cause, Exception):
             for helper in helpers:
                 helper.wait()

@@ -50,6 +50,18 @@ def test_a_failure_stops_the_rest_and_waits_for_their_clean_up(kind):
     assert sorted(cleaned) == [1, 2]
 
 
+def test_ctrl_c_never_lands_in_work_that_others_may_wait_for():
+    meeting, threads = threading.Barrier(3, timeout=30), set()
+
+    def work(_):
+        threads.add(threading.current_thread())
+        meeting.wait()
+
+    run_all(work, range(12), 3, Cancellation())
+    assert len(threads) == 3
+    assert threading.main_thread() not in threads
+
+
 def test_work_goes_on_here_when_no_thread_can_start(monkeypatch):
     def refuse(thread):
         raise RuntimeError("can't start new thread")
