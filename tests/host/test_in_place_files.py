@@ -86,7 +86,7 @@ def test_a_put_that_fails_leaves_the_old_file_or_none(
     old.write_bytes(OLD)
     new.write_bytes(b"n" * 5000)
 
-    def put_file(*arguments):
+    def put_file(*arguments, **options):
         if has_begun:
             old.write_bytes(b"n" * 10)
         raise ConnectionError("the target is down")
