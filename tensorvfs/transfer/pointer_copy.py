@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 
+from tensorvfs.files.copying import may_be_its_source
 from tensorvfs.files.location import Location
 from tensorvfs.filesystem_api import FileStatistics, paths
 from tensorvfs.filesystem_api.errors import (
@@ -40,7 +41,8 @@ def copy_pointer(
         _require_no_failure(folder, latest, source)
         with ExitStack() as stack:
             version, copy = step.source.statistics, None
-            if not (copier.plan.mirrors and copier.is_current(step)):
+            is_current = copier.plan.mirrors and copier.is_current(step)
+            if not is_current and (copier.plan.moves or not may_be_its_source(source, step.target)):
                 staging = Staging(True, copier.plan.no_clobber and not is_published, is_pinned=True)
                 copy = stack.enter_context(copier.staged(step, staging))
                 if not is_same_version(version, copy.version):

@@ -84,5 +84,7 @@ def test_a_refused_state_file_leaves_the_old_one(tvfs, in_place, local_root, sav
 @pytest.mark.parametrize("command", COMMANDS)
 def test_a_checkpoint_outlasts_a_copy_onto_itself(tvfs, in_place, local_root, files, command):
     make(source := f"{local_root}/run", files(1))
+    times = {entry.name: entry.stat().st_mtime_ns for entry in os.scandir(source)}
     tvfs(*COMMANDS[command], f"{source}/.", f"{in_place}/run", status=int(command == "mv"))
     assert contents(source) == files(1)
+    assert times == {entry.name: entry.stat().st_mtime_ns for entry in os.scandir(source)}
