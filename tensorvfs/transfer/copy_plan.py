@@ -17,6 +17,7 @@ from tensorvfs.transfer.overlaps import protect_sources
 from tensorvfs.transfer.own_times import look_up_own_times
 from tensorvfs.transfer.plan import Plan, Step
 from tensorvfs.transfer.removal import refuse_root
+from tensorvfs.transfer.staging import is_store
 
 
 def plan_copy(
@@ -81,17 +82,17 @@ def _add_one(plan: Plan, pair: Pair, occupants: Occupants, renames: bool) -> Non
     if plan.moves and pair.source.statistics.is_special and not renames:
         raise FailedPreconditionError("a pipe or device cannot be moved; use cp")
     target = pair.target
-    is_local = target.filesystem.guarantees.real_directories
-    old = occupants.find(pair.name) if is_local or plan.no_clobber else None
-    is_typed_link = is_local and not pair.name and target.canonical() != target.anchored()
+    is_disk_like = not is_store(target.filesystem)
+    old = occupants.find(pair.name) if is_disk_like or plan.no_clobber else None
+    is_typed_link = is_disk_like and not pair.name and target.canonical() != target.anchored()
     if is_typed_link and not (renames or (old and old.is_special)):
         target = target.canonical()
     plan.add(Step(pair.source, target, "skip" if old and plan.no_clobber else "copy", old, renames))
 
 
 def _add_tree(plan: Plan, pair: Pair, occupants: Occupants, renames: bool) -> None:
-    is_local = pair.target.filesystem.guarantees.real_directories
-    if is_local:
+    is_disk_like = not is_store(pair.target.filesystem)
+    if is_disk_like:
         occupants.find_folder(pair.name)
     exists = target_folder_exists(pair)
     entries, filters = plan.list_source(pair, follow_links=not renames), plan.filters_of(pair)
@@ -100,7 +101,7 @@ def _add_tree(plan: Plan, pair: Pair, occupants: Occupants, renames: bool) -> No
     if pair.source.statistics.is_symlink:
         entries = [replace(entry, is_behind_link=True) for entry in entries]
     taken: dict[str, FileStatistics] = {}
-    if exists and plan.no_clobber and not is_local:
+    if exists and plan.no_clobber and not is_disk_like:
         taken = {each.name: each.statistics for each in Walker().walk(pair.target)}
     folders: list[Entry] = [pair.source]
     blocked: set[str] = set()
@@ -110,14 +111,14 @@ def _add_tree(plan: Plan, pair: Pair, occupants: Occupants, renames: bool) -> No
         is_folder = entry.is_real_directory or (entry.is_directory and not renames)
         find = occupants.find_folder if is_folder else occupants.find
         try:
-            old = find(paths.join(pair.name, entry.name)) if is_local else taken.get(entry.name)
+            old = find(paths.join(pair.name, entry.name)) if is_disk_like else taken.get(entry.name)
         except FailedPreconditionError as error:
             plan.journal.fail(entry.location, error)
             blocked.add(entry.name)
             continue
         if is_folder:
             folders.append(entry)
-        elif is_local and old and old.is_directory and not (old.is_symlink or plan.no_clobber):
+        elif is_disk_like and old and old.is_directory and not (old.is_symlink or plan.no_clobber):
             place = pair.target.child(entry.name).uri
             plan.journal.fail(entry.location, IsADirectory("a folder is in the way", uri=place))
         else:

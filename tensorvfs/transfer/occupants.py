@@ -12,8 +12,10 @@ from tensorvfs.filesystem_api.errors import (
     FailedPreconditionError,
     NotFoundError,
     PermissionDeniedError,
+    UnimplementedError,
 )
 from tensorvfs.transfer.destinations import look_at
+from tensorvfs.transfer.staging import is_store
 
 
 class Occupants:
@@ -29,7 +31,7 @@ class Occupants:
         if not name:
             found = look_at(self._top)
             return found and replace(found, is_symlink=False)
-        if not (self._looks_at_stores or self._top.filesystem.guarantees.real_directories):
+        if is_store(self._top.filesystem) and not self._looks_at_stores:
             return None
         folder, _, bare = name.rpartition("/")
         if folder not in self._children:
@@ -50,13 +52,13 @@ class Occupants:
     def _list(self, name: str) -> set[str] | None:
         """Give None if the names cannot be had at once."""
         folder = self._top.child(name) if name else self._top
-        if not folder.filesystem.guarantees.real_directories:
+        if is_store(folder.filesystem):
             return None
         if not ((found := self.find_folder(name)) and found.is_directory):
             return set()
         try:
             return set(folder.filesystem.get_children(folder.path))
-        except PermissionDeniedError:
+        except (PermissionDeniedError, UnimplementedError):
             return None
 
 

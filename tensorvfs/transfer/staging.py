@@ -177,9 +177,13 @@ def start_file(
 def make_room(target: Location) -> None:
     """Create the folders above a new file, unless the file alone brings them about."""
     filesystem = target.filesystem
-    is_store = filesystem.guarantees.atomic_put and not filesystem.guarantees.real_directories
-    if target.parent.path and has_folders(filesystem) and not is_store:
+    if target.parent.path and has_folders(filesystem) and not is_store(filesystem):
         filesystem.recursively_create_dir(target.parent.path)
+
+
+def is_store(filesystem: Filesystem) -> bool:
+    """Tell one where a name is only a key, so that nothing can be in a file's way."""
+    return filesystem.guarantees.atomic_put and not filesystem.guarantees.real_directories
 
 
 def has_folders(filesystem: Filesystem) -> bool:

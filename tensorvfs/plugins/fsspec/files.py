@@ -3,19 +3,19 @@
 from __future__ import annotations
 
 import os
+import sys
 import tempfile
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 from tensorvfs.base.forks import ForkSafeLock, Origin, when_dropped
-from tensorvfs.base.threads import Cancellation
+from tensorvfs.base.threads import Cancellation, cancellations, check_interruptions
 from tensorvfs.filesystem_api import FileStatistics, RandomAccessFile, WritableFile
 from tensorvfs.filesystem_api.errors import TRANSLATED, AbortedError
 from tensorvfs.filesystem_api.files import Bytes
 from tensorvfs.filesystem_api.versions import is_same_version
 from tensorvfs.plugins.fsspec.backends import Backend
-from tensorvfs.plugins.fsspec.puts import put
+from tensorvfs.plugins.fsspec.dialects import Dialect
 
 
 class BackendReader(RandomAccessFile):
@@ -104,7 +104,8 @@ class _Handle:
         return self.backend.call(read)
 
     def close(self) -> None:
-        if (file := self._file) is not None:
+        # At exit a client's own thread is frozen, so the server's answer would never come.
+        if (file := self._file) is not None and not sys.is_finalizing():
             self.backend.call(lambda _: file.close())
 
 
@@ -114,10 +115,13 @@ class SpooledWriter(WritableFile):
     fsspec's own writers publish whatever they hold when they are dropped, and cannot ``sync``.
     """
 
-    def __init__(self, backend: Backend, name: str, *, is_atomic: bool) -> None:
+    def __init__(self, backend: Backend, name: str, dialect: Dialect, *, is_atomic: bool) -> None:
+        self._backend, self._name, self._dialect = backend, name, dialect
+        # fsspec closes a file whose put is cut, and its event loop would swallow the interruption.
+        self._can_be_cut = not (is_atomic or backend.fs.async_impl)
         descriptor, path = tempfile.mkstemp(prefix="tvfs-")
         spool = self._spool = os.fdopen(descriptor, "wb")
-        self._put = partial(backend.call, lambda fs: put(fs, path, name, is_atomic=is_atomic))
+        self._spool_path = path
         self._is_stored = False
 
         def remove() -> None:
@@ -140,7 +144,7 @@ class SpooledWriter(WritableFile):
             self._spool.flush()
             stop = Cancellation()
             try:
-                stop.cover(self._put)
+                stop.cover(lambda: self._backend.call(self._put))
             finally:
                 stop.interrupt()  # After Ctrl-C it may still run.
             self._is_stored = True
@@ -154,3 +158,8 @@ class SpooledWriter(WritableFile):
 
     def abort(self) -> None:
         self._remove_spool()
+
+    def _put(self, fs: Any) -> None:
+        check_interruptions(cancellations())
+        covering = cancellations() if self._can_be_cut else ()
+        self._dialect.put(fs, self._spool_path, self._name, lambda: check_interruptions(covering))

@@ -9,6 +9,7 @@ from __future__ import annotations
 import errno
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
+from dataclasses import replace
 from datetime import datetime
 from functools import partial
 from typing import Any, ClassVar
@@ -37,6 +38,7 @@ from tensorvfs.filesystem_api.errors import (
     UnimplementedError,
 )
 from tensorvfs.plugins.fsspec.backends import CHAIN, Backend, Backends
+from tensorvfs.plugins.fsspec.dialects import dialect_of
 from tensorvfs.plugins.fsspec.files import BackendReader, SpooledWriter
 
 _TIME_KEYS = ("mtime", "LastModified", "last_modified", "updated", "modified", "modify", "created")
@@ -73,6 +75,7 @@ class FsspecFilesystem(Filesystem):
             if self.backend_class.async_impl
             else ReadHints(parallelism=1)
         )
+        self._dialect = dialect_of(self.backend_class)
         self._backends = Backends(self.protocol, self.options["storage_options"] or {})
 
     def set_filesystem_configuration(self, values: Mapping[str, Any]) -> None:
@@ -113,11 +116,12 @@ class FsspecFilesystem(Filesystem):
 
         def describe(fs: Any) -> FileStatistics:
             try:
-                return _statistics(fs.info(name), backend)
+                found = _statistics(fs.info(name), backend)
             except ValueError:
                 if self.is_root(path):  # An owner on the Hub is a root, and no name to its backend.
                     return _DIRECTORY
                 raise
+            return replace(found, is_symlink=True) if self._dialect.is_link(fs, name) else found
 
         return backend.look(describe)
 
@@ -133,15 +137,15 @@ class FsspecFilesystem(Filesystem):
         trees.require_directory(self, path)
         backend, directory = self._locate(path)
 
-        def list_directory(fs: Any) -> dict[str, Any]:
+        def list_directory(fs: Any) -> list[dict[str, Any]]:
             try:
-                return {each["name"].strip("/"): each for each in fs.ls(directory, detail=True)}
+                return self._dialect.list_directory(fs, directory)
             except ValueError as error:
                 if self.is_root(path):
                     raise UnimplementedError(f"it cannot be listed: {error}") from error
                 raise
 
-        listing = backend.look(list_directory)
+        listing = {each["name"].strip("/"): each for each in backend.look(list_directory)}
         listing.pop(directory.strip("/"), None)  # An object store's marker of the directory.
         for full_name, info in listing.items():
             name = full_name.rpartition("/")[2]
@@ -157,7 +161,8 @@ class FsspecFilesystem(Filesystem):
         return BackendReader(partial(self._locate, path), partial(self.stat, path), statistics)
 
     def new_writable_file(self, path: str) -> WritableFile:
-        return SpooledWriter(*self._make_room(path), is_atomic=self.guarantees.atomic_put)
+        backend, name = self._make_room(path)
+        return SpooledWriter(backend, name, self._dialect, is_atomic=self.guarantees.atomic_put)
 
     def rename_file(self, source: str, target: str) -> None:
         backend, old = self._locate_for_change(source)
@@ -170,8 +175,9 @@ class FsspecFilesystem(Filesystem):
 
     def delete_file(self, path: str) -> None:
         backend, name = self._locate_for_change(path)
-        self.get_file_size(path)
-        backend.call(lambda fs: fs.rm_file(name))
+        if not backend.call(lambda fs: self._dialect.is_link(fs, name)):
+            self.get_file_size(path)
+        backend.call(lambda fs: self._dialect.delete_file(fs, name))
 
     def create_dir(self, path: str) -> None:
         backend, name = self._locate_for_change(path)

@@ -1,21 +1,28 @@
-"""A put on somebody's backend is refused, broken off, or met by Ctrl-C."""
+"""Somebody's backend meets a refusal, a link, Ctrl-C or the program's end."""
 
 import asyncio
 import errno
 import os
 import random
 import signal
+import subprocess
+import sys
 import threading
 
 import fsspec
 import pytest
+from click.testing import CliRunner
 from fsspec.implementations.local import LocalFileSystem
 from fsspec.spec import AbstractFileSystem
+from pyftpdlib.authorizers import DummyAuthorizer
+from pyftpdlib.handlers import FTPHandler
+from pyftpdlib.servers import FTPServer
 
 import tensorvfs as tv
 from tensorvfs import errors
+from tensorvfs.cli.main import tvfs
 from tensorvfs.testing import FilesystemConformance
-from tests.files.support import contents
+from tests.files.support import contents, make
 from tests.support.stores import read, write
 
 CONTENT = random.Random(0).randbytes(1 << 20)
@@ -57,6 +64,78 @@ def sftp(local_root):
     yield f"sftp://me:sesame@127.0.0.1:{server.get_port()}", full
     tv.unregister_filesystem("sftp")
     loop.call_soon_threadsafe(server.close)
+
+
+@pytest.fixture
+def ftp(local_root):
+    """Gives a server's URI, and what decides the account's rights."""
+    rights, is_over = DummyAuthorizer(), threading.Event()
+    rights.add_user("me", "sesame", local_root, perm="elradfmw")
+    server = FTPServer(("127.0.0.1", 0), type("Handler", (FTPHandler,), {"authorizer": rights}))
+
+    def serve():
+        while not is_over.is_set():
+            server.ioloop.loop(0.01, blocking=False)
+        server.close_all()
+
+    (thread := threading.Thread(target=serve)).start()
+    yield f"ftp://me:sesame@127.0.0.1:{server.address[1]}", rights
+    is_over.set()
+    thread.join()
+
+
+def run(command):
+    return CliRunner().invoke(tvfs, command.split(), catch_exceptions=False)
+
+
+@pytest.mark.parametrize("refused", ["run", "run/model"])
+def test_a_refused_listing_is_not_an_empty_folder(ftp, local_root, memory_root, refused):
+    uri, rights = ftp
+    make(f"{local_root}/run", files := {"model/weights": b"1", "notes": b"2"})
+    make(memory_root, files)
+    os.mkdir(f"{local_root}/empty")
+    rights.override_perm("me", f"{local_root}/{refused}", "e", recursive=True)
+    result = run(f"sync --delete {uri}/run {memory_root}")
+    assert (result.exit_code, contents(memory_root)) == (1, files)
+    assert "refuses to list" in result.output
+    assert tv.gfile.listdir(f"{uri}/empty") == []
+
+
+@pytest.mark.parametrize("server", ["ftp", "sftp"])
+@pytest.mark.parametrize(
+    ("command", "leads_to", "status"),
+    [
+        ("rm -r {there}/latest", "keep", 0),
+        ("rm -r {there}", "keep", 0),
+        ("sync --delete {file} {there}", "keep/weights", 0),
+        ("sync --delete {folder} {there}", "keep", 0),
+        ("cp -r {file}/. {there}", "keep/weights", 0),
+        ("cp -r {folder}/. {there}", "keep", 1),
+        ("mv {there} {file}/moved", "keep/weights", 0),
+    ],
+)
+def test_what_a_link_leads_to_stays(
+    request, local_root, memory_root, server, command, leads_to, status
+):
+    uri, _ = request.getfixturevalue(server)
+    make(local_root, {"keep/weights": b"the only copy", "run/notes": b""})
+    os.symlink(f"../{leads_to}", link := f"{local_root}/run/latest")
+    make(memory_root, {"file/latest": b"new", "folder/latest/weights": b"new"})
+    places = {name: f"{memory_root}/{name}" for name in ("file", "folder")}
+    result = run(command.format(there=f"{uri}/run", **places))
+    assert result.exit_code == status, result.output
+    assert contents(f"{local_root}/keep") == {"weights": b"the only copy"}
+    assert os.path.islink(link) == bool(status)
+
+
+def test_a_program_ends_with_an_sftp_file_still_open(sftp, local_root):
+    write(f"{local_root}/a", CONTENT)
+    program = (
+        "import sys, tensorvfs as tv;"
+        "tv.configure('sftp', storage_options={'look_for_keys': False, 'allow_agent': False});"
+        "file = tv.open(sys.argv[1], 'rb'); file.read(1)"
+    )
+    subprocess.run([sys.executable, "-c", program, f"{sftp[0]}/a"], check=True, timeout=60)
 
 
 @pytest.mark.parametrize("length", [0, 1, 2, 32 << 10, (256 << 10) + 1, len(CONTENT)])
