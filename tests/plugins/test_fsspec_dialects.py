@@ -12,9 +12,11 @@ import threading
 import fsspec
 import pytest
 from click.testing import CliRunner
+from fsspec.asyn import get_loop
 from fsspec.implementations.local import LocalFileSystem
 from fsspec.spec import AbstractFileSystem
 from pyftpdlib.authorizers import DummyAuthorizer
+from pyftpdlib.filesystems import AbstractedFS
 from pyftpdlib.handlers import FTPHandler
 from pyftpdlib.servers import FTPServer
 
@@ -59,7 +61,7 @@ def sftp(local_root):
             "127.0.0.1", 0, server_factory=Login, server_host_keys=keys, sftp_factory=Files
         )
 
-    server = asyncio.run_coroutine_threadsafe(listen(), loop := fsspec.asyn.get_loop()).result()
+    server = asyncio.run_coroutine_threadsafe(listen(), loop := get_loop()).result()
     tv.configure("sftp", storage_options={"look_for_keys": False, "allow_agent": False})
     yield f"sftp://me:sesame@127.0.0.1:{server.get_port()}", full
     tv.unregister_filesystem("sftp")
@@ -126,6 +128,32 @@ def test_what_a_link_leads_to_stays(
     assert result.exit_code == status, result.output
     assert contents(f"{local_root}/keep") == {"weights": b"the only copy"}
     assert os.path.islink(link) == bool(status)
+
+
+@pytest.mark.parametrize("command", ["cp", "mv"])
+def test_no_clobber_sees_a_file_that_no_listing_shows(
+    ftp, local_root, memory_root, monkeypatch, command
+):
+    def list_unless_drop(path):
+        if path.endswith("drop"):
+            raise PermissionError(errno.EACCES, "Permission denied")
+        return os.listdir(path)
+
+    uri, _ = ftp
+    make(local_root, old := {"drop/a": b"old"})
+    write(f"{memory_root}/a", b"new")
+    monkeypatch.setattr(AbstractedFS, "listdir", lambda _, path: list_unless_drop(path))
+    run(f"{command} -n {memory_root}/a {uri}/drop/a")
+    assert (contents(local_root), contents(memory_root)) == (old, {"a": b"new"})
+
+
+def test_a_link_of_unknown_length_is_not_read_short(ftp, local_root, monkeypatch):
+    monkeypatch.delitem(FTPHandler.proto_cmds, "MLSD")
+    write(f"{local_root}/w", CONTENT)
+    os.symlink("w", f"{local_root}/latest")
+    assert read(f"{ftp[0]}/w") == CONTENT
+    with pytest.raises(errors.UnimplementedError, match="name its target"):
+        read(f"{ftp[0]}/latest")
 
 
 def test_a_program_ends_with_an_sftp_file_still_open(sftp, local_root):

@@ -12,7 +12,12 @@ from typing import Any
 from fsspec.callbacks import Callback
 
 from tensorvfs.filesystem_api import paths
-from tensorvfs.filesystem_api.errors import DataLossError, PermissionDeniedError, UnavailableError
+from tensorvfs.filesystem_api.errors import (
+    DataLossError,
+    PermissionDeniedError,
+    UnavailableError,
+    UnimplementedError,
+)
 
 _SFTP_PIECE = 256 << 10
 
@@ -23,9 +28,16 @@ class Dialect:
     def list_directory(self, fs: Any, directory: str) -> list[dict[str, Any]]:
         return list(fs.ls(directory, detail=True))
 
+    def describe(self, fs: Any, name: str) -> dict[str, Any]:
+        info = dict(fs.info(name))
+        return info | {"islink": True} if self.is_link(fs, name) else info
+
     def is_link(self, fs: Any, name: str) -> bool:
         """Tell a link that ``info`` passes off as its target."""
         return False
+
+    def require_followable(self, fs: Any, link: str) -> None:
+        """Raise if reading a link would not give all of its target."""
 
     def delete_file(self, fs: Any, name: str) -> None:
         fs.rm_file(name)
@@ -75,6 +87,21 @@ class _Ftp(Dialect):
         if is_link and not entries and not all(is_link.values()):  # MLSD omits dangling links.
             raise UnavailableError("the server's listing failed")
         return [each | {"islink": is_link.get(paths.split(each["name"])[1])} for each in entries]
+
+    def describe(self, fs: Any, name: str) -> dict[str, Any]:
+        try:
+            return super().describe(fs, name)
+        except FileNotFoundError:  # That only means that its directory's listing lacks it.
+            with suppress(ftplib.error_perm, ftplib.error_temp):  # Either can mean "missing".
+                fs.ftp.voidcmd("TYPE I")
+                size, time = fs.ftp.size(name), fs.ftp.voidcmd(f"MDTM {name}")[4:]
+                return {"type": "file", "size": size, "modify": time}
+            raise
+
+    def require_followable(self, fs: Any, link: str) -> None:
+        info = fs.info(link)
+        if info.get("unix.mode", "").startswith("l") or "link" in info["type"]:
+            raise UnimplementedError("the server gives no length for a link; name its target")
 
     def is_link(self, fs: Any, name: str) -> bool:
         directory, bare = paths.split(name)

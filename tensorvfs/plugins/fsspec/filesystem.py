@@ -9,7 +9,6 @@ from __future__ import annotations
 import errno
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from dataclasses import replace
 from datetime import datetime
 from functools import partial
 from typing import Any, ClassVar
@@ -116,12 +115,11 @@ class FsspecFilesystem(Filesystem):
 
         def describe(fs: Any) -> FileStatistics:
             try:
-                found = _statistics(fs.info(name), backend)
+                return _statistics(self._dialect.describe(fs, name), backend)
             except ValueError:
                 if self.is_root(path):  # An owner on the Hub is a root, and no name to its backend.
                     return _DIRECTORY
                 raise
-            return replace(found, is_symlink=True) if self._dialect.is_link(fs, name) else found
 
         return backend.look(describe)
 
@@ -158,6 +156,9 @@ class FsspecFilesystem(Filesystem):
     def open_listed_file(self, path: str, statistics: FileStatistics) -> RandomAccessFile:
         if statistics.is_directory:
             raise IsADirectory("it is a directory")
+        if statistics.is_symlink:
+            backend, name = self._locate(path)
+            backend.look(lambda fs: self._dialect.require_followable(fs, name))
         return BackendReader(partial(self._locate, path), partial(self.stat, path), statistics)
 
     def new_writable_file(self, path: str) -> WritableFile:
