@@ -39,7 +39,7 @@ class Staging:
     is_durable: bool = False
     if_absent: bool = False
     is_held: bool = False
-    """It will wait for others, so it does all its work now and lets go of its buffers."""
+    """It will wait for others, so it does now all that stays unseen, and keeps no buffers."""
     is_pinned: bool = False
     """It is small, and must be of the very version that it names, as a later copy may not be."""
     preserves: bool = False

@@ -6,17 +6,12 @@ from contextlib import suppress
 import pytest
 
 import tensorvfs as tv
-from tensorvfs.filesystem_api import Guarantees
 from tensorvfs.testing.faults import Crash
 from tests.commands.test_backups import COMMANDS, faulty, is_change, saved, step_in  # noqa: F401
 from tests.commands.test_model_backups import model
 from tests.files.support import contents, make
-from tests.support.minimal_plugins import RenameFilesystem, registered
+from tests.support.minimal_plugins import InPlaceFilesystem, registered
 from tests.support.stores import read, write
-
-
-class InPlaceFilesystem(RenameFilesystem):
-    guarantees = Guarantees(real_directories=True)
 
 
 @pytest.fixture(params=["a plugin", "fsspec"])

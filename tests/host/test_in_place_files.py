@@ -9,9 +9,9 @@ from tensorvfs.cli.main import tvfs
 from tensorvfs.filesystem_api import Guarantees, ReadHints
 from tests.files.support import RecordingFile
 from tests.support.minimal_plugins import (
+    InPlaceFilesystem,
     PutFilesystem,
     ReadOnlyFilesystem,
-    RenameFilesystem,
     registered,
 )
 from tests.support.stores import read
@@ -34,10 +34,6 @@ class BreaksMidway(ReadOnlyFilesystem):
 
 class UndeclaredPut(PutFilesystem):
     guarantees = Guarantees()
-
-
-class InPlace(RenameFilesystem):
-    guarantees = Guarantees(real_directories=True)
 
 
 def copy_in_python(source, target):
@@ -73,7 +69,7 @@ def test_an_old_file_that_was_not_touched_stays(tmp_path, fail_to_copy, broken_s
 
 def test_half_a_file_in_place_of_the_old_one_goes(tmp_path, fail_to_copy, broken_source):
     (tmp_path / "old").write_bytes(OLD)
-    with registered("inplace", lambda _: InPlace()) as root:
+    with registered("inplace", InPlaceFilesystem) as root:
         fail_to_copy(broken_source, f"{root}{tmp_path}/old")
     assert not (tmp_path / "old").exists()
 

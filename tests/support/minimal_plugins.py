@@ -138,3 +138,9 @@ class RenameFilesystem(Filesystem):
 
     def delete_dir(self, path):
         os.rmdir(path)
+
+
+class InPlaceFilesystem(RenameFilesystem):
+    """It declares no atomic write of either kind."""
+
+    guarantees = Guarantees(real_directories=True)

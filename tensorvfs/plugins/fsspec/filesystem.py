@@ -176,8 +176,11 @@ class FsspecFilesystem(Filesystem):
 
     def delete_file(self, path: str) -> None:
         backend, name = self._locate_for_change(path)
-        if not backend.call(lambda fs: self._dialect.is_link(fs, name)):
+        try:
             self.get_file_size(path)
+        except (FileNotFoundError, IsADirectory):  # A link to a directory, or to nothing, may go.
+            if not backend.call(lambda fs: self._dialect.is_link(fs, name)):
+                raise
         backend.call(lambda fs: self._dialect.delete_file(fs, name))
 
     def create_dir(self, path: str) -> None:
