@@ -3,10 +3,9 @@
 from tensorvfs.checkpoint.formats.contract import Format, Index, Match
 from tensorvfs.checkpoint.formats.probe import Probe
 from tensorvfs.checkpoint.model.boxes import Box
-from tensorvfs.checkpoint.model.chunks import Checksum, Chunk, Codec
+from tensorvfs.checkpoint.model.chunks import Checksum, Chunk, Codec, Spec
 from tensorvfs.checkpoint.model.dtypes import dtype_named
 from tensorvfs.checkpoint.model.faults import Malformed
-from tensorvfs.checkpoint.model.specs import Spec
 
 __all__ = [
     "Box",

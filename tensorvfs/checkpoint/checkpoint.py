@@ -8,15 +8,14 @@ from typing import TYPE_CHECKING, Any, Self
 
 from tensorvfs.base.secrets import hide_secrets
 from tensorvfs.checkpoint.engine.fetch_ahead import budget_of
-from tensorvfs.checkpoint.engine.handle import SourceHandle
-from tensorvfs.checkpoint.engine.opening import open_source
+from tensorvfs.checkpoint.engine.handle import SourceHandle, open_source
 from tensorvfs.checkpoint.finding import find_checkpoint
 from tensorvfs.checkpoint.formats.registry import V1
 from tensorvfs.checkpoint.formats.tensorflow.messages import decode_name, encode_name
 from tensorvfs.checkpoint.formats.tensorflow.v1_blocks import FIELDS
 from tensorvfs.checkpoint.model import dtypes
-from tensorvfs.checkpoint.model.specs import OBJECT_GRAPH_KEY, Spec
-from tensorvfs.checkpoint.model.variable_names import find_key
+from tensorvfs.checkpoint.model.chunks import Spec
+from tensorvfs.checkpoint.model.names import OBJECT_GRAPH_KEY, find_key
 from tensorvfs.checkpoint.tensor import Tensor
 from tensorvfs.errors import DataLossError, InvalidArgumentError, NotFoundError
 from tensorvfs.filesystem_api.paths import PathLike
@@ -108,7 +107,7 @@ class Checkpoint(Mapping[str, Tensor]):
 
         A tensor larger than the budget is read alone.
         """
-        from tensorvfs.checkpoint.engine.streaming import stream
+        from tensorvfs.checkpoint.engine.assembling import stream
 
         if memory_budget < 1:
             raise InvalidArgumentError(f"memory_budget must be positive, not {memory_budget}")

@@ -8,8 +8,7 @@ from typing import Any
 from tensorvfs.base.forks import ForkSafeLock
 from tensorvfs.checkpoint.checkpoint import Checkpoint, entry
 from tensorvfs.checkpoint.engine.fetch_ahead import budget_of
-from tensorvfs.checkpoint.engine.handle import SourceHandle
-from tensorvfs.checkpoint.engine.opening import open_source
+from tensorvfs.checkpoint.engine.handle import SourceHandle, open_source
 from tensorvfs.checkpoint.engine.source import Source
 from tensorvfs.checkpoint.finding import find_checkpoint
 from tensorvfs.errors import AbortedError, DataLossError

@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
+import pickle
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent import futures
 from concurrent.futures import FIRST_COMPLETED, Executor, Future, wait
 from contextlib import contextmanager
-from typing import Any, NamedTuple, Protocol, TypeAlias, TypeVar
+from functools import partial
+from typing import Any, Generic, NamedTuple, Protocol, TypeAlias, TypeVar
 
 from tensorvfs.base.batches import batches
 from tensorvfs.base.threads import Cancellation, run_all
-from tensorvfs.checkpoint.portable import Portable
+from tensorvfs.checkpoint.formats import registry
+from tensorvfs.checkpoint.formats.contract import Format
 from tensorvfs.errors import CancelledError, OpError, UnknownError
+from tensorvfs.loader.registry import Settings, default_registry
 
 Result = TypeVar("Result", covariant=True)
 Advance: TypeAlias = Callable[[int], None]
@@ -134,3 +138,30 @@ def _naming_failures() -> Iterator[None]:
 
 def _run_quietly(task: Task[Result]) -> Result:
     return task.run(lambda count: None)
+
+
+class Portable(Generic[Result]):
+    """A call that takes this process's plugins, formats and configuration with it to a worker.
+
+    In a pickle, the arguments stay sealed until their plugins are there.
+    """
+
+    def __init__(self, function: Callable[..., Result], *arguments: Any) -> None:
+        self._call = partial(function, *arguments)
+
+    def __call__(self, *more: Any) -> Result:
+        return self._call(*more)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return partial, (
+            _unseal,
+            default_registry.settings(),
+            registry.registrations(),
+            pickle.dumps(self._call),
+        )
+
+
+def _unseal(settings: Settings, formats: dict[str, Format], sealed: bytes, *more: Any) -> Any:
+    default_registry.adopt(settings)
+    registry.adopt(formats)
+    return pickle.loads(sealed)(*more)

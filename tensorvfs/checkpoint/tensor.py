@@ -74,7 +74,7 @@ class Tensor:
     def __iter__(self) -> Iterator[Any]:
         """Give the rows in bounded memory. Damage is raised at the latest before the last row."""
         from tensorvfs.checkpoint.engine.assembling import flat_arrays
-        from tensorvfs.checkpoint.engine.cursor import in_step
+        from tensorvfs.checkpoint.model.arrays import in_step
 
         rows, nbytes = len(self), self.size * self.dtype.size
         if nbytes <= _ROW_BATCH_BYTES:

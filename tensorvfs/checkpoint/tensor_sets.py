@@ -11,7 +11,7 @@ from tensorvfs.base.batches import batches
 from tensorvfs.checkpoint.engine import assembling
 from tensorvfs.checkpoint.engine.handle import SourceHandle
 from tensorvfs.checkpoint.model.arrays import Array
-from tensorvfs.checkpoint.model.specs import Spec
+from tensorvfs.checkpoint.model.chunks import Spec
 from tensorvfs.filesystem_api import ReadHints
 
 FlatArrays: TypeAlias = Iterator[Array]

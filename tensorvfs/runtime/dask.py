@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from tensorvfs.checkpoint.portable import Portable
+from tensorvfs.checkpoint.tasks import Portable
 from tensorvfs.checkpoint.tensor import Tensor
 from tensorvfs.errors import InvalidArgumentError, UnavailableError, UnimplementedError
 

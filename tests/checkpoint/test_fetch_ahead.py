@@ -18,7 +18,7 @@ from tensorvfs import errors
 from tensorvfs.checkpoint import compat
 from tensorvfs.checkpoint.engine import assembling, opening
 from tensorvfs.checkpoint.engine.sweeper import sweeper
-from tensorvfs.checkpoint.model.selection import natural_order
+from tensorvfs.checkpoint.model.names import natural_order
 from tensorvfs.files.ranges.fetcher import Fetch
 from tests.checkpoint import crafting
 

@@ -13,7 +13,7 @@ from hypothesis.extra.numpy import arrays
 import tensorvfs as tv
 from tensorvfs import errors
 from tensorvfs.checkpoint import tools
-from tensorvfs.checkpoint.tools.moments import Moments
+from tensorvfs.checkpoint.tools.measuring import Moments
 from tests.checkpoint import crafting, samples
 from tests.checkpoint.samples import FIXTURES
 from tests.support.shared import cases

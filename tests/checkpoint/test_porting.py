@@ -9,7 +9,7 @@ import pytest
 
 import tensorvfs as tv
 from tensorvfs.checkpoint import tools
-from tensorvfs.checkpoint.tools import comparing, permuting
+from tensorvfs.checkpoint.tools import comparing, renaming
 from tensorvfs.checkpoint.tools.mapping_file import read_mapping
 from tensorvfs.errors import InvalidArgumentError
 from tests.checkpoint.oracle import assert_holds
@@ -40,8 +40,8 @@ def test_the_manuals_mapping_ports_a_square_kernel(tmp_path):
 
 @pytest.mark.parametrize("axes", [*itertools.permutations(range(3)), (-1, 0, 1)])
 def test_axes_are_taken_as_numpy_takes_them_in_any_number_of_passes(memory_root, monkeypatch, axes):
-    monkeypatch.setattr(permuting, "_HELD_BYTES", 100)
-    monkeypatch.setattr(permuting, "_STEP_BYTES", 24)
+    monkeypatch.setattr(renaming, "_HELD_BYTES", 100)
+    monkeypatch.setattr(renaming, "_STEP_BYTES", 24)
     cube = np.arange(60).reshape(3, 4, 5)
     tensors = {"cube": cube, "empty": cube[:0], "words": cube.astype(bytes).astype(object)}
     source = tv.save_checkpoint(f"{memory_root}/in", tensors, max_shard_size=200)

@@ -12,7 +12,7 @@ import pytest
 import tensorvfs as tv
 from tensorvfs import errors
 from tensorvfs.checkpoint import tools
-from tensorvfs.checkpoint.model.selection import select
+from tensorvfs.checkpoint.model.names import select
 from tests.support.stores import upload
 from tests.weights.samples import BIAS, FIXTURES, KERNEL
 

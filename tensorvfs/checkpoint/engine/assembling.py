@@ -1,19 +1,20 @@
-"""Whole tensors from their chunks, all at once or window by window."""
+"""Whole tensors from their chunks: all at once, one after another, or window by window."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 
 import numpy as np
 
+from tensorvfs.base.batches import batches
+from tensorvfs.base.threads import Job
 from tensorvfs.checkpoint.engine.chunk_reader import read_chunks, windows
-from tensorvfs.checkpoint.engine.cursor import Cursor
 from tensorvfs.checkpoint.engine.small_tensors import read_small
 from tensorvfs.checkpoint.engine.source import Source
 from tensorvfs.checkpoint.engine.validating import validate
-from tensorvfs.checkpoint.model.arrays import Array, new_array
+from tensorvfs.checkpoint.model.arrays import Array, Cursor, new_array
 from tensorvfs.checkpoint.model.boxes import Box, Shape, runs
 from tensorvfs.checkpoint.model.chunks import Chunk
 from tensorvfs.errors import DataLossError, OpError, UnimplementedError
@@ -137,3 +138,28 @@ def _interleaved(source: Source, chunks: Sequence[Chunk], window: int) -> Iterat
         for region, both in overlaps:
             if both.stop == region.stop:
                 del active[region]
+
+
+def stream(source: Source, names: Sequence[str], budget: int) -> Iterator[tuple[str, Array]]:
+    """Give tensors in order, reading the next batch while the caller works through this one."""
+    sizes = {name: source.footprint(name) for name in names}
+    groups = list(batches(names, sizes.__getitem__, budget // 2))
+
+    def read(group: list[str]) -> tuple[dict[str, Array], dict[str, OpError]]:
+        failures: dict[str, OpError] = {}
+        return read_tensors(source, group, failures.__setitem__), failures
+
+    ahead = None
+    try:
+        for number, group in enumerate(groups):
+            arrays, failures = ahead.result() if ahead else read(group)
+            both = groups[number : number + 2]
+            fits = len(both) == 2 and sum(sizes[name] for each in both for name in each) <= budget
+            ahead = Job(partial(read, both[1])) if fits else None
+            for name in group:
+                if name in failures:
+                    raise failures[name]
+                yield name, arrays.pop(name)
+    finally:
+        if ahead:
+            ahead.wait()

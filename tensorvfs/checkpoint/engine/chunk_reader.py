@@ -9,9 +9,8 @@ import numpy as np
 
 from tensorvfs.base.batches import batches
 from tensorvfs.checkpoint.engine.checking import Checker
-from tensorvfs.checkpoint.engine.cursor import Cursor
 from tensorvfs.checkpoint.engine.source import OnFault, Source, fail
-from tensorvfs.checkpoint.model.arrays import Array, byte_view, new_array, swap_bytes
+from tensorvfs.checkpoint.model.arrays import Array, Cursor, byte_view, new_array, swap_bytes
 from tensorvfs.checkpoint.model.boxes import runs
 from tensorvfs.checkpoint.model.chunks import Checksum, Chunk, has_checksum
 from tensorvfs.checkpoint.model.faults import CHECKSUM_FAILS, Altered, Malformed

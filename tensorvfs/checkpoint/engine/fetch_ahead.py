@@ -12,7 +12,7 @@ from tensorvfs.checkpoint.engine.background import Batch, abandon
 from tensorvfs.checkpoint.engine.loop import Loop
 from tensorvfs.checkpoint.engine.source import Source
 from tensorvfs.checkpoint.engine.sweeper import sweeper
-from tensorvfs.checkpoint.model.specs import OBJECT_GRAPH_KEY
+from tensorvfs.checkpoint.model.names import OBJECT_GRAPH_KEY
 from tensorvfs.errors import InvalidArgumentError
 from tensorvfs.filesystem_api.options import parse_size
 

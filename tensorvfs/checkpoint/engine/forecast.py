@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable, Iterator
 from functools import cached_property
 from itertools import chain, filterfalse, islice, pairwise
 
-from tensorvfs.checkpoint.model.selection import natural_order
+from tensorvfs.checkpoint.model.names import natural_order
 
 _TELLING_STEPS = 4
 """So many short steps in a row show an order."""

@@ -9,7 +9,7 @@ from tensorvfs.checkpoint.engine.background import Batch
 from tensorvfs.checkpoint.engine.forecast import Forecast
 from tensorvfs.checkpoint.engine.source import Source
 from tensorvfs.checkpoint.model.dtypes import VARIANT
-from tensorvfs.checkpoint.model.specs import OBJECT_GRAPH_KEY
+from tensorvfs.checkpoint.model.names import OBJECT_GRAPH_KEY
 from tensorvfs.errors import DataLossError, UnimplementedError
 from tensorvfs.filesystem_api.splitting import reads_are_cheap
 

@@ -1,17 +1,35 @@
-"""Turns an index, as numpy takes it, into the elements to read."""
+"""Reads the elements that a numpy index chooses. Each block that they touch is verified."""
 
 from __future__ import annotations
 
+import math
 import operator
-from typing import Any
+from bisect import bisect_left
+from collections.abc import Iterator, Sequence
+from itertools import accumulate
+from operator import itemgetter
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from tensorvfs.checkpoint.engine.assembling import read_tensors
-from tensorvfs.checkpoint.engine.gathering import Selection, gather
+from tensorvfs.base.batches import batches
+from tensorvfs.checkpoint.engine.assembling import read_tensors, readable_chunks
+from tensorvfs.checkpoint.engine.checking import Checker, units_for
+from tensorvfs.checkpoint.engine.chunk_reader import read_chunks
 from tensorvfs.checkpoint.engine.source import Source
-from tensorvfs.checkpoint.model.arrays import Array
-from tensorvfs.checkpoint.model.boxes import Shape
+from tensorvfs.checkpoint.engine.validating import validate
+from tensorvfs.checkpoint.model.arrays import Array, byte_view, new_array, swap_bytes
+from tensorvfs.checkpoint.model.boxes import Box, Shape
+from tensorvfs.checkpoint.model.chunks import Chunk
+from tensorvfs.checkpoint.model.faults import CHECKSUM_FAILS, Altered
+
+Selection: TypeAlias = tuple[range, ...]
+"""The wanted indices of each axis, ascending."""
+_Overlap: TypeAlias = tuple[Selection, tuple[slice, ...]]
+"""The wanted indices within a chunk, and their place in the result."""
+
+_LARGEST_SPARSE_READ = 8 << 20
+_HELD_BYTES = 64 << 20
 
 
 def read_index(source: Source, name: str, index: Any) -> Any:
@@ -91,3 +109,119 @@ def _split_index(items: tuple[Any, ...], shape: Shape) -> tuple[Selection, tuple
             finish.append(0)
         axis += 1
     return tuple(selection), tuple(finish)
+
+
+class _Read(NamedTuple):
+    """Bytes from the first wanted element to the last, and where those elements go."""
+
+    file: str
+    offset: int
+    size: int
+    strides: Shape
+    target: Array
+    is_in_place: bool
+    chunk: Chunk
+
+
+def gather(source: Source, name: str, rows: Sequence[range], others: Selection) -> Array:
+    """Read these ascending ranges of the first axis, with the same selection of the other axes."""
+    rows = [each for each in rows if each]
+    tops = [0, *accumulate(map(len, rows))]
+
+    def overlaps(box: Box) -> list[_Overlap]:
+        low = bisect_left(rows, box.start[0], key=itemgetter(-1))
+        high = bisect_left(rows, box.stop[0], key=itemgetter(0))
+        found = (_overlap((rows[n], *others), box, tops[n]) for n in range(low, high))
+        return list(filter(None, found))
+
+    with source.allocating():
+        touched = [
+            (c, found) for c in readable_chunks(source, name) if (found := overlaps(c.region))
+        ]
+        chunks = validate(source, [chunk for chunk, _ in touched])
+        result = new_array(source.index.specs[name].dtype, (tops[-1], *map(len, others)))
+        whole: list[Chunk] = []
+        targets, sparse = {}, []
+        for chunk, (_, found) in zip(chunks, touched, strict=True):
+            local, place = found[0]
+            if tuple(map(len, local)) == chunk.shape:
+                targets[len(whole)] = result[place]
+                whole.append(chunk)
+            elif chunk.codec:
+                (decoded,) = read_chunks(source, [chunk], {})
+                assert decoded is not None
+                for local, place in found:
+                    result[place] = decoded[tuple(slice(r.start, r.stop, r.step) for r in local)]
+            else:
+                sparse.append((chunk, found))
+        if whole:
+            read_chunks(source, whole, targets)
+        reads = (
+            read
+            for chunk, found in sparse
+            for local, place in found
+            for read in _reads_of(chunk, local, result[place], source.hints.max_gap)
+        )
+        for batch in batches(reads, lambda r: 512 + r.size * (not r.is_in_place), _HELD_BYTES):
+            _carry_out(source, batch)
+    return result
+
+
+def _overlap(selection: Selection, box: Box, top: int) -> _Overlap | None:
+    local, place = [], []
+    for wanted, low, high in zip(selection, box.start, box.stop, strict=True):
+        before = len(range(wanted.start, min(low, wanted.stop), wanted.step))
+        inside = wanted[before : len(range(wanted.start, min(high, wanted.stop), wanted.step))]
+        if not inside:
+            return None
+        step = inside.step if len(inside) > 1 else 1
+        local.append(range(inside[0] - low, inside[-1] - low + 1, step))
+        place.append(slice(top + before, top + before + len(inside)))
+        top = 0
+    return tuple(local), tuple(place)
+
+
+def _reads_of(chunk: Chunk, local: Selection, target: Array, max_gap: int) -> Iterator[_Read]:
+    shape, axes = chunk.shape, range(len(local))
+    stored = chunk.strides or [target.itemsize * math.prod(shape[axis + 1 :]) for axis in axes]
+    first = chunk.offset + sum(local[axis].start * stored[axis] for axis in axes)
+    # Go through the axes in the order of the file, whatever the array's is.
+    order = sorted(axes, key=lambda axis: -stored[axis])
+    strides = tuple(local[axis].step * stored[axis] for axis in order)
+    return _split_at_gaps(chunk, first, strides, target.transpose(order), max_gap)
+
+
+def _split_at_gaps(
+    chunk: Chunk, offset: int, strides: Shape, target: Array, max_gap: int
+) -> Iterator[_Read]:
+    size, widest_gap, is_dense = target.itemsize, 0, True
+    for count, stride in zip(target.shape[::-1], strides[::-1], strict=True):
+        if count > 1:
+            widest_gap, is_dense = max(widest_gap, stride - size), is_dense and stride == size
+            size += (count - 1) * stride
+    is_in_place = is_dense and target.flags.c_contiguous
+    if is_in_place or (widest_gap <= max_gap and size <= _LARGEST_SPARSE_READ):
+        yield _Read(chunk.file, offset, size, strides, target, is_in_place, chunk)
+        return
+    axis = next(axis for axis, count in enumerate(target.shape) if count > 1)
+    step = 1 if widest_gap > max_gap else max(1, _LARGEST_SPARSE_READ // strides[axis] - 1)
+    step = min(step, target.shape[axis] - 1)  # Axes may overlap, and still each call must get less.
+    for low in range(0, target.shape[axis], step):
+        piece = target[(slice(None),) * axis + (slice(low, low + step),)]
+        yield from _split_at_gaps(chunk, offset + low * strides[axis], strides, piece, max_gap)
+
+
+def _carry_out(source: Source, reads: list[_Read]) -> None:
+    units, is_checked = units_for((read.chunk, read.offset, read.size) for read in reads)
+    checker = Checker(source, units)
+    into = {n: byte_view(read.target) for n, read in enumerate(reads) if read.is_in_place}
+    buffers = checker.fetch(reads, into, is_checked=is_checked, with_margins=True).buffers
+    for unit in checker.failures():
+        raise source.mismatch(units[unit], Altered(CHECKSUM_FAILS))
+    for read, buffer in zip(reads, buffers, strict=True):
+        target = read.target
+        if not read.is_in_place:
+            target[...] = np.ndarray(target.shape, target.dtype, buffer, strides=read.strides)
+        if read.chunk.is_big_endian:
+            swap_bytes(swapped := target.copy())
+            target[...] = swapped

@@ -17,8 +17,7 @@ from tensorvfs.base.crc32c import CRCS
 from tensorvfs.base.threads import run_all
 from tensorvfs.checkpoint.engine.source import Source
 from tensorvfs.checkpoint.model.arrays import Array
-from tensorvfs.checkpoint.model.extents import HasExtents
-from tensorvfs.checkpoint.model.specs import Spec
+from tensorvfs.checkpoint.model.chunks import HasExtents, Spec
 from tensorvfs.files.ranges.planner import Span
 from tensorvfs.filesystem_api.splitting import reads_are_cheap
 

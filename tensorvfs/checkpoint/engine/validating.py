@@ -6,10 +6,9 @@ import math
 from collections.abc import Sequence
 
 from tensorvfs.checkpoint.engine.source import OnFault, Source, fail
-from tensorvfs.checkpoint.model.chunks import Chunk
+from tensorvfs.checkpoint.model.chunks import Chunk, Spec
 from tensorvfs.checkpoint.model.dtypes import BY_NAME, is_readable, is_tensorflows
 from tensorvfs.checkpoint.model.faults import CutShort, Malformed, MissingShardError, data_loss
-from tensorvfs.checkpoint.model.specs import Spec
 from tensorvfs.errors import OpError
 from tensorvfs.files.ranges.planner import Span
 

@@ -7,8 +7,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Literal, NamedTuple, TypeAlias
 
 from tensorvfs.checkpoint.formats.probe import Probe
-from tensorvfs.checkpoint.model.chunks import Chunk
-from tensorvfs.checkpoint.model.specs import Spec
+from tensorvfs.checkpoint.model.chunks import Chunk, Spec
 from tensorvfs.filesystem_api.files import Bytes
 
 ReadRanges: TypeAlias = Callable[[Sequence[tuple[str, int, int]]], Sequence[Bytes]]

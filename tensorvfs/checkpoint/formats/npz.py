@@ -13,9 +13,8 @@ from tensorvfs.checkpoint.formats import foreign, zips
 from tensorvfs.checkpoint.formats.contract import Format, Index, Match
 from tensorvfs.checkpoint.formats.probe import Probe
 from tensorvfs.checkpoint.model import dtypes
-from tensorvfs.checkpoint.model.chunks import Chunk, Codec
+from tensorvfs.checkpoint.model.chunks import Chunk, Codec, Spec
 from tensorvfs.checkpoint.model.faults import Malformed
-from tensorvfs.checkpoint.model.specs import Spec
 from tensorvfs.filesystem_api.files import Bytes
 
 if TYPE_CHECKING:

@@ -11,15 +11,14 @@ from contextlib import suppress
 from typing import Any
 
 from tensorvfs.checkpoint.formats import safetensors_checksums, shard_names
+from tensorvfs.checkpoint.formats.codecs import Held, Packed
 from tensorvfs.checkpoint.formats.contract import Index, Match
-from tensorvfs.checkpoint.formats.packing import Packed
 from tensorvfs.checkpoint.formats.probe import Probe
 from tensorvfs.checkpoint.formats.shards import ShardableFormat
-from tensorvfs.checkpoint.formats.tables import Held
 from tensorvfs.checkpoint.model import dtypes
-from tensorvfs.checkpoint.model.chunks import Chunk
+from tensorvfs.checkpoint.model.chunks import Chunk, Spec
 from tensorvfs.checkpoint.model.faults import CutShort, Malformed
-from tensorvfs.checkpoint.model.specs import OBJECT_GRAPH_KEY, Spec
+from tensorvfs.checkpoint.model.names import OBJECT_GRAPH_KEY
 from tensorvfs.errors import PermissionDeniedError
 
 MAX_HEADER_BYTES = 100_000_000  # The limit of the format's own library.

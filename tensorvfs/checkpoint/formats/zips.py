@@ -9,8 +9,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 from tensorvfs.base.crc32c import CRCS
-from tensorvfs.checkpoint.formats.probe import Probe
-from tensorvfs.checkpoint.formats.probe_file import ProbeFile
+from tensorvfs.checkpoint.formats.probe import Probe, ProbeFile
 from tensorvfs.checkpoint.model.faults import CHECKSUM_FAILS, Altered, CutShort, Malformed
 from tensorvfs.filesystem_api.files import Bytes
 

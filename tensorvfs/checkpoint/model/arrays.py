@@ -1,9 +1,9 @@
-"""numpy arrays as stored bytes."""
+"""numpy arrays as stored bytes, and streams of flat arrays."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -37,3 +37,34 @@ def object_array(elements: Sequence[bytes]) -> Array:
     array = np.empty(len(elements), object)
     array[:] = elements
     return array
+
+
+class Cursor:
+    """Hands out elements in order, whatever the sizes of the arrays that they come in."""
+
+    def __init__(self, arrays: Iterable[Array]) -> None:
+        self._arrays = iter(arrays)
+        self._left: Array | None = None
+
+    def pieces(self, count: int) -> Iterator[Array]:
+        """Give the next elements as they lie, with no copy."""
+        while count:
+            array = next(self._arrays) if self._left is None else self._left
+            self._left = array[count:] if count < len(array) else None
+            piece = array[:count]
+            count -= len(piece)
+            del array  # So that it is freed before the next is read.
+            yield piece
+            del piece
+
+    def take(self, count: int) -> Array:
+        """Give the next elements, at least one, as one array."""
+        pieces = list(self.pieces(count))
+        return pieces[0] if len(pieces) == 1 else np.concatenate(pieces)
+
+
+def in_step(streams: Iterable[Iterable[Array]], total: int, step: int) -> Iterator[list[Array]]:
+    """Give the same ``step`` elements of each stream at a time."""
+    cursors = [Cursor(stream) for stream in streams]
+    for done in range(0, total, step):
+        yield [cursor.take(min(step, total - done)) for cursor in cursors]

@@ -1,4 +1,4 @@
-"""Where a tensor's bytes lie, and how they are checked and decoded."""
+"""A tensor's type and shape, where its bytes lie, and how they are checked and decoded."""
 
 from __future__ import annotations
 
@@ -8,11 +8,18 @@ from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 from tensorvfs.checkpoint.model.boxes import Box, Shape
-from tensorvfs.checkpoint.model.specs import Spec
+from tensorvfs.checkpoint.model.dtypes import DType
 from tensorvfs.filesystem_api.files import Bytes
 
 if TYPE_CHECKING:
     from tensorvfs.checkpoint.model.arrays import Array
+
+
+class Spec(NamedTuple):
+    """What a listing says of a tensor."""
+
+    dtype: DType
+    shape: Shape
 
 
 class Checksum(NamedTuple):
@@ -85,3 +92,14 @@ def has_checksum(chunk: Chunk) -> bool:
 def describe(chunk: Chunk) -> str:
     box = "" if chunk.box is None else f" slice {chunk.box}"
     return f"tensor {chunk.name!r}{box} at offset {chunk.offset}"
+
+
+class HasExtents(ABC):
+    """An index that can tell at once where its plain tensors lie. Their chunks say the same."""
+
+    @abstractmethod
+    def extents(self) -> bytes | None:
+        """Give four int64 for each of ``specs``: place in ``files``, offset, size and CRC.
+
+        A negative place marks a tensor that is not one little-endian chunk with a CRC of its own.
+        """

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 from xml.etree.ElementTree import Element, SubElement
 
 from tensorvfs.checkpoint.report.wording import number
-from tensorvfs.checkpoint.tools.moments import Histogram
+from tensorvfs.checkpoint.tools.measuring import Histogram
 
 NORM_DECADES = range(-8, 1, 2)
 """The scale runs from float32's rounding to unrelated values."""
@@ -55,3 +57,41 @@ def add_histogram(cell: Element, histogram: Histogram) -> None:
 def _brief(count: int) -> str:
     thousands = min((len(str(count)) - 1) // 3, 4)
     return f"{count / 1000**thousands:.3g}{' kMGT'[thousands].strip()}"
+
+
+class Rectangle(NamedTuple):
+    x: float
+    y: float
+    width: float
+    height: float
+
+
+def squarify(sizes: Sequence[int], area: Rectangle) -> Iterator[Rectangle]:
+    """Give a rectangle for each of the positive sizes, which come largest first."""
+    left, start = sum(sizes), 0
+    while start < len(sizes):
+        short, long = sorted((area.width, area.height))
+        stop, total, best = start, 0, float("inf")
+        while stop < len(sizes):
+            wider = total + sizes[stop]
+            thickness = max(long * wider / left, 1e-12)
+            lengths = [max(short * sizes[n] / wider, 1e-12) for n in (start, stop)]
+            ratio = max(max(length / thickness, thickness / length) for length in lengths)
+            if ratio > best:
+                break
+            stop, total, best = stop + 1, wider, ratio
+        thickness, position = long * total / left, 0.0
+        is_column = area.width >= area.height
+        for size in sizes[start:stop]:
+            length = short * size / total
+            yield (
+                Rectangle(area.x, area.y + position, thickness, length)
+                if is_column
+                else Rectangle(area.x + position, area.y, length, thickness)
+            )
+            position += length
+        if is_column:
+            area = area._replace(x=area.x + thickness, width=area.width - thickness)
+        else:
+            area = area._replace(y=area.y + thickness, height=area.height - thickness)
+        left, start = left - total, stop

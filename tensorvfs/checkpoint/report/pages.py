@@ -13,14 +13,17 @@ from xml.etree.ElementTree import Element, SubElement, tostring
 
 from tensorvfs.base.secrets import hide_secrets
 from tensorvfs.base.text import counted, human_size, printable
-from tensorvfs.checkpoint.model.selection import natural_order
-from tensorvfs.checkpoint.model.variable_names import is_numbered
-from tensorvfs.checkpoint.report.charts import NORM_DECADES, add_histogram, colours_of
-from tensorvfs.checkpoint.report.treemap import Rectangle, squarify
+from tensorvfs.checkpoint.model.names import is_numbered, natural_order
+from tensorvfs.checkpoint.report.charts import (
+    NORM_DECADES,
+    Rectangle,
+    add_histogram,
+    colours_of,
+    squarify,
+)
 from tensorvfs.checkpoint.report.wording import describe_difference, number, short_names
 from tensorvfs.checkpoint.tools.comparing import Comparison
-from tensorvfs.checkpoint.tools.measuring import Statistics
-from tensorvfs.checkpoint.tools.moments import Histogram
+from tensorvfs.checkpoint.tools.measuring import Histogram, Statistics
 from tensorvfs.checkpoint.tools.results import as_page
 
 MOST_ROWS = 3000

@@ -9,8 +9,7 @@ from tensorvfs.checkpoint.tools.averaging import average
 from tensorvfs.checkpoint.tools.comparing import Comparison, Difference, diff
 from tensorvfs.checkpoint.tools.copying import copy_checkpoint
 from tensorvfs.checkpoint.tools.editing import convert, edit
-from tensorvfs.checkpoint.tools.measuring import Statistics, TensorStatistics, stats
-from tensorvfs.checkpoint.tools.moments import Histogram
+from tensorvfs.checkpoint.tools.measuring import Histogram, Statistics, TensorStatistics, stats
 from tensorvfs.checkpoint.tools.output import Rewrite
 from tensorvfs.checkpoint.tools.scopes import Scope, tree
 from tensorvfs.checkpoint.tools.verifying import Damage, Verification, verify

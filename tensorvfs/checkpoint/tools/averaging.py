@@ -12,10 +12,10 @@ from typing import Any
 import numpy as np
 
 from tensorvfs.checkpoint.checkpoint import Checkpoint
-from tensorvfs.checkpoint.engine.cursor import in_step
 from tensorvfs.checkpoint.latest import get_checkpoint_state
-from tensorvfs.checkpoint.model.selection import Patterns, select
-from tensorvfs.checkpoint.model.specs import DESCRIPTIONS, STRUCTURE_NAME, Spec
+from tensorvfs.checkpoint.model.arrays import in_step
+from tensorvfs.checkpoint.model.chunks import Spec
+from tensorvfs.checkpoint.model.names import DESCRIPTIONS, STRUCTURE_NAME, Patterns, select
 from tensorvfs.checkpoint.tasks import Progress, Runner
 from tensorvfs.checkpoint.tensor_sets import LARGEST_WINDOW, FlatArrays, Merged, Renamed, TensorSet
 from tensorvfs.checkpoint.tools.editing import chosen_with_graph, finish

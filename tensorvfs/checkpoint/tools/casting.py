@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from tensorvfs.checkpoint.model import dtypes
-from tensorvfs.checkpoint.model.specs import Spec
+from tensorvfs.checkpoint.model.chunks import Spec
 from tensorvfs.checkpoint.tensor_sets import LARGEST_WINDOW, FlatArrays, TensorSet
 from tensorvfs.errors import InvalidArgumentError
 

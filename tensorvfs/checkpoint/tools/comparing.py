@@ -10,17 +10,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tensorvfs.checkpoint.checkpoint import Checkpoint
-from tensorvfs.checkpoint.engine.cursor import in_step
 from tensorvfs.checkpoint.model import dtypes
-from tensorvfs.checkpoint.model.arrays import Array
-from tensorvfs.checkpoint.model.selection import Patterns, select
-from tensorvfs.checkpoint.model.specs import DESCRIPTIONS
+from tensorvfs.checkpoint.model.arrays import Array, in_step
+from tensorvfs.checkpoint.model.names import DESCRIPTIONS, Patterns, select
 from tensorvfs.checkpoint.tasks import Advance, Progress, Runner, task_groups
 from tensorvfs.checkpoint.tensor_sets import LARGEST_WINDOW, FlatArrays, TensorSet
 from tensorvfs.checkpoint.tools.inputs import Readable, open_input
 from tensorvfs.checkpoint.tools.mapping_file import NameMapping
-from tensorvfs.checkpoint.tools.measuring import STEP, native
-from tensorvfs.checkpoint.tools.moments import Histogram, Moments
+from tensorvfs.checkpoint.tools.measuring import STEP, Histogram, Moments, native
 from tensorvfs.checkpoint.tools.renaming import new_names, renamed_set, resolve
 from tensorvfs.checkpoint.tools.results import as_page, repr_without_secrets
 from tensorvfs.checkpoint.writing.inputs import as_tensor_set

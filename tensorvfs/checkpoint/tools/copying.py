@@ -12,8 +12,7 @@ from typing import Generic, TypeVar
 
 from tensorvfs.checkpoint import prefixes
 from tensorvfs.checkpoint.engine.chunk_reader import read_chunks
-from tensorvfs.checkpoint.engine.handle import SourceHandle
-from tensorvfs.checkpoint.engine.opening import open_source
+from tensorvfs.checkpoint.engine.handle import SourceHandle, open_source
 from tensorvfs.checkpoint.engine.source import Source
 from tensorvfs.checkpoint.engine.validating import as_bytes_if_foreign, validate
 from tensorvfs.checkpoint.finding import find_checkpoint

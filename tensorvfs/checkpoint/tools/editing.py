@@ -8,8 +8,14 @@ from typing import Any
 
 from tensorvfs.base.secrets import hide_secrets
 from tensorvfs.checkpoint.formats.tensorflow.object_graph import ObjectGraph, with_keys
-from tensorvfs.checkpoint.model.selection import Patterns, matching, select
-from tensorvfs.checkpoint.model.specs import DESCRIPTIONS, OBJECT_GRAPH_KEY, STRUCTURE_NAME
+from tensorvfs.checkpoint.model.names import (
+    DESCRIPTIONS,
+    OBJECT_GRAPH_KEY,
+    STRUCTURE_NAME,
+    Patterns,
+    matching,
+    select,
+)
 from tensorvfs.checkpoint.prefixes import name_list
 from tensorvfs.checkpoint.tasks import Progress, Runner
 from tensorvfs.checkpoint.tensor_sets import Merged, Renamed, TensorSet

@@ -6,7 +6,7 @@ import re
 from collections.abc import Collection, Iterable
 
 from tensorvfs.checkpoint.formats.tensorflow.object_graph import Node, ObjectGraph
-from tensorvfs.checkpoint.model.optimizer_names import KERAS_STATE, TORCH_STATE
+from tensorvfs.checkpoint.model.names import KERAS_STATE, TORCH_STATE
 
 _OPTIMIZER = (
     r"(?:Adam|AdamW|Adamax|Nadam|LazyAdam|AdamWeightDecayOptimizer|LAMB|LARS|Adagrad|AdagradDA"

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from tensorvfs.checkpoint import prefixes
 from tensorvfs.checkpoint.formats.shard_names import LISTING_SUFFIX
 from tensorvfs.checkpoint.formats.tensorflow.file_names import INDEX_SUFFIX, MAX_SHARDS
-from tensorvfs.checkpoint.model.specs import OBJECT_GRAPH_KEY
+from tensorvfs.checkpoint.model.names import OBJECT_GRAPH_KEY
 from tensorvfs.checkpoint.tasks import Runner
 from tensorvfs.checkpoint.tensor_sets import Renamed, TensorSet
 from tensorvfs.checkpoint.tools.results import repr_without_secrets

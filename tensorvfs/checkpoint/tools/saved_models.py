@@ -8,7 +8,7 @@ from tensorvfs.checkpoint import prefixes
 from tensorvfs.checkpoint.checkpoint import load_checkpoint
 from tensorvfs.checkpoint.finding import SAVED_MODEL_FILES, VARIABLES
 from tensorvfs.checkpoint.formats.tensorflow.object_graph import ObjectGraph, parse_graph
-from tensorvfs.checkpoint.model.specs import OBJECT_GRAPH_KEY
+from tensorvfs.checkpoint.model.names import OBJECT_GRAPH_KEY
 from tensorvfs.checkpoint.tensor_sets import TensorSet
 from tensorvfs.checkpoint.tools.inputs import open_input
 from tensorvfs.errors import DataLossError, FailedPreconditionError, NotFoundError

@@ -7,9 +7,14 @@ import re
 import warnings
 from dataclasses import dataclass, field
 
-from tensorvfs.checkpoint.model.selection import Patterns, natural_order, scopes_of, select
-from tensorvfs.checkpoint.model.specs import DESCRIPTIONS
-from tensorvfs.checkpoint.model.variable_names import VALUE_SUFFIX
+from tensorvfs.checkpoint.model.names import (
+    DESCRIPTIONS,
+    VALUE_SUFFIX,
+    Patterns,
+    natural_order,
+    scopes_of,
+    select,
+)
 from tensorvfs.checkpoint.tools.inputs import Readable, open_input
 from tensorvfs.checkpoint.tools.optimizer_state import optimizer_state
 from tensorvfs.errors import DataLossError, NotFoundError

@@ -22,7 +22,7 @@ from tensorvfs.checkpoint.model.faults import (
     MissingShardError,
     UnknownFormat,
 )
-from tensorvfs.checkpoint.model.selection import Patterns, select
+from tensorvfs.checkpoint.model.names import Patterns, select
 from tensorvfs.checkpoint.tasks import Advance, Progress, Runner, task_groups
 from tensorvfs.checkpoint.tools.inputs import Readable, open_handle
 from tensorvfs.checkpoint.tools.results import repr_without_secrets

@@ -11,7 +11,7 @@ from typing import Protocol
 from tensorvfs.checkpoint.checkpoint import Checkpoint, load_checkpoint
 from tensorvfs.checkpoint.formats.tensorflow.file_names import INDEX_SUFFIX
 from tensorvfs.checkpoint.model.boxes import Box
-from tensorvfs.checkpoint.model.specs import Spec
+from tensorvfs.checkpoint.model.chunks import Spec
 from tensorvfs.checkpoint.writing.claim import Claim
 from tensorvfs.checkpoint.writing.copied_files import rename_to_shard
 from tensorvfs.checkpoint.writing.layout import Packer

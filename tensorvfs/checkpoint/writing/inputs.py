@@ -14,8 +14,8 @@ from tensorvfs.checkpoint.formats.tensorflow.messages import encode_name
 from tensorvfs.checkpoint.model import dtypes
 from tensorvfs.checkpoint.model.arrays import Array, object_array
 from tensorvfs.checkpoint.model.boxes import runs
+from tensorvfs.checkpoint.model.chunks import Spec
 from tensorvfs.checkpoint.model.dtypes import STRING, VARIANT, DType
-from tensorvfs.checkpoint.model.specs import Spec
 from tensorvfs.checkpoint.tensor import Tensor
 from tensorvfs.checkpoint.tensor_sets import (
     LARGEST_WINDOW,

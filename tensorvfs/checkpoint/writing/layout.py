@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from tensorvfs.checkpoint.formats.tensorflow.file_names import MAX_SHARDS
 from tensorvfs.checkpoint.model.boxes import Box, runs
-from tensorvfs.checkpoint.model.specs import Spec
+from tensorvfs.checkpoint.model.chunks import Spec
 from tensorvfs.checkpoint.tensor_sets import TensorSet
 from tensorvfs.errors import InvalidArgumentError
 from tensorvfs.filesystem_api.options import parse_size

@@ -10,7 +10,7 @@ from functools import partial
 from typing import Any
 
 from tensorvfs.checkpoint.formats import safetensors_checksums
-from tensorvfs.checkpoint.formats.packing import pack
+from tensorvfs.checkpoint.formats.codecs import pack
 from tensorvfs.checkpoint.formats.safetensors import (
     GRAPH_FIELD,
     MAX_HEADER_BYTES,
@@ -22,7 +22,8 @@ from tensorvfs.checkpoint.formats.safetensors import (
 from tensorvfs.checkpoint.model import dtypes
 from tensorvfs.checkpoint.model.arrays import byte_view
 from tensorvfs.checkpoint.model.block_checksums import BlockSummer, stored_length
-from tensorvfs.checkpoint.model.specs import OBJECT_GRAPH_KEY, Spec
+from tensorvfs.checkpoint.model.chunks import Spec
+from tensorvfs.checkpoint.model.names import OBJECT_GRAPH_KEY
 from tensorvfs.checkpoint.tasks import Advance
 from tensorvfs.checkpoint.tensor_sets import TensorSet, counting
 from tensorvfs.errors import AbortedError, InvalidArgumentError

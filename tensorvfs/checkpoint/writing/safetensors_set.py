@@ -21,7 +21,7 @@ from tensorvfs.checkpoint import prefixes
 from tensorvfs.checkpoint.formats import shard_names
 from tensorvfs.checkpoint.formats.shards import MAX_LISTING_BYTES, Listing
 from tensorvfs.checkpoint.model.faults import Malformed
-from tensorvfs.checkpoint.model.specs import OBJECT_GRAPH_KEY
+from tensorvfs.checkpoint.model.names import OBJECT_GRAPH_KEY
 from tensorvfs.checkpoint.tasks import Advance, Runner
 from tensorvfs.checkpoint.tensor_sets import Renamed, TensorSet
 from tensorvfs.checkpoint.writing import layout, safetensors_file

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from tensorvfs.checkpoint.engine.cursor import Cursor
+from tensorvfs.checkpoint.model.arrays import Cursor
 from tensorvfs.checkpoint.tasks import Advance, Runner
 from tensorvfs.checkpoint.tensor_sets import TensorSet, counting
 from tensorvfs.checkpoint.writing import layout

@@ -15,8 +15,8 @@ from tensorvfs.checkpoint.formats.tensorflow.v2 import IndexEntry
 from tensorvfs.checkpoint.model.arrays import Array, byte_view
 from tensorvfs.checkpoint.model.block_checksums import BLOCK_SIZE, BlockSummer
 from tensorvfs.checkpoint.model.boxes import Box, cover_fault
+from tensorvfs.checkpoint.model.chunks import Spec
 from tensorvfs.checkpoint.model.dtypes import is_tensorflows
-from tensorvfs.checkpoint.model.specs import Spec
 from tensorvfs.checkpoint.tensor_sets import TensorSet
 from tensorvfs.checkpoint.writing.inputs import as_tensor_set
 from tensorvfs.checkpoint.writing.shard_file import ShardFile, ShardTarget

@@ -10,10 +10,10 @@ from typing import Any, Self
 
 from tensorvfs.base.drops import abort_when_dropped
 from tensorvfs.checkpoint.checkpoint import Checkpoint
-from tensorvfs.checkpoint.engine.cursor import Cursor
 from tensorvfs.checkpoint.formats.shard_names import LISTING_SUFFIX
+from tensorvfs.checkpoint.model.arrays import Cursor
 from tensorvfs.checkpoint.model.boxes import Box
-from tensorvfs.checkpoint.model.specs import Spec
+from tensorvfs.checkpoint.model.chunks import Spec
 from tensorvfs.checkpoint.tasks import Runner
 from tensorvfs.checkpoint.tensor_sets import TensorSet
 from tensorvfs.checkpoint.writing import npz_file

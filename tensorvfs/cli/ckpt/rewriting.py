@@ -10,7 +10,7 @@ import click
 from tensorvfs.base.secrets import hide_secrets
 from tensorvfs.base.text import counted, human_size, printable
 from tensorvfs.checkpoint import tools
-from tensorvfs.checkpoint.model.specs import OBJECT_GRAPH_KEY
+from tensorvfs.checkpoint.model.names import OBJECT_GRAPH_KEY
 from tensorvfs.checkpoint.writing.output_formats import FORMATS
 from tensorvfs.cli.arguments import URI
 from tensorvfs.cli.ckpt.shared import job, job_options, print_result, together

@@ -20,9 +20,7 @@ from tensorvfs.checkpoint.checkpoint import (
     variable_names,
 )
 from tensorvfs.checkpoint.latest import latest_checkpoint
-from tensorvfs.checkpoint.model.selection import select
-from tensorvfs.checkpoint.model.specs import DESCRIPTIONS
-from tensorvfs.checkpoint.model.variable_names import is_numbered
+from tensorvfs.checkpoint.model.names import DESCRIPTIONS, is_numbered, select
 from tensorvfs.cli.arguments import URI, json_option
 from tensorvfs.cli.ckpt.shared import plain, selection_options
 from tensorvfs.cli.output import print_json, print_table, prints_unicode

@@ -11,14 +11,14 @@ import h5py
 import numpy as np
 from h5py import h5d, h5t, h5z
 
-from tensorvfs.checkpoint.formats.tables import Held, TensorTable
+from tensorvfs.checkpoint.formats.codecs import Held
+from tensorvfs.checkpoint.formats.tensor_table import TensorTable
 from tensorvfs.checkpoint.formats.zips import MAX_RATIO
 from tensorvfs.checkpoint.model import dtypes
 from tensorvfs.checkpoint.model.arrays import Array
 from tensorvfs.checkpoint.model.boxes import Box, Shape
-from tensorvfs.checkpoint.model.chunks import Checksum, Chunk, Codec
+from tensorvfs.checkpoint.model.chunks import Checksum, Chunk, Codec, Spec
 from tensorvfs.checkpoint.model.faults import Malformed
-from tensorvfs.checkpoint.model.specs import Spec
 from tensorvfs.filesystem_api.files import Bytes
 
 _FILTERS: tuple[list[int], ...] = (

@@ -9,10 +9,10 @@ from tensorvfs.checkpoint.formats import zips
 from tensorvfs.checkpoint.formats.contract import Index
 from tensorvfs.checkpoint.formats.probe import Probe
 from tensorvfs.checkpoint.formats.shards import ShardableFormat
-from tensorvfs.checkpoint.formats.tables import TensorTable
+from tensorvfs.checkpoint.formats.tensor_table import TensorTable
 from tensorvfs.checkpoint.model.chunks import Checksum
 from tensorvfs.checkpoint.model.faults import Malformed
-from tensorvfs.checkpoint.model.optimizer_names import KERAS_STATE
+from tensorvfs.checkpoint.model.names import KERAS_STATE
 from tensorvfs.errors import UnimplementedError
 
 HDF5_MAGIC = b"\x89HDF\r\n\x1a\n"

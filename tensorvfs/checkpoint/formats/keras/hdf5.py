@@ -9,12 +9,11 @@ from typing import Any, NamedTuple
 import h5py
 
 from tensorvfs.checkpoint.formats.keras.datasets import Stretch, add_dataset
-from tensorvfs.checkpoint.formats.probe import Probe
-from tensorvfs.checkpoint.formats.probe_file import ProbeFile
-from tensorvfs.checkpoint.formats.tables import TensorTable
+from tensorvfs.checkpoint.formats.probe import Probe, ProbeFile
+from tensorvfs.checkpoint.formats.tensor_table import TensorTable
 from tensorvfs.checkpoint.model.chunks import Checksum
 from tensorvfs.checkpoint.model.faults import CutShort, Malformed
-from tensorvfs.checkpoint.model.selection import natural_order
+from tensorvfs.checkpoint.model.names import natural_order
 from tensorvfs.errors import OpError
 
 MAX_DEPTH = 200

@@ -14,8 +14,8 @@ from google.protobuf.message import DecodeError
 from tensorvfs.base.protos import message_classes
 from tensorvfs.checkpoint.model import dtypes
 from tensorvfs.checkpoint.model.boxes import Shape
+from tensorvfs.checkpoint.model.chunks import Spec
 from tensorvfs.checkpoint.model.faults import Malformed
-from tensorvfs.checkpoint.model.specs import Spec
 from tensorvfs.errors import UnimplementedError
 from tensorvfs.filesystem_api.files import Bytes
 

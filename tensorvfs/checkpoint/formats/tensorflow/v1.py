@@ -13,9 +13,8 @@ from tensorvfs.checkpoint.formats.contract import Format, Index, Match, ReadRang
 from tensorvfs.checkpoint.formats.probe import Probe, files_of, location_of
 from tensorvfs.checkpoint.formats.tensorflow import file_names, messages, slices, table
 from tensorvfs.checkpoint.formats.tensorflow.v1_blocks import FIELDS, Blocks, BlockValue
-from tensorvfs.checkpoint.model.chunks import Chunk
+from tensorvfs.checkpoint.model.chunks import Chunk, Spec
 from tensorvfs.checkpoint.model.faults import Malformed, MissingShardError
-from tensorvfs.checkpoint.model.specs import Spec
 from tensorvfs.errors import InvalidArgumentError, UnimplementedError
 
 _PATTERN = re.compile(r"(.*)-\?{5}-of-([0-9]{5})", re.DOTALL)

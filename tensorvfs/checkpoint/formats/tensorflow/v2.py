@@ -27,11 +27,9 @@ from tensorvfs.checkpoint.formats.tensorflow.table_writer import build_table
 from tensorvfs.checkpoint.formats.tensorflow.wire import varint
 from tensorvfs.checkpoint.model.block_checksums import BLOCK_SIZE, BlockChecksums, stored_length
 from tensorvfs.checkpoint.model.boxes import Box, Shape
-from tensorvfs.checkpoint.model.chunks import Chunk, Codec
+from tensorvfs.checkpoint.model.chunks import Chunk, Codec, HasExtents, Spec
 from tensorvfs.checkpoint.model.dtypes import DType
-from tensorvfs.checkpoint.model.extents import HasExtents
 from tensorvfs.checkpoint.model.faults import Malformed
-from tensorvfs.checkpoint.model.specs import Spec
 from tensorvfs.errors import PermissionDeniedError
 from tensorvfs.filesystem_api.files import Bytes
 

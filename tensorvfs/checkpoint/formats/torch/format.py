@@ -11,13 +11,12 @@ from tensorvfs.checkpoint.formats import zips
 from tensorvfs.checkpoint.formats.contract import Index
 from tensorvfs.checkpoint.formats.probe import Probe
 from tensorvfs.checkpoint.formats.shards import ShardableFormat
-from tensorvfs.checkpoint.formats.tables import TensorTable
+from tensorvfs.checkpoint.formats.tensor_table import TensorTable
 from tensorvfs.checkpoint.model import dtypes
 from tensorvfs.checkpoint.model.boxes import Shape
-from tensorvfs.checkpoint.model.chunks import Checksum, Chunk, Codec
+from tensorvfs.checkpoint.model.chunks import Checksum, Chunk, Codec, Spec
 from tensorvfs.checkpoint.model.faults import Malformed, UnknownFormat
-from tensorvfs.checkpoint.model.optimizer_names import TORCH_STATE
-from tensorvfs.checkpoint.model.specs import Spec
+from tensorvfs.checkpoint.model.names import TORCH_STATE
 from tensorvfs.filesystem_api.files import Bytes
 
 if TYPE_CHECKING:

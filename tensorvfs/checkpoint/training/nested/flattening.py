@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from tensorvfs.checkpoint.model.arrays import Array
-from tensorvfs.checkpoint.model.specs import DESCRIPTIONS
+from tensorvfs.checkpoint.model.names import DESCRIPTIONS
 from tensorvfs.checkpoint.training.nested.containers import (
     SEQUENCES,
     Container,

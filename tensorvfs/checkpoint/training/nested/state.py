@@ -7,7 +7,7 @@ from typing import Any
 
 from tensorvfs.checkpoint.checkpoint import Checkpoint, load_checkpoint
 from tensorvfs.checkpoint.model.dtypes import VARIANT
-from tensorvfs.checkpoint.model.specs import STRUCTURE_NAME
+from tensorvfs.checkpoint.model.names import STRUCTURE_NAME
 from tensorvfs.checkpoint.tasks import Runner
 from tensorvfs.checkpoint.tensor_sets import TensorSet
 from tensorvfs.checkpoint.training.nested.flattening import Flattener

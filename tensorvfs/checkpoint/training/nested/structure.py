@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from tensorvfs.checkpoint.model.arrays import Array
-from tensorvfs.checkpoint.model.specs import STRUCTURE_NAME
+from tensorvfs.checkpoint.model.names import STRUCTURE_NAME
 from tensorvfs.checkpoint.training.nested.containers import TreePath
 from tensorvfs.errors import DataLossError, OpError, UnimplementedError
 

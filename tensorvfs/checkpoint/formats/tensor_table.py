@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from tensorvfs.checkpoint.formats.contract import Index
@@ -11,14 +11,12 @@ from tensorvfs.checkpoint.formats.probe import Probe
 from tensorvfs.checkpoint.formats.zips import MAX_RATIO
 from tensorvfs.checkpoint.model import dtypes
 from tensorvfs.checkpoint.model.boxes import Shape
-from tensorvfs.checkpoint.model.chunks import Chunk, Codec
+from tensorvfs.checkpoint.model.chunks import Chunk, Spec
 from tensorvfs.checkpoint.model.faults import Malformed
-from tensorvfs.checkpoint.model.specs import Spec
 from tensorvfs.errors import UnimplementedError
-from tensorvfs.filesystem_api.files import Bytes
 
 if TYPE_CHECKING:
-    from tensorvfs.checkpoint.model.arrays import Array
+    pass
 
 _FREE_BYTES = 256 << 20
 
@@ -57,20 +55,3 @@ class TensorTable(Index):
             kind, reason = self._refusals[name]
             raise kind(reason)
         return self._chunks[name]
-
-
-class Held(Codec):
-    """Values that were read with the index: the bytes of numbers, or a list of strings."""
-
-    def __init__(self, values: bytes | list[bytes]) -> None:
-        self._values, self.expansion = values, len(values) + 1
-
-    def decode(self, chunk: Chunk, stored: Iterator[Bytes]) -> Iterator[Array]:
-        import numpy as np
-
-        from tensorvfs.checkpoint.model.arrays import object_array
-
-        if isinstance(self._values, list):
-            yield object_array(self._values)
-        else:
-            yield np.frombuffer(bytearray(self._values), chunk.spec.dtype.dtype)

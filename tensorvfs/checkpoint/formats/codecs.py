@@ -1,4 +1,4 @@
-"""Elements of fewer than 8 bits, packed from the lowest bit up. An array gives each a byte."""
+"""The codecs that several formats share."""
 
 from __future__ import annotations
 
@@ -13,7 +13,26 @@ if TYPE_CHECKING:
     from tensorvfs.checkpoint.model.arrays import Array
 
 
+class Held(Codec):
+    """Values that were read with the index: the bytes of numbers, or a list of strings."""
+
+    def __init__(self, values: bytes | list[bytes]) -> None:
+        self._values, self.expansion = values, len(values) + 1
+
+    def decode(self, chunk: Chunk, stored: Iterator[Bytes]) -> Iterator[Array]:
+        import numpy as np
+
+        from tensorvfs.checkpoint.model.arrays import object_array
+
+        if isinstance(self._values, list):
+            yield object_array(self._values)
+        else:
+            yield np.frombuffer(bytearray(self._values), chunk.spec.dtype.dtype)
+
+
 class Packed(Codec):
+    """Elements of fewer than 8 bits, packed from the lowest bit up. An array gives each a byte."""
+
     expansion = 2
 
     def __init__(self, bits: int) -> None:

@@ -1,21 +1,63 @@
-"""Chooses tensors by patterns on their names, and orders them."""
+"""Tensors' names: the reserved ones, the customary ones, and the patterns that choose among them.
+
+A TensorFlow 2 tensor has two names. Its key is the shortest path to the variable. In Keras 3 that
+often ends in a place in a list, as in ``optimizer/_trainable_variables/0``, and only the variable's
+name in the object graph says what the tensor is.
+"""
 
 from __future__ import annotations
 
 import fnmatch
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Container, Iterable, Mapping
 from typing import TypeAlias
 
-from tensorvfs.checkpoint.model.variable_names import VariableNames, is_numbered
 from tensorvfs.errors import InvalidArgumentError
 
+OBJECT_GRAPH_KEY = "_CHECKPOINTABLE_OBJECT_GRAPH"
+"""The entry in which TensorFlow 2 keeps its object graph."""
+STRUCTURE_NAME = "_TENSORVFS_STATE"
+"""The entry in which ``save_state`` keeps a tree's containers and scalars."""
+DESCRIPTIONS = (OBJECT_GRAPH_KEY, STRUCTURE_NAME)
+"""The entries that describe the others. They keep their names, and their size may vary."""
+VariableNames: TypeAlias = Callable[[], Mapping[str, str]]
+"""Gives the names by key. That costs a read, so it is called only if the keys will not do."""
+
+VALUE_SUFFIX = "/.ATTRIBUTES/VARIABLE_VALUE"
+_ENDS_IN_A_NUMBER = re.compile(r"(?:^|/)\d+\Z")
+KERAS_STATE = re.compile(
+    r"optimizer_weights/.+"
+    # A model may have several, as a GAN has, and then each goes by its attribute.
+    r"|(?:\w+_)?optimizers?(?:_\w+)?[/\\](?:.*/)?vars/\d+"
+    r"|.*[/\\]optimizer[/\\](?:inner_optimizer[/\\])?vars/\d+"
+)
+TORCH_STATE = re.compile(
+    r"(?:.*/)?state/\d+/(?:step|momentum_buffer|(?:max_)?exp_avg(?:_sq|_var)?|exp_inf|square_avg"
+    r"|grad_avg|acc_delta|sum|mu_product|row_var|col_var|variance)"
+)
 Patterns: TypeAlias = str | Iterable[str]
 """Each is a name, a scope such as ``encoder``, or a shell pattern whose ``*`` crosses ``/``."""
 
 _DOT = r"(?<=[^/.])\.(?=[^/]+\Z)"
 """A dot divides scopes after the last slash: in ``model/fc.weight``, not in ``scale_0.5/bias``."""
 _SCOPE_END = re.compile(f"(/|{_DOT})")
+
+
+def is_numbered(key: str) -> bool:
+    """Tell whether a key gives only a variable's place in a list."""
+    return key.endswith(VALUE_SUFFIX) and bool(_ENDS_IN_A_NUMBER.search(key[: -len(VALUE_SUFFIX)]))
+
+
+def find_key(name: str, keys: Container[str], variable_names: VariableNames) -> str | None:
+    """Give the key that a name stands for: itself, less its ``:0`` or suffix, or a variable's."""
+    bare = name.removesuffix(":0")
+    for key in (name, bare, bare + VALUE_SUFFIX):
+        if key in keys:
+            return key
+    found = [key for key, variable in variable_names().items() if variable == bare and key in keys]
+    if len(found) > 1:
+        raise InvalidArgumentError(f"{name!r} names several variables: {', '.join(found)}")
+    return found[0] if found else None
 
 
 def scopes_of(name: str, most: int) -> list[tuple[str, str]]:
