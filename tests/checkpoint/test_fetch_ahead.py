@@ -16,7 +16,7 @@ from safetensors.numpy import save_file
 import tensorvfs as tv
 from tensorvfs import errors
 from tensorvfs.checkpoint import compat
-from tensorvfs.checkpoint.engine import assembling, opening
+from tensorvfs.checkpoint.engine import assembling, handle
 from tensorvfs.checkpoint.engine.sweeper import sweeper
 from tensorvfs.checkpoint.model.names import natural_order
 from tensorvfs.files.ranges.fetcher import Fetch
@@ -256,7 +256,7 @@ def test_a_child_forked_during_a_fetch_reads_for_itself(prefix, monkeypatch):
 
 def test_load_variable_makes_one_request_a_call_beyond_those_of_read(gcs_root, monkeypatch):
     # An index that was written a moment ago is compared by content too.
-    monkeypatch.setattr(opening._Cached, "_is_trusted", lambda *arguments: True)
+    monkeypatch.setattr(handle._Cached, "_is_trusted", lambda *arguments: True)
     prefix = tv.save_checkpoint(f"{gcs_root}/model", {name: TENSORS[name] for name in NAMES[:30]})
     tv.metrics.reset()
     tv.load_checkpoint(prefix).read()
