@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 import tensorvfs as tv
 from tensorvfs import errors
 from tensorvfs.checkpoint import tools
-from tensorvfs.checkpoint.formats import packing
+from tensorvfs.checkpoint.formats import codecs
 from tensorvfs.checkpoint.formats.safetensors import PACKED_BITS, TYPES
 from tests.checkpoint.test_formats import safetensors as crafted
 from tests.support.stores import read, write
@@ -75,7 +75,7 @@ def test_microscaling_types_are_read_and_copied_bit_for_bit(memory_root):
 def test_packing_does_not_depend_on_where_the_pieces_end(bits, cuts):
     values = np.arange(24, dtype=np.uint8) * 5 % 2**bits
     number = sum(int(value) << bits * place for place, value in enumerate(values))
-    packed = b"".join(packing.pack(np.split(values, cuts), bits))
+    packed = b"".join(codecs.pack(np.split(values, cuts), bits))
     assert packed == number.to_bytes(3 * bits, "little")
 
 
