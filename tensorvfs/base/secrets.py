@@ -11,7 +11,8 @@ HIDDEN = "<hidden>"
 _PASSWORD = re.compile(r"(://?[^/\s:@]*:)(?!:|\d*/)[^\s@]*(?:@[^/\s@]*)*(?=@)")
 # A lone name before the @ is a token on the web, and a login or a container elsewhere.
 _WEB_TOKEN = re.compile(r"(\bhttps?://?)[^/\s:@]+(?=@)", re.IGNORECASE)
-_QUERY = re.compile(r"""(:/[^\s?]*\?)((?:[^\s'":]|:(?![:\s]|\Z))+)""")
+# An escaped character stays whole, so that JSON is still JSON with its secrets hidden.
+_QUERY = re.compile(r"""(:/[^\s?]*\?)((?:\\\S|[^\s'":]|:(?![:\s]|\Z))+)""")
 _PARAMETER = re.compile(r"(?<![^&])([\w.%-]+)=[^&]+")
 _SECRET_NAME = re.compile(r"sig|token|secret|pass|pwd|key|cred|auth|jwt|hmac", re.IGNORECASE)
 _HARMLESS_ON_THE_WEB = {
@@ -26,7 +27,7 @@ def hide_secrets(text: str) -> str:
 
     A web server may call its token anything, so there only well-known parameters are shown.
     """
-    if ":/" not in text:
+    if ":/" not in text or not ("@" in text or "?" in text):
         return text
     for pattern in (_PASSWORD, _WEB_TOKEN):
         text = pattern.sub(lambda match: match[1] + HIDDEN, text)  # A template fails at exit.

@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 import click
 from click.shell_completion import CompletionItem
 
+from tensorvfs.cli.global_options import apply_global_options
 from tensorvfs.errors import OpError
 from tensorvfs.files.location import Location
 from tensorvfs.filesystem_api.options import parse_size
@@ -36,6 +37,8 @@ class _Uri(click.ParamType[str]):
         scheme = f"{split[1]}:" if split and incomplete.startswith("//") else ""
         if "://" not in scheme + incomplete:
             return [CompletionItem(incomplete, type="file")]
+        with suppress(OpError, click.BadParameter):
+            apply_global_options(ctx)
         names = _completions(scheme + incomplete)
         if len(names) == 1 and names[0].endswith("/"):
             names += _completions(names[0])  # A sole match would get a space after it.

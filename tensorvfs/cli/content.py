@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 import threading
 from collections.abc import Iterable
 from contextlib import closing
@@ -11,6 +10,7 @@ import click
 
 from tensorvfs.base.threads import Cancellation, run_all
 from tensorvfs.cli.arguments import URI, json_option, recursive_option, size
+from tensorvfs.cli.outcome import raw_stdout
 from tensorvfs.cli.output import print_json, printable
 from tensorvfs.cli.progress import byte_progress
 from tensorvfs.cli.reporting import looking
@@ -48,6 +48,7 @@ def cat(uris: tuple[str, ...], offset: int, length: int | None) -> None:
 
 def write_to_stdout(uris: Iterable[str], offset: int = 0, length: int | None = None) -> None:
     """Send files to standard output, one after another."""
+    output = raw_stdout().buffer
     with looking() as journal:
         for entry in files_named(uris, journal):
             filesystem = entry.location.filesystem
@@ -59,8 +60,8 @@ def write_to_stdout(uris: Iterable[str], offset: int = 0, length: int | None = N
                 with closing(stream(file, filesystem.read_hints, start, stop)) as pieces:
                     for piece in pieces:
                         while piece:  # Under python -u this is a raw stream, which may take less.
-                            piece = piece[sys.stdout.buffer.write(piece) :]
-            sys.stdout.buffer.flush()
+                            piece = piece[output.write(piece) :]
+            output.flush()
 
 
 @click.command()

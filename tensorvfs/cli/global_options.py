@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import partial
+from functools import partial, wraps
 from typing import Any
 
 import click
 
+from tensorvfs.cli.outcome import command_outcome
 from tensorvfs.cli.output import human_size, printable
 from tensorvfs.filesystem_api import counters
 from tensorvfs.filesystem_api.errors import InvalidArgumentError
 
 _GIVEN = "tensorvfs.given"
+_PLUGINS = "tensorvfs.plugins"
 _SETTINGS = "tensorvfs.settings"
 _WANTS_STATS = "tensorvfs.stats"
 _IS_LOGGING = "tensorvfs.debug"
@@ -60,7 +62,7 @@ def add_global_options(command: click.Command) -> click.Command:
     )
     add(
         "--plugin",
-        action=_load_plugins,
+        action=_note_plugins,
         multiple=True,
         metavar="FILE_OR_MODULE",
         help="Load a plugin that is not installed: Python, or a library as in lib.so:s3=NAME.",
@@ -70,17 +72,27 @@ def add_global_options(command: click.Command) -> click.Command:
     if isinstance(command, click.Group):
         for subcommand in command.commands.values():
             add_global_options(subcommand)
-    else:
-        # Nobody types this one, so click handles it after the others: all plugins are loaded.
-        add("--configure", action=_apply_settings, is_flag=True, hidden=True)
+    if command.callback:
+        command.callback = _with_global_options(command.callback)
     return command
 
 
-def _load_plugins(context: click.Context, names: tuple[str, ...]) -> None:
-    for name in names:
-        from tensorvfs.loader.default import load_plugin
+def _with_global_options(callback: Callable[..., Any]) -> Callable[..., Any]:
+    @wraps(callback)
+    def run(**arguments: Any) -> Any:
+        context = click.get_current_context()
+        if context.invoked_subcommand:
+            return callback(**arguments)
+        with command_outcome(context, can_answer=False):
+            apply_global_options(context)
+        with command_outcome(context):
+            return callback(**arguments)
 
-        load_plugin(name)
+    return run
+
+
+def _note_plugins(context: click.Context, names: tuple[str, ...]) -> None:
+    context.meta.setdefault(_PLUGINS, []).extend(names)
 
 
 def _note_settings(context: click.Context, settings: tuple[str, ...]) -> None:
@@ -93,7 +105,12 @@ def _note_settings(context: click.Context, settings: tuple[str, ...]) -> None:
         context.meta.setdefault(_SETTINGS, []).append((target, name.replace("-", "_"), value))
 
 
-def _apply_settings(context: click.Context, _: bool) -> None:
+def apply_global_options(context: click.Context) -> None:
+    """Load the plugins that the command line names, and then set its options."""
+    for name in context.meta.pop(_PLUGINS, ()):
+        from tensorvfs.loader.default import load_plugin
+
+        load_plugin(name)
     for target, name, value in context.meta.pop(_SETTINGS, ()):
         from tensorvfs.loader.default import configure
 

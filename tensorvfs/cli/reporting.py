@@ -10,8 +10,8 @@ from typing import Any
 
 import click
 
-from tensorvfs.base.secrets import hide_secrets
 from tensorvfs.cli.arguments import Command, json_option
+from tensorvfs.cli.outcome import exit_status
 from tensorvfs.cli.output import counted, human_size, print_error, print_json, printable
 from tensorvfs.errors import OpError
 from tensorvfs.files.journal import Change, Failure, Journal
@@ -36,11 +36,11 @@ def reporting_options(command: Command) -> Command:
 
 @contextmanager
 def looking() -> Iterator[Journal]:
-    """Yield a journal that prints each failure. After any, the exit status is 1."""
+    """Yield a journal that prints each failure. After any, the command fails."""
     journal = Journal(listener=_print_trouble)
     yield journal
     if journal.failures:
-        raise click.exceptions.Exit(1)
+        raise click.exceptions.Exit(exit_status(each.error for each in journal.failures))
 
 
 @contextmanager
@@ -75,7 +75,7 @@ def changing(
     if journal.failures:
         if len(journal.failures) > 1 or journal.changes or journal.skipped:
             print_error(_name_failures(journal.failures))
-        raise click.exceptions.Exit(1)
+        raise click.exceptions.Exit(exit_status(each.error for each in journal.failures))
 
 
 def _print_trouble(event: Change | Failure | str) -> None:
@@ -83,7 +83,6 @@ def _print_trouble(event: Change | Failure | str) -> None:
         print_error(event, "warning")
     elif isinstance(event, Failure):
         error = event.error
-        # The name of a table's operation means nothing to someone who typed `tvfs cp`.
         print_error(f"{error.uri or event.subject}: {error.message}")
 
 
@@ -117,7 +116,7 @@ def _name_failures(failures: list[Failure]) -> str:
 def _as_json(journal: Journal) -> dict[str, Any]:
     def describe(change: Change) -> dict[str, Any]:
         target = {"target": str(change.target)} if change.target else {}
-        return {"uri": hide_secrets(str(change.subject)), **target, "size": change.length}
+        return {"uri": str(change.subject), **target, "size": change.length}
 
     changes = sorted(journal.changes, key=lambda change: str(change.subject))
     return {
@@ -129,11 +128,11 @@ def _as_json(journal: Journal) -> dict[str, Any]:
         "skipped": journal.skipped,
         "failed": [
             {
-                "uri": hide_secrets(str(failure.subject)),
+                "uri": str(failure.subject),
                 "error": type(failure.error).__name__,
                 "message": failure.error.message,
             }
             for failure in journal.failures
         ],
-        "warnings": list(map(hide_secrets, journal.warnings)),
+        "warnings": journal.warnings,
     }

@@ -10,7 +10,11 @@ import sys
 
 import click
 
-from tensorvfs.cli.global_options import add_global_options, given_global_options
+from tensorvfs.cli.global_options import (
+    add_global_options,
+    apply_global_options,
+    given_global_options,
+)
 from tensorvfs.cli.output import print_error
 from tensorvfs.cli.startup import sitecustomize
 from tensorvfs.loader.unpackaged import is_module_name
@@ -51,7 +55,9 @@ def run(context: click.Context, command: tuple[str, ...]) -> None:
 def apply_inherited_options() -> None:
     """In the program, act on the options that ``run`` was given as any of our commands would."""
     parser = add_global_options(click.Command("run"))
-    atexit.register(parser.make_context("tvfs run", _inherited_options()).close)
+    context = parser.make_context("tvfs run", _inherited_options())
+    atexit.register(context.close)
+    apply_global_options(context)
 
 
 def _inherited_options() -> list[str]:

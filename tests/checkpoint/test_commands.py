@@ -146,7 +146,7 @@ def test_the_commands_together_on_every_backend(root):
     )
 
     ckpt("diff", f"{root}/mean", f"{root}/back", "--html", f"{root}/page.html")
-    assert "--overwrite" in ckpt("stats", f"{root}/mean", "--html", f"{root}/page.html", status=1)
+    assert "--overwrite" in ckpt("stats", f"{root}/mean", "--html", f"{root}/page.html", status=3)
     assert "█" in ckpt("stats", f"{root}/mean", "--html", f"{root}/page.html", "--overwrite")
     assert b"Checkpoint statistics" in read(f"{root}/page.html")
 

@@ -86,6 +86,17 @@ def uri(request):
 NAMES = ["run/model", "run", "bad/model", "text", "records", "missing"]
 COMMANDS = [
     "cat {}",
+    "stat {}",
+    "stat --json {}",
+    "ls -lR {}",
+    "ls -d --json {}",
+    "tree {}",
+    "du --json {}",
+    "checksum {}",
+    "ckpt ls --json {}",
+    "ckpt verify --json {}",
+    "ckpt diff --json {} {}",
+    "records verify {}",
     "cp -rv {} out",
     "cp --dry-run {} out",
     "cp -v local {}",
@@ -119,7 +130,7 @@ def test_no_command_shows_it(uri, tmp_path, monkeypatch):
             with warnings.catch_warnings(record=True) as warned:
                 warnings.simplefilter("always")
                 result = CliRunner().invoke(tvfs, words, catch_exceptions=False)
-            assert result.exit_code in (0, 1), result.output
+            assert result.exit_code in (0, 1, 3), result.output
             # What `ckpt latest` prints is for the next command to open.
             text = result.stderr if "latest" in command else result.output
             page = tmp_path / "page.html"
@@ -146,3 +157,11 @@ def test_no_traceback_or_repr_shows_it(uri):
 def test_wrong_usage_does_not_show_it(command):
     result = CliRunner().invoke(tvfs, command.format(f"https://me:{SECRET}@host/a").split())
     assert result.exit_code and "<hidden>" in result.output and SECRET not in result.output
+
+
+def test_an_address_for_the_next_program_and_stored_data_keep_it(web_root, files):
+    uri = f"{web_root}/text?sig={SECRET}"
+    (files / "text").write_text(uri)
+    tv.save_checkpoint(files / "note", {"source": np.array(uri.encode(), object)})
+    for words in (["find", uri], ["cat", uri], ["ckpt", "show", f"{files}/note", "source"]):
+        assert uri in CliRunner().invoke(tvfs, words).stdout

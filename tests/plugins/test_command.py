@@ -44,7 +44,7 @@ def test_a_check_leaves_the_folder_as_it_was(tmp_path):
 
 def test_a_check_with_nothing_to_read_is_no_pass(serve):
     result = run("check", serve(ReadOnlyFilesystem))
-    assert (result.exit_code, "no file" in result.stderr) == (1, True)
+    assert (result.exit_code, "no file" in result.stderr) == (3, True)
 
 
 @pytest.mark.parametrize("name", ["My FS", "../up", "3d", "s3", "taken"])
