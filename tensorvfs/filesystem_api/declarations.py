@@ -6,6 +6,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+_NO_CHECKSUMS: Mapping[str, str] = {}  # Shared, since a listing may hold millions of entries.
+
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class FileStatistics:
@@ -24,6 +26,13 @@ class FileStatistics:
     """When the file last changed or came to its name, if ``mtime_nsec`` can be older than that."""
     original_mtime_nsec: int | None = field(default=None, compare=False)
     """The time of the file that an object was made of, from its metadata. A listing may lack it."""
+    permissions: int | None = field(default=None, compare=False)
+    """The POSIX permission bits, where the filesystem has them. Copies are kept within them."""
+    checksums: Mapping[str, str] = field(default_factory=lambda: _NO_CHECKSUMS, compare=False)
+    """The stored checksums that came at no cost. ``get_checksums`` may know more."""
+    content_encoding: str | None = field(default=None, compare=False)
+    """``gzip`` if the stored bytes are a compressed form of the file, which a download undoes.
+    Reads, ``length`` and ``checksums`` are of the stored bytes."""
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -88,4 +97,4 @@ class CopyDetails:
     attributes: Mapping[str, Any] = field(default_factory=dict)
     """What ``get_attributes`` gives for the source, if this filesystem has that operation too."""
     is_same_service: bool = False
-    """The source has the same scheme and endpoint, so its keys and classes mean the same here."""
+    """The source has the same scheme and endpoint, so its tags and metadata fit here."""

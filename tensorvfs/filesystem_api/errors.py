@@ -183,7 +183,12 @@ class NotADirectory(FailedPreconditionError, NotADirectoryError):
     _errno = errnos.ENOTDIR
 
 
+class NoSuchBucket(NotFoundError):
+    """The bucket or container is missing, which is more likely a mistake than a missing file."""
+
+
 # Callers that tell errors apart by name see TensorFlow's.
+NoSuchBucket.__name__ = NotFoundError.__name__
 IsADirectory.__name__ = NotADirectory.__name__ = FailedPreconditionError.__name__
 
 _BY_CLASS: dict[type[Exception], type[OpError]] = {

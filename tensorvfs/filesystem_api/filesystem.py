@@ -252,6 +252,14 @@ class Filesystem:
         self.stat(path)
         return {}
 
+    def get_checksums(self, path: str, statistics: FileStatistics) -> Mapping[str, str]:
+        """Return the stored checksums of the whole of a file's version, without reading it.
+
+        They are in lower-case hex, under the names ``crc32c``, ``crc32``, ``crc64nvme``, ``md5``,
+        ``sha1`` and ``sha256``. ``AbortedError`` if it has to ask, and that version is gone.
+        """
+        return statistics.checksums
+
     def set_mtime(self, path: str, mtime_nsec: int) -> None:
         """Change the time that ``stat`` gives for a file. The default leaves it as it is.
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
-from typing import Any
+from typing import Any, ClassVar
 
 from tensorvfs.filesystem_api.declarations import CopyDetails, FileStatistics, UnfinishedWrite
 from tensorvfs.filesystem_api.errors import OpError
@@ -46,11 +46,21 @@ class FilesystemWrapper(Filesystem):
     transactions are not forwarded: their defaults run on the wrapper, so the hooks see each step.
     """
 
+    keeps_content: ClassVar[bool] = True
+    """Whether reads give the bytes of ``inner``, so that its checksums hold here too. A class that
+    stands in front of readers has to say so."""
+
     def __init__(self, inner: Filesystem, options: Mapping[str, Any] | None = None) -> None:
         super().__init__(options)
         self.inner = inner
         self.guarantees = replace(inner.guarantees, atomic_transactions=False)
         self.read_hints = inner.read_hints
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        own = vars(cls).keys()
+        if "keeps_content" not in own and own & {"wrap_reader", "new_random_access_file"}:
+            cls.keeps_content = False
 
     def around(self, operation: str, *paths: str) -> AbstractContextManager[object]:
         """Give the context that a forwarded operation runs in."""
@@ -98,7 +108,12 @@ class FilesystemWrapper(Filesystem):
 
     def stat(self, path: str) -> FileStatistics:
         with self.around("stat", path):
-            return self.inner.stat(self.inner_path(path))
+            return self._outer_statistics(self.inner.stat(self.inner_path(path)))
+
+    def _outer_statistics(self, found: FileStatistics) -> FileStatistics:
+        if self.keeps_content or not (found.checksums or found.content_encoding):
+            return found
+        return replace(found, checksums={}, content_encoding=None)
 
     def get_children(self, path: str) -> list[str]:
         with self.around("get_children", path):
@@ -125,7 +140,10 @@ class FilesystemWrapper(Filesystem):
         self, path: str, *, prefix: str = "", recursive: bool = False
     ) -> Iterator[tuple[str, FileStatistics]]:
         with self.around("scan", path):
-            yield from self.inner.scan(self.inner_path(path), prefix=prefix, recursive=recursive)
+            listing = self.inner.scan(self.inner_path(path), prefix=prefix, recursive=recursive)
+            if not self.keeps_content:
+                listing = ((name, self._outer_statistics(each)) for name, each in listing)
+            yield from listing
 
     def new_random_access_file(self, path: str) -> RandomAccessFile:
         with self.around("new_random_access_file", path):
@@ -186,6 +204,12 @@ class FilesystemWrapper(Filesystem):
     def get_attributes(self, path: str) -> dict[str, Any]:
         with self.around("get_attributes", path):
             return self.inner.get_attributes(self.inner_path(path))
+
+    def get_checksums(self, path: str, statistics: FileStatistics) -> Mapping[str, str]:
+        if not self.keeps_content:
+            return {}
+        with self.around("get_checksums", path):
+            return self.inner.get_checksums(self.inner_path(path), statistics)
 
     def set_mtime(self, path: str, mtime_nsec: int) -> None:
         with self.around("set_mtime", path):

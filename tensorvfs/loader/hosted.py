@@ -35,6 +35,8 @@ class HostedFilesystem(FilesystemWrapper):
     files stay out of listings, and a condition that the plugin does not declare is refused.
     """
 
+    keeps_content = True
+
     def __init__(self, scheme: str, plugin: Filesystem) -> None:
         super().__init__(plugin)
         self.scheme = scheme

@@ -93,7 +93,7 @@ class AzureClient(StoreClient):
     def missing_bucket(self, request: StoreRequest) -> OpError:
         state = "is not public, or " if self._credential(request).is_anonymous else ""
         endpoint = self.accounts.of(request.key.bucket).endpoint
-        return errors.NotFoundError(
+        return errors.NoSuchBucket(
             f"the container {container_of(request.key.bucket)!r} {state}does not exist at "
             f"{endpoint}; check its name and the account's"
         )

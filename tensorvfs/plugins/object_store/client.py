@@ -71,7 +71,7 @@ class StoreClient(Client[StoreRequest]):
             )
 
     def missing_bucket(self, request: StoreRequest) -> OpError:
-        return errors.NotFoundError(
+        return errors.NoSuchBucket(
             f"the bucket {request.key.bucket!r} does not exist at {request.origin}; check its "
             f"name, and {self._endpoint_option}"
         )

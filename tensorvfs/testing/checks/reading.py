@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
+from tensorvfs.base import checksums
 from tensorvfs.errors import InvalidArgumentError, NotFoundError, OutOfRangeError
 from tensorvfs.testing.rules import NotApplicable, Topic, raises, require, same
 from tensorvfs.testing.threads import together, while_watching
@@ -39,6 +40,18 @@ def gives_attributes(trial: Trial) -> None:
         require(all(isinstance(each, str) for each in texts), f"{name} is {value!r}")
     with raises(NotFoundError, "asking for a missing file's attributes"):
         trial.filesystem.get_attributes(trial.sample.missing)
+
+
+@topic.check("get_checksums")
+def gives_true_checksums(trial: Trial) -> None:
+    """Each checksum of a file, in its statistics or from get_checksums, is that of its bytes."""
+    filesystem = trial.filesystem
+    for file in (each for each in trial.sample.files[:8] if each.length <= HEAD_BYTES):
+        found, content = filesystem.stat(file.path), read_head(filesystem, file.path)
+        stored = *found.checksums.items(), *filesystem.get_checksums(file.path, found).items()
+        for algorithm, digest in stored:
+            require(algorithm in checksums.DIGEST_SIZES, f"{algorithm!r} is no known algorithm")
+            same(digest, checksums.compute(algorithm, content), f"{file.path}'s {algorithm}")
 
 
 @topic.check("path_exists")
