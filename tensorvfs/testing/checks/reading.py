@@ -47,10 +47,12 @@ def gives_true_checksums(trial: Trial) -> None:
     """Each checksum of a file, in its statistics or from get_checksums, is that of its bytes."""
     filesystem = trial.filesystem
     for file in (each for each in trial.sample.files[:8] if each.length <= HEAD_BYTES):
-        found, content = filesystem.stat(file.path), read_head(filesystem, file.path)
+        found = filesystem.stat(file.path)
         stored = *found.checksums.items(), *filesystem.get_checksums(file.path, found).items()
         for algorithm, digest in stored:
             require(algorithm in checksums.DIGEST_SIZES, f"{algorithm!r} is no known algorithm")
+            with filesystem.new_random_access_file(file.path) as reader:
+                content = read_head(reader)
             same(digest, checksums.compute(algorithm, content), f"{file.path}'s {algorithm}")
 
 
