@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from contextlib import suppress
 from typing import Any
 
 from tensorvfs.base.forks import ForkSafeLock
@@ -14,6 +13,7 @@ from tensorvfs.checkpoint.finding import find_checkpoint
 from tensorvfs.errors import AbortedError, DataLossError
 from tensorvfs.files.location import Location
 from tensorvfs.filesystem_api.paths import PathLike
+from tensorvfs.filesystem_api.versions import is_same_version
 from tensorvfs.loader.registry import default_registry
 
 _KEPT_CHECKPOINTS = 4
@@ -42,12 +42,26 @@ def load_variable(
     budget = budget_of(fetch_ahead)
     source = open_source(find_checkpoint(ckpt_dir_or_file), use_cache=True)
     kept = _kept.get(source.location)
+    if kept and _is_unchanged(kept._handle.source, source):
+        # Checksums around several tensors are verified from the pieces that earlier calls read.
+        source.partly_read = kept._handle.source.partly_read
     # The cache gives the very same index for as long as the files that it came from are the same.
     if kept and kept._handle.source.index is source.index and kept._handle.ahead.budget == budget:
         source.files.close()
-        with suppress(AbortedError, DataLossError):  # A shard may be new under the same index.
+        try:
             return _read(kept, name, is_kept=True)
+        except (AbortedError, DataLossError) as error:
+            # A shard may be new under the same index. Otherwise damage is just that.
+            if isinstance(error, DataLossError) and not kept._handle.source.has_replaced_file():
+                raise
+            source.partly_read = {}
     return _read(_keep(source, budget), name, is_kept=False)
+
+
+def _is_unchanged(then: Source, now: Source) -> bool:
+    return then.indexed.keys() == now.indexed.keys() and all(
+        is_same_version(seen, now.indexed[name]) for name, seen in then.indexed.items()
+    )
 
 
 def _keep(source: Source, budget: int) -> Checkpoint:

@@ -40,7 +40,7 @@ class Tensor:
     @property
     def nbytes(self) -> int:
         """The bytes of the array; for strings and variants, the bytes stored."""
-        return self._handle.source.nbytes(self.name)
+        return self._handle.nbytes(self.name)
 
     def numpy(self) -> Array:
         """Read the whole tensor into a new, writable array, verifying its checksum.

@@ -64,7 +64,7 @@ class StoredTensors(TensorSet):
         return self.handle.source.index.specs
 
     def nbytes(self, name: str) -> int:
-        return self.handle.source.nbytes(name)
+        return self.handle.nbytes(name)
 
     def stream(self, names: Sequence[str], window: int = LARGEST_WINDOW) -> Iterator[FlatArrays]:
         source = self.handle.source

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import pickle
 import time
 from contextlib import suppress
@@ -15,7 +16,8 @@ from tensorvfs.checkpoint.formats import registry
 from tensorvfs.checkpoint.formats.contract import Format, Index
 from tensorvfs.checkpoint.formats.probe import Probe, files_of
 from tensorvfs.checkpoint.formats.registry import Found
-from tensorvfs.errors import AbortedError, NotFoundError
+from tensorvfs.checkpoint.model.faults import Malformed
+from tensorvfs.errors import AbortedError, NotFoundError, UnimplementedError
 from tensorvfs.files.location import Location
 from tensorvfs.files.ranges.open_files import OpenFiles
 from tensorvfs.filesystem_api import FileStatistics
@@ -176,6 +178,22 @@ class SourceHandle:
     def read(self, name: str) -> Array:
         """Read one tensor, perhaps one of many in a row."""
         return self.ahead.read(self._source or self.source, name)
+
+    def nbytes(self, name: str) -> int:
+        """Return the size of a tensor's array; for strings and unreadable types, that stored."""
+        source = self.source
+        dtype, shape = source.index.specs[name]
+        if dtype.size:
+            return dtype.size * math.prod(shape)
+        try:
+            size = source.index.stored_size(name)
+        except (Malformed, UnimplementedError):
+            return 0  # It is still listed. Reading it tells what is wrong.
+        if size is None:
+            from tensorvfs.checkpoint.engine.assembling import read_tensors
+
+            return sum(map(len, read_tensors(source, [name])[name].flat))
+        return size
 
     def close(self) -> None:
         self.ahead.close()

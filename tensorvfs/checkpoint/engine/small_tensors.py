@@ -67,8 +67,6 @@ def _places(source: Source, names: Sequence[str]) -> Array:
     listed = source.index.specs
     if len(names) == len(listed) and all(map(eq, names, listed)):
         return np.arange(len(names))
-    if not source.places:
-        source.places.update(dict(zip(listed, range(len(listed)), strict=True)))
     return np.fromiter(map(source.places.__getitem__, names), np.intp, len(names))
 
 

@@ -6,6 +6,8 @@ import math
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import cached_property
+from itertools import count
 from typing import NoReturn, TypeAlias
 
 from tensorvfs.base.crc32c import CRCS, crc32c
@@ -59,8 +61,6 @@ class Source:
         """For a checksum around several reads, the CRCs of its pieces so far; None once it held."""
         self.finishing = ForkSafeLock()
         """Held while the rest of such a unit is read, so that threads do not each read it."""
-        self.places: dict[str, int] = {}
-        """Each tensor's place in the listing, once a bulk read has needed them."""
         self.is_abandoned = False
         """Set on a copy, it ends that copy's reads before their next request."""
         self._heads: dict[str, bytes] = {}
@@ -68,6 +68,11 @@ class Source:
     @property
     def data_files(self) -> Sequence[str]:
         return self.index.files if self.index.listing is None else self.index.files[:-1]
+
+    @cached_property
+    def places(self) -> dict[str, int]:
+        """Each tensor's place in ``index.specs``."""
+        return dict(zip(self.index.specs, count()))
 
     def fingerprint(self) -> tuple[int, ...] | None:
         """Give a small value that is equal for the same listing, wherever it is stored."""
@@ -89,21 +94,6 @@ class Source:
         except UnimplementedError as error:
             raise self.unreadable(f"tensor {name!r}: {error.message}") from error
         return [chunks[0]._replace(box=None)] if len(chunks) == 1 else chunks
-
-    def nbytes(self, name: str) -> int:
-        """Give the size of a tensor's array; for strings and unreadable types, the size stored."""
-        dtype, shape = self.index.specs[name]
-        if dtype.size:
-            return dtype.size * math.prod(shape)
-        try:
-            size = self.index.stored_size(name)
-        except (Malformed, UnimplementedError):
-            return 0  # It is still listed. Reading it tells what is wrong.
-        if size is None:
-            from tensorvfs.checkpoint.engine.assembling import read_tensors
-
-            return sum(map(len, read_tensors(self, [name])[name].flat))
-        return size
 
     def footprint(self, name: str) -> int:
         """Give about the memory that a tensor takes once it is read, without reading it."""
@@ -149,6 +139,13 @@ class Source:
             now = look(self.files.locate(file))
             if not (now and now.version and is_same_version(self.files.versions[file], now)):
                 raise self.replaced()
+
+    def has_replaced_file(self) -> bool:
+        """Return whether a file is no longer the version that was first opened."""
+        for name, then in list(self.files.versions.items()):
+            if not ((now := look(self.files.locate(name))) and is_same_version(then, now)):
+                return True
+        return False
 
     def fetch(
         self,
