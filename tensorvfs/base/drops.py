@@ -1,7 +1,7 @@
-"""Giving up a write that was dropped unfinished.
+"""Ending a write that was dropped unfinished.
 
-The garbage collector runs on any thread. That one may hold a lock that the abort needs, and must
-not sit out a store's outage. So the abort gets a thread of its own, and is waited for only briefly.
+The garbage collector runs on any thread. That one may hold a lock that the work needs, and must
+not sit out a store's outage. So the work gets a thread of its own, and is waited for only briefly.
 """
 
 from __future__ import annotations
@@ -17,9 +17,9 @@ _PATIENCE_SECONDS = 5.0
 _overdue: list[Job[object]] = []
 
 
-def abort_dropped(abort: Callable[[], object]) -> None:
-    """Abort on behalf of a finalizer. If that takes long it goes on alone, and the exit waits."""
-    job = Job(abort)
+def finish_dropped(finish: Callable[[], object]) -> None:
+    """Abort or close for a finalizer. If that takes long it goes on alone, and the exit waits."""
+    job = Job(finish)
     job.wait(_PATIENCE_SECONDS)
     if job.is_running:
         _overdue.append(job)
@@ -30,7 +30,7 @@ def abort_dropped(abort: Callable[[], object]) -> None:
 def abort_when_dropped(owner: object, abort: Callable[[], object]) -> weakref.finalize[[], object]:
     """As ``when_dropped``. While the owner lives, a call is an ordinary one, and waits."""
     living = weakref.ref(owner)
-    return when_dropped(owner, lambda: abort_dropped(abort) if living() is None else abort())
+    return when_dropped(owner, lambda: finish_dropped(abort) if living() is None else abort())
 
 
 def finish_aborts() -> None:

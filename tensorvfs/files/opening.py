@@ -9,12 +9,13 @@ from contextlib import closing
 from dataclasses import dataclass
 from typing import IO, Any, BinaryIO, Literal, TextIO, cast, overload
 
+from tensorvfs.files import unclosed
 from tensorvfs.files.copying import refuse_existing
 from tensorvfs.files.location import Location
 from tensorvfs.files.ranges.read_ahead import open_for_streaming
 from tensorvfs.files.ranges.streaming import stream
 from tensorvfs.files.streams import BinaryWriter, RawWriter, TextWriter, buffered_reader
-from tensorvfs.filesystem_api import WritableFile
+from tensorvfs.filesystem_api import Filesystem, WritableFile
 from tensorvfs.filesystem_api.paths import PathLike
 
 
@@ -51,12 +52,16 @@ class Mode:
         return self._labelled(io.TextIOWrapper(binary, self.encoding, newline=self.newline))
 
     def writer(
-        self, file: WritableFile, name: str, *, is_held_back: bool, durable: bool = False
+        self, file: WritableFile, name: str, *, is_held_back: bool, atomic: bool = False
     ) -> IO[Any]:
-        raw = RawWriter(file, name, f"{self.action}b", is_held_back=is_held_back, durable=durable)
+        raw = RawWriter(file, name, f"{self.action}b", is_held_back=is_held_back)
+        raw.syncs_at_close = atomic
         if self.encoding is None:
-            return BinaryWriter(raw)
-        return self._labelled(TextWriter(raw, self.encoding, self.newline))
+            writer: IO[Any] = BinaryWriter(raw)
+        else:
+            writer = self._labelled(TextWriter(raw, self.encoding, self.newline))
+        unclosed.watch(writer, raw, is_held_back=is_held_back, needs_close=atomic)
+        return writer
 
     def _labelled(self, text: io.TextIOWrapper[Any]) -> IO[Any]:
         cast(Any, text).mode = self.action
@@ -99,8 +104,9 @@ def open(
     writer cannot, and also has ``sync()`` and ``abort()``.
 
     Where files are real, a writer works in place. With ``atomic``, and always on an object store,
-    the old content stays until a clean close: an exception in the ``with`` block discards the
-    new. An atomic file is durable once it is closed.
+    the old content stays until the close: an exception in the ``with`` block discards the new. A
+    plain file that is dropped, or open at a clean exit, is closed for you. An atomic file appears
+    only if you close it, and is then durable.
     """
     parsed = Mode.parse(mode, encoding, newline)
     location = Location.of(uri)
@@ -122,7 +128,7 @@ def open(
         file = location.filesystem.new_atomic_file(location.path)
     else:
         file = location.filesystem.new_writable_file(location.path)
-    return parsed.writer(file, name, is_held_back=is_held_back, durable=atomic)
+    return parsed.writer(file, name, is_held_back=is_held_back, atomic=atomic)
 
 
 def anchored(location: Location) -> Location:
@@ -130,6 +136,11 @@ def anchored(location: Location) -> Location:
     if location.filesystem.guarantees.real_directories:
         return location.anchored()
     return location
+
+
+def flush_is_visible(filesystem: Filesystem) -> bool:
+    """Tell whether others can read what was flushed. Elsewhere that takes a ``sync``."""
+    return filesystem.guarantees.real_directories and not filesystem.guarantees.atomic_put
 
 
 def _create(location: Location, is_held_back: bool) -> WritableFile:

@@ -6,13 +6,13 @@ import errno
 import io
 import operator
 import os
-import warnings
+from collections.abc import Callable
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
-from tensorvfs.base.drops import abort_dropped
 from tensorvfs.base.forks import Origin
 from tensorvfs.base.secrets import hide_secrets
+from tensorvfs.files import unclosed
 from tensorvfs.filesystem_api import RandomAccessFile, WritableFile
 from tensorvfs.filesystem_api.errors import TRANSLATED
 
@@ -104,17 +104,15 @@ def buffered_reader(file: RandomAccessFile, name: str) -> io.BufferedReader[RawR
 
 
 class RawWriter(io.RawIOBase):
-    """Appends to a writable file. ``is_held_back`` says that it appears only at a clean close."""
+    """Appends to a writable file. ``is_held_back`` says that it appears only at its close."""
 
-    def __init__(
-        self, file: WritableFile, name: str, mode: str, *, is_held_back: bool, durable: bool = False
-    ) -> None:
+    def __init__(self, file: WritableFile, name: str, mode: str, *, is_held_back: bool) -> None:
         self.name = _Name(name)
         self.mode = mode
         self.is_held_back = is_held_back
-        self.claims_to_seek = False
+        self.syncs_at_close = False
+        self.claims_to_seek = self.has_failed = False
         self._file = file
-        self._durable = durable
         self._origin = Origin()
 
     def writable(self) -> bool:
@@ -130,67 +128,56 @@ class RawWriter(io.RawIOBase):
     def write(self, data: ReadableBuffer) -> int:
         _require_open(self)
         view = memoryview(data)
-        self._file.append(view)
+        self._carry_out(self._file.append, view)
         return view.nbytes
 
     def hand_on(self) -> None:
-        self._file.flush()
+        self._carry_out(self._file.flush)
 
     def sync(self) -> None:
-        self._file.sync()
+        self._carry_out(self._file.sync)
+
+    def _carry_out(self, operation: Callable[..., None], *arguments: object) -> None:
+        self.has_failed = True
+        operation(*arguments)
+        self.has_failed = False
 
     def close(self) -> None:
         if not self.closed:
             super().close()
             with self._file:
-                if self._durable:
+                if self.syncs_at_close:
                     self._file.sync()
 
     def abort(self) -> None:
         if not self.closed:
             super().close()
             if self._origin.is_here():  # A forked child leaves the file to its parent.
-                self._abort_file()
-
-    def _abort_file(self) -> None:
-        with suppress(*TRANSLATED):  # This must not hide the error that led here.
-            self._file.abort()
-
-    def drop(self) -> None:
-        """Abort a file that nobody closed, and say so, since its content is lost."""
-        if not self.closed:
-            super().close()
-            if self._origin.is_here():
-                abort_dropped(self._abort_file)
-                name = hide_secrets(self.name)
-                message = f"{name} was never closed, so what was written to it is discarded"
-                warnings.warn(message, RuntimeWarning, stacklevel=3)
-
-    @property
-    def closes_when_dropped(self) -> bool:
-        """A forked child's close could store its stale copy over what the parent wrote."""
-        return not self.is_held_back and self._origin.is_here()
+                with suppress(*TRANSLATED):  # This must not hide the error that led here.
+                    self._file.abort()
 
     def __del__(self) -> None:
-        if self.closes_when_dropped:
-            self.close()
-        else:
-            self.drop()
+        """Leave the file to the stream in front, where ``io`` would close it."""
 
 
-class _Discarding(_Stream):
-    """``io`` closes a stream after an exception and at garbage collection. This one aborts."""
+class _Writer(_Stream):
+    """``io`` closes a stream whatever happens. This one can discard what is not published yet."""
 
     _raw: RawWriter
 
     def abort(self) -> None:
         """Close the file and publish nothing more."""
+        unclosed.forget(self)
         self._raw.abort()
 
     def sync(self) -> None:
         """Make all that was written durable and, unless the file is atomic, visible."""
         self.flush()
         self._raw.sync()
+
+    def close(self) -> None:
+        unclosed.forget(self)
+        super().close()
 
     def __exit__(self, kind: type[BaseException] | None, *exception: Any) -> None:
         if kind is not None and self._raw.is_held_back:
@@ -199,19 +186,11 @@ class _Discarding(_Stream):
             self.close()
 
     def __del__(self) -> None:
-        with suppress(ValueError):  # Detached: the file has another owner now.
-            if self.closed:
-                return
-            if self._raw.closes_when_dropped:
-                self.close()
-                return
-            if not self._raw.is_held_back:
-                with suppress(*TRANSLATED):  # The child may have written to it, as to a log.
-                    self.flush()
-            self._raw.drop()
+        if not self._raw.closed:  # Python may be shutting down, and have cleared this module.
+            unclosed.dropped(self)
 
 
-class BinaryWriter(_Discarding, io.BufferedWriter):
+class BinaryWriter(_Writer, io.BufferedWriter):
     """What ``open`` gives for ``wb``, ``ab`` and ``xb``. It can tell, but not seek."""
 
     def __init__(self, raw: RawWriter) -> None:
@@ -223,7 +202,7 @@ class BinaryWriter(_Discarding, io.BufferedWriter):
         self._raw.hand_on()
 
 
-class TextWriter(_Discarding, io.TextIOWrapper):
+class TextWriter(_Writer, io.TextIOWrapper):
     """What ``open`` gives for ``w``, ``a`` and ``x``."""
 
     def __init__(self, raw: RawWriter, encoding: str, newline: str | None) -> None:
@@ -233,3 +212,8 @@ class TextWriter(_Discarding, io.TextIOWrapper):
         raw.claims_to_seek = True
         io.TextIOWrapper.__init__(self, BinaryWriter(raw), encoding, newline=newline)
         raw.claims_to_seek = False
+
+    def detach(self) -> Any:
+        binary = super().detach()
+        unclosed.hand_over(self, binary)
+        return binary

@@ -8,6 +8,7 @@ from contextlib import closing, contextmanager
 from typing import IO, Any, cast
 
 from tensorvfs.base.forks import Origin
+from tensorvfs.files import unclosed
 from tensorvfs.files.copying import refuse_existing
 from tensorvfs.files.location import Location
 from tensorvfs.files.opening import Mode, anchored, append_atomically
@@ -80,6 +81,7 @@ class FileTransaction:
             file = self._token.new_writable_file(location.path, if_absent=parsed.action == "x")
         self._changed.add(location.path)
         opened = parsed.writer(file, os.fsdecode(uri), is_held_back=True)
+        unclosed.forget(opened)  # Only the transaction ends it.
         self._files.append(opened)
         return opened
 

@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any, Self
 
-from tensorvfs.base.forks import when_dropped
+from tensorvfs.files import unclosed
 from tensorvfs.files.location import Location
 from tensorvfs.files.opening import open as open_file
 from tensorvfs.filesystem_api.errors import (
@@ -32,6 +32,8 @@ class GFile:
     newline translation, ``write`` takes text or bytes, and dropping it closes it.
     """
 
+    _writer: DeferredWriter | WorkingCopy | None = None
+
     def __init__(self, name: PathLike, mode: str = "r") -> None:
         self._name, self._mode = name, mode
         self._action = mode.replace("b", "")
@@ -40,7 +42,6 @@ class GFile:
                 f"mode {mode!r} is not r, w, a, r+, w+ or a+, with or without b"
             )
         self._plain_reader: Any = None
-        self._writer: DeferredWriter | WorkingCopy | None = None
         self._is_closed = False
 
     @property
@@ -169,6 +170,10 @@ class GFile:
             with suppress(OpError):  # This must not hide the error that led here.
                 self._finish(publish=not (self._writer and self._writer.keeps_old_content))
 
+    def __del__(self) -> None:
+        if self._writer:
+            unclosed.dropped(self)
+
     def __repr__(self) -> str:
         return f"<GFile {os.fsdecode(self._name)!r} mode={self._mode!r}>"
 
@@ -179,7 +184,7 @@ class GFile:
         if reader:
             reader.close()
         if writer:
-            self._close_when_dropped.detach()
+            unclosed.forget(self)
             writer.close() if publish else writer.abort()
 
     def _reading(self) -> Any:
@@ -202,8 +207,7 @@ class GFile:
                 self._writer = ReadingAppender(location)
             else:
                 self._writer = WorkingCopy(location, truncates=self._action == "w+")
-            # Unlike __del__, this runs at exit too, while a store's client still works.
-            self._close_when_dropped = when_dropped(self, self._writer.close)
+            unclosed.watch(self, self._writer, is_held_back=self._writer.keeps_old_content)
         return self._writer
 
     def _open_size(self) -> int:

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from tensorvfs.files.copying import write_file
 from tensorvfs.files.location import Location
-from tensorvfs.files.opening import anchored
+from tensorvfs.files.opening import anchored, flush_is_visible
 from tensorvfs.files.opening import open as open_file
 from tensorvfs.files.streams import BinaryWriter, RawWriter
 from tensorvfs.filesystem_api import WritableFile
@@ -46,8 +46,13 @@ class DeferredWriter:
         self._start(filesystem.new_writable_file(path))
 
     def _start(self, file: WritableFile) -> None:
-        self._stream = BinaryWriter(RawWriter(file, self._location.uri, "wb", is_held_back=True))
+        self._raw = RawWriter(file, self._location.uri, "wb", is_held_back=True)
+        self._stream = BinaryWriter(self._raw)
         self._is_dirty = True
+
+    @property
+    def has_failed(self) -> bool:
+        return self._raw.has_failed
 
     def write(self, data: ReadableBuffer) -> int:
         self._is_dirty = True
@@ -65,7 +70,7 @@ class DeferredWriter:
             self._stream.close()
             self._is_staged = False
             self._start(filesystem.new_appendable_file(self._location.path))
-        elif not filesystem.guarantees.atomic_put:
+        elif flush_is_visible(filesystem):
             self._stream.flush()
         elif self._is_dirty:
             self._stream.sync()
@@ -116,6 +121,7 @@ class WorkingCopy:
     """Modes ``r+`` and ``w+``. The tables cannot write by position, so a local copy is edited."""
 
     keeps_old_content = True
+    has_failed = False
 
     def __init__(self, location: Location, truncates: bool) -> None:
         self._location = anchored(location)

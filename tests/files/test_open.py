@@ -151,7 +151,7 @@ def test_only_a_clean_close_publishes(root, mode, data):
     assert file.closed
 
     with pytest.warns(RuntimeWarning, match="never closed"):
-        tv.open(f"{root}/a", mode, atomic=atomic).write(data)
+        tv.open(f"{root}/a", mode, atomic=True).write(data)
 
     with tv.open(f"{root}/a", mode, atomic=atomic) as file:
         file.write(data)
@@ -159,7 +159,7 @@ def test_only_a_clean_close_publishes(root, mode, data):
     assert contents(root) == {"a": b"old"}
 
 
-def test_a_file_in_a_reference_cycle_is_not_published(local_root):
+def test_an_atomic_file_in_a_reference_cycle_is_not_published(local_root):
     file = tv.open(f"{local_root}/a", "w", atomic=True)
     file.write("half")
     file.cycle = file

@@ -9,7 +9,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 
-from tensorvfs.base.drops import abort_dropped
+from tensorvfs.base.drops import finish_dropped
 from tensorvfs.base.exits import after_exit_handlers
 from tensorvfs.base.forks import Origin
 from tensorvfs.base.threads import Job
@@ -147,7 +147,7 @@ class AtomicObjectWriter(WritableFile):
 
     def __del__(self) -> None:
         if not self._is_finished and self._origin.is_here():
-            abort_dropped(self.abort)
+            finish_dropped(self.abort)
 
     @contextmanager
     def _writing(self) -> Iterator[None]:

@@ -1,0 +1,182 @@
+"""What becomes of a file that is never closed.
+
+It ends as a ``with`` block would have ended it. As a rule it is closed, as a built-in file is. If
+the program was failing, a file that appears only at its close is discarded, and the old one stays.
+"""
+
+from __future__ import annotations
+
+import dis
+import gc
+import io
+import sys
+import warnings
+import weakref
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from functools import partial
+from types import CodeType, FrameType, GeneratorType
+from typing import Any, Protocol
+
+from tensorvfs.base.drops import finish_dropped
+from tensorvfs.base.exits import after_exit_handlers, fail_at_exit
+from tensorvfs.base.forks import Origin
+from tensorvfs.base.secrets import hide_secrets
+from tensorvfs.filesystem_api.errors import TRANSLATED, CancelledError
+
+
+class _Inner(Protocol):
+    @property
+    def has_failed(self) -> bool:
+        """Whether a write has raised, so that the program knows of the loss."""
+
+
+@dataclass
+class _Watch:
+    file: weakref.ref[Any]
+    inner: _Inner
+    """Held here, so that the garbage collector does not finalize it together with the file."""
+    is_held_back: bool
+    needs_close: bool
+    opener: CodeType | None
+    origin: Origin = field(default_factory=Origin)
+
+
+_watches: dict[int, _Watch] = {}
+_collected: list[tuple[Any, _Watch]] = []
+
+
+def watch(file: Any, inner: _Inner, *, is_held_back: bool, needs_close: bool = False) -> None:
+    """Finish a file at exit, or when its ``__del__`` calls ``dropped``, unless ``forget`` is first.
+
+    The file is a context manager with a ``name``. With ``is_held_back`` it appears only at its
+    close. With ``needs_close`` only the program's own close may publish it.
+    """
+    opener = _user_frame()
+    _watches[id(file)] = _Watch(
+        weakref.ref(file), inner, is_held_back, needs_close, opener and opener.f_code
+    )
+
+
+def forget(file: object) -> None:
+    """Stop watching a file, since it is closed."""
+    _watches.pop(id(file), None)
+
+
+def hand_over(file: object, successor: object) -> None:
+    """Watch the stream that a file was detached from, in its place."""
+    if watched := _watches.pop(id(file), None):
+        _watches[id(successor)] = replace(watched, file=weakref.ref(successor))
+
+
+def dropped(file: Any) -> None:
+    """Finish a file on behalf of its ``__del__``."""
+    if not (watched := _watches.pop(id(file), None)):
+        return
+    if not watched.origin.is_here():  # A close could store a stale copy over the parent's file.
+        if not watched.is_held_back:
+            with suppress(*TRANSLATED):  # The child may have written to it, as to a log.
+                file.flush()
+    elif watched.file() is None:  # The collector clears weak references before it finalizes.
+        _collected.append((file, watched))
+        if _finish_collected not in gc.callbacks:
+            gc.callbacks.append(_finish_collected)
+    elif watched.is_held_back and (frame := _user_frame()) and frame.f_code is watched.opener:
+        _after_instruction(frame, partial(_finish, file, watched))
+    else:
+        _finish(file, watched, is_failing=False)
+
+
+def _finish(file: Any, watched: _Watch, is_failing: bool, *, may_be_wrapped: bool = False) -> None:
+    if watched.inner.has_failed:
+        finish_dropped(partial(_abandon, file))
+    elif watched.needs_close or (is_failing and watched.is_held_back):
+        finish_dropped(partial(_abandon, file))
+        _warn(f"{file.name} was never closed, so what was written to it is discarded")
+    else:
+        try:
+            if may_be_wrapped:
+                _close_wrappers(file, {id(file)})
+            file.close()
+        except BaseException as error:
+            _abandon(file)
+            fail_at_exit(message := f"{file.name} was left open and not stored: {error!r}")
+            _warn(message)
+
+
+def _abandon(file: Any) -> None:
+    with suppress(*TRANSLATED):
+        file.__exit__(CancelledError, CancelledError(), None)
+
+
+def _warn(message: str) -> None:
+    warnings.warn(hide_secrets(message), RuntimeWarning, stacklevel=1)
+
+
+def _close_wrappers(file: object, seen: set[int]) -> None:
+    """Close what stands in front of a file and still holds bytes for it, such as a ``GzipFile``."""
+    holders = gc.get_referrers(file)
+    if attributes := [each for each in holders if type(each) is dict]:
+        holders += gc.get_referrers(*attributes)
+    for holder in holders:
+        kind = type(holder)
+        closes_itself = hasattr(kind, "close") and hasattr(kind, "__del__")
+        # A raw stream that holds a file is part of it, as in GzipFile's own buffer.
+        is_wrapper = closes_itself and not issubclass(kind, io.RawIOBase | GeneratorType)
+        if is_wrapper and id(holder) not in seen:
+            seen.add(id(holder))
+            _close_wrappers(holder, seen)
+            holder.close()
+
+
+def _finish_collected(phase: str = "stop", details: object = None) -> None:
+    """Wait for the collection's end, since a wrapper that is finalized later has more to write."""
+    while phase == "stop" and _collected:
+        finish_dropped(partial(_finish, *_collected.pop(), False, may_be_wrapped=True))
+
+
+def _user_frame() -> FrameType | None:
+    frame: FrameType | None = sys._getframe()
+    while frame and frame.f_globals.get("__name__", "").startswith("tensorvfs."):
+        frame = frame.f_back
+    return frame
+
+
+def _after_instruction(frame: FrameType, finish: Callable[[bool], None]) -> None:
+    """Call ``finish(is_failing)`` as soon as the frame has carried out its current instruction.
+
+    ``pickle.dump(x, open(...))`` drops the file whether it returns or raises, and Python hides a
+    pending exception from ``__del__``. Only a trace function gets to see which it was.
+    """
+    if sys.gettrace() not in (None, _trace_no_calls):  # A debugger has the one slot.
+        return finish(False)
+    earlier = sys.gettrace() and frame.f_trace
+
+    def trace(frame: FrameType, event: str, argument: Any) -> None:
+        sys.settrace(None)
+        frame.f_trace, frame.f_trace_opcodes = None, False
+        if earlier:  # The instruction has dropped several files.
+            earlier(frame, event, argument)
+        is_in_handler = dis.opname[frame.f_code.co_code[frame.f_lasti]] == "PUSH_EXC_INFO"
+        is_raising = event == "exception" and not issubclass(argument[0], StopIteration)
+        finish(is_raising or is_in_handler or event == "return")
+
+    frame.f_trace, frame.f_trace_opcodes = trace, True
+    sys.settrace(_trace_no_calls)
+
+
+def _trace_no_calls(frame: FrameType, event: str, argument: Any) -> None:
+    return None
+
+
+def _finish_all() -> None:
+    is_failing = hasattr(sys, "last_value") and not hasattr(sys, "ps1")  # A prompt outlives errors.
+    _finish_collected()
+    while _watches:
+        watched = _watches.popitem()[1]
+        if watched.origin.is_here() and (file := watched.file()) is not None:
+            _finish(file, watched, is_failing, may_be_wrapped=True)
+
+
+after_exit_handlers(_finish_all, first=True)

@@ -1,0 +1,142 @@
+"""A file that nobody closes is kept as the built-in would keep it, unless the program failed."""
+
+import gc
+import gzip
+import io
+import json
+import pickle
+import subprocess
+import sys
+import zipfile
+from contextlib import suppress
+
+import pytest
+
+import tensorvfs as tv
+from tensorvfs.records import RecordWriter, read_records
+from tests.support.shared import PROJECT
+from tests.support.stores import read, write
+
+LARGE = "x" * 300_000
+
+
+def test_a_dropped_file_is_there_at_once(root):
+    def in_a_function(uri):
+        file = tv.open(uri, "a")
+        file.write("!")
+
+    json.dump([LARGE], tv.open(uri := f"{root}/a", "w"))
+    assert read(uri) == json.dumps([LARGE]).encode()
+    pickle.dump(1, tv.open(uri, "wb"))
+    assert read(uri) == pickle.dumps(1)
+    tv.open(uri, "w")
+    assert read(uri) == b""
+    in_a_function(uri)
+    tv.open(uri, "a").detach().write(b"?")
+    assert read(uri) == b"!?"
+    RecordWriter(uri, "GZIP").write(b"record")
+    assert list(read_records(uri)) == [b"record"]
+    print(tv.open(f"{root}/b", "w"), tv.open(f"{root}/c", "w"), file=io.StringIO())
+    assert tv.gfile.listdir(root) == ["a", "b", "c"] and not sys.gettrace()
+
+
+def test_a_collected_file_gets_the_end_of_its_wrapper(root):
+    def leave_in_a_cycle():
+        cycle = [gzip.GzipFile(None, "wb", 1, tv.open(f"{root}/a", "wb")), tv.gfile.GFile(f"{root}/b", "w")]
+        for file in cycle:
+            file.write(b"text")
+        cycle.append(cycle)
+
+    leave_in_a_cycle()
+    gc.collect()
+    assert (gzip.decompress(read(f"{root}/a")), read(f"{root}/b")) == (b"text", b"text")
+
+
+@pytest.mark.parametrize(
+    "fail",
+    [
+        lambda uri: tv.open(uri, "w").write(1 / 0),
+        lambda uri: pickle.dump([LARGE, LARGE + "y", lambda: 0], tv.open(uri, "wb")),
+    ],
+)
+def test_a_file_dropped_by_an_exception_leaves_the_old_object(s3_root, fail):
+    write(uri := f"{s3_root}/a", b"old")
+    with pytest.warns(RuntimeWarning, match="discarded"), suppress(Exception):
+        fail(uri)
+    with pytest.warns(RuntimeWarning, match="discarded"):
+        try:  # noqa: SIM105
+            tv.open(uri, "w").write(1 / 0)
+        except ZeroDivisionError:
+            pass
+    assert read(uri) == b"old"
+
+
+def run(program, root):
+    start = f"import atexit, gzip, io, json, os, sys, zipfile, tensorvfs as tv\nroot = {root!r}\n"
+    command = [sys.executable, "-c", start + program]
+    return subprocess.run(command, cwd=PROJECT, capture_output=True, text=True)
+
+
+LEFT_OPEN = """
+atexit.register(lambda: log.write(" last"))
+log = tv.open(f"{root}/log", "w"); log.write("first")
+gfile = tv.gfile.GFile(f"{root}/gfile", "w"); gfile.write("first")
+large = tv.open(f"{root}/large", "wb"); large.write(bytes(20 << 20))
+text = gzip.open(tv.open(f"{root}/gz", "wb"), "wt"); text.write("packed")
+archive = zipfile.ZipFile(tv.open(f"{root}/zip", "wb"), "w"); archive.writestr("a", "member")
+records = tv.records.RecordWriter(f"{root}/records", "GZIP"); records.write(b"record")
+"""
+
+
+@pytest.mark.parametrize("place", ["local_root", "s3_root"])
+def test_files_open_at_a_clean_exit_are_whole(request, place):
+    root = request.getfixturevalue(place)
+    done = run(LEFT_OPEN, root)
+    assert (done.returncode, done.stderr) == (0, "")
+    assert (read(f"{root}/log"), read(f"{root}/gfile")) == (b"first last", b"first")
+    assert tv.gfile.stat(f"{root}/large").length == 20 << 20
+    assert gzip.decompress(read(f"{root}/gz")) == b"packed"
+    assert zipfile.ZipFile(io.BytesIO(read(f"{root}/zip"))).read("a") == b"member"
+    assert list(read_records(f"{root}/records")) == [b"record"]
+
+
+@pytest.mark.parametrize(
+    "end",
+    [
+        "raise KeyboardInterrupt",
+        "json.dump([1, object()], tv.open(f'{root}/json', 'w'))",
+    ],
+)
+def test_an_uncaught_exception_publishes_nothing(s3_root, end):
+    write(f"{s3_root}/log", b"old")
+    assert run(LEFT_OPEN + end, s3_root).returncode
+    assert (tv.gfile.listdir(s3_root), read(f"{s3_root}/log")) == (["log"], b"old")
+
+
+def test_an_atomic_file_needs_its_close(local_root):
+    done = run("file = tv.open(f'{root}/a', 'w', atomic=True); file.write('half')", local_root)
+    assert "never closed" in done.stderr and "Traceback" not in done.stderr
+    assert tv.gfile.listdir(local_root) == []
+
+
+FULL = """
+from tests.support.minimal_plugins import PutFile, PutFilesystem
+def refuse(*_):
+    raise OSError(28, "No space left")
+PutFile.close = PutFile.sync = refuse
+tv.register_filesystem("full", PutFilesystem)
+"""
+
+
+@pytest.mark.parametrize("opening", ["tv.open", "tv.gfile.GFile"])
+@pytest.mark.parametrize("holder", ["", "held = "])
+def test_a_last_write_that_fails_unseen_fails_the_program(opening, holder):
+    done = run(f"{FULL}{holder}(lambda f: (f.write('a'), f))({opening}('full://a', 'w'))", "")
+    assert done.returncode == 120 and "Traceback" not in done.stderr
+    assert "error: full://a was left open and not stored" in done.stderr
+
+
+def test_a_failure_that_the_program_saw_is_its_own_affair():
+    program = "file = tv.open('full://a', 'w')\ntry: file.sync()\nexcept Exception: print('seen')"
+    done = run(FULL + program, "")
+    assert (done.returncode, done.stdout, done.stderr) == (0, "seen\n", "")
