@@ -12,7 +12,13 @@ import click
 
 from tensorvfs.base.secrets import hide_secrets
 from tensorvfs.cli.output import print_error, print_json
-from tensorvfs.filesystem_api.errors import DataLossError, NotADirectory, NotFoundError, OpError
+from tensorvfs.filesystem_api.errors import (
+    DataLossError,
+    NoSuchBucket,
+    NotADirectory,
+    NotFoundError,
+    OpError,
+)
 
 FAILED = NO = 1
 UNKNOWN = 3
@@ -67,7 +73,10 @@ def exit_status(errors: Iterable[Exception]) -> int:
     meaning_no = _QUESTIONS.get(_name(click.get_current_context()))
     if meaning_no is None:
         return FAILED
-    return NO if all(isinstance(error, meaning_no) for error in errors) else UNKNOWN
+    are_no = (
+        isinstance(each, meaning_no) and not isinstance(each, NoSuchBucket) for each in errors
+    )
+    return NO if all(are_no) else UNKNOWN
 
 
 def describe(error: Exception) -> str | None:

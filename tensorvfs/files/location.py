@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import os
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,6 +10,7 @@ from tensorvfs.base.secrets import hide_secrets
 from tensorvfs.filesystem_api import FileStatistics, Filesystem, paths
 from tensorvfs.filesystem_api.errors import NotFoundError
 from tensorvfs.loader.registry import default_registry
+from tensorvfs.loader.uris import uri_text
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,12 +26,14 @@ class Location:
     """As the user wrote it, so that names given back look like the ones given."""
 
     @classmethod
-    def of(cls, uri: paths.PathLike | Location) -> Location:
-        """Resolve a URI or local path."""
+    def of(
+        cls, uri: paths.PathLike | Location, options: Mapping[str, Any] | None = None
+    ) -> Location:
+        """Resolve a URI or local path, perhaps with options that beat its scheme's."""
         if isinstance(uri, Location):
             return uri
-        text = os.fsdecode(uri)
-        return cls(*default_registry.resolve(text), paths.split_uri(text)[0])
+        text = uri_text(uri)
+        return cls(*default_registry.resolve(text, options), paths.split_uri(text)[0])
 
     @property
     def uri(self) -> str:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import io
-import os
 from collections.abc import Callable
 from contextlib import closing
 from dataclasses import dataclass
@@ -17,6 +16,7 @@ from tensorvfs.files.ranges.streaming import stream
 from tensorvfs.files.streams import BinaryWriter, RawWriter, TextWriter, buffered_reader
 from tensorvfs.filesystem_api import Filesystem, WritableFile
 from tensorvfs.filesystem_api.paths import PathLike
+from tensorvfs.loader.uris import uri_text
 
 
 @dataclass(frozen=True)
@@ -110,7 +110,7 @@ def open(
     """
     parsed = Mode.parse(mode, encoding, newline)
     location = Location.of(uri)
-    name = uri.uri if isinstance(uri, Location) else os.fsdecode(uri)
+    name = uri.uri if isinstance(uri, Location) else uri_text(uri)
     if parsed.action == "r":
         if atomic:
             raise ValueError("atomic applies only to writing")

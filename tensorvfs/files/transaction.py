@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from typing import IO, Any, cast
@@ -20,7 +19,7 @@ from tensorvfs.filesystem_api.paths import PathLike
 
 
 @contextmanager
-def transaction(uri: PathLike) -> Iterator[FileTransaction]:
+def transaction(uri: PathLike | Location) -> Iterator[FileTransaction]:
     """Stage changes on the filesystem that serves ``uri``, and publish them as the block ends.
 
     Each file is published atomically, in the order staged, so the last can mark the whole as
@@ -56,7 +55,7 @@ class FileTransaction:
 
     def open(
         self,
-        uri: PathLike,
+        uri: PathLike | Location,
         mode: str = "w",
         *,
         encoding: str | None = None,
@@ -80,7 +79,7 @@ class FileTransaction:
                 refuse_existing(location)
             file = self._token.new_writable_file(location.path, if_absent=parsed.action == "x")
         self._changed.add(location.path)
-        opened = parsed.writer(file, os.fsdecode(uri), is_held_back=True)
+        opened = parsed.writer(file, location.uri, is_held_back=True)
         unclosed.forget(opened)  # Only the transaction ends it.
         self._files.append(opened)
         return opened
@@ -106,13 +105,13 @@ class FileTransaction:
         self._token.rename_file(old, new)
         self._changed |= {old, new}
 
-    def remove(self, uri: PathLike) -> None:
+    def remove(self, uri: PathLike | Location) -> None:
         """Stage the removal of a file."""
         path = self._locate(uri).path
         self._token.delete_file(path)
         self._changed.add(path)
 
-    def _locate(self, uri: PathLike) -> Location:
+    def _locate(self, uri: PathLike | Location) -> Location:
         location = Location.of(uri)
         if self._is_over:
             raise FailedPreconditionError("the transaction has ended", uri=location.uri)

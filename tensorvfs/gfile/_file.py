@@ -21,6 +21,7 @@ from tensorvfs.filesystem_api.errors import (
 )
 from tensorvfs.filesystem_api.paths import PathLike
 from tensorvfs.gfile._streams import DeferredWriter, ReadingAppender, WorkingCopy
+from tensorvfs.loader.uris import uri_text
 
 _LARGEST_UNCHECKED_READ = 1 << 20
 
@@ -175,7 +176,7 @@ class GFile:
             unclosed.dropped(self)
 
     def __repr__(self) -> str:
-        return f"<GFile {os.fsdecode(self._name)!r} mode={self._mode!r}>"
+        return f"<GFile {uri_text(self._name)!r} mode={self._mode!r}>"
 
     def _finish(self, publish: bool) -> None:
         self._is_closed = True
@@ -231,4 +232,4 @@ class GFile:
             raise self._error(PermissionDeniedError, f"the file is not open for {purpose}")
 
     def _error(self, kind: type[OpError], message: str) -> OpError:
-        return kind(message, uri=os.fsdecode(self._name))
+        return kind(message, uri=uri_text(self._name))

@@ -22,6 +22,7 @@ from tensorvfs.filesystem_api.paths import PathLike, is_within, split_uri
 from tensorvfs.filesystem_api.trees import require_directory
 from tensorvfs.loader.discovery import ALIASES
 from tensorvfs.loader.registry import default_registry
+from tensorvfs.loader.uris import uri_text
 
 _ABSENT = (FileNotFoundError, NotADirectoryError)
 _Visit: TypeAlias = tuple[str, list[str], list[str]]
@@ -71,7 +72,7 @@ def mkdir(path: PathLike) -> None:
 
 def makedirs(path: PathLike) -> None:
     """Create a directory and all that are missing above it."""
-    if os.fspath(path):  # What os.path.dirname gives for a bare name.
+    if uri_text(path):  # What os.path.dirname gives for a bare name.
         location = Location.of(path)
         location.filesystem.recursively_create_dir(location.path)
 
@@ -126,9 +127,9 @@ def rename(src: PathLike, dst: PathLike, overwrite: bool = False) -> None:
 
 def glob(pattern: PathLike | Iterable[PathLike]) -> list[str]:
     """Give the sorted matches of a pattern, or of each of several in turn."""
-    if not isinstance(pattern, str | bytes | os.PathLike):
+    if isinstance(pattern, Iterable) and not isinstance(pattern, str | bytes):
         return [match for each in pattern for match in glob(each)]
-    text = os.fsdecode(pattern)
+    text = uri_text(pattern)
     if not text:
         return []
     location = Location.of(text)
@@ -150,7 +151,7 @@ def walk(
     Links are followed, except round a loop. ``onerror`` hears of each directory that cannot be
     listed. Without it a missing one is passed over, and any other failure raises.
     """
-    visits = _walk_down(os.fsdecode(top), onerror)
+    visits = _walk_down(uri_text(top), onerror)
     return (visit for _, visit in visits) if topdown else _deepest_first(visits)
 
 
@@ -191,7 +192,7 @@ def _deepest_first(visits: Iterator[tuple[str, _Visit]]) -> Iterator[_Visit]:
 
 def join(path: PathLike, *paths: PathLike) -> str:
     """Join names: with ``/`` in a URI, and as the system does otherwise."""
-    first, rest = os.fsdecode(path), map(os.fsdecode, paths)
+    first, rest = uri_text(path), map(uri_text, paths)
     return posixpath.join(first, *rest) if split_uri(first)[0] else os.path.join(first, *rest)
 
 

@@ -12,7 +12,7 @@ _BLAME = "raised by the plugin "
 
 class PluginCalls:
     def __init__(self, scheme: str, plugin: Filesystem) -> None:
-        self.scheme = scheme
+        self.scheme = self._uri_scheme = scheme
         self.plugin = plugin
 
     def around(self, operation: str, *paths: str) -> Call:
@@ -23,7 +23,8 @@ class PluginCalls:
         """Give a plugin's error as ours, saying where it happened."""
         paths = paths[:2]
         uris = [
-            p if self.scheme == "file" else self.plugin.format_uri(self.scheme, p) for p in paths
+            p if self._uri_scheme == "file" else self.plugin.format_uri(self._uri_scheme, p)
+            for p in paths
         ]
         failure = translate(error).locate(operation, uris[0] if uris else None)
         if operation.startswith(("copy", "rename")) and not failure.message.startswith("to "):
@@ -37,7 +38,7 @@ class PluginCalls:
         """Note on an error that the contract does not know which plugin raised it, and where."""
         if describe_plugin_bug(error) is None:  # A layer passes on what is not its own.
             uri = paths[0] if paths and is_uri(paths[0]) else None
-            uri = uri or (self.plugin.format_uri(self.scheme, paths[0]) if paths else "")
+            uri = uri or (self.plugin.format_uri(self._uri_scheme, paths[0]) if paths else "")
             error.add_note(
                 hide_secrets(f"{_BLAME}{type(self.plugin).__name__} in {operation} {uri}".rstrip())
             )

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from tensorvfs.filesystem_api import paths
 from tensorvfs.filesystem_api.errors import InvalidArgumentError, translate
-from tensorvfs.loader.discovery import ALIASES
+from tensorvfs.loader.discovery import ALIASES, built_in
 from tensorvfs.loader.layered import Layered
 from tensorvfs.loader.unpackaged import is_module_name
 
@@ -56,6 +56,8 @@ class ConfigFile:
     plugins: tuple[str, ...] = ()
     schemes: dict[str, Layered] = field(default_factory=dict)
     options: dict[OptionScope, dict[str, Any]] = field(default_factory=dict, repr=False)
+    layers: dict[OptionScope, tuple[str, ...]] = field(default_factory=dict)
+    """Those that stand in front of a scheme that a plugin serves, or of one of its buckets."""
 
 
 def config_path() -> str:
@@ -103,8 +105,11 @@ def _read(path: str, identity: tuple[int, int, int]) -> ConfigFile:
             raise InvalidArgumentError(
                 f"'plugins' must come before [{heading}] and any other table"
             )
-        if "wraps" in table or "layers" in table:
-            config.schemes[scope.scheme] = _definition(scope, table, folder)
+        if scope.scheme not in built_in() and scope.scheme.lower() in built_in():
+            raise InvalidArgumentError(
+                f"[{heading}] would apply to nothing; schemes are lower case"
+            )
+        _take_layers(scope, table, config)
         config.options[scope] = table
     return config
 
@@ -134,15 +139,25 @@ def _refuse_mangled_paths(value: object) -> None:
             _refuse_mangled_paths(each)
 
 
-def _definition(scope: OptionScope, table: dict[str, Any], folder: str) -> Layered:
-    """Take the keys that define a scheme out of its table, which leaves its options."""
-    wraps = table.pop("wraps", None)
-    if scope.authority or not wraps or not isinstance(wraps, str):
+def _take_layers(scope: OptionScope, table: dict[str, Any], config: ConfigFile) -> None:
+    """Move ``wraps`` and ``layers`` out of a table, which leaves its options."""
+    has_layers, wraps = "layers" in table, table.pop("wraps", None)
+    layers = tuple(_texts(table.pop("layers", []), f"layers of [{scope}]"))
+    is_whole_scheme = isinstance(wraps, str) and wraps.endswith("://")
+    if wraps is None or (is_whole_scheme and OptionScope.parse(wraps).scheme == scope.scheme):
+        if has_layers:
+            config.layers[scope] = layers
+    elif scope.authority or not wraps or not isinstance(wraps, str):
         raise InvalidArgumentError(
             f'[{scope}] must be a bare scheme with a line such as wraps = "s3://bucket/models"'
         )
-    layers = _texts(table.pop("layers", []), f"layers of [{scope}]")
-    return Layered(wraps if paths.is_uri(wraps) else _beside(folder, wraps), tuple(layers))
+    elif scope.scheme in built_in():
+        raise InvalidArgumentError(
+            f"{scope}:// is built in, so it cannot wrap {wraps!r}; give the table another name"
+        )
+    else:
+        wraps = wraps if paths.is_uri(wraps) else _beside(os.path.dirname(config.path), wraps)
+        config.schemes[scope.scheme] = Layered(wraps, layers)
 
 
 def _texts(value: Any, what: str) -> list[str]:

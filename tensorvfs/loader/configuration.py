@@ -44,6 +44,7 @@ class Configuration:
             weaker.file.plugins,  # Ours travel as code, since their paths mean nothing there.
             weaker.file.schemes | self.file.schemes,
             weaker.file.options | self.file.options,
+            weaker.file.layers | self.file.layers,
         )
         return Configuration(
             weaker.configured | self.configured,

@@ -11,6 +11,7 @@ from tensorvfs.filesystem_api.paths import PathLike
 from tensorvfs.loader.discovery import Factory
 from tensorvfs.loader.layered import Layer, Layered
 from tensorvfs.loader.registry import default_registry, loading
+from tensorvfs.loader.uris import uri_text
 
 
 def resolve(uri: PathLike) -> tuple[Filesystem, str]:
@@ -47,7 +48,7 @@ def layered(wraps: PathLike, *layers: Layer) -> Factory:
     A layer is ``"cache"``, ``"read_only"`` or a ``FilesystemWrapper`` subclass; the first is the
     innermost. ``wraps`` is a folder, or a whole scheme such as ``"s3://"``.
     """
-    uri = os.fsdecode(wraps)
+    uri = uri_text(wraps)
     return Layered(uri if paths.is_uri(uri) else os.path.abspath(uri), layers)
 
 

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from functools import partial
 from typing import TypeAlias
-from weakref import WeakValueDictionary
+from weakref import WeakValueDictionary, finalize
 
-from tensorvfs.base.forks import ForkSafeLock
+from tensorvfs.base.exits import after_exit_handlers
+from tensorvfs.base.forks import ForkSafeLock, Origin
 from tensorvfs.filesystem_api import Filesystem, Options, RemoteFilesystem
 from tensorvfs.filesystem_api.errors import (
     TRANSLATED,
@@ -16,13 +18,16 @@ from tensorvfs.filesystem_api.errors import (
     UnimplementedError,
     translate,
 )
-from tensorvfs.loader import cleanups, validation
+from tensorvfs.loader import validation
+from tensorvfs.loader.calls import PluginCalls
 from tensorvfs.loader.discovery import EXTRAS, Factory, Provider
 from tensorvfs.loader.hosted import HostedFilesystem
 from tensorvfs.loader.layered import Layered, Resolver
 
 _Key: TypeAlias = tuple[tuple[str, ...], Filesystem | None, str | None]
 """The options' values, the filesystem that a layered scheme stands on, and a remote's host."""
+_started: dict[PluginCalls, Origin] = {}
+"""The filesystems that are still to be cleaned up, in the order of their start."""
 
 
 class Plugin:
@@ -34,6 +39,8 @@ class Plugin:
         self.instances: dict[_Key, HostedFilesystem] = {}
         self._retired: WeakValueDictionary[_Key, HostedFilesystem] = WeakValueDictionary()
         """Only open files and checkpoints keep these. The old options bring one back till then."""
+        self.has_layers = False
+        """The config file has layers, which may stand in front of one of its filesystems."""
         self._factory: Factory | None = None
         self._has_hosts = False
         """Each host then has its own filesystem, since two names may be one machine, or two."""
@@ -58,12 +65,19 @@ class Plugin:
     @property
     def sole_instance(self) -> HostedFilesystem | None:
         """The filesystem, if it is started and has no options, so that nothing can change it."""
-        return self.instances.get(((), None, None))
+        return None if self.has_layers else self.instances.get(((), None, None))
 
     def filesystem(
-        self, options: Options, authority: str, resolve: Resolver, on_start: Callable[[], None]
+        self,
+        options: Options,
+        authority: str,
+        resolve: Resolver,
+        on_start: Callable[[], None] | None,
     ) -> HostedFilesystem:
-        """Give the filesystem for some options, starting it if it is the first time."""
+        """Return the filesystem for some options, starting it if it is the first time.
+
+        Without ``on_start`` the options are one caller's own, and only that caller keeps it alive.
+        """
         factory, inner = self.factory, None
         if isinstance(factory, Layered):
             inner, root = factory.find_inner(authority, options, resolve)
@@ -77,8 +91,10 @@ class Plugin:
             filesystem = self._retired.pop(key, None) or self._start(make, options)
             filesystem.is_retired = False
             self._has_hosts = isinstance(filesystem.inner, RemoteFilesystem)
-            self.instances[self._key(options, inner, authority)] = filesystem
-        on_start()
+            kept = self.instances if on_start else self._retired
+            kept[self._key(options, inner, authority)] = filesystem
+        if on_start:
+            on_start()
         return filesystem
 
     def _key(self, options: Options, inner: Filesystem | None, authority: str) -> _Key:
@@ -106,7 +122,7 @@ class Plugin:
             self.instances = {}
             self._retired.clear()
         for filesystem in filesystems:
-            cleanups.clean_up(filesystem.calls)
+            _clean_up(filesystem.calls)
 
     def _start(self, make: Callable[[], Filesystem], options: Options) -> HostedFilesystem:
         try:
@@ -124,7 +140,8 @@ class Plugin:
                 f"plugin {name} failed to start: {type(error).__name__}: {error}"
             ) from error
         filesystem = HostedFilesystem(self.scheme, plugin)
-        cleanups.arrange(filesystem)
+        _started[filesystem.calls] = Origin()
+        finalize(filesystem, _clean_up, filesystem.calls).atexit = False
         return filesystem
 
     def _load_failure(self, error: BaseException) -> OpError:
@@ -141,3 +158,21 @@ class Plugin:
 
 def _values(options: Options) -> tuple[str, ...]:
     return tuple(map(repr, options.values()))
+
+
+def _clean_up(calls: PluginCalls) -> None:
+    """Run a filesystem's ``cleanup`` once: on request, when nothing uses it, or at exit."""
+    origin = _started.pop(calls, None)
+    # A factory may give one object for all options, and a forked child's are its parent's.
+    is_shared = any(other.plugin is calls.plugin for other in list(_started))
+    if origin and origin.is_here() and not is_shared:
+        with suppress(Exception):  # One failure must not keep the others from cleaning up.
+            calls.plugin.cleanup()
+
+
+def _clean_up_all() -> None:
+    for calls in reversed(list(_started)):  # A layer before what it stands on.
+        _clean_up(calls)
+
+
+after_exit_handlers(_clean_up_all)

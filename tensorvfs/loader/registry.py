@@ -20,13 +20,14 @@ from tensorvfs.filesystem_api.errors import (
     UnimplementedError,
 )
 from tensorvfs.loader import discovery, validation
+from tensorvfs.loader.config_file import ConfigFile
 from tensorvfs.loader.configuration import Configuration, OptionScope
 from tensorvfs.loader.discovery import ALIASES, SYNONYMS, Factory, Provider
 from tensorvfs.loader.hosted import HostedFilesystem
 from tensorvfs.loader.layered import Layered, overridden
-from tensorvfs.loader.native import find_plugin
 from tensorvfs.loader.plugin import Plugin
-from tensorvfs.loader.unpackaged import UnpackagedPlugin, is_module_name
+from tensorvfs.loader.unpackaged import UnpackagedPlugin, find_plugin, is_module_name
+from tensorvfs.loader.uris import refuse_mangled_uri, uri_text
 
 loading: ContextVar[tuple[Registry, UnpackagedPlugin] | None] = ContextVar("loading", default=None)
 """While an unpackaged plugin runs: the registry that it is for, and the plugin."""
@@ -64,6 +65,8 @@ class Registry:
         self._loading_lock = ForkSafeLock()
         self._own = {scheme: Plugin(scheme, each) for scheme, each in discovery.built_in().items()}
         self._found: dict[str, Plugin] = {}
+        self._fronts: dict[Layered, Plugin] = {}
+        """The layers that the config file has put in front of those."""
         self._installed: dict[str, Provider] | None = None
         self._registrations: dict[str, Registration] = {}
         self._unpackaged: dict[str, UnpackagedPlugin] = {}
@@ -85,6 +88,9 @@ class Registry:
             if old is None:
                 raise NotFoundError(f"scheme {scheme!r} is not registered")
             self._registrations.pop(scheme, None)
+            self._fronts = {
+                key: each for key, each in self._fronts.items() if each.scheme != scheme
+            }
             self._unpackaged = {
                 name: plugin
                 for name, plugin in self._unpackaged.items()
@@ -127,9 +133,11 @@ class Registry:
         self, uri: paths.PathLike, overrides: _Overrides = None, via: tuple[str, ...] = ()
     ) -> tuple[Filesystem, str]:
         """Give the filesystem that serves a URI or local path, and the path within it."""
-        uri = os.fsdecode(uri)
+        uri = uri_text(uri)
         if "\0" in uri:
             raise InvalidArgumentError(f"{uri!r} holds a null character")
+        if not paths.is_uri(uri):
+            refuse_mangled_uri(uri, self._is_scheme)
         try:
             filesystem = self.filesystem(_scope_of(uri), overrides, via)
         except OpError as error:
@@ -143,12 +151,28 @@ class Registry:
         if scope.scheme in via:
             raise InvalidArgumentError(f"a scheme wraps itself: {' > '.join([*via, scope.scheme])}")
         plugin = self._plugin(self._served_as(scope.scheme))
-        return plugin.sole_instance or plugin.filesystem(
-            self.options(scope, overrides),
-            scope.authority,
-            partial(self.resolve, via=(*via, scope.scheme)),
-            on_start=self._retire_unused,
-        )
+        if not overrides and (sole := plugin.sole_instance):
+            return sole
+        options, config = self.options(scope, overrides), self.configuration().file
+        on_start = None if overrides and not via else self._retire_unused
+        resolve = partial(self.resolve, via=(*via, scope.scheme))
+        plugin.has_layers |= bool(config.layers)
+        filesystem = plugin.filesystem(options, scope.authority, resolve, on_start)
+        if layers := self._layers(scope, config):
+            with self._lock:
+                front = self._fronts.setdefault(layers, Plugin(scope.scheme, _configured(layers)))
+            inner = filesystem, ""
+            filesystem = front.filesystem(options, "", lambda *_: inner, on_start)
+            filesystem.calls.scheme = f"{scope.scheme} layers"  # Or each byte would count twice.
+        return filesystem
+
+    def _layers(self, scope: OptionScope, config: ConfigFile) -> Layered | None:
+        """Return the layers that the config file puts in front of a scheme's own filesystem."""
+        for each in reversed(scope.widest_first()):
+            for scheme in (scope.scheme, self._served_as(scope.scheme)):
+                if (layers := config.layers.get(each._replace(scheme=scheme))) is not None:
+                    return Layered(f"{scope.scheme}://", layers) if layers else None
+        return None
 
     def options(self, scope: OptionScope, overrides: _Overrides = None) -> Options:
         """Give a scope's options as all the sources, and a remote that wraps it, have them now."""
@@ -168,9 +192,12 @@ class Registry:
         return main if main and is_ours else scheme
 
     def _declared_options(self, scheme: str, via: tuple[str, ...] = ()) -> list[Option]:
-        """A layered scheme also takes those of the scheme that it wraps."""
+        """A scheme also takes the options of its layers, and of the scheme that it wraps."""
         factory = self.factory(scheme)
         declared = {option.name: option for option in getattr(factory, "declared_options", ())}
+        for scope, layers in self.configuration().file.layers.items():
+            if self._served_as(scope.scheme) == self._served_as(scheme):
+                declared |= {each.name: each for each in Layered("", layers).declared_options}
         if isinstance(factory, Layered) and scheme not in via:
             with suppress(UnimplementedError):  # It is reported when the scheme is used.
                 wrapped = _scope_of(factory.wraps).scheme
@@ -347,10 +374,11 @@ class Registry:
 
     def _plugins(self) -> list[Plugin]:
         with self._lock:
-            return [*self._found.values(), *self._own.values()]
+            return [*self._fronts.values(), *self._found.values(), *self._own.values()]
 
     def _plugin(self, scheme: str) -> Plugin:
-        if scheme not in self._own:
+        own = self._own.get(scheme)
+        if own is None or not (scheme == "file" or own.instances):  # One of them may replace it.
             self.load_configured_plugins()
         if plugin := self._own.get(scheme):
             return plugin
@@ -369,12 +397,17 @@ class Registry:
         installed = self._installed
         if installed is None:
             installed = self._installed = discovery.replaceable() | discovery.installed()
-        return installed | {
-            scheme: Provider(f"config file ({layered})", partial(lambda same: same, layered))
-            for scheme, layered in self.configuration().file.schemes.items()
-        }
+        defined = self.configuration().file.schemes
+        return installed | {scheme: _configured(layered) for scheme, layered in defined.items()}
+
+    def _is_scheme(self, name: str) -> bool:
+        return name in ALIASES or name in self.schemes() or bool(discovery.fsspec_backend(name))
 
     def _unknown(self, scheme: str) -> OpError:
+        if OptionScope(scheme) in (config := self.configuration().file).layers:
+            return UnimplementedError(
+                f'[{scheme}] in {config.path} needs a line such as wraps = "s3://bucket/models"'
+            )
         known = ", ".join(sorted({*self.schemes(), *ALIASES} - {""}))
         failures = "".join(f". Also, {failure}" for failure in self.load_configured_plugins())
         return UnimplementedError(
@@ -385,6 +418,10 @@ class Registry:
 
 
 default_registry = Registry()
+
+
+def _configured(layered: Layered) -> Provider:
+    return Provider(f"config file ({layered})", lambda: layered)
 
 
 def _scope_of(uri: str) -> OptionScope:

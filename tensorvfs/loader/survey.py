@@ -7,8 +7,8 @@ from dataclasses import asdict, dataclass, field
 from tensorvfs.filesystem_api.errors import OpError
 from tensorvfs.loader import discovery
 from tensorvfs.loader.configuration import OptionScope
-from tensorvfs.loader.native import NativePlugin
 from tensorvfs.loader.registry import Registry
+from tensorvfs.loader.unpackaged import NativePlugin
 
 
 @dataclass

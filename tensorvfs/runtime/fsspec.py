@@ -18,19 +18,30 @@ from tensorvfs.errors import AlreadyExistsError, CancelledError, InvalidArgument
 from tensorvfs.files import copying, opening
 from tensorvfs.files.location import Location
 from tensorvfs.files.transaction import transaction
-from tensorvfs.filesystem_api import FileStatistics, paths
+from tensorvfs.filesystem_api import FileStatistics, Filesystem, paths
 from tensorvfs.filesystem_api.errors import NotADirectory
 from tensorvfs.loader.registry import default_registry
 
 __all__ = ["TensorVFSFileSystem"]
 
 _PROTOCOL = "tvfs"
+_FSSPEC_OPTIONS = {"auto_mkdir", "listings_expiry_time", "max_paths", "use_listings_cache"}
+"""They hold as it is: parents are always made, and no listing is cached."""
 
 
 class TensorVFSFileSystem(fsspec.AbstractFileSystem):  # type: ignore[misc]
-    """The protocol ``tvfs``. Missing parents are created on writing, as on an object store."""
+    """The protocol ``tvfs``. Missing parents are created on writing, as on an object store.
+
+    Its ``storage_options`` are options of the scheme that a path names, and beat all others.
+    """
 
     protocol = _PROTOCOL
+
+    def __init__(self, **storage_options: Any) -> None:
+        super().__init__(**storage_options)
+        self._options = {k: v for k, v in storage_options.items() if k not in _FSSPEC_OPTIONS}
+        self._in_use: dict[str, Filesystem] = {}
+        """By scheme and host. The registry does not keep a filesystem that has our options."""
 
     @classmethod
     def _strip_protocol(cls, path: Any) -> Any:
@@ -160,7 +171,7 @@ class TensorVFSFileSystem(fsspec.AbstractFileSystem):  # type: ignore[misc]
             cast(Any, reader).size = cast(Any, reader).raw.size()  # fsspec's helpers ask for it.
             return reader
         _make_parents(location)
-        return opening.open(location, mode) if autocommit else _deferred(location.uri, mode)
+        return opening.open(location, mode) if autocommit else _deferred(location, mode)
 
     def _type(self, path: str) -> str | None:
         """Unlike fsspec's own predicates, this lets a denied or failed request raise."""
@@ -176,12 +187,15 @@ class TensorVFSFileSystem(fsspec.AbstractFileSystem):  # type: ignore[misc]
                 f"{path!r} must start with a scheme, as tvfs://s3/bucket does"
             )
         try:
-            return Location.of(f"{scheme}://{rest or '/'}")
+            location = Location.of(f"{scheme}://{rest or '/'}", self._options)
         except InvalidArgumentError as refusal:
             try:  # fsspec drops the third slash of a scheme whose paths are absolute.
-                return Location.of(f"{scheme}:///{rest}")
+                location = Location.of(f"{scheme}:///{rest}", self._options)
             except InvalidArgumentError:
                 raise refusal from None
+        if self._options:
+            self._in_use[f"{scheme}/{rest.partition('/')[0]}"] = location.filesystem
+        return location
 
     def _child_name(self, name: str, location: Location, child: str) -> str:
         plain = f"{name}/{child}"
@@ -201,10 +215,10 @@ def _needs_leading_slash(scheme: str, rest: str) -> bool:
         return False
 
 
-def _deferred(uri: str, mode: str) -> IO[bytes]:
+def _deferred(location: Location, mode: str) -> IO[bytes]:
     """Give a file for fsspec's transactions, which call its ``commit`` or ``discard``."""
     with ExitStack() as opened:
-        file = opened.enter_context(transaction(uri)).open(uri, mode)
+        file = opened.enter_context(transaction(location)).open(location, mode)
         opened.callback(file.close)
         staged = opened.pop_all()
     cast(Any, file).commit = staged.close

@@ -89,3 +89,9 @@ def test_json_stays_json_when_its_secrets_are_hidden():
         first, second, third = ("".join(choose(pieces, k=8)) for _ in range(3))
         shown = json.loads(hide_secrets(json.dumps({first: [second, third]})))
         assert [len(each) for each in shown.values()] == [2]
+
+
+@pytest.mark.parametrize("command", ["stat", "ckpt latest"])
+def test_a_mistyped_bucket_is_no_answer(tvfs, s3_root, command):
+    tvfs(*command.split(), f"{s3_root}/missing", status=1)
+    assert "does not exist" in tvfs(*command.split(), "s3://mistyped/run", status=3).stderr

@@ -42,7 +42,10 @@ def test_a_dropped_file_is_there_at_once(root):
 
 def test_a_collected_file_gets_the_end_of_its_wrapper(root):
     def leave_in_a_cycle():
-        cycle = [gzip.GzipFile(None, "wb", 1, tv.open(f"{root}/a", "wb")), tv.gfile.GFile(f"{root}/b", "w")]
+        cycle = [
+            gzip.GzipFile(None, "wb", 1, tv.open(f"{root}/a", "wb")),
+            tv.gfile.GFile(f"{root}/b", "w"),
+        ]
         for file in cycle:
             file.write(b"text")
         cycle.append(cycle)

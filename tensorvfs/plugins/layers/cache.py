@@ -34,6 +34,7 @@ class CacheLayer(FilesystemWrapper):
     invalidation. Files without a version pass through uncached, as do listings and statistics.
     """
 
+    keeps_content = True
     declared_options = (
         Option(
             "cache_dir", str, None, "Where blocks are kept; by default the user's cache folder."
