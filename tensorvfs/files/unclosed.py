@@ -21,7 +21,7 @@ from typing import Any, Protocol
 
 from tensorvfs.base.drops import finish_dropped
 from tensorvfs.base.exits import after_exit_handlers, fail_at_exit
-from tensorvfs.base.forks import Origin
+from tensorvfs.base.forks import ForkSafeLock, Origin
 from tensorvfs.base.secrets import hide_secrets
 from tensorvfs.filesystem_api.errors import TRANSLATED, CancelledError
 
@@ -45,6 +45,8 @@ class _Watch:
 
 _watches: dict[int, _Watch] = {}
 _collected: list[tuple[Any, _Watch]] = []
+_setting_trace = ForkSafeLock()
+"""Python 3.11 refuses two calls of ``settrace`` at once, even on different threads."""
 
 
 def watch(file: Any, inner: _Inner, *, is_held_back: bool, needs_close: bool = False) -> None:
@@ -154,7 +156,8 @@ def _after_instruction(frame: FrameType, finish: Callable[[bool], None]) -> None
     earlier = sys.gettrace() and frame.f_trace
 
     def trace(frame: FrameType, event: str, argument: Any) -> None:
-        sys.settrace(None)
+        with _setting_trace:
+            sys.settrace(None)
         frame.f_trace, frame.f_trace_opcodes = None, False
         if earlier:  # The instruction has dropped several files.
             earlier(frame, event, argument)
@@ -163,7 +166,8 @@ def _after_instruction(frame: FrameType, finish: Callable[[bool], None]) -> None
         finish(is_raising or is_in_handler or event == "return")
 
     frame.f_trace, frame.f_trace_opcodes = trace, True
-    sys.settrace(_trace_no_calls)
+    with _setting_trace:
+        sys.settrace(_trace_no_calls)
 
 
 def _trace_no_calls(frame: FrameType, event: str, argument: Any) -> None:

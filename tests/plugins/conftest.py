@@ -4,6 +4,7 @@ from contextlib import ExitStack
 import pytest
 
 import tensorvfs as tv
+from tests.plugins.file_servers import ftp, sftp  # noqa: F401
 from tests.support.config import config  # noqa: F401
 from tests.support.minimal_plugins import registered
 

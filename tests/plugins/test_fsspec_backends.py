@@ -1,5 +1,6 @@
 """The bridge on other people's backends, each against a server."""
 
+import os
 import random
 import shutil
 import socket
@@ -60,7 +61,8 @@ def on_s3fs(s3_root):
 
 @pytest.fixture
 def on_sftp(local_root):
-    tv.configure("sftp", storage_options={"look_for_keys": False, "allow_agent": False})
+    login = {"look_for_keys": False, "allow_agent": False, "host_key_policy": "auto_add"}
+    tv.configure("sftp", storage_options=login, known_hosts=os.devnull)
     with serving("sftp", local_root) as root:
         yield f"{root}/top", f"{local_root}/top"
     tv.unregister_filesystem("sftp")

@@ -1,6 +1,5 @@
 """Somebody's backend meets a refusal, a link, Ctrl-C or the program's end."""
 
-import asyncio
 import errno
 import os
 import random
@@ -12,13 +11,10 @@ import threading
 import fsspec
 import pytest
 from click.testing import CliRunner
-from fsspec.asyn import get_loop
 from fsspec.implementations.local import LocalFileSystem
 from fsspec.spec import AbstractFileSystem
-from pyftpdlib.authorizers import DummyAuthorizer
 from pyftpdlib.filesystems import AbstractedFS
 from pyftpdlib.handlers import FTPHandler
-from pyftpdlib.servers import FTPServer
 
 import tensorvfs as tv
 from tensorvfs import errors
@@ -30,69 +26,13 @@ from tests.support.stores import read, write
 CONTENT = random.Random(0).randbytes(1 << 20)
 
 
-@pytest.fixture
-def sftp(local_root):
-    """Gives a server's URI, and a set of the offsets at which it is out of space."""
-    asyncssh = pytest.importorskip("asyncssh")
-    full = set()
-
-    class Login(asyncssh.SSHServer):
-        def begin_auth(self, username):
-            return True
-
-        def password_auth_supported(self):
-            return True
-
-        def validate_password(self, username, password):
-            return True
-
-    class Files(asyncssh.SFTPServer):
-        def __init__(self, channel):
-            super().__init__(channel, chroot=os.fsencode(local_root))
-
-        def write(self, file, offset, data):
-            if any(offset <= each < offset + len(data) for each in full):
-                raise OSError(errno.ENOSPC, "No space left on device")
-            return super().write(file, offset, data)
-
-    async def listen():
-        keys = [asyncssh.generate_private_key("ssh-ed25519")]
-        return await asyncssh.listen(
-            "127.0.0.1", 0, server_factory=Login, server_host_keys=keys, sftp_factory=Files
-        )
-
-    server = asyncio.run_coroutine_threadsafe(listen(), loop := get_loop()).result()
-    tv.configure("sftp", storage_options={"look_for_keys": False, "allow_agent": False})
-    yield f"sftp://me:sesame@127.0.0.1:{server.get_port()}", full
-    tv.unregister_filesystem("sftp")
-    loop.call_soon_threadsafe(server.close)
-
-
-@pytest.fixture
-def ftp(local_root):
-    """Gives a server's URI, and what decides the account's rights."""
-    rights, is_over = DummyAuthorizer(), threading.Event()
-    rights.add_user("me", "sesame", local_root, perm="elradfmw")
-    server = FTPServer(("127.0.0.1", 0), type("Handler", (FTPHandler,), {"authorizer": rights}))
-
-    def serve():
-        while not is_over.is_set():
-            server.ioloop.loop(0.01, blocking=False)
-        server.close_all()
-
-    (thread := threading.Thread(target=serve)).start()
-    yield f"ftp://me:sesame@127.0.0.1:{server.address[1]}", rights
-    is_over.set()
-    thread.join()
-
-
 def run(command):
     return CliRunner().invoke(tvfs, command.split(), catch_exceptions=False)
 
 
 @pytest.mark.parametrize("refused", ["run", "run/model"])
 def test_a_refused_listing_is_not_an_empty_folder(ftp, local_root, memory_root, refused):
-    uri, rights = ftp
+    uri, rights = ftp.uri, ftp.rights
     make(f"{local_root}/run", files := {"model/weights": b"1", "notes": b"2"})
     make(memory_root, files)
     os.mkdir(f"{local_root}/empty")
@@ -119,7 +59,7 @@ def test_a_refused_listing_is_not_an_empty_folder(ftp, local_root, memory_root, 
 def test_what_a_link_leads_to_stays(
     request, local_root, memory_root, server, command, leads_to, status
 ):
-    uri, _ = request.getfixturevalue(server)
+    uri = request.getfixturevalue(server).uri
     make(local_root, {"keep/weights": b"the only copy", "run/notes": b""})
     os.symlink(f"../{leads_to}", link := f"{local_root}/run/latest")
     make(memory_root, {"file/latest": b"new", "folder/latest/weights": b"new"})
@@ -139,7 +79,7 @@ def test_no_clobber_sees_a_file_that_no_listing_shows(
             raise PermissionError(errno.EACCES, "Permission denied")
         return os.listdir(path)
 
-    uri, _ = ftp
+    uri = ftp.uri
     make(local_root, old := {"drop/a": b"old"})
     write(f"{memory_root}/a", b"new")
     monkeypatch.setattr(AbstractedFS, "listdir", lambda _, path: list_unless_drop(path))
@@ -151,48 +91,49 @@ def test_a_link_of_unknown_length_is_not_read_short(ftp, local_root, monkeypatch
     monkeypatch.delitem(FTPHandler.proto_cmds, "MLSD")
     write(f"{local_root}/w", CONTENT)
     os.symlink("w", f"{local_root}/latest")
-    assert read(f"{ftp[0]}/w") == CONTENT
+    assert read(f"{ftp.uri}/w") == CONTENT
     with pytest.raises(errors.UnimplementedError, match="name its target"):
-        read(f"{ftp[0]}/latest")
+        read(f"{ftp.uri}/latest")
 
 
 def test_a_program_ends_with_an_sftp_file_still_open(sftp, local_root):
     write(f"{local_root}/a", CONTENT)
     program = (
-        "import sys, tensorvfs as tv;"
-        "tv.configure('sftp', storage_options={'look_for_keys': False, 'allow_agent': False});"
-        "file = tv.open(sys.argv[1], 'rb'); file.read(1)"
+        "import sys, tensorvfs as tv; file = tv.open(sys.argv[1] + '/a', 'rb'); file.read(1);"
+        "log = tv.open(sys.argv[1] + '/log', 'w'); log.write('kept')"
     )
-    subprocess.run([sys.executable, "-c", program, f"{sftp[0]}/a"], check=True, timeout=60)
+    done = subprocess.run(
+        [sys.executable, "-c", program, sftp.uri], capture_output=True, timeout=60
+    )
+    assert (done.returncode, done.stderr, read(f"{local_root}/log")) == (0, b"", b"kept")
 
 
 @pytest.mark.parametrize("length", [0, 1, 2, 32 << 10, (256 << 10) + 1, len(CONTENT)])
 def test_sftp_stores_any_length_under_any_name(sftp, local_root, length):
-    write(f"{sftp[0]}/d [1]/a?#%41", CONTENT[:length])
+    write(f"{sftp.uri}/d [1]/a?#%41", CONTENT[:length])
     assert contents(local_root) == {"d [1]/a?#%41": CONTENT[:length]}
 
 
 @pytest.mark.parametrize("offset", [0, 500_000, len(CONTENT) - 2, len(CONTENT) - 1])
-@pytest.mark.parametrize("has_rename", [False, True])
+@pytest.mark.parametrize("has_rename", [False, None])
 def test_one_refused_write_fails_the_copy(sftp, local_root, memory_root, offset, has_rename):
-    uri, full = sftp
+    uri, full = sftp.uri, sftp.full
     tv.configure("sftp", atomic_rename=has_rename)
     write(f"{local_root}/a", b"old")
     write(source := f"{memory_root}/a", CONTENT)
     full.add(offset)
     with pytest.raises(errors.OpError, match="space"):
         tv.gfile.copy(source, f"{uri}/a", overwrite=True)
-    assert contents(local_root) == ({"a": b"old"} if has_rename else {})
+    assert contents(local_root) == ({"a": b"old"} if has_rename is None else {})
     full.clear()
     tv.gfile.copy(source, f"{uri}/a", overwrite=True)
     assert contents(local_root) == {"a": CONTENT}
 
 
-class TestBackendWithAtomicRename(FilesystemConformance):
+class TestSftp(FilesystemConformance):
     @pytest.fixture
     def uri(self, sftp):
-        tv.configure("sftp", atomic_rename=True)
-        tv.gfile.makedirs(top := f"{sftp[0]}/top")
+        tv.gfile.makedirs(top := f"{sftp.uri}/top")
         return top
 
 

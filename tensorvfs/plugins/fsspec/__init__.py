@@ -5,6 +5,7 @@ from __future__ import annotations
 import fsspec
 from fsspec.registry import known_implementations
 
+from tensorvfs.plugins.fsspec.dialects import dialect_of
 from tensorvfs.plugins.fsspec.filesystem import FsspecFilesystem
 
 __all__ = ["FSSPEC_VERSION", "filesystem_class", "protocols"]
@@ -20,5 +21,12 @@ def protocols() -> set[str]:
 def filesystem_class(protocol: str) -> type[FsspecFilesystem]:
     """Give the plugin for a protocol. If its package is missing, fsspec's error names it."""
     backend = fsspec.get_filesystem_class(protocol)
-    members = {"protocol": protocol, "backend_class": backend, "__module__": __name__}
+    dialect = dialect_of(backend)
+    members = {
+        "protocol": protocol,
+        "backend_class": backend,
+        "dialect": dialect,
+        "declared_options": (*FsspecFilesystem.declared_options, *dialect.declared_options),
+        "__module__": __name__,
+    }
     return type(backend.__name__, (FsspecFilesystem,), members)

@@ -113,7 +113,13 @@ class Backend:
 class Backends:
     """The few backends of one protocol that were used last."""
 
-    def __init__(self, protocol: str, storage_options: Mapping[str, Any]) -> None:
+    def __init__(
+        self,
+        protocol: str,
+        storage_options: Mapping[str, Any],
+        connect: Callable[..., tuple[Any, str]],
+    ) -> None:
+        self._connect = connect
         self._protocol = protocol
         self._options = {**storage_options, "skip_instance_cache": True}
         self._lock = ForkSafeLock()
@@ -157,7 +163,7 @@ class Backends:
             while compression and isinstance(fs, TarFileSystem) and fs.fo.read(1 << 20):
                 pass
         else:
-            fs, base = fsspec.url_to_fs(f"{self._protocol}://{start}/", **self._options)
+            fs, base = self._connect(url=f"{self._protocol}://{start}/", **self._options)
         if fs.async_impl and isinstance(fs.dircache, DirCache):
             fs.dircache.use_listings_cache = False
         if isinstance(fs, AbstractArchiveFileSystem) and fs.ls("", detail=False) == ["."]:

@@ -1,29 +1,52 @@
-"""The calls in which fsspec's SFTP and FTP backends hide a failure or a link."""
+"""What fsspec's SFTP and FTP backends leave out: links, failures, and replacing a file safely."""
 
 from __future__ import annotations
 
 import ftplib
+import io
 import os
+import posixpath
 import stat
-from collections.abc import Callable
-from contextlib import suppress
-from typing import Any
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any, ClassVar, NamedTuple
 
+import fsspec
 from fsspec.callbacks import Callback
+from fsspec.utils import infer_storage_options
 
-from tensorvfs.filesystem_api import paths
+from tensorvfs.filesystem_api import Option, Options, paths
 from tensorvfs.filesystem_api.errors import (
     DataLossError,
+    FailedPreconditionError,
     PermissionDeniedError,
     UnavailableError,
     UnimplementedError,
 )
+from tensorvfs.plugins.fsspec import trust
 
 _SFTP_PIECE = 256 << 10
+_MOST_LINKS = 8
+
+
+class _Entry(NamedTuple):
+    mode: int
+    link_target: str | None
 
 
 class Dialect:
     """What serves for any other backend."""
+
+    declared_options: ClassVar[tuple[Option, ...]] = ()
+    renames: ClassVar[bool] = False
+    """Whether servers of this kind can, as a rule, rename a file over another in one step."""
+
+    def connect(
+        self, backend: type, url: str, options: Options, **settings: Any
+    ) -> tuple[Any, str]:
+        """Return the fsspec filesystem for the URL of a host, and the path where it starts."""
+        fs, base = fsspec.url_to_fs(url, **settings)
+        return fs, base
 
     def list_directory(self, fs: Any, directory: str) -> list[dict[str, Any]]:
         return list(fs.ls(directory, detail=True))
@@ -34,7 +57,8 @@ class Dialect:
 
     def is_link(self, fs: Any, name: str) -> bool:
         """Tell a link that ``info`` passes off as its target."""
-        return False
+        entry = self._entry(fs, name)
+        return entry is not None and entry.link_target is not None
 
     def require_followable(self, fs: Any, link: str) -> None:
         """Raise if reading a link would not give all of its target."""
@@ -46,12 +70,100 @@ class Dialect:
         hooks = {"between_blocks": lambda *_, **__: between_blocks()}
         fs.put_file(local_path, name, callback=Callback(hooks=hooks))
 
+    def rename(self, fs: Any, old: str, new: str) -> None:
+        """Rename a file. ``UnimplementedError`` if the server declines, and nothing has changed."""
+        fs.mv(old, new)
+
+    def replace(
+        self,
+        fs: Any,
+        path: str,
+        name: str,
+        between_blocks: Callable[[], None],
+        *,
+        follows_links: bool,
+    ) -> None:
+        """Put a local file under a hidden name and rename it, so a failure leaves the old one."""
+        name, old = self._follow_links(fs, name) if follows_links else (name, self._entry(fs, name))
+        mode = old.mode if old and old.link_target is None else None
+        staging = paths.staging_path(name)
+        try:
+            self._put_or_delete(fs, path, staging, between_blocks, mode)
+            with self._deleted_on_failure(fs, staging):
+                between_blocks()
+                self.rename(fs, staging, name)
+        except (UnimplementedError, PermissionError, ftplib.error_perm) as refusal:
+            fs.dircache.clear()
+            with suppress(FileNotFoundError):
+                self.describe(fs, name)
+                raise FailedPreconditionError(
+                    f"the server does not let a new file be renamed over this one ({refusal}), so "
+                    "it is left as it is; delete it first, or set the option atomic_rename to false"
+                ) from refusal
+            self._put_or_delete(fs, path, name, between_blocks, None)  # There is nothing to lose.
+
+    def _put_or_delete(
+        self, fs: Any, path: str, name: str, between_blocks: Callable[[], None], mode: int | None
+    ) -> None:
+        with self._deleted_on_failure(fs, name):
+            if mode is not None:  # A private file's new content is never open to others.
+                self._create(fs, name, mode)
+            self.put(fs, path, name, between_blocks)
+
+    @contextmanager
+    def _deleted_on_failure(self, fs: Any, name: str) -> Iterator[None]:
+        try:
+            yield
+        except BaseException:
+            with suppress(Exception):
+                self.delete_file(fs, name)
+            raise
+
+    def _follow_links(self, fs: Any, name: str) -> tuple[str, _Entry | None]:
+        for _ in range(_MOST_LINKS):
+            entry = self._entry(fs, name)
+            if not (entry and entry.link_target):
+                return name, entry
+            name = paths.clean(posixpath.join(paths.split(name)[0], entry.link_target))
+        raise FailedPreconditionError("it is a loop of links")
+
+    def _entry(self, fs: Any, name: str) -> _Entry | None:
+        return None
+
+    def _create(self, fs: Any, name: str, mode: int) -> None:
+        raise NotImplementedError
+
 
 class _Sftp(Dialect):
-    def is_link(self, fs: Any, name: str) -> bool:
+    declared_options = (
+        Option("known_hosts", str, None, "A file of trusted host keys, in place of ssh's own."),
+    )
+    renames = True
+
+    def connect(
+        self, backend: type, url: str, options: Options, **settings: Any
+    ) -> tuple[Any, str]:
+        return trust.checking_host_keys(backend, options)(**settings | _login(url)), "/"
+
+    def rename(self, fs: Any, old: str, new: str) -> None:
+        for rename in (fs.ftp.posix_rename, fs.ftp.rename):  # The first is OpenSSH's extension.
+            try:
+                return rename(old, new)  # type: ignore[no-any-return]
+            except OSError as error:
+                if type(error) not in (OSError, PermissionError):  # Not the server's refusal.
+                    raise
+                refusal = error
+        raise UnimplementedError(str(refusal)) from refusal
+
+    def _entry(self, fs: Any, name: str) -> _Entry | None:
         with suppress(FileNotFoundError):
-            return stat.S_ISLNK(fs.ftp.lstat(name).st_mode)
-        return False
+            mode = fs.ftp.lstat(name).st_mode
+            return _Entry(stat.S_IMODE(mode), fs.ftp.readlink(name) if stat.S_ISLNK(mode) else None)
+        return None
+
+    def _create(self, fs: Any, name: str, mode: int) -> None:
+        with fs.open(name, "wb") as file, suppress(OSError):  # Not every server has permissions.
+            file.chmod(mode)
 
     def delete_file(self, fs: Any, name: str) -> None:
         fs.ftp.remove(name)  # fsspec takes a link to a directory for one.
@@ -76,14 +188,37 @@ class _Sftp(Dialect):
 class _Ftp(Dialect):
     """fsspec lists by MLSD, which shows no links, and takes a failure for an empty directory."""
 
+    declared_options = (
+        Option("verify_tls", bool, True, "With TLS, check the server's certificate."),
+        Option("ca_bundle", str, None, "A file or folder of certificates to trust instead."),
+    )
+    renames = True
+
+    def connect(
+        self, backend: type, url: str, options: Options, **settings: Any
+    ) -> tuple[Any, str]:
+        return trust.checking_certificates(backend, options)(**settings | _login(url)), "/"
+
+    def rename(self, fs: Any, old: str, new: str) -> None:
+        try:
+            fs.mv(old, new)
+        except ftplib.error_perm as refusal:
+            raise UnimplementedError(str(refusal)) from refusal
+
+    def _create(self, fs: Any, name: str, mode: int) -> None:
+        fs.ftp.storbinary(f"STOR {name}", io.BytesIO())
+        with suppress(ftplib.error_perm):  # Not every server has permissions.
+            fs.ftp.voidcmd(f"SITE CHMOD {mode:o} {name}")
+
     def list_directory(self, fs: Any, directory: str) -> list[dict[str, Any]]:
         entries = super().list_directory(fs, directory)
         try:
-            is_link = _ftp_names(fs, directory)
+            listed = _ftp_entries(fs, directory)
         except ftplib.error_perm as error:
             if not entries:
                 raise PermissionDeniedError(f"the server refuses to list it: {error}") from error
             return entries
+        is_link = {name: each.link_target is not None for name, each in listed.items()}
         if is_link and not entries and not all(is_link.values()):  # MLSD omits dangling links.
             raise UnavailableError("the server's listing failed")
         return [each | {"islink": is_link.get(paths.split(each["name"])[1])} for each in entries]
@@ -103,23 +238,31 @@ class _Ftp(Dialect):
         if info.get("unix.mode", "").startswith("l") or "link" in info["type"]:
             raise UnimplementedError("the server gives no length for a link; name its target")
 
-    def is_link(self, fs: Any, name: str) -> bool:
+    def _entry(self, fs: Any, name: str) -> _Entry | None:
         directory, bare = paths.split(name)
         with suppress(ftplib.error_perm):
-            return _ftp_names(fs, directory).get(bare, False)
-        return False
+            return _ftp_entries(fs, directory).get(bare)
+        return None
 
 
-def _ftp_names(fs: Any, directory: str) -> dict[str, bool]:
-    """Tell for each name whether it is a link, from a LIST in the style of ``ls -l``."""
+def _ftp_entries(fs: Any, directory: str) -> dict[str, _Entry]:
+    """Read a LIST in the style of ``ls -l``."""
     lines: list[str] = []
     fs.ftp.dir(directory, lines.append)
-    names = {}
+    entries = {}
     for fields in (line.split(maxsplit=8) for line in lines):
         if len(fields) == 9 and fields[8] not in (".", ".."):
-            is_link = fields[0].startswith("l")
-            names[fields[8].partition(" -> ")[0] if is_link else fields[8]] = is_link
-    return names
+            flags, name, target = fields[0], fields[8], None
+            if flags.startswith("l"):
+                name, _, target = name.partition(" -> ")
+            mode = sum(0o400 >> n for n, flag in enumerate(flags[1:10]) if flag.islower())
+            entries[name] = _Entry(mode, target)
+    return entries
+
+
+def _login(url: str) -> dict[str, Any]:
+    found = infer_storage_options(url)
+    return {name: found[name] for name in ("host", "port", "username", "password") if name in found}
 
 
 def dialect_of(backend_class: type) -> Dialect:

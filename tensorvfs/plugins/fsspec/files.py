@@ -5,17 +5,21 @@ from __future__ import annotations
 import os
 import sys
 import tempfile
+import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeAlias
 
-from tensorvfs.base.forks import ForkSafeLock, Origin, when_dropped
+from tensorvfs.base.exits import after_exit_handlers
+from tensorvfs.base.forks import ForkSafeLock, Origin
 from tensorvfs.base.threads import Cancellation, cancellations, check_interruptions
 from tensorvfs.filesystem_api import FileStatistics, RandomAccessFile, WritableFile
 from tensorvfs.filesystem_api.errors import TRANSLATED, AbortedError
 from tensorvfs.filesystem_api.files import Bytes
 from tensorvfs.filesystem_api.versions import is_same_version
 from tensorvfs.plugins.fsspec.backends import Backend
-from tensorvfs.plugins.fsspec.dialects import Dialect
+
+_Put: TypeAlias = Callable[[Any, str, str, Callable[[], None]], None]
+"""Takes the fsspec filesystem, a local path, a name, and a function to call between blocks."""
 
 
 class BackendReader(RandomAccessFile):
@@ -115,22 +119,14 @@ class SpooledWriter(WritableFile):
     fsspec's own writers publish whatever they hold when they are dropped, and cannot ``sync``.
     """
 
-    def __init__(self, backend: Backend, name: str, dialect: Dialect, *, is_atomic: bool) -> None:
-        self._backend, self._name, self._dialect = backend, name, dialect
-        # fsspec closes a file whose put is cut, and its event loop would swallow the interruption.
-        self._can_be_cut = not (is_atomic or backend.fs.async_impl)
-        descriptor, path = tempfile.mkstemp(prefix="tvfs-")
-        spool = self._spool = os.fdopen(descriptor, "wb")
-        self._spool_path = path
+    def __init__(self, backend: Backend, name: str, put: _Put, *, can_be_cut: bool) -> None:
+        self._backend, self._name = backend, name
+        self._put_file, self._can_be_cut = put, can_be_cut
+        descriptor, self._spool_path = tempfile.mkstemp(prefix="tvfs-")
+        self._spool = os.fdopen(descriptor, "wb")
+        self._origin = Origin()
         self._is_stored = False
-
-        def remove() -> None:
-            try:
-                spool.close()
-            finally:
-                os.unlink(path)
-
-        self._remove_spool = when_dropped(self, remove)
+        _SPOOLING.add(self)
 
     def append(self, data: Bytes) -> None:
         self._spool.write(data)
@@ -150,16 +146,35 @@ class SpooledWriter(WritableFile):
             self._is_stored = True
 
     def close(self) -> None:
-        if self._remove_spool.alive:
+        if not self._spool.closed and self._origin.is_here():
             try:
                 self.sync()
             finally:
                 self.abort()
 
     def abort(self) -> None:
-        self._remove_spool()
+        if not self._spool.closed and self._origin.is_here():
+            try:
+                self._spool.close()
+            finally:
+                os.unlink(self._spool_path)
+
+    def __del__(self) -> None:
+        if hasattr(self, "_origin"):
+            self.abort()
 
     def _put(self, fs: Any) -> None:
         check_interruptions(cancellations())
         covering = cancellations() if self._can_be_cut else ()
-        self._dialect.put(fs, self._spool_path, self._name, lambda: check_interruptions(covering))
+        self._put_file(fs, self._spool_path, self._name, lambda: check_interruptions(covering))
+
+
+_SPOOLING: weakref.WeakSet[SpooledWriter] = weakref.WeakSet()
+
+
+def _remove_spools() -> None:
+    for file in list(_SPOOLING):
+        file.abort()
+
+
+after_exit_handlers(_remove_spools)

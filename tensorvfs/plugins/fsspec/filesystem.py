@@ -28,6 +28,7 @@ from tensorvfs.filesystem_api import (
     paths,
     trees,
 )
+from tensorvfs.filesystem_api.atomic import PutFile
 from tensorvfs.filesystem_api.errors import (
     AlreadyExistsError,
     FailedPreconditionError,
@@ -37,7 +38,7 @@ from tensorvfs.filesystem_api.errors import (
     UnimplementedError,
 )
 from tensorvfs.plugins.fsspec.backends import CHAIN, Backend, Backends
-from tensorvfs.plugins.fsspec.dialects import dialect_of
+from tensorvfs.plugins.fsspec.dialects import Dialect
 from tensorvfs.plugins.fsspec.files import BackendReader, SpooledWriter
 
 _TIME_KEYS = ("mtime", "LastModified", "last_modified", "updated", "modified", "modify", "created")
@@ -51,6 +52,7 @@ class FsspecFilesystem(Filesystem):
 
     protocol: ClassVar[str]
     backend_class: ClassVar[Any]
+    dialect: ClassVar[Dialect]
 
     declared_options = (
         Option("storage_options", dict, None, "Arguments for the fsspec backend.", secret=True),
@@ -60,22 +62,28 @@ class FsspecFilesystem(Filesystem):
             False,
             "The backend stores a file whole or not at all. Atomic writes need this or a rename.",
         ),
-        Option("atomic_rename", bool, False, "The server renames a file over another in one step."),
+        Option(
+            "atomic_rename",
+            bool,
+            None,
+            "The server renames a file over another in one step. It is assumed for SFTP and FTP.",
+        ),
     )
 
     def init(self) -> None:
-        if self.options["atomic_rename"] and self.backend_class.mv is AbstractFileSystem.mv:
+        renames = self.options["atomic_rename"]
+        if renames and self.backend_class.mv is AbstractFileSystem.mv:
             raise InvalidArgumentError(f"atomic_rename is set, but {self.protocol} has no rename")
-        self.guarantees = Guarantees(
-            atomic_put=self.options["atomic_put"], atomic_rename=self.options["atomic_rename"]
-        )
+        renames = self.dialect.renames if renames is None else renames
+        self._stages = renames and not self.options["atomic_put"]
+        self.guarantees = Guarantees(atomic_put=self.options["atomic_put"], atomic_rename=renames)
         self.read_hints = (
             ReadHints(piece_size=8 << 20, max_gap=1 << 20, parallelism=16)
             if self.backend_class.async_impl
             else ReadHints(parallelism=1)
         )
-        self._dialect = dialect_of(self.backend_class)
-        self._backends = Backends(self.protocol, self.options["storage_options"] or {})
+        connect = partial(self.dialect.connect, self.backend_class, options=self.options)
+        self._backends = Backends(self.protocol, self.options["storage_options"] or {}, connect)
 
     def set_filesystem_configuration(self, values: Mapping[str, Any]) -> None:
         super().set_filesystem_configuration(values)
@@ -88,6 +96,8 @@ class FsspecFilesystem(Filesystem):
 
     def implements(self, operation: str) -> bool:
         if operation == "rename_file" and not self.guarantees.atomic_rename:
+            return False
+        if operation == "new_atomic_file" and not self._stages:
             return False
         is_refused = operation in WRITING_OPERATIONS and not self._can_write()
         return not is_refused and super().implements(operation)
@@ -115,7 +125,7 @@ class FsspecFilesystem(Filesystem):
 
         def describe(fs: Any) -> FileStatistics:
             try:
-                return _statistics(self._dialect.describe(fs, name), backend)
+                return _statistics(self.dialect.describe(fs, name), backend)
             except ValueError:
                 if self.is_root(path):  # An owner on the Hub is a root, and no name to its backend.
                     return _DIRECTORY
@@ -137,7 +147,7 @@ class FsspecFilesystem(Filesystem):
 
         def list_directory(fs: Any) -> list[dict[str, Any]]:
             try:
-                return self._dialect.list_directory(fs, directory)
+                return self.dialect.list_directory(fs, directory)
             except ValueError as error:
                 if self.is_root(path):
                     raise UnimplementedError(f"it cannot be listed: {error}") from error
@@ -158,12 +168,26 @@ class FsspecFilesystem(Filesystem):
             raise IsADirectory("it is a directory")
         if statistics.is_symlink:
             backend, name = self._locate(path)
-            backend.look(lambda fs: self._dialect.require_followable(fs, name))
+            backend.look(lambda fs: self.dialect.require_followable(fs, name))
         return BackendReader(partial(self._locate, path), partial(self.stat, path), statistics)
 
     def new_writable_file(self, path: str) -> WritableFile:
+        return self._writer(path, follows_links=True)
+
+    def new_atomic_file(
+        self, path: str, *, if_absent: bool = False, if_version: str | None = None
+    ) -> WritableFile:
+        if self._stages and not (if_absent or if_version is not None):
+            return PutFile(self._writer(path, follows_links=False))
+        return super().new_atomic_file(path, if_absent=if_absent, if_version=if_version)
+
+    def _writer(self, path: str, *, follows_links: bool) -> WritableFile:
         backend, name = self._make_room(path)
-        return SpooledWriter(backend, name, self._dialect, is_atomic=self.guarantees.atomic_put)
+        replace = partial(self.dialect.replace, follows_links=follows_links)
+        # fsspec closes a file whose put is cut, and its event loop would swallow the interruption.
+        can_be_cut = not (self.guarantees.atomic_put or backend.fs.async_impl)
+        put = replace if self._stages else self.dialect.put
+        return SpooledWriter(backend, name, put, can_be_cut=can_be_cut)
 
     def rename_file(self, source: str, target: str) -> None:
         backend, old = self._locate_for_change(source)
@@ -172,16 +196,19 @@ class FsspecFilesystem(Filesystem):
         self.get_file_size(source)
         if source != target:
             _, new = self._make_room(target)
-            backend.call(lambda fs: fs.mv(old, new))
+            try:
+                backend.call(lambda fs: self.dialect.rename(fs, old, new))
+            except UnimplementedError:
+                super().rename_file(source, target)
 
     def delete_file(self, path: str) -> None:
         backend, name = self._locate_for_change(path)
         try:
             self.get_file_size(path)
         except (FileNotFoundError, IsADirectory):  # A link to a directory, or to nothing, may go.
-            if not backend.call(lambda fs: self._dialect.is_link(fs, name)):
+            if not backend.call(lambda fs: self.dialect.is_link(fs, name)):
                 raise
-        backend.call(lambda fs: self._dialect.delete_file(fs, name))
+        backend.call(lambda fs: self.dialect.delete_file(fs, name))
 
     def create_dir(self, path: str) -> None:
         backend, name = self._locate_for_change(path)
