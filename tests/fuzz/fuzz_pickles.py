@@ -12,14 +12,17 @@ import atheris
 with atheris.instrument_imports(include=["tensorvfs.checkpoint"]):
     from tensorvfs.checkpoint.formats.torch import naming, pickles, tensors
     from tensorvfs.checkpoint.model.faults import Malformed
+    from tensorvfs.errors import UnimplementedError
     from tests.weights.samples import FIXTURES
 
 CAPS = ["-rss_limit_mb=1024", "-timeout=10", "-max_len=4096"]
 
 
 def one_input(data):
-    with suppress(Malformed):
-        naming.name_tensors(pickles.parse(io.BytesIO(data), tensors.storage_of))
+    with suppress(Malformed, UnimplementedError):
+        root = pickles.parse(io.BytesIO(data), tensors.storage_of)
+        naming.name_tensors(root)
+        naming.name_values(root)
 
 
 if __name__ == "__main__":

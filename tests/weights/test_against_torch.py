@@ -8,6 +8,7 @@ import time
 import zipfile
 from concurrent.futures import ThreadPoolExecutor
 
+import ml_dtypes
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -125,6 +126,7 @@ def test_tensors_in_objects_subclasses_cycles_and_under_keys_that_read_alike():
     value = {"args": argparse.Namespace(mean=a), "s": b.as_subclass(Subclass), "loop": loop}
     value |= {1: a, "1": b, (0, "x"): b, "numpy": np.ones(3)}
     expected = {"args/mean": a, "s": b, "loop/0": a, "1": a, "1~2": b, "(0, 'x')": b}
+    expected["numpy"] = torch.ones(3, dtype=torch.float64)
     assert_holds(saved(value), expected)
 
 
@@ -249,3 +251,30 @@ def test_threads_do_not_each_read_the_rest_of_a_storage(tmp_path, monkeypatch):
     with ThreadPoolExecutor(3) as pool:
         list(pool.map(checkpoint.get_tensor, ["9", "10", "11"]))
     assert metrics.get("bytes_read") - before < 27 << 20
+
+
+@pytest.mark.parametrize("is_zip", [True, False])
+@pytest.mark.parametrize("protocol", [2, 3, 4, 5])
+def test_numpy_arrays_are_tensors(protocol, is_zip):
+    cube = np.random.default_rng(0).standard_normal((2, 3, 4)) * 100
+    arrays = {name: cube.astype(name) for name in OLD_TYPES.replace("bfloat16", "uint32").split()}
+    arrays |= {
+        "bfloat16": cube.astype(ml_dtypes.bfloat16),
+        "fortran": np.asfortranarray(cube),
+        "permuted": cube.transpose(1, 2, 0),
+        "strided": cube[:, ::2, 1:],
+        "big-endian": cube.astype(">f4"),
+        "big-endian complex": (cube * 1j).astype(">c8"),
+        "no axes": np.array(7),
+        "empty": np.ones((0, 3)),
+    }
+    others = {"scalar": np.float32(2), "labels": np.array(["cat"]), "objects": np.array([None])}
+    options = {"pickle_protocol": protocol, "_use_new_zipfile_serialization": is_zip}
+    checkpoint = saved(arrays | others, **options)
+    assert set(checkpoint) == set(arrays)
+    for name, array in checkpoint.read().items():
+        assert array.dtype.name == arrays[name].dtype.name and array.flags.writeable
+        assert array.shape == arrays[name].shape and (array == arrays[name]).all()
+    assert (checkpoint["permuted"][1:, 2] == arrays["permuted"][1:, 2]).all()
+    verified = tools.verify(checkpoint)
+    assert verified.ok and bool(verified.without_checksum) != is_zip

@@ -2,6 +2,7 @@
 
 import pickle
 
+import numpy as np
 import pytest
 
 import tensorvfs as tv
@@ -13,6 +14,14 @@ from tests.support.stores import upload
 pytestmark = pytest.mark.parametrize(
     ("folder", "expected"), cases("torch", "keras", "safetensors", "npz")
 )
+
+
+NUMPY_GLOBALS = [
+    (np.ndarray(0).__reduce__()[0], "numpy.core.multiarray._reconstruct"),
+    np.ndarray,
+    np.dtype,
+    np.dtypes.Float64DType,
+]
 
 
 def described(arrays):
@@ -33,6 +42,11 @@ def test_every_tensor_matches(folder, expected, store, request):
         assert (arrays["tensor"].dtype.name, arrays["tensor"].shape) == ("bfloat16", (4,))
         assert arrays["tensor"].tobytes() == (folder / expected["open"]).read_bytes()[-8:]
     else:
+        if folder.name == "torch-zip-numpy-inside":  # The answers leave numpy's arrays out.
+            torch = pytest.importorskip("torch")
+            with torch.serialization.safe_globals(NUMPY_GLOBALS):
+                stored = torch.load(folder / expected["open"], "cpu", weights_only=True)
+            assert digest(arrays.pop("element_refs")) == digest(stored["element_refs"])
         assert described(arrays) == expected["tensors"]
 
 

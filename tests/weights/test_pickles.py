@@ -109,3 +109,20 @@ def test_a_legacy_pickle_longer_than_the_first_read(monkeypatch):
     for first in range(1, 400, 7):
         monkeypatch.setattr(layouts, "_FIRST_READ", first)
         assert list(tv.load_checkpoint(FIXTURES / "legacy.pt")) == names
+
+
+def numpy_array(shape, content):
+    """As Python 2 pickled one, with its bytes in a string."""
+    dtype = b"cnumpy\ndtype\nU\2u1K\0K\1\x87R(K\3U\1|NNNtb"
+    state = b"(K\1" + shape + dtype + b"\x89U" + bytes([len(content)]) + content + b"t"
+    return b"cnumpy.core.multiarray\n_reconstruct\ncnumpy\nndarray\nK\0\x85U\1b\x87R" + state + b"b"
+
+
+def test_a_numpy_array_of_python_2_keeps_its_bytes():
+    content = b"\xc3\xa9\xff\\"
+    assert load(numpy_array(b"K\4\x85", content))["tensor"].numpy().tobytes() == content
+
+
+def test_a_numpy_array_must_have_the_bytes_of_its_shape():
+    with pytest.raises(errors.DataLossError, match="do not fit its shape"):
+        load(numpy_array(b"J\xff\xff\xff\x7f\x85", b"abc"))

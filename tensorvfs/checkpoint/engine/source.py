@@ -15,10 +15,10 @@ from tensorvfs.base.forks import ForkSafeLock
 from tensorvfs.base.threads import run_all
 from tensorvfs.checkpoint.formats import foreign
 from tensorvfs.checkpoint.formats.contract import Format, Index
-from tensorvfs.checkpoint.formats.probe import look
+from tensorvfs.checkpoint.formats.probe import broken_link, look, require_unencoded
 from tensorvfs.checkpoint.model.boxes import cover_fault
 from tensorvfs.checkpoint.model.chunks import Checksum, Chunk, describe, has_checksum
-from tensorvfs.checkpoint.model.faults import Foreign, Malformed, data_loss
+from tensorvfs.checkpoint.model.faults import Foreign, Malformed, MissingShardError, data_loss
 from tensorvfs.errors import (
     AbortedError,
     CancelledError,
@@ -64,6 +64,7 @@ class Source:
         self.is_abandoned = False
         """Set on a copy, it ends that copy's reads before their next request."""
         self._heads: dict[str, bytes] = {}
+        self._broken_links: dict[str, OpError | None] = {}
 
     @property
     def data_files(self) -> Sequence[str]:
@@ -186,6 +187,7 @@ class Source:
             run_all(measure, unseen, self.hints.parallelism)
         for name in lengths:
             if seen := self.files.versions.get(name):
+                require_unencoded(self.files, name)
                 lengths[name] = seen.length
         if None in lengths.values():
             self.confirm()
@@ -206,6 +208,13 @@ class Source:
         if head and head.isascii() and (kind := foreign.identify("", head)):
             fault = Foreign(f"cannot be read: the file is {kind}")
         return self.damage(chunk, fault)
+
+    def missing(self, file: str, message: str) -> MissingShardError:
+        location = self.files.locate(file)
+        if file not in self._broken_links:
+            self._broken_links[file] = broken_link(location)
+        cause = f": {link.message}" if (link := self._broken_links[file]) else ""
+        return MissingShardError(message + cause, operation="read", uri=location.uri)
 
     def damage(self, chunk: Chunk, fault: Malformed) -> DataLossError:
         uri = self.files.locate(chunk.file).uri

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from tensorvfs.checkpoint.engine.source import OnFault, Source, fail
 from tensorvfs.checkpoint.model.chunks import Chunk, Spec
 from tensorvfs.checkpoint.model.dtypes import BY_NAME, is_readable, is_tensorflows
-from tensorvfs.checkpoint.model.faults import CutShort, Malformed, MissingShardError, data_loss
+from tensorvfs.checkpoint.model.faults import CutShort, Malformed, data_loss
 from tensorvfs.errors import OpError
 from tensorvfs.files.ranges.planner import Span
 
@@ -71,7 +71,7 @@ def _refusal(source: Source, chunk: Chunk, length: int | None, is_well_sized: bo
         )
     if length is None:
         message = f"the shard that holds tensor {chunk.name!r} is missing"
-        return MissingShardError(message, operation="read", uri=source.files.locate(chunk.file).uri)
+        return source.missing(chunk.file, message)
     if is_well_sized and chunk.offset >= 0 and chunk.offset + chunk.size > length:
         cut = CutShort(f"needs {chunk.size} bytes, but the file is cut short at {length}")
         return source.mismatch(chunk, cut)

@@ -4,12 +4,16 @@ from __future__ import annotations
 
 import re
 from collections.abc import Collection
+from contextlib import suppress
 
+from tensorvfs.checkpoint.formats import zips
+from tensorvfs.checkpoint.formats.probe import Probe, broken_link, location_of
 from tensorvfs.checkpoint.model.faults import CutShort, Malformed, UnknownFormat
+from tensorvfs.checkpoint.model.names import WEIGHTS_FILE, is_training_file
 
 HEAD_SIZE = 4096
 NPZ = "a numpy .npz archive"
-ZIP = "a zip archive; unpack it first"
+ZIP = "a zip archive; unpack it, or reach into it with zip://PATH::ARCHIVE"
 DISTRIBUTED = (
     "a torch.distributed.checkpoint folder; "
     "python -m torch.distributed.checkpoint.format_utils dcp_to_torch makes one file of it"
@@ -78,3 +82,26 @@ def unknown_format(name: str, head: bytes) -> Malformed:
         kind = "probably a TensorFlow graph, which holds no variables"
     message = _NOT_READ + (f": the file is {kind}" if kind else "")
     return UnknownFormat(message) if head else CutShort(message)
+
+
+def refusal(probe: Probe) -> Exception:
+    """Return what to raise for a name that no format knows, saying what it is instead."""
+    if not probe.is_file and (error := broken_link(location_of(probe))):
+        return error
+    if probe.head.startswith(zips.MAGIC):
+        with suppress(Malformed):
+            if fault := zip_of_weights(probe, [each.filename for each in zips.members(probe)]):
+                return fault
+    return unknown_format(probe.name, probe.head)
+
+
+def zip_of_weights(probe: Probe, members: Collection[str]) -> UnknownFormat | None:
+    """Return a fault with the address of the weights in an archive, if it holds any."""
+    files = [name for name in members if WEIGHTS_FILE.search(name) and "__MACOSX/" not in name]
+    if not files:
+        return None
+    first = min(
+        files, key=lambda name: (is_training_file(name), not name.endswith(".json"), len(name))
+    )
+    count = f"{len(files):,} weights files" if files[1:] else "a weights file"
+    return not_read(f"a zip archive with {count}; open zip://{first}::{location_of(probe).uri}")

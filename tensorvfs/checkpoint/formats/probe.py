@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import io
 from collections.abc import Container, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
-from tensorvfs.checkpoint.model.faults import CutShort, Malformed, data_loss
+from tensorvfs.checkpoint.model.faults import CutShort, Malformed, MissingShardError, data_loss
 from tensorvfs.errors import (
     AbortedError,
     FailedPreconditionError,
     NotFoundError,
+    PermissionDeniedError,
     UnimplementedError,
 )
 from tensorvfs.files.location import Location
@@ -98,6 +99,7 @@ class Probe:
         """As ``read`` for each offset and size, in parallel and in few requests."""
         for offset, size in ranges:
             self._require_range(offset, size)
+        require_unencoded(self._files, self.name)
         return Fetch(self._files, [Span(self.name, *each) for each in ranges]).buffers
 
     def sibling(self, name: str) -> Probe:
@@ -145,6 +147,29 @@ def probe_at(location: Location, *, is_likely: bool = False) -> Probe:
 def probe_in(folder: Location, listed: Container[str] | None) -> Probe:
     """Give the empty name in a folder. Its listing, if known, spares the looks for absent files."""
     return Probe(OpenFiles(folder), "", listed=listed)
+
+
+def require_unencoded(files: OpenFiles, name: str) -> None:
+    """Refuse an opened file that its store keeps compressed, in which no offset would be right."""
+    if (seen := files.versions.get(name)) and seen.content_encoding:
+        raise UnimplementedError(
+            f"it is stored with Content-Encoding: {seen.content_encoding}, so its parts cannot be "
+            "read in place; 'tvfs cp' it to disk, which inflates it",
+            uri=files.locate(name).uri,
+        )
+
+
+def broken_link(location: Location) -> MissingShardError | None:
+    """Return the error for a name that cannot be opened, if that is as it links to nothing."""
+    with suppress(PermissionDeniedError):
+        entry = listing(location.parent, location.name).get(location.name)
+        if entry and entry.is_symlink and not look(location):
+            message = (
+                "it is a symbolic link whose target is missing; if the folder was copied from "
+                "a cache, copy it again and follow its links"
+            )
+            return MissingShardError(message, operation="load_checkpoint", uri=location.uri)
+    return None
 
 
 def overtaken(location: Location) -> AbortedError:

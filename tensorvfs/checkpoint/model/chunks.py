@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from collections.abc import Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from tensorvfs.checkpoint.model.boxes import Box, Shape
 from tensorvfs.checkpoint.model.dtypes import DType
@@ -103,3 +103,11 @@ class HasExtents(ABC):
 
         A negative place marks a tensor that is not one little-endian chunk with a CRC of its own.
         """
+
+
+class HasPlainValues(ABC):
+    """An index of a file that can hold numbers and text beside its tensors, such as an epoch."""
+
+    @abstractmethod
+    def plain_values(self) -> Mapping[str, Any]:
+        """Return them by name, as Python's scalars or lists of those."""

@@ -35,6 +35,12 @@ TORCH_STATE = re.compile(
     r"(?:.*/)?state/\d+/(?:step|momentum_buffer|(?:max_)?exp_avg(?:_sq|_var)?|exp_inf|square_avg"
     r"|grad_avg|acc_delta|sum|mu_product|row_var|col_var|variance)"
 )
+WEIGHTS_FILE = re.compile(
+    r"\.(?:safetensors|pt|pth|bin|ckpt|keras|h5|hdf5|npz|index|index\.json|weights\.json)\Z", re.I
+)
+_TRAINING_FILE = re.compile(
+    r"(?:.*[/._])?(?:optimizer|scheduler|scaler|rng_state|training_args)(?:_\d+)?\.\w+\Z"
+)
 Patterns: TypeAlias = str | Iterable[str]
 """Each is a name, a scope such as ``encoder``, or a shell pattern whose ``*`` crosses ``/``."""
 
@@ -117,3 +123,8 @@ def select(
     wanted = matching(names, include, variables, required=True) if include else set(names)
     wanted -= matching(names, exclude, variables, required=False)
     return [name for name in names if name in wanted]
+
+
+def is_training_file(name: str) -> bool:
+    """Return whether a file is named as trainers name those that they save beside a model."""
+    return bool(_TRAINING_FILE.match(name))

@@ -7,9 +7,10 @@ from importlib.util import find_spec
 
 from tensorvfs.checkpoint.formats import zips
 from tensorvfs.checkpoint.formats.contract import Index
-from tensorvfs.checkpoint.formats.probe import Probe
+from tensorvfs.checkpoint.formats.probe import Probe, location_of
 from tensorvfs.checkpoint.formats.shards import ShardableFormat
 from tensorvfs.checkpoint.formats.tensor_table import TensorTable
+from tensorvfs.checkpoint.formats.tensorflow import table
 from tensorvfs.checkpoint.model.chunks import Checksum
 from tensorvfs.checkpoint.model.faults import Malformed
 from tensorvfs.checkpoint.model.names import KERAS_STATE
@@ -26,10 +27,10 @@ class KerasFormat(ShardableFormat):
     lists_tensors = False
 
     def is_marked(self, probe: Probe) -> bool:
-        if probe.head.startswith(HDF5_MAGIC):
-            return True
+        if not probe.head.startswith(zips.MAGIC):
+            return _superblock(probe) is not None
         # Other archives begin with a metadata.json too. Keras's names its version at once.
-        is_first = probe.head.startswith(zips.MAGIC) and b'"keras_version"' in probe.head[:256]
+        is_first = b'"keras_version"' in probe.head[:256]
         return is_first or zips.has_member(probe, r"model\.weights\.(h5|npz)")
 
     def open_file(self, probe: Probe) -> Index:
@@ -39,8 +40,8 @@ class KerasFormat(ShardableFormat):
 
         index = _KerasIndex(probe)
         try:
-            if probe.head.startswith(HDF5_MAGIC):
-                list_datasets(index, probe, 0, probe.size, ())
+            if (start := _superblock(probe)) is not None:
+                list_datasets(index, probe, start, probe.size - start, ())
             else:
                 member = _weights_member(probe)
                 index.crc = "crc32"
@@ -55,6 +56,24 @@ class _KerasIndex(TensorTable):
         return list(filter(KERAS_STATE.fullmatch, self.specs))
 
 
+def _superblock(probe: Probe) -> int | None:
+    """Return where HDF5 starts: at 0, or after a user block of 512 bytes times a power of two."""
+    head = probe.head
+    if head.startswith(HDF5_MAGIC):
+        return 0
+    if head.startswith(zips.MAGIC) or head[257:262] == b"ustar":  # A member may lie just so.
+        return None
+    starts = [1 << n for n in range(9, 64) if (1 << n) + len(HDF5_MAGIC) <= probe.size]
+    if start := next((each for each in starts if head.startswith(HDF5_MAGIC, each)), None):
+        return start
+    # Looking further costs requests, which the formats that are asked later should not pay for.
+    starts = [each for each in starts if each >= len(head)]
+    if not starts or probe.tail.endswith(table.MAGIC):
+        return None
+    found = probe.read_many([(each, len(HDF5_MAGIC)) for each in starts])
+    return next((at for at, mark in zip(starts, found, strict=True) if mark == HDF5_MAGIC), None)
+
+
 def _weights_member(probe: Probe) -> Checksum:
     members = {member.filename: member for member in zips.members(probe)}
     if "model.weights.npz" in members:
@@ -63,7 +82,8 @@ def _weights_member(probe: Probe) -> Checksum:
         raise Malformed(f"it has no {WEIGHTS_MEMBER}")
     if not zips.is_stored(member):
         raise UnimplementedError(
-            f"this Keras archive was compressed; unzip it, and open its {WEIGHTS_MEMBER}"
+            "this Keras archive was compressed; unzip it, or open "
+            f"zip://{WEIGHTS_MEMBER}::{location_of(probe).uri}"
         )
     (offset,) = zips.data_offsets(probe, [member])
     return Checksum(offset, member.file_size, member.CRC)

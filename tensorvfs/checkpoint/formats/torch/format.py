@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Collection, Iterator
-from typing import TYPE_CHECKING
+from collections.abc import Collection, Iterator, Mapping
+from typing import TYPE_CHECKING, Any
 
 from tensorvfs.checkpoint.formats import zips
 from tensorvfs.checkpoint.formats.contract import Index
@@ -14,7 +14,7 @@ from tensorvfs.checkpoint.formats.shards import ShardableFormat
 from tensorvfs.checkpoint.formats.tensor_table import TensorTable
 from tensorvfs.checkpoint.model import dtypes
 from tensorvfs.checkpoint.model.boxes import Shape
-from tensorvfs.checkpoint.model.chunks import Checksum, Chunk, Codec, Spec
+from tensorvfs.checkpoint.model.chunks import Checksum, Chunk, Codec, HasPlainValues, Spec
 from tensorvfs.checkpoint.model.faults import Malformed, UnknownFormat
 from tensorvfs.checkpoint.model.names import TORCH_STATE
 from tensorvfs.filesystem_api.files import Bytes
@@ -52,18 +52,24 @@ class TorchFormat(ShardableFormat):
             raise type(error)(f"not a sound PyTorch file: {error}") from error
 
 
-class _TorchIndex(TensorTable):
+class _TorchIndex(TensorTable, HasPlainValues):
     def __init__(self, probe: Probe, layout: Layout) -> None:
         from tensorvfs.checkpoint.formats.torch.naming import name_tensors
+        from tensorvfs.checkpoint.formats.torch.numpy_arrays import PickledArray
         from tensorvfs.checkpoint.formats.torch.tensors import Unreadable
 
         super().__init__(probe)
+        self._root = layout.root
         tensors, self._optimizer_state = name_tensors(layout.root)
         if any(place.member and zips.has_crc(place.member) for place in layout.places.values()):
             self.crc = "crc32"
         for name, tensor in tensors.items():
             if isinstance(tensor, Unreadable):
                 self.add_unreadable(name, tensor.form, tensor.shape)
+            elif isinstance(tensor, PickledArray):
+                tensor.verifies = layout.is_pickle_checked
+                chunk = Chunk(name, tensor.spec, probe.name, 0, 0, codec=tensor)
+                self.add(name, tensor.spec, [chunk] if math.prod(tensor.spec.shape) else [])
             elif not dtypes.dtype_named(tensor.dtype).size or tensor.dtype.startswith("q"):
                 self.add_unreadable(name, tensor.dtype, tensor.shape)
             else:
@@ -71,6 +77,11 @@ class _TorchIndex(TensorTable):
 
     def optimizer_state(self) -> Collection[str]:
         return self._optimizer_state.union(filter(TORCH_STATE.fullmatch, self.specs))
+
+    def plain_values(self) -> Mapping[str, Any]:
+        from tensorvfs.checkpoint.formats.torch.naming import name_values
+
+        return name_values(self._root)
 
     def _add_view(self, name: str, view: View, layout: Layout) -> None:
         spec = Spec(dtypes.dtype_named(view.dtype), view.shape)

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from zipfile import ZipInfo
 
 _TOO_LARGE = f"its pickle passes the limit of {MAX_PICKLE_BYTES >> 20} MiB"
+_TORCHS_MEMBERS = ("data.pkl", "byteorder", "archive_format")
 _FIRST_READ = 256 << 10
 _COUNT_SIZE = 8
 _ALIGNMENT = 64
@@ -40,12 +41,18 @@ class Layout(NamedTuple):
     places: dict[str, Place]
     """By the storages' keys."""
     is_big_endian: bool = False
+    is_pickle_checked: bool = False
 
 
 def read_zip(probe: Probe) -> Layout:
     listed = sorted(zips.members(probe), key=lambda member: member.header_offset)
     if probe.name.endswith(".distcp"):
         raise foreign.not_read(f"part of {foreign.DISTRIBUTED}")
+    names = [each.filename for each in listed]
+    # An archive that holds a PyTorch file uncompressed bears that file's marks too.
+    is_torchs = any(name.partition("/")[2] in _TORCHS_MEMBERS for name in names)
+    if not is_torchs and (fault := foreign.zip_of_weights(probe, names)):
+        raise fault
     if not listed or (listed[0].header_offset and not zips.starts_with_folder(probe)):
         raise foreign.not_read("several archives in a row, as torch.distributed.checkpoint writes")
     folder = listed[0].filename.partition("/")[0] + "/"
@@ -70,7 +77,8 @@ def read_zip(probe: Probe) -> Layout:
         for name, each in members.items()
         if name.startswith("data/")
     }
-    return Layout(pickles.parse(io.BytesIO(content), storage_of), places, order == [b"big"])
+    root = pickles.parse(io.BytesIO(content), storage_of)
+    return Layout(root, places, order == [b"big"], zips.has_crc(members["data.pkl"]))
 
 
 def _offsets_by_alignment(probe: Probe, members: Sequence[ZipInfo]) -> list[int] | None:

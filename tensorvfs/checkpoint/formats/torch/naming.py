@@ -1,28 +1,39 @@
-"""Names each tensor of a parsed pickle by the keys on the way to it."""
+"""Names the tensors and plain values of a parsed pickle by the keys on the way to them."""
 
 from __future__ import annotations
 
+import reprlib
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from functools import cache
 from typing import Any, NamedTuple, TypeAlias
 
+from tensorvfs.checkpoint.formats.torch.numpy_arrays import (
+    PickledArray,
+    array_of,
+    content_of,
+    scalar_of,
+)
 from tensorvfs.checkpoint.formats.torch.pickles import Global, Record
 from tensorvfs.checkpoint.formats.torch.tensors import Unreadable, View, tensor_of
 from tensorvfs.checkpoint.model.faults import Malformed
+from tensorvfs.errors import UnimplementedError
 
-BARE_NAME = "tensor"
+BARE_NAME, BARE_VALUE = "tensor", "value"
 MAX_DEPTH = 200
 MAX_STEPS = 1_000_000
 """A pickle can refer to one list many times, so a few bytes could stand for endless names."""
 MAX_NAME_BYTES = 100_000_000
 
 _Pairs: TypeAlias = Iterable[tuple[Any, Any]]
+_Tensor: TypeAlias = View | PickledArray | Unreadable
 _MODULE_PARTS = ("_parameters", "_buffers", "_modules")
+_NOT_PLAIN = object()
 _MOST_REFERENCES = 10_000_000
 
 
 class Named(NamedTuple):
-    tensors: dict[str, View | Unreadable]
+    tensors: dict[str, _Tensor]
     optimizer_state: set[str]
 
 
@@ -71,12 +82,73 @@ def name_tensors(root: Any) -> Named:
     return named
 
 
-class _Graph:
-    """The tensors, and only those containers from which one can be reached, by their ``id``."""
+def name_values(root: Any) -> dict[str, Any]:
+    """Return all that is no tensor, such as numbers and text. A list of those is one value."""
+    graph = _Graph(root, with_values=True)
+    values: dict[str, Any] = {}
+    entered: set[int] = set()
+    leaves: dict[int, Any] = {}
+    encoded = cache(lambda text: text.encode("latin-1", "replace"))  # Calls may share one.
+    steps = letters = 0
 
-    def __init__(self, root: Any) -> None:
-        self.tensors: dict[int, View | Unreadable] = {}
-        self._references = 0
+    def visit(value: Any, name: str | None, divider: str, depth: int) -> None:
+        nonlocal steps, letters
+        steps, letters = steps + 1, letters + len(name or "")
+        if steps > MAX_STEPS + graph.references or letters > MAX_NAME_BYTES or depth > MAX_DEPTH:
+            raise UnimplementedError("its plain values are too many, or too deep, to be listed")
+        if id(value) in graph.tensors or id(value) in entered:
+            return
+        if id(value) not in leaves:
+            leaves[id(value)] = _plain(value, encoded)
+        if (plain := leaves[id(value)]) is not _NOT_PLAIN:
+            unique = name = BARE_VALUE if name is None else name
+            if unique in values:
+                unique = f"{name}~{len(values)}"
+            values[unique] = plain
+            return
+        node = graph.nodes[id(value)]
+        entered.add(id(value))
+        for place, (given, child) in enumerate(node.children):
+            if (key := _spelt(given, place)) != "_metadata":  # A state_dict's own versions.
+                step = key if name is None else f"{name}{divider}{key}"
+                visit(child, step, node.divider, depth + 1)
+        if not node.is_opaque:
+            entered.remove(id(value))
+
+    visit(root, None, "/", 0)
+    return values
+
+
+def _plain(value: Any, encoded: Callable[[str], bytes]) -> Any:
+    match value:
+        case Global(module, name):
+            return f"{module[:100]}.{name[:100]}"
+        case int() if value.bit_length() > 1024:  # Python refuses to print one in decimal.
+            return f"an integer of {value.bit_length()} bits, with the hash {hash(value)}"
+        case Record(maker=Global(_, "set" | "frozenset"), arguments=(list(items),)):
+            items = _plain(items, encoded)  # Their order changes from run to run.
+            return items if items is _NOT_PLAIN else sorted(items, key=reprlib.repr)
+        case Record():
+            content = content_of(value)
+            plain = encoded(content) if isinstance(content, str) else content
+            plain = scalar_of(value) if plain is None else plain
+            return _NOT_PLAIN if plain is None else plain
+        case list() | tuple() if any(map(_is_container, value)):
+            return _NOT_PLAIN
+        case list() | tuple():
+            return [_plain(each, encoded) for each in value]
+    return value
+
+
+class _Graph:
+    """The tensors and the containers, by their ``id``.
+
+    Unless ``with_values``, it keeps only the containers from which a tensor can be reached.
+    """
+
+    def __init__(self, root: Any, *, with_values: bool = False) -> None:
+        self.tensors: dict[int, _Tensor] = {}
+        self.references = 0
         nodes: dict[int, _Node] = {}
         parents: dict[int, list[int]] = defaultdict(list)
         pending = [root]
@@ -84,14 +156,19 @@ class _Graph:
             value = pending.pop()
             if not _is_container(value) or id(value) in nodes or id(value) in self.tensors:
                 continue
-            if isinstance(value, Record) and (tensor := tensor_of(value)):
+            if isinstance(value, Record) and (tensor := tensor_of(value) or array_of(value)):
                 self.tensors[id(value)] = tensor
                 continue
-            node = nodes[id(value)] = self._node(value)
-            for _, child in node.children:
+            node = self._node(value)
+            inner = [pair for pair in node.children if _is_container(pair[1])]
+            nodes[id(value)] = node if with_values else node._replace(children=inner)
+            for _, child in inner:
                 parents[id(child)].append(id(value))
                 pending.append(child)
 
+        self.nodes = nodes
+        if with_values:
+            return
         fruitful, reached = set(self.tensors), list(self.tensors)
         while reached:
             reached += (fresh := set(parents[reached.pop()]) - fruitful)
@@ -104,11 +181,11 @@ class _Graph:
 
     def _node(self, value: Any) -> _Node:
         if not isinstance(value, Record):
-            return _Node(self._containers(enumerate(value)))
+            return _Node(self._counted(enumerate(value)))
         attributes = self._attributes(value.state)
         fields = {key: each for key, each in attributes if isinstance(key, str)}
         if all(isinstance(fields.get(part), Record) for part in _MODULE_PARTS):
-            return _Node(self._containers(self._state_dict(fields)), ".")
+            return _Node(self._counted(self._state_dict(fields)), ".")
         items = self._counted(_items(value))
         is_optimizer = {"state", "param_groups"} <= {
             key for key, _ in (*items, *attributes) if isinstance(key, str)
@@ -118,7 +195,7 @@ class _Graph:
         else:
             children = [*enumerate(_unwrapped(value)), *attributes]
         is_opaque = value.state is not None and not items
-        return _Node(self._containers(children), "/", is_optimizer, is_opaque)
+        return _Node(self._counted(children), "/", is_optimizer, is_opaque)
 
     def _state_dict(self, fields: dict[str, Any]) -> Iterator[tuple[Any, Any]]:
         unsaved = fields.get("_non_persistent_buffers_set", ())
@@ -139,14 +216,11 @@ class _Graph:
                 return self._counted([*(first.pairs if first else ()), *slots.pairs])
         return [] if state is None else [("state", state)]
 
-    def _containers(self, pairs: _Pairs) -> list[tuple[Any, Any]]:
-        return [pair for pair in self._counted(pairs) if _is_container(pair[1])]
-
     def _counted(self, pairs: _Pairs) -> list[tuple[Any, Any]]:
         """Many objects may share one long state or list of arguments."""
         listed = list(pairs)
-        self._references += len(listed)
-        if self._references > _MOST_REFERENCES:
+        self.references += len(listed)
+        if self.references > _MOST_REFERENCES:
             raise Malformed(f"its pickle passes the limit of {_MOST_REFERENCES:,} references")
         return listed
 
@@ -176,7 +250,7 @@ def _unwrapped(record: Record) -> Any:
 def _spelt(key: Any, place: int) -> str:
     """A key that is no text, number or short tuple of those gives way to its position."""
     if isinstance(key, str):
-        return key
+        return str(key)
     parts = key if type(key) is tuple and len(key) <= 8 else (key,)
     is_plain = all(
         (isinstance(part, str | bytes) and len(part) <= 256)

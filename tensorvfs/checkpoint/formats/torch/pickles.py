@@ -24,6 +24,17 @@ class Global(NamedTuple):
     name: str
 
 
+class OldString(str):
+    """A string of Python 2, which may be text or an array's bytes."""
+
+    stored: bytes
+
+    def __new__(cls, stored: bytes) -> OldString:
+        text = super().__new__(cls, stored.decode(errors="backslashreplace"))
+        text.stored = stored
+        return text
+
+
 class Record:
     """Stands for a dict, or for what calling ``maker`` would give."""
 
@@ -137,7 +148,7 @@ class _Machine:
             case (
                 "STRING" | "BINSTRING" | "SHORT_BINSTRING"
             ):  # Python 2's, which torch takes as UTF-8.
-                return argument.encode("latin-1").decode(errors="backslashreplace")
+                return argument if argument.isascii() else OldString(argument.encode("latin-1"))
             case "GLOBAL":
                 return Global(*argument.split(" ", 1))
             case "STACK_GLOBAL":

@@ -115,16 +115,16 @@ def _rebuilt(maker: object, arguments: tuple[Any, ...]) -> View | Unreadable:
         case "_rebuild_tensor_v3", (Storage(), _, _, _, _, _, Global(_, dtype), *flags):
             return _view(dtype[:100], arguments, flags)
         case "_rebuild_qtensor", (Storage() as storage, _, shape, *_):
-            return Unreadable(f"quantized {storage.dtype}", _counts(shape))
+            return Unreadable(f"quantized {storage.dtype}", counts(shape))
         case "_rebuild_sparse_tensor", (
             _,
             (_, _, shape) | (_, _, shape, bool() | None) | (_, _, _, shape),
         ):
-            return Unreadable("sparse tensor", _counts(shape))
+            return Unreadable("sparse tensor", counts(shape))
         case "_rebuild_meta_tensor_no_storage", (_, shape, *_):
-            return Unreadable("meta tensor", _counts(shape))
+            return Unreadable("meta tensor", counts(shape))
         case "_rebuild_wrapper_subclass", (Global(_, subclass), _, shape, *_):
-            return Unreadable(f"tensor subclass {subclass[:100]}", _counts(shape))
+            return Unreadable(f"tensor subclass {subclass[:100]}", counts(shape))
         case "_rebuild_nested_tensor", _:
             return Unreadable("nested tensor")
     return Unreadable(f"made by {maker.name[:100] if isinstance(maker, Global) else 'a call'}")
@@ -132,7 +132,7 @@ def _rebuilt(maker: object, arguments: tuple[Any, ...]) -> View | Unreadable:
 
 def _view(dtype: str, arguments: tuple[Any, ...], metadata: list[Any]) -> View | Unreadable:
     storage, offset, shape, strides = arguments[:4]
-    view = View(storage, dtype, _count(offset), _counts(shape), _counts(strides))
+    view = View(storage, dtype, _count(offset), counts(shape), counts(strides))
     if len(view.shape) != len(view.strides):
         raise Malformed("a tensor's shape and strides differ in length")
     for flag, is_set in metadata[0].pairs[:8] if metadata and type(metadata[0]) is Record else ():
@@ -153,7 +153,7 @@ def _torch_name(maker: object) -> str:
     return ""
 
 
-def _counts(values: Any) -> Shape:
+def counts(values: Any) -> Shape:
     if isinstance(values, Record) and values.arguments:  # torch.Size
         values = values.arguments[0]
     if not isinstance(values, tuple | list) or len(values) > _MOST_AXES:
