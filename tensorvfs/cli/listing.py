@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
 import click
@@ -15,7 +16,7 @@ from tensorvfs.cli.reporting import looking
 from tensorvfs.files.journal import Journal
 from tensorvfs.files.listing import Entry, Walker
 from tensorvfs.files.matching import expand_all
-from tensorvfs.filesystem_api.errors import NotFoundError, PermissionDeniedError
+from tensorvfs.filesystem_api.errors import AbortedError, NotFoundError, PermissionDeniedError
 
 _LOOKS_AT_ONCE = 16
 
@@ -157,9 +158,9 @@ def _drawing(top: Entry, entries: list[Entry], sizes: bool) -> Iterator[str]:
 @click.argument("uris", nargs=-1, required=True, type=URI)
 @json_option
 def stat(uris: tuple[str, ...], as_json: bool) -> None:
-    """Describe files and folders, with an object's type, encryption, class, metadata and tags.
+    """Describe files and folders, with an object's checksums, class, encryption and metadata.
 
-    The exit status is 1 if one is missing, so this also tests for existence.
+    The exit status is 1 if one is missing, and 3 if that could not be found out.
 
     \b
     Example:
@@ -167,23 +168,25 @@ def stat(uris: tuple[str, ...], as_json: bool) -> None:
     """
     with looking() as journal:
         entries = [entry for matches in expand_all(uris, journal) for entry in matches.entries]
-        described = list(zip(entries, map_all(_attributes, entries, _LOOKS_AT_ONCE), strict=True))
+        described = list(zip(entries, map_all(_details, entries, _LOOKS_AT_ONCE), strict=True))
         if as_json:
-            print_json([as_record(entry) | {"attributes": found} for entry, found in described])
+            print_json([as_record(entry) | details for entry, details in described])
         elif entries:
             click.echo("\n\n".join(_description(*each) for each in described))
 
 
-def _attributes(entry: Entry) -> dict[str, Any]:
-    if entry.is_directory:
-        return {}
-    try:
-        return entry.location.filesystem.get_attributes(entry.location.path)
-    except (NotFoundError, PermissionDeniedError):  # A listing showed it, which is enough.
-        return {}
+def _details(entry: Entry) -> dict[str, Any]:
+    filesystem, path = entry.location.filesystem, entry.location.path
+    details: dict[str, Any] = {"checksums": {}, "attributes": {}}
+    if not entry.is_directory:
+        # A listing showed the file, which is enough.
+        with suppress(AbortedError, NotFoundError, PermissionDeniedError):
+            details["attributes"] = filesystem.get_attributes(path)
+            details["checksums"] = dict(filesystem.get_checksums(path, entry.statistics))
+    return details
 
 
-def _description(entry: Entry, attributes: dict[str, Any]) -> str:
+def _description(entry: Entry, details: dict[str, Any]) -> str:
     length, time = entry.statistics.length, modified(entry)
     fields = {
         "uri": entry.location.uri,
@@ -193,7 +196,8 @@ def _description(entry: Entry, attributes: dict[str, Any]) -> str:
         "version": entry.statistics.version,
     }
     lines = [f"{name + ':':<9} {printable(text)}" for name, text in fields.items() if text]
-    for name, value in attributes.items():
+    lines += (f"{name + ':':<9} {digest}" for name, digest in details["checksums"].items())
+    for name, value in details["attributes"].items():
         text = ", ".join(f"{k}={v}" for k, v in value.items()) if isinstance(value, dict) else value
         lines.append(printable(f"  {name.replace('_', ' ')}: {text}"))
     return "\n".join(lines)

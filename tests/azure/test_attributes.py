@@ -18,7 +18,8 @@ def stored(cloud, name):
     """Give what Microsoft's client sees."""
     blob = cloud.server.blob(BUCKET, cloud.key(name))
     found = blob.get_blob_properties()
-    found.metadata.pop("tensorvfs_write", None)
+    for ours in ("tensorvfs_write", "tensorvfs_crc32c"):
+        found.metadata.pop(ours, None)
     settings = found.content_settings
     kinds = settings.content_type, settings.cache_control, found.blob_tier
     return *kinds, found.metadata, blob.get_blob_tags()

@@ -123,19 +123,39 @@ def test_an_option_overrules_what_a_copy_would_keep(cloud, content):
 
 @SIZES
 @pytest.mark.parametrize("how", ["gfile", "tvfs"])
-def test_a_move_to_a_bucket_with_options_of_its_own_keeps_them_too(cloud, content, how):
+@pytest.mark.parametrize("has_own_options", [False, True])
+def test_another_bucket_chooses_class_and_key_and_the_rest_is_kept(
+    cloud, content, how, has_own_options
+):
     put_decorated(cloud, "a", content)
-    before = stored(cloud, "a")
+    cloud.write("plain", b"x")
+    expected = stored(cloud, "plain")[:2] + stored(cloud, "a")[2:]
     cloud.server.create_bucket("other")
     other = f"{cloud.scheme}://other/{cloud.key('a')}"
-    tv.configure(f"{cloud.scheme}://other", parallelism=3)
+    if has_own_options:  # Then the bytes pass through us.
+        tv.configure(f"{cloud.scheme}://other", parallelism=3)
     for source, target in [(f"{cloud.uri}/a", other), (other, f"{cloud.uri}/b")]:
         if how == "gfile":
             tv.gfile.copy(source, target)
         else:
             assert not CliRunner().invoke(tvfs, ["mv", source, target]).exit_code
     cloud.server.delete_all("other", cloud.key(""))
-    assert stored(cloud, "b") == before
+    assert stored(cloud, "b") == expected
+
+
+@SIZES
+@on("s3")
+def test_a_restored_object_is_not_archived_again(cloud, content):
+    place, client = {"Bucket": BUCKET, "Key": cloud.key("a")}, cloud.server.client
+    client.put_object(**place, Body=content, StorageClass="DEEP_ARCHIVE")
+    client.restore_object(**place, RestoreRequest={"Days": 1})
+    cloud.configure(copy_part_size=PART)
+    with cloud.requests() as made:
+        cloud.fs.copy_file(cloud.path("a"), cloud.path("b"))
+        with cloud.fs.new_appendable_file(cloud.path("a")) as file:
+            file.append(b"!")
+    assert not any(each.headers["x-amz-storage-class"] for each in made)
+    assert cloud.read("a") == content + b"!"
 
 
 @on("s3")

@@ -8,7 +8,7 @@ from tests.support.stores import read, write
 
 
 class TestConformance(FilesystemConformance):
-    @pytest.fixture(params=["s3", "minio", "gcs"])
+    @pytest.fixture(params=["s3", "minio", "seaweedfs", "gcs"])
     def uri(self, request):
         return request.getfixturevalue(f"{request.param}_root")
 

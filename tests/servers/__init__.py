@@ -6,6 +6,6 @@ so that subprocesses reach it too.
 
 from tests.servers.azure import azurite
 from tests.servers.fake_gcs_api import fake_gcs
-from tests.servers.programs import gcs_emulator, minio, moto
+from tests.servers.programs import gcs_emulator, minio, moto, seaweedfs
 
-__all__ = ["azurite", "fake_gcs", "gcs_emulator", "minio", "moto"]
+__all__ = ["azurite", "fake_gcs", "gcs_emulator", "minio", "moto", "seaweedfs"]

@@ -4,7 +4,7 @@ import gzip
 import re
 from collections import defaultdict
 
-from tests.servers.proxy import answer
+from tests.servers.proxy import answer, pass_on
 
 
 def hide_missing_keys(exchange):
@@ -13,6 +13,38 @@ def hide_missing_keys(exchange):
     if status == 404 and not exchange.query and exchange.method in ("GET", "HEAD"):
         return answer(403, "AccessDenied")(exchange)
     return exchange.reply(status, headers, body)
+
+
+def ceph(exchange):
+    """Ceph and DigitalOcean Spaces compare a change's ``If-Match`` with the bare ETag."""
+    wanted = exchange.headers.get("If-Match")
+    if wanted and exchange.method not in ("GET", "HEAD"):
+        if wanted.startswith('"'):
+            return answer(412, "PreconditionFailed")(exchange)
+        exchange.headers.replace_header("If-Match", f'"{wanted}"')
+    return pass_on(exchange)
+
+
+def backblaze(exchange):
+    """B2 refuses a condition on any change."""
+    is_conditional = "If-Match" in exchange.headers or "If-None-Match" in exchange.headers
+    is_refused = is_conditional and exchange.method not in ("GET", "HEAD")
+    return (answer(501, "NotImplemented") if is_refused else pass_on)(exchange)
+
+
+def knows_no_crc(exchange):
+    """Stores from before 2025 refuse the headers of the newer checksums."""
+    for name in exchange.headers:
+        if name.lower().startswith("x-amz-checksum-"):
+            message = f"Unsupported header '{name}' received for this API call."
+            return answer(400, "InvalidArgument", message=message)(exchange)
+    return pass_on(exchange)
+
+
+def repeat(exchange):
+    """A load balancer that retries: the server gets a request twice, and we its second answer."""
+    exchange.forward()
+    pass_on(exchange)
 
 
 class R2:
@@ -36,6 +68,8 @@ class R2:
         sizes = self._sizes[exchange.query.get("uploadId")]
         if "accept-encoding" in exchange.headers.get("Authorization", ""):
             return 403, "SignatureDoesNotMatch"
+        if exchange.headers["x-amz-checksum-type"] == "FULL_OBJECT":  # It has that for CRC-64 only.
+            return 501, "NotImplemented"
         if exchange.is_part:
             if "x-amz-copy-source-if-match" in exchange.headers:
                 return 501, "NotImplemented"

@@ -38,6 +38,7 @@ def list_objects(state, call, bucket):
     state.require_inside(prefix)
     size = min(int(call.query.get("maxResults", 1000)), state.page_size)
     start = bytes.fromhex(call.query.get("pageToken", "")).decode() or prefix
+    asked = re.findall(r"\w+", call.query.get("fields", ""))
     items, prefixes, page = [], [], {}
     while (name := state.first_name(bucket, start)) is not None and name.startswith(prefix):
         if len(items) + len(prefixes) == size:
@@ -47,7 +48,8 @@ def list_objects(state, call, bucket):
             prefixes.append(name[: end + 1])
             start = name[:end] + chr(ord(delimiter) + 1)
         else:
-            items.append(state.find(bucket, name).resource)
+            resource = state.find(bucket, name).resource
+            items.append({k: v for k, v in resource.items() if not asked or k in asked})
             start = name + "\0"
     # Empty lists are left out, as the service leaves them out.
     page |= {name: found for name, found in [("items", items), ("prefixes", prefixes)] if found}
@@ -99,7 +101,9 @@ def compose(state, call, bucket, name):
     doomed = [each.resource["name"] for each in sources if asked.get("deleteSourceObjects")]
     for each in doomed:
         state.check_deletable(each)
-    made = state.put(bucket, name, content, fields, call.query.get("ifGenerationMatch"))
+    made = state.put(
+        bucket, name, content, fields, call.query.get("ifGenerationMatch"), has_md5=False
+    )
     for each in doomed:
         state.delete(bucket, each, is_hard=True)
     return json_reply(made)
@@ -116,7 +120,7 @@ def rewrite(state, call, bucket, name, target_bucket, target):
     never_kept = "acl", "kmsKeyName", "storageClass"
     kept = {field: value for field, value in source.resource.items() if field not in never_kept}
     fields = (json.loads(call.body) or kept) | call.attributes(*names)
-    made = state.put(target_bucket, target, source.content, fields)
+    made = state.put(target_bucket, target, source.content, fields, has_md5="md5Hash" in kept)
     return json_reply({"done": True, "resource": made})
 
 

@@ -2,6 +2,7 @@
 
 import base64
 import bisect
+import hashlib
 import itertools
 import json
 import threading
@@ -25,8 +26,12 @@ def json_reply(document, status=200):
     return status, {"Content-Type": "application/json"}, json.dumps(document).encode()
 
 
+def crc_of(content):
+    return base64.b64encode(google_crc32c.value(bytes(content)).to_bytes(4)).decode()
+
+
 def check_crc(claimed, content):
-    actual = base64.b64encode(google_crc32c.value(bytes(content)).to_bytes(4)).decode()
+    actual = crc_of(content)
     if claimed not in (None, actual):
         message = f'Provided CRC32C "{claimed}" doesn\'t match calculated CRC32C "{actual}".'
         raise Refusal(400, "invalid", message, "BadDigest")
@@ -151,7 +156,7 @@ class State:
         if wanted not in (None, stored.resource["generation"] if stored else "0"):
             raise Refusal(412, "conditionNotMet", "A precondition did not hold.")
 
-    def put(self, bucket, name, content, fields=None, if_generation=None):
+    def put(self, bucket, name, content, fields=None, if_generation=None, *, has_md5=True):
         if not 0 < len(name.encode()) <= 1024 or name in (".", "..") or {"\r", "\n"} & set(name):
             raise Refusal(400, "invalid", "The specified object name is not valid.")
         self.require_inside(name)
@@ -161,6 +166,9 @@ class State:
             self._settle_attributes(resource)
             resource |= {"name": name, "size": str(len(content)), "updated": now()}
             resource["generation"] = str(next(self._generations))
+            resource["crc32c"] = crc_of(content)
+            if has_md5:
+                resource["md5Hash"] = base64.b64encode(hashlib.md5(content).digest()).decode()
             place = self.bucket(bucket)
             if name not in place.objects:
                 bisect.insort(place.names, name)

@@ -158,7 +158,9 @@ def _complete(state, call, bucket, name):
     contents = [upload.parts[number][1] for number, _ in named]
     if any(len(content) < _SMALLEST_PART for content in contents[:-1]):
         raise Refusal(400, "EntityTooSmall", "A part before the last is under 5 MiB.")
-    made = state.put(bucket, name, b"".join(contents), upload.fields)
+    content = b"".join(contents)
+    check_crc(_claimed_crc(call), content)
+    made = state.put(bucket, name, content, upload.fields, has_md5=False)
     del state.uploads[call.query["uploadId"]]
     status, _, body = _xml("CompleteMultipartUploadResult", "")
     return status, {"x-goog-generation": made["generation"]}, body

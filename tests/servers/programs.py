@@ -8,7 +8,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import cached_property
 from unittest import mock
@@ -105,6 +105,26 @@ def minio(folder=None, *, is_default=True, tls=False):
             command += ["--certs-dir", str(certificate().public.parent)]
         with running(command, port, "/minio/health/cluster", account, tls) as endpoint:
             yield from _serve_s3(endpoint, is_default)
+
+
+@contextmanager
+def seaweedfs():
+    """Run SeaweedFS, and give its ``S3Server``. The environment is left alone."""
+    services = "s3", "master", "volume", "filer"
+    flags = [f"-{each}.port{kind}" for each in services for kind in ("", ".grpc")]
+    with ExitStack() as taken:  # Held together, so that they differ.
+        listeners = [taken.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in flags]
+        ports = [each.getsockname()[1] for each in listeners]
+    with tempfile.TemporaryDirectory(prefix="weed-") as data:
+        command = [
+            *("weed", "server", "-s3", f"-dir={data}", "-ip=127.0.0.1", "-master.telemetry=false"),
+            *("-s3.port.iceberg=0", "-volume.max=100", "-master.volumeSizeLimitMB=256"),
+            *("-master.raftHashicorp", "-volume.minFreeSpace=0"),
+            *(f"-{each}.localSocket={data}/{each}.sock" for each in ("s3", "filer")),
+            *(f"{flag}={port}" for flag, port in zip(flags, ports, strict=True)),
+        ]
+        with running(command, ports[0], "/healthz") as endpoint:
+            yield from _serve_s3(endpoint, is_default=False)
 
 
 @contextmanager

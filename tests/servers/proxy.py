@@ -90,8 +90,8 @@ def stall(exchange):
     exchange.hang_up()
 
 
-def answer(status, code="", headers=None):
-    body = f"<Error><Code>{code}</Code><Message>On purpose</Message></Error>".encode()
+def answer(status, code="", headers=None, message="On purpose"):
+    body = f"<Error><Code>{code}</Code><Message>{message}</Message></Error>".encode()
     return lambda exchange: exchange.reply(status, headers, body)
 
 

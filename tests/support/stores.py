@@ -12,11 +12,11 @@ from tests.servers.programs import BUCKET
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Mark as slow what runs on MinIO or Azurite, by a fixture or by a parameter."""
+    """Mark as slow what runs on MinIO, SeaweedFS or Azurite, by a fixture or by a parameter."""
     for item in items:
         parameters = item.callspec.params.values() if hasattr(item, "callspec") else ()
         words = {*item.fixturenames, *(each for each in parameters if isinstance(each, str))}
-        if words & {"minio", "azure", "minio_server", "azure_server"}:
+        if words & {"minio", "azure", "seaweedfs", "minio_server", "azure_server"}:
             item.add_marker(pytest.mark.slow)
 
 
@@ -67,6 +67,14 @@ def minio_server():
         yield server
 
 
+@pytest.fixture(scope="session")
+def seaweedfs_server():
+    if not shutil.which("weed"):
+        pytest.skip("weed is not on PATH; `make tools` installs it")
+    with servers.seaweedfs() as server:
+        yield server
+
+
 def _folder_in(scheme, server):
     name = uuid.uuid4().hex
     server.put(BUCKET, f"{name}/", b"")
@@ -95,6 +103,12 @@ def minio_root(minio_server, monkeypatch):
     """For this test ``s3://`` points at MinIO, so it cannot use ``s3_root`` too."""
     monkeypatch.setenv("AWS_ENDPOINT_URL_S3", minio_server.endpoint)
     return _folder_in("s3", minio_server)
+
+
+@pytest.fixture
+def seaweedfs_root(seaweedfs_server, monkeypatch):
+    monkeypatch.setenv("AWS_ENDPOINT_URL_S3", seaweedfs_server.endpoint)
+    return _folder_in("s3", seaweedfs_server)
 
 
 @pytest.fixture(params=["local", "memory", "s3", "gcs", "azure"])

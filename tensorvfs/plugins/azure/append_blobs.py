@@ -12,7 +12,7 @@ from tensorvfs.filesystem_api.files import Bytes
 from tensorvfs.plugins.azure import attributes, uploads
 from tensorvfs.plugins.azure.client import AzureClient, version_of
 from tensorvfs.plugins.http.messages import Response
-from tensorvfs.plugins.object_store.client import StoreRequest
+from tensorvfs.plugins.object_store.client import StoreRequest, md5_header
 from tensorvfs.plugins.object_store.store import Condition, Key
 
 _BLOCK_SIZE = 4 << 20
@@ -74,9 +74,7 @@ class AppendBlobWriter(WritableFile):
 
     def _append_block(self, block: bytes) -> str:
         condition = Condition(version=self._version)
-        headers = (
-            self._scope | uploads.checksum_header(block) | uploads.condition_headers(condition)
-        )
+        headers = self._scope | md5_header(block) | uploads.condition_headers(condition)
         query = {"comp": "appendblock"}
         request = StoreRequest("PUT", self._key, query, headers=headers, body=block)
         response = self._client.call(request, accept=(404, 412))

@@ -19,6 +19,7 @@ _SCOPE = "x-ms-encryption-scope"
 
 MTIME = _METADATA + file_times.MTIME
 WRITE_ID = f"{_METADATA}tensorvfs_write"
+SEALED_CRC = f"{_METADATA}tensorvfs_crc32c"
 
 
 def check_options(options: Options) -> None:
@@ -42,7 +43,7 @@ def read(blob: Response, tags: dict[str, str]) -> Attributes:
         metadata={
             name[len(_METADATA) :]: headers[name]
             for name in headers.as_spelt()
-            if name.lower().startswith(_METADATA) and name.lower() != WRITE_ID
+            if name.lower().startswith(_METADATA) and name.lower() not in (WRITE_ID, SEALED_CRC)
         },
         tags=tags,
     )

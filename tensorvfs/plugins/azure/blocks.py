@@ -95,7 +95,7 @@ def unfinished_blobs(client: AzureClient, directory: Key) -> list[UnfinishedWrit
         Key(directory.bucket, listings.name_of(blob))
         for document in listings.documents(client, directory, query)
         for blob in document.iterfind("Blobs/Blob")
-        if not listings.length_of(blob)
+        if not listings.length_of(blob) and listings.is_block_blob(blob)
     ]
     files = [key for key in empty if key.can_be_file]
     return list(filter(None, map_all(describe, files, client.options["parallelism"])))

@@ -12,6 +12,7 @@ from email.utils import parsedate_to_datetime
 from urllib.parse import unquote
 from xml.etree.ElementTree import Element
 
+from tensorvfs.base.checksums import from_base64
 from tensorvfs.filesystem_api import FileStatistics
 from tensorvfs.plugins.http.messages import Response
 from tensorvfs.plugins.object_store.client import StoreClient, StoreRequest
@@ -75,6 +76,10 @@ def length_of(blob: Element) -> int:
     return int(blob.findtext("Properties/Content-Length") or 0)
 
 
+def is_block_blob(blob: Element) -> bool:
+    return (blob.findtext("Properties/BlobType") or "BlockBlob") == "BlockBlob"
+
+
 def _is_listed_folder(blob: Element) -> bool:
     metadata = {each.tag.lower(): each.text or "" for each in blob.iterfind("Metadata/*")}
     is_marked = metadata.get("hdi_isfolder", "").lower() == "true" and not length_of(blob)
@@ -88,4 +93,7 @@ def _statistics(blob: Element) -> FileStatistics:
         mtime_nsec=int(modified.timestamp()) * 10**9,
         is_directory=False,
         version=blob.findtext("Properties/Etag", "").strip('"'),
+        checksums=from_base64(
+            md5=is_block_blob(blob) * blob.findtext("Properties/Content-MD5", "")
+        ),
     )

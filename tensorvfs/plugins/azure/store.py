@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 
+from tensorvfs.base import checksums
 from tensorvfs.filesystem_api import FileStatistics, Options, UnfinishedWrite
 from tensorvfs.filesystem_api.errors import (
     AbortedError,
@@ -12,7 +13,7 @@ from tensorvfs.filesystem_api.errors import (
     PermissionDeniedError,
 )
 from tensorvfs.filesystem_api.files import Bytes
-from tensorvfs.plugins.azure import attributes, blocks, listings, uploads
+from tensorvfs.plugins.azure import attributes, blocks, listings, stored_checksums, uploads
 from tensorvfs.plugins.azure.addresses import container_of
 from tensorvfs.plugins.azure.client import AzureClient, version_of
 from tensorvfs.plugins.azure.listings import folder_blob, is_folder
@@ -22,7 +23,15 @@ from tensorvfs.plugins.http.messages import Response
 from tensorvfs.plugins.object_store import file_times
 from tensorvfs.plugins.object_store.attributes import Attributes
 from tensorvfs.plugins.object_store.client import StoreRequest
-from tensorvfs.plugins.object_store.store import Condition, Key, Page, Store, Upload, replaced
+from tensorvfs.plugins.object_store.store import (
+    SMALLEST_PART,
+    Condition,
+    Key,
+    Page,
+    Store,
+    Upload,
+    replaced,
+)
 
 _OPENING_READ = 64 << 10
 _FULL_PAGE = 5000
@@ -65,6 +74,19 @@ class AzureStore(Store):
             return statistics, attributes.read(blob, attributes.fetch_tags(self.client, key, blob))
         return None
 
+    def checksums(self, key: Key, pinned: FileStatistics) -> Mapping[str, str]:
+        if pinned.checksums and pinned.length < SMALLEST_PART:  # It has no CRC to look for.
+            return pinned.checksums
+        blob = self._look_at_version(key, pinned)
+        crc = stored_checksums.crc_of(self.client, key, blob)
+        return stored_checksums.md5_of(blob) | ({"crc32c": crc} if crc else {})
+
+    def _look_at_version(self, key: Key, pinned: FileStatistics) -> Response:
+        blob = self.client.look(key)
+        if version_of(blob) != pinned.version:
+            raise replaced()
+        return blob
+
     def open(self, key: Key) -> tuple[FileStatistics, bytes] | None:
         request = StoreRequest("GET", key, headers={"Range": f"bytes=0-{_OPENING_READ - 1}"})
         response = self.client.call(request, accept=(404, 416), most=_OPENING_READ)
@@ -88,6 +110,7 @@ class AzureStore(Store):
             mtime_nsec=int(modified) * 10**9,
             is_directory=False,
             version=version_of(blob),
+            checksums=stored_checksums.md5_of(blob),
             original_mtime_nsec=file_times.parse_rfc3339(blob.headers.get(attributes.MTIME)),
         )
 
@@ -133,7 +156,10 @@ class AzureStore(Store):
             self._put(marker, b"", Condition(absent=True), headers)
 
     def _put(self, key: Key, data: Bytes, condition: Condition, headers: dict[str, str]) -> str:
-        headers = headers | uploads.checksum_header(data) | {"x-ms-blob-type": "BlockBlob"}
+        md5 = checksums.compute("md5", data)
+        headers = headers | {"Content-MD5": checksums.to_base64(md5), "x-ms-blob-type": "BlockBlob"}
+        if len(data) >= SMALLEST_PART:  # An append will add blocks to it, and can extend a CRC.
+            headers |= stored_checksums.sealed(checksums.compute("crc32c", data), md5)
         request = StoreRequest("PUT", key, headers=headers, body=data)
         return uploads.commit(self.client, request, condition)
 
@@ -141,8 +167,11 @@ class AzureStore(Store):
         self, key: Key, condition: Condition, base: FileStatistics | None, *, is_one_part: bool
     ) -> Upload:
         upload = BlockUpload(self.client, key, condition)
-        if base and not upload.keep_blocks(base):
-            upload.copy_from(key, base)
+        if base:
+            if crc := stored_checksums.crc_of(self.client, key, self._look_at_version(key, base)):
+                upload.base_crc = crc, base.length
+            if not upload.keep_blocks(base):
+                upload.copy_from(key, base)
         return upload
 
     def resume_upload(self, key: Key, condition: Condition, token: str) -> Upload | None:
@@ -150,19 +179,22 @@ class AzureStore(Store):
         return upload if upload.resume(token) else None
 
     def copy(self, source: Key, pinned: FileStatistics, target: Key, wanted: Attributes) -> None:
-        blob = self.client.look(source)
-        if version_of(blob) != pinned.version:
-            raise replaced()
+        blob = self._look_at_version(source, pinned)
         fits_one_request = (
             pinned.length <= self._options["copy_part_size"]
             and blob.headers.get("x-ms-blob-type") == "BlockBlob"
             and blob.headers.get("Content-Type") == wanted.content_type
         )
-        if fits_one_request and uploads.copy_whole(self.client, source, pinned, target, wanted):
+        headers = attributes.storage_headers(wanted)
+        if sealed_crc := blob.headers.get(attributes.SEALED_CRC):
+            headers[attributes.SEALED_CRC] = sealed_crc  # Such a copy has its source's blocks.
+        if fits_one_request and uploads.copy_whole(self.client, source, pinned, target, headers):
             return
         upload = BlockUpload(self.client, target, Condition(attributes=wanted))
-        if digest := blob.headers.get("Content-MD5"):
-            upload.headers["x-ms-blob-content-md5"] = digest
+        if md5 := stored_checksums.md5_of(blob).get("md5"):
+            upload.headers["x-ms-blob-content-md5"] = checksums.to_base64(md5)
+        if crc := stored_checksums.crc_of(self.client, source, blob):
+            upload.base_crc = crc, pinned.length
         with upload.aborted_on_failure():
             upload.copy_from(source, pinned)
             upload.complete()

@@ -3,32 +3,31 @@
 from __future__ import annotations
 
 import base64
-import hashlib
 import os
 import threading
 from collections.abc import Callable
+from contextlib import suppress
 from urllib.parse import quote
 
+from tensorvfs.base import checksums
 from tensorvfs.base.buffers import allocate
 from tensorvfs.base.threads import run_all
 from tensorvfs.filesystem_api import FileStatistics, progress
-from tensorvfs.filesystem_api.errors import AbortedError, FailedPreconditionError
+from tensorvfs.filesystem_api.errors import (
+    AbortedError,
+    FailedPreconditionError,
+    PermissionDeniedError,
+)
 from tensorvfs.filesystem_api.files import Bytes
-from tensorvfs.plugins.azure import attributes, blocks
+from tensorvfs.plugins.azure import attributes, blocks, stored_checksums
 from tensorvfs.plugins.azure.attributes import WRITE_ID
 from tensorvfs.plugins.azure.client import AzureClient, CopyRequest, version_of
 from tensorvfs.plugins.azure.options import LIMITS
 from tensorvfs.plugins.http.messages import Response
-from tensorvfs.plugins.object_store.attributes import Attributes
-from tensorvfs.plugins.object_store.client import StoreRequest
+from tensorvfs.plugins.object_store.client import StoreRequest, md5_header
 from tensorvfs.plugins.object_store.store import Condition, Key, Upload, replaced
 
 _COPY_FAILURES = (400, 401, 403, 404, 409, 412, 501)
-
-
-def checksum_header(data: Bytes) -> dict[str, str]:
-    digest = hashlib.md5(data, usedforsecurity=False).digest()
-    return {"Content-MD5": base64.b64encode(digest).decode()}
 
 
 def quoted(version: str | None) -> str:
@@ -58,11 +57,14 @@ def commit(client: AzureClient, request: StoreRequest, condition: Condition) -> 
         return version_of(response)
     lacks_blocks = response.code == "InvalidBlockList"
     is_unmet = response.status in (404, 412) or response.code.endswith("AlreadyExists")
-    if lacks_blocks or (is_unmet and request.may_have_run_before):
-        stored = client.look(request.key)
-        if stored.headers.get(WRITE_ID) == condition.write_id:
-            return version_of(stored)
-        is_unmet |= stored.is_ok if condition.absent else version_of(stored) != condition.version
+    if lacks_blocks or is_unmet:  # A retry, ours or a proxy's, may have met its own work.
+        with suppress(PermissionDeniedError):
+            stored = client.look(request.key)
+            if stored.headers.get(WRITE_ID) == condition.write_id:
+                return version_of(stored)
+            is_unmet |= (
+                stored.is_ok if condition.absent else version_of(stored) != condition.version
+            )
     if condition and is_unmet:
         raise condition.failure()
     if lacks_blocks:
@@ -73,10 +75,10 @@ def commit(client: AzureClient, request: StoreRequest, condition: Condition) -> 
 
 
 def copy_whole(
-    client: AzureClient, source: Key, pinned: FileStatistics, target: Key, wanted: Attributes
+    client: AzureClient, source: Key, pinned: FileStatistics, target: Key, headers: dict[str, str]
 ) -> bool:
     """Ask for a copy in one request, and tell whether it was made."""
-    headers = attributes.storage_headers(wanted) | {
+    headers = headers | {
         "x-ms-source-if-match": quoted(pinned.version),
         "x-ms-requires-sync": "true",  # Otherwise the target is empty until the server catches up.
     }
@@ -108,10 +110,14 @@ class BlockUpload(Upload):
         self._id_length = blocks.ID_LENGTH
         self._ids: dict[int, bytes] = {}
         self._first_part = 0
+        self.base_crc: tuple[str, int] | None = None
+        """The CRC and length of what the blob begins with, before the parts."""
+        self._part_crcs: dict[int, tuple[str, int]] = {}
 
     def put_part(self, index: int, data: Bytes) -> None:
         if len(data):  # Azure takes no empty block.
             self._put(self._first_part + index, data)
+            self._part_crcs[index] = checksums.compute("crc32c", data), len(data)
 
     def resume(self, token: str) -> bool:
         """Take over the blocks that an earlier process sent, and tell whether there are any."""
@@ -181,17 +187,26 @@ class BlockUpload(Upload):
             f"<Latest>{blocks.encoded(self._ids[number])}</Latest>" for number in sorted(self._ids)
         )
         body = f'<?xml version="1.0" encoding="utf-8"?><BlockList>{listed}</BlockList>'.encode()
-        headers = {**self.headers, **checksum_header(body), "Content-Type": "application/xml"}
+        headers = self.headers | self._crc_header() | md5_header(body)
+        headers["Content-Type"] = "application/xml"
         request = StoreRequest(
             "PUT", self._key, {"comp": "blocklist"}, headers=headers, body=body, is_slow=True
         )
         return commit(self._client, request, self._condition)
 
+    def _crc_header(self) -> dict[str, str]:
+        if self._first_part and not self.base_crc:
+            return {}
+        ranges = [self.base_crc] if self.base_crc else []
+        ranges += (self._part_crcs[index] for index in sorted(self._part_crcs))
+        seal = stored_checksums.seal_of(self._ids[number] for number in sorted(self._ids))
+        return stored_checksums.sealed(checksums.combine("crc32c", ranges), seal)
+
     def abort(self) -> None:
         blocks.discard(self._client, self._key, self._is_ours)
 
     def _put(self, number: int, data: Bytes) -> None:
-        request = StoreRequest("PUT", self._key, headers=checksum_header(data), body=data)
+        request = StoreRequest("PUT", self._key, headers=md5_header(data), body=data)
         digest = base64.b64decode(request.headers["Content-MD5"])
         if (sent := self._sent_before.get(number)) and sent.holds(len(data), digest):
             self._ids[number] = sent.id

@@ -2,15 +2,12 @@
 
 from __future__ import annotations
 
-import base64
 import json
+from contextlib import suppress
 from typing import Any
 
-from fastcrc import crc32
-
-from tensorvfs.filesystem_api.errors import (
-    AbortedError,
-)
+from tensorvfs.base import checksums
+from tensorvfs.filesystem_api.errors import AbortedError, PermissionDeniedError
 from tensorvfs.filesystem_api.files import Bytes
 from tensorvfs.plugins.gcs import attributes
 from tensorvfs.plugins.gcs.client import API, GCSClient, resource
@@ -35,7 +32,9 @@ def delete(client: GCSClient, key: Key, version: str | None = None) -> None:
 
 def put(client: GCSClient, key: Key, data: Bytes, condition: Condition) -> str:
     """Write an object in one request."""
-    fields = new_object(key, condition) | {"crc32c": encoded(crc32.iscsi(data))}
+    fields = new_object(key, condition) | {
+        "crc32c": checksums.to_base64(checksums.compute("crc32c", data))
+    }
     boundary = condition.write_id  # Random, so no content holds it.
     opening = (
         f"--{boundary}\r\nContent-Type: {JSON['Content-Type']}\r\n\r\n{json.dumps(fields)}\r\n"
@@ -49,11 +48,11 @@ def put(client: GCSClient, key: Key, data: Bytes, condition: Condition) -> str:
         body=b"".join([opening.encode(), data, f"\r\n--{boundary}--".encode()]),
         path=f"/upload{API}/b/{key.bucket}/o",
     )
-    return outcome(client, key, condition, request, client.call(request, accept=(412,)))
+    return outcome(client, key, condition, client.call(request, accept=(412,)))
 
 
-def encoded(crc: int) -> str:
-    return base64.b64encode(crc.to_bytes(4)).decode()
+def hash_header(crc: str | None) -> dict[str, str]:
+    return {"x-goog-hash": f"crc32c={checksums.to_base64(crc)}"} if crc else {}
 
 
 def new_object(key: Key, condition: Condition) -> dict[str, Any]:
@@ -73,16 +72,13 @@ def _preconditions(condition: Condition) -> dict[str, str]:
     return {"ifGenerationMatch": condition.version}
 
 
-def outcome(
-    client: GCSClient, key: Key, condition: Condition, request: StoreRequest, response: Response
-) -> str:
+def outcome(client: GCSClient, key: Key, condition: Condition, response: Response) -> str:
     """Give the version that a publishing request made, or raise why it made none."""
     if response.is_ok:
         return str(client.read_json(response, "generation")["generation"])
-    if request.may_have_run_before and (
-        version := version_if_ours(client, key, condition.write_id)
-    ):
-        return version
+    with suppress(PermissionDeniedError):  # A retry, ours or a proxy's, may have met its own work.
+        if version := version_if_ours(client, key, condition.write_id):
+            return version
     if response.status == 412 and condition:
         raise condition.failure()
     raise AbortedError(f"the upload cannot be finished: {client.describe(response)}")

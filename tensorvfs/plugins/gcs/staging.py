@@ -83,7 +83,7 @@ class Composition:
         response = self._client.call(request, accept=(404, 412))
         if response.status == 404 and self._base:  # That version of it is gone.
             response.status = 412
-        return outcome(self._client, key, condition, request, response)
+        return outcome(self._client, key, condition, response)
 
     def clean_up(self) -> None:
         with suppress(OpError):  # Left behind, it is listed as an unfinished write.

@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import Any
 
+from tensorvfs.base.checksums import from_base64
 from tensorvfs.filesystem_api import FileStatistics, Options, UnfinishedWrite, progress
 from tensorvfs.filesystem_api.errors import NotFoundError, PermissionDeniedError, UnimplementedError
 from tensorvfs.filesystem_api.files import Bytes
@@ -19,7 +20,9 @@ from tensorvfs.plugins.object_store.attributes import Attributes
 from tensorvfs.plugins.object_store.client import StoreRequest
 from tensorvfs.plugins.object_store.store import Condition, Key, Page, Store, Upload, replaced
 
-_LISTED_FIELDS = "items(name,size,generation,updated),prefixes,nextPageToken"
+_LISTED_FIELDS = (
+    "items(name,size,generation,updated,crc32c,md5Hash,contentEncoding),prefixes,nextPageToken"
+)
 _DELETED = re.compile(rb"Content-ID: <response-(\d+)>\s+HTTP/1\.1 (?:20\d|404)", re.IGNORECASE)
 _NO_XML_API = NotFoundError, UnimplementedError
 """How emulators, which have only the JSON API, answer."""
@@ -172,4 +175,6 @@ def _statistics(item: dict[str, Any]) -> FileStatistics:
         is_directory=False,
         version=str(item["generation"]),
         original_mtime_nsec=attributes.original_mtime(item.get("metadata") or {}),
+        checksums=from_base64(crc32c=item.get("crc32c"), md5=item.get("md5Hash")),
+        content_encoding="gzip" if "gzip" in (item.get("contentEncoding") or "").lower() else None,
     )

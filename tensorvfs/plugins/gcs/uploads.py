@@ -6,8 +6,7 @@ import json
 from typing import Self
 from urllib.parse import parse_qsl, urlsplit
 
-from fastcrc import crc32
-
+from tensorvfs.base.checksums import Checksum
 from tensorvfs.filesystem_api import FileStatistics, paths
 from tensorvfs.filesystem_api.errors import (
     AbortedError,
@@ -18,7 +17,7 @@ from tensorvfs.plugins.gcs import attributes
 from tensorvfs.plugins.gcs.client import API, GCSClient
 from tensorvfs.plugins.gcs.objects import (
     JSON,
-    encoded,
+    hash_header,
     new_object,
     outcome,
     parameters,
@@ -44,6 +43,8 @@ class ParallelUpload(MultipartUpload):
     the server composes the object without moving the bytes again.
     """
 
+    crc = "crc32c"
+
     def __init__(
         self,
         client: GCSClient,
@@ -66,12 +67,12 @@ class ParallelUpload(MultipartUpload):
         super().__init__(client, uploaded, headers, upload_id)
         self.token = f"{paths.split(uploaded.name)[1] if is_staged else ''} {self._id}"
 
-    def _checksum(self, data: Bytes) -> tuple[dict[str, str], dict[str, str]]:
-        return {"x-goog-hash": f"crc32c={encoded(crc32.iscsi(data))}"}, {}
+    def _checksum(self, data: Bytes, crc: str) -> tuple[dict[str, str], dict[str, str]]:
+        return hash_header(crc), {}
 
     def complete(self) -> str:
         try:
-            request = self._completion({})
+            request = self._completion(hash_header(self._whole_crc()))
             response = self._client.call(request, accept=(404,))
             version = response.headers.get("x-goog-generation") if response.is_ok else None
             version = version or version_if_ours(self._gcs, self._key, self._write_id)
@@ -105,7 +106,8 @@ class ResumableUpload(Upload):
         self._key = key
         self._condition = condition
         self._unsent = bytearray()
-        self._stored = self._taken = self._crc = 0
+        self._stored = self._taken = 0
+        self._crc = Checksum("crc32c")
         self._path = f"/upload{API}/b/{key.bucket}/o"
         session = session or self._start_session()
         self._session = dict(parse_qsl(session))
@@ -137,7 +139,7 @@ class ResumableUpload(Upload):
     def put_part(self, index: int, data: Bytes) -> None:
         self._unsent += memoryview(data)[max(0, self._stored - self._taken) :]
         self._taken += len(data)
-        self._crc = crc32.iscsi(data, self._crc)
+        self._crc.update(data)
         # The last chunk is what publishes, so at least a byte is kept for it.
         while len(self._unsent) > _CHUNK_UNIT:
             self._send((len(self._unsent) - 1) // _CHUNK_UNIT * _CHUNK_UNIT, None)
@@ -145,22 +147,22 @@ class ResumableUpload(Upload):
     def complete(self) -> str:
         try:
             total = self._stored + len(self._unsent)
-            request, response = self._send(len(self._unsent), total)
+            response = self._send(len(self._unsent), total)
             while response.status == 308:
-                request, response = self._send(len(self._unsent), total)
-            version = outcome(self._client, self._key, self._condition, request, response)
+                response = self._send(len(self._unsent), total)
+            version = outcome(self._client, self._key, self._condition, response)
             return self._composition.compose() if self._composition else version
         finally:
             if self._composition:
                 self._composition.clean_up()
 
-    def _send(self, count: int, total: int | None) -> tuple[StoreRequest, Response]:
+    def _send(self, count: int, total: int | None) -> Response:
         """Send a chunk and drop what the server kept of it. It ignores bytes that it has."""
         first = self._stored
         sent = f"{first}-{first + count - 1}" if count else "*"
         headers = {"Content-Range": f"bytes {sent}/{'*' if total is None else total}"}
         if total is not None:
-            headers["x-goog-hash"] = f"crc32c={encoded(self._crc)}"
+            headers |= hash_header(self._crc.hexdigest())
         body = self._unsent[:count]
         request = StoreRequest(
             "PUT",
@@ -186,7 +188,7 @@ class ResumableUpload(Upload):
 
         response = self._client.retry(request, attempt)
         del self._unsent[: self._stored - first]
-        return request, response
+        return response
 
     def abort(self) -> None:
         request = StoreRequest("DELETE", self._key, self._session, path=self._path)

@@ -17,6 +17,7 @@ HEADERS = "cache-control", "content-disposition", "content-encoding", "content-l
 """What a store repeats to whoever downloads the object."""
 
 _TEXT_OPTIONS = "content_type", "server_side_encryption", "kms_key_id", "storage_class", "acl"
+_OFFLINE = "GLACIER", "DEEP_ARCHIVE"
 _METADATA_NAME = re.compile(r"[\w.-]+", re.ASCII)
 _PORTABLE_NAME = re.compile(r"[a-z_][a-z0-9_]*")
 """What every store takes as a name in metadata."""
@@ -62,8 +63,7 @@ class Attributes:
             original_mtime_nsec=details.original_mtime_nsec,
         )
         if details.is_same_service:
-            names = "server_side_encryption", "kms_key_id", "storage_class", "tags"
-            return replace(kept, **{name: source[name] for name in names if name in source})
+            return replace(kept, tags=source.get("tags", {}))
         portable = {
             name.lower(): text
             for name, text in kept.without_file_time().metadata.items()
@@ -87,6 +87,14 @@ class Attributes:
             chosen.setdefault("server_side_encryption", None)  # That kind takes no key.
         chosen.setdefault("content_type", kept.content_type or guess_type(name))
         return replace(kept, metadata={**kept.metadata, **self.metadata}, **chosen)
+
+    def in_another_bucket(self) -> Attributes:
+        """Return what a copy keeps there. Keys and classes are each bucket's own choice."""
+        return replace(self, server_side_encryption=None, kms_key_id=None, storage_class=None)
+
+    def unarchived(self) -> Attributes:
+        """Return what is kept of an object that was restored, and must not need that again."""
+        return replace(self, storage_class=None) if self.storage_class in _OFFLINE else self
 
     def without_file_time(self) -> Attributes:
         """Give what an object keeps when it is appended to, which makes that time wrong."""

@@ -8,8 +8,10 @@ from functools import partial
 from typing import ClassVar
 from urllib.parse import quote
 
+from tensorvfs.base import checksums
 from tensorvfs.filesystem_api import FileStatistics, Options, errors
 from tensorvfs.filesystem_api.errors import OpError
+from tensorvfs.filesystem_api.files import Bytes
 from tensorvfs.plugins.http.client import Client, Limits
 from tensorvfs.plugins.http.messages import Request, Response
 from tensorvfs.plugins.http.retries import Transient
@@ -81,6 +83,10 @@ class StoreClient(Client[StoreRequest]):
         return errors.InternalError(
             f"the server's answer is not {what}; check {self._endpoint_option}"
         )
+
+
+def md5_header(data: Bytes) -> dict[str, str]:
+    return {"Content-MD5": checksums.to_base64(checksums.compute("md5", data))}
 
 
 def _is_cut_short(body: bytes) -> bool:

@@ -8,6 +8,7 @@ from contextlib import suppress
 from itertools import islice
 from typing import Any
 
+from tensorvfs.base.checksums import CRCS
 from tensorvfs.base.threads import map_all, run_all
 from tensorvfs.filesystem_api import (
     CopyDetails,
@@ -33,7 +34,6 @@ from tensorvfs.filesystem_api.errors import (
     PermissionDeniedError,
 )
 from tensorvfs.filesystem_api.trees import check_directory_move
-from tensorvfs.filesystem_api.versions import is_same_version
 from tensorvfs.plugins.object_store import copy_writer, directories, trees
 from tensorvfs.plugins.object_store.attributes import Attributes
 from tensorvfs.plugins.object_store.directories import DIRECTORY
@@ -109,6 +109,11 @@ class ObjectStoreFilesystem(Filesystem):
         if key.can_be_file and (described := self._session.store.describe(key)):
             return described[1].shown()
         return super().get_attributes(path)
+
+    def get_checksums(self, path: str, statistics: FileStatistics) -> Mapping[str, str]:
+        if statistics.is_directory or not CRCS.isdisjoint(statistics.checksums):
+            return statistics.checksums
+        return self._session.store.checksums(Key.of(path), statistics)
 
     def paths_exist(self, paths: Iterable[str]) -> list[bool]:
         return map_all(self.path_exists, paths, self._session.parallelism)
@@ -247,7 +252,7 @@ class ObjectStoreFilesystem(Filesystem):
         self._session.copy(key, *described, moved)
         with self._session.changing(key, moved):
             try:
-                store.delete(key)
+                self._session.delete_version(key, described[0])
             except OpError:
                 # The failed delete may have gone through, and then the copy is all that is left.
                 with suppress(OpError):
@@ -279,18 +284,14 @@ class ObjectStoreFilesystem(Filesystem):
         return failures | {str(key): error for key, error in deleted.items()}
 
     def delete_unchanged_files(self, listed: Mapping[str, FileStatistics]) -> dict[str, OpError]:
-        store, failures = self._session.store, {}
+        failures = {}
 
         def delete(path: str) -> None:
             try:
-                key, described = Key.of(path), listed[path]
+                key = Key.of(path)
                 if not key.can_be_file:
                     raise IsADirectory("it is a directory, not a file")
-                needs_look = described.version is None or not store.checks_conditions(key.bucket)
-                found = store.head(key) if needs_look else described
-                if found and is_same_version(found, described):
-                    with self._session.changing(key):
-                        store.delete(key, found.version)
+                self._session.delete_version(key, listed[path])
             except OpError as error:
                 failures[path] = error
 

@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
-import hashlib
+import re
+import time
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from datetime import datetime
-from typing import Self
+from typing import ClassVar, Self
 from urllib.parse import unquote_plus
 from xml.etree import ElementTree
 from xml.etree.ElementTree import Element
 
+from tensorvfs.base import checksums
 from tensorvfs.base.threads import map_all
 from tensorvfs.filesystem_api import UnfinishedWrite, counters
 from tensorvfs.filesystem_api.errors import AbortedError, PermissionDeniedError
@@ -20,16 +22,37 @@ from tensorvfs.plugins.http.messages import Response
 from tensorvfs.plugins.object_store.client import StoreClient, StoreRequest
 from tensorvfs.plugins.object_store.store import Key, Upload
 
+# Stores echo a key as it is, but XML cannot hold control characters even as references. While a
+# document is parsed, code points that Unicode reserves for such use stand in for them.
+_FORBIDDEN = re.compile(rb"&#x([0-9a-fA-F]{1,8});|&#(\d{1,8});|[\0-\x1f]|\xef\xbf[\xbe\xbf]")
+_STAND_INS = {code: 0xFDD0 + code for code in range(32) if chr(code) not in "\t\n\r"}
+_STAND_INS |= {0xFFFE: 0x1FFFE, 0xFFFF: 0x1FFFF}
+_ORIGINALS = {stand_in: code for code, stand_in in _STAND_INS.items()}
+
 
 def parse_xml(body: bytes) -> Element | None:
     """Give a document with its namespace dropped, or None if it is not XML."""
+    body = body.lstrip()  # A slow answer is padded at its start.
     try:
-        root = ElementTree.fromstring(body.lstrip())  # A slow answer is padded at its start.
+        root = ElementTree.fromstring(body)
     except ElementTree.ParseError:
-        return None
+        try:
+            root = ElementTree.fromstring(_FORBIDDEN.sub(_stand_in, body))
+        except ElementTree.ParseError:
+            return None
+        for element in root.iter():
+            element.text = element.text and element.text.translate(_ORIGINALS)
     for element in root.iter():
         element.tag = element.tag.rpartition("}")[2]
     return root
+
+
+def _stand_in(match: re.Match[bytes]) -> bytes:
+    if match[1] or match[2]:
+        code = int(match[1], 16) if match[1] else int(match[2])
+    else:
+        code = ord(match[0].decode())
+    return chr(_STAND_INS[code]).encode() if code in _STAND_INS else match[0]
 
 
 def read_xml(client: StoreClient, response: Response, *tags: str) -> Element:
@@ -76,6 +99,9 @@ def nanoseconds(timestamp: str) -> int:
 class MultipartUpload(Upload):
     """An open upload. A backend adds its checksum and its way to complete."""
 
+    crc: ClassVar[str]
+    """The algorithm that the service can combine into a checksum of the whole."""
+
     def __init__(
         self, client: StoreClient, key: Key, headers: dict[str, str], upload_id: str | None = None
     ) -> None:
@@ -83,6 +109,9 @@ class MultipartUpload(Upload):
         self._client = client
         self._key = key
         self._parts: dict[int, dict[str, str]] = {}
+        self._crcs: dict[int, tuple[str, int]] = {}
+        """Each part's CRC and length."""
+        self._opening: Response | None = None
         self._copied_parts = 0
         self._stored: dict[int, Element] = {}
         """What the server lists of the parts that an earlier process sent."""
@@ -91,7 +120,8 @@ class MultipartUpload(Upload):
             self._stored = {int(part.findtext("PartNumber", "0")): part for part in listed}
         else:
             request = StoreRequest("POST", key, {"uploads": ""}, headers=headers)
-            answer = read_xml(client, client.call(request), "InitiateMultipartUploadResult")
+            self._opening = client.call(request)
+            answer = read_xml(client, self._opening, "InitiateMultipartUploadResult")
             upload_id = answer.findtext("UploadId", "")
         self._id = self.token = upload_id
 
@@ -103,12 +133,20 @@ class MultipartUpload(Upload):
         return self if self._stored else None
 
     @abstractmethod
-    def _checksum(self, data: Bytes) -> tuple[dict[str, str], dict[str, str]]:
-        """Give a part's checksum as headers, and as the fields that completing repeats."""
+    def _checksum(self, data: Bytes, crc: str) -> tuple[dict[str, str], dict[str, str]]:
+        """Return a part's checksum as headers, and as the fields that completing repeats."""
+
+    def _whole_crc(self) -> str | None:
+        """Return the object's CRC, if that of every part is known."""
+        if self._crcs.keys() != self._parts.keys():
+            return None
+        return checksums.combine(self.crc, (self._crcs[number] for number in sorted(self._crcs)))
 
     def put_part(self, index: int, data: Bytes) -> None:
         number = self._copied_parts + index + 1
-        headers, fields = self._checksum(data)
+        crc = checksums.compute(self.crc, data)
+        self._crcs[number] = crc, len(data)
+        headers, fields = self._checksum(data, crc)
         stored = self._stored.get(number)
         if stored is not None and _holds(stored, data, fields):
             tag = stored.findtext("ETag", "")
@@ -148,15 +186,14 @@ class MultipartUpload(Upload):
         abort_upload(self._client, self._key, self._id)
 
 
-def _holds(part: Element, data: Bytes, checksums: Mapping[str, str]) -> bool:
+def _holds(part: Element, data: Bytes, fields: Mapping[str, str]) -> bool:
     """Tell by the server's checksum, or else by the ETag, which most servers make an MD5."""
     if part.findtext("Size") != str(len(data)):
         return False
-    for name, value in checksums.items():
+    for name, value in fields.items():
         if listed := part.findtext(name):
             return listed == value
-    digest = hashlib.md5(data, usedforsecurity=False).hexdigest()
-    return part.findtext("ETag", "").strip('"') == digest
+    return part.findtext("ETag", "").strip('"') == checksums.compute("md5", data)
 
 
 def abort_upload(client: StoreClient, key: Key, upload_id: str) -> None:
@@ -172,6 +209,7 @@ def open_uploads(client: StoreClient, directory: Key) -> list[UnfinishedWrite]:
         for part in _parts(client, key, upload_id):
             length += int(part.findtext("Size", "0"))
             latest = max(latest, nanoseconds(part.findtext("LastModified", "")))
+        latest = latest or time.time_ns()  # Of unknown age, it may have only just begun.
         return UnfinishedWrite(path=str(key), mtime_nsec=latest, length=length, upload_id=upload_id)
 
     inside = [
@@ -195,11 +233,8 @@ def _uploads(client: StoreClient, prefix: Key) -> Iterator[tuple[Key, str, int]]
         decode = name_decoder(page)
         for upload in page.iterfind("Upload"):
             key = Key(prefix.bucket, decode(upload.findtext("Key", "")))
-            yield (
-                key,
-                upload.findtext("UploadId", ""),
-                nanoseconds(upload.findtext("Initiated", "")),
-            )
+            started = upload.findtext("Initiated")  # SeaweedFS leaves it out.
+            yield key, upload.findtext("UploadId", ""), nanoseconds(started) if started else 0
         if page.findtext("IsTruncated") != "true":
             return
         query["key-marker"] = decode(page.findtext("NextKeyMarker", ""))

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from tensorvfs.filesystem_api import FileStatistics, Options
+from tensorvfs.filesystem_api.versions import is_same_version
 from tensorvfs.plugins.object_store.attributes import Attributes
 from tensorvfs.plugins.object_store.budget import Budget
 from tensorvfs.plugins.object_store.cache import Cache
@@ -54,8 +55,17 @@ class StoreSession:
             self.store.put(directory, b"", Condition(attributes=attributes))
 
     def copy(self, source: Key, pinned: FileStatistics, kept: Attributes, target: Key) -> None:
+        kept = kept.unarchived() if source.bucket == target.bucket else kept.in_another_bucket()
         with self.changing(target):
             self.store.copy(source, pinned, target, self.attributes(target, kept))
+
+    def delete_version(self, key: Key, described: FileStatistics) -> None:
+        """Delete an object, unless it is no longer the version described."""
+        needs_look = described.version is None or not self.store.checks_conditions(key.bucket)
+        found = self.store.head(key) if needs_look else described
+        if found and is_same_version(found, described):
+            with self.changing(key):
+                self.store.delete(key, found.version)
 
     @contextmanager
     def changing(self, *keys: Key) -> Iterator[None]:

@@ -6,7 +6,7 @@ import os
 import re
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import ClassVar, NamedTuple
@@ -174,6 +174,10 @@ class Store(ABC):
     def checks_conditions(self, bucket: str) -> bool:
         """Tell whether the server is known to honour conditions. Some imitations ignore them."""
 
+    def keeps_emptied_directories(self) -> bool:
+        """Tell whether a directory with no marker is still listed after its last key has gone."""
+        return False
+
     def needs_equal_parts(self, bucket: str) -> bool:
         """Tell whether all of an upload's parts but the last, which may be smaller, must match."""
         return False
@@ -190,6 +194,13 @@ class Store(ABC):
         """As ``head``, with what a copy of the object, or an append to it, must keep."""
         statistics = self.head(key)
         return (statistics, Attributes()) if statistics else None
+
+    def checksums(self, key: Key, pinned: FileStatistics) -> Mapping[str, str]:
+        """Return all the stored checksums of the whole of one version."""
+        found = self.head(key)
+        if not found or found.version != pinned.version:
+            raise replaced()
+        return found.checksums
 
     def open(self, key: Key) -> tuple[FileStatistics, bytes] | None:
         """As ``head``, with the object's first bytes if they come at no cost."""

@@ -81,7 +81,7 @@ def delete_tree(session: StoreSession, top: Key) -> None:
             if len(files) >= _KEYS_PER_ROUND:
                 failures |= delete_keys(session, files)
                 files, is_found = [], True
-        if not (is_found or files or markers):
+        if not (is_found or files or markers or _delete_emptied(session, top)):
             raise NotFoundError("no such file or directory")
     except OpError as error:
         error.undeleted_files, error.undeleted_dirs = len(failures), 1
@@ -98,10 +98,28 @@ def delete_tree(session: StoreSession, top: Key) -> None:
             f"{failure.undeleted_dirs} directories are left)"
         )
         raise failure
+    _delete_emptied(session, top)
+
+
+def _delete_emptied(session: StoreSession, top: Key) -> bool:
+    """Delete the directories that a store has kept without keys, and tell whether it had any.
+
+    Such a store refuses to delete one that holds something.
+    """
+    if not session.store.keeps_emptied_directories():
+        return False
+    found = [top.as_directory]
+    for directory in found:
+        for page in session.store.pages(directory, recursive=False):
+            found += (Key(top.bucket, name) for name in page.prefixes if name != directory.name)
+    for directory in reversed(found):
+        if directory.name:
+            session.store.delete(directory)
+    return len(found) > 1
 
 
 def move_tree(session: StoreSession, source: Key, target: Key) -> None:
-    """Copy every object, and only then delete the originals."""
+    """Copy every object, and only then delete the versions that were copied."""
     source, target = source.as_directory, target.as_directory
     objects = [
         (Key(source.bucket, name), statistics)
@@ -120,9 +138,18 @@ def move_tree(session: StoreSession, source: Key, target: Key) -> None:
             session.mark(moved)
 
     run_all(copy, objects, session.parallelism)
-    for key, failure in delete_keys(session, (key for key, _ in objects)).items():
+    # A batch takes no condition, so a second listing tells which were written again meanwhile.
+    copied = {key.name: statistics.version for key, statistics in objects}
+    unchanged = (
+        Key(source.bucket, name)
+        for page in session.store.pages(source, recursive=True)
+        for name, statistics in page.objects
+        if name in copied and copied[name] == statistics.version
+    )
+    for key, failure in delete_keys(session, unchanged).items():
         failure.message = f"all is copied, but {key} is not deleted: {failure.message}"
         raise failure
+    _delete_emptied(session, source)
 
 
 def _directories_above(keys: Iterable[Key], top: Key) -> set[str]:

@@ -299,7 +299,7 @@ class ObjectWriter(AtomicObjectWriter):
     def _kept_attributes(self) -> Attributes:
         if not (described := self._session.store.describe(self._key)):
             raise replaced()
-        kept = described[1].without_file_time()
+        kept = described[1].unarchived().without_file_time()
         wanted = self._session.attributes(self._key, kept)
         # GCS joins objects only within one class.
         return replace(wanted, storage_class=kept.storage_class or wanted.storage_class)

@@ -104,11 +104,11 @@ class S3Account(PerProcess):
         is_half_written = not new and old.method in ("shared-credentials-file", "config-file")
         return (is_expired or is_half_written) and self.has_worked and bool(old.method != "env")
 
-    def ca_bundle(self) -> str | None:
-        """Give what ``AWS_CA_BUNDLE`` or the profile names."""
+    def setting(self, name: str) -> str | None:
+        """Return a setting of the AWS tools, from its variable or the profile."""
         with self._lock, _explained():
-            named: str | None = self._settings().get_config_variable("ca_bundle")
-        return named
+            value: str | None = self._settings().get_config_variable(name)
+        return value
 
     def _settings(self) -> Any:
         if self._session is None:

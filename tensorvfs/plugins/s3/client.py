@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable
+from dataclasses import replace
 from urllib.parse import quote
 
 from tensorvfs.filesystem_api import Options, errors
@@ -11,9 +12,12 @@ from tensorvfs.filesystem_api.errors import OpError
 from tensorvfs.plugins.http.client import Redirected, retry_after
 from tensorvfs.plugins.http.messages import Response
 from tensorvfs.plugins.http.retries import Transient
-from tensorvfs.plugins.object_store.client import StoreClient, StoreRequest
+from tensorvfs.plugins.object_store.client import StoreClient, StoreRequest, md5_header
 from tensorvfs.plugins.object_store.multipart import read_xml_error
+from tensorvfs.plugins.object_store.store import Condition, Key
 from tensorvfs.plugins.s3.account import HOW_TO_SIGN_IN, S3Account, sign
+
+CHECKSUM_TYPE = "x-amz-checksum-type"
 
 _REGION = re.compile(r"[A-Za-z0-9_-]+")
 _EXPIRED = {"ExpiredToken", "TokenRefreshRequired"}
@@ -57,6 +61,53 @@ class S3Client(StoreClient):
         """Of the buckets that turned out to be elsewhere."""
         self.is_cloudflare = ".r2.cloudflarestorage.com" in (options["endpoint"] or "")
         """Known by the endpoint's name, or else from the first answer on."""
+        self.server = ""
+        """What the store calls itself, from its first answer on."""
+        self._checksum: str | None = options["checksum"]
+        self._wants_bare_etags = False
+        self._refused_conditions: set[tuple[str, str]] = set()
+        """The methods and headers that the store has answered with 501."""
+
+    @property
+    def checksum(self) -> str:
+        """What uploads are checked against. Every store knows MD5."""
+        if self._checksum is None:
+            asked = self._account.setting("request_checksum_calculation") or ""
+            self._checksum = "md5" if asked.lower() == "when_required" else "crc32"
+        return self._checksum
+
+    def look(self, key: Key) -> Response:
+        """Return an object's headers, or the answer that it is missing."""
+        return self.call(StoreRequest("HEAD", key), accept=(404,))
+
+    def call_if(self, request: StoreRequest, condition: Condition) -> Response:
+        """Send a write or a delete, with its condition in the form that the store takes.
+
+        Backblaze refuses any, and there the caller's look has to do. Ceph compares ``If-Match``
+        with the bare ETag, so a quoted one never holds. Both are learnt from the first refusal.
+        """
+        name = "If-None-Match" if condition.absent else "If-Match"
+
+        def send(value: str | None, *accepted: int) -> Response:
+            headers = request.headers | ({name: value} if value else {})
+            return self.call(replace(request, headers=headers), accept=(404, 412, *accepted))
+
+        if not condition or (request.method, name) in self._refused_conditions:
+            return send(None)
+        value = "*" if condition.absent else quoted(condition.version)
+        bare = value.strip('"') or value
+        if self.is_amazon(request.key.bucket):
+            return send(value)
+        response = send(bare if self._wants_bare_etags else value, 501)
+        if response.status == 501:
+            if (response := send(None)).is_ok:
+                self._refused_conditions.add((request.method, name))
+        elif response.status == 412 and value != bare and not self._wants_bare_etags:
+            stored = self.look(request.key)
+            if stored.is_ok and version_of(stored) == condition.version:
+                response = send(bare)
+                self._wants_bare_etags |= response.is_ok
+        return response
 
     def prepare(self, request: StoreRequest) -> tuple[str, dict[str, str]]:
         bucket, name = request.key
@@ -84,12 +135,13 @@ class S3Client(StoreClient):
         return self._account.secrets
 
     def ca_bundle(self) -> str | None:
-        return super().ca_bundle() or self._account.ca_bundle()
+        return super().ca_bundle() or self._account.setting("ca_bundle")
 
     def interpret(self, request: StoreRequest, response: Response) -> None:
         super().interpret(request, response)
         self._account.has_worked |= response.is_ok
-        self.is_cloudflare |= response.headers.get("Server") == "cloudflare"
+        self.server = response.headers.get("Server") or self.server
+        self.is_cloudflare |= self.server == "cloudflare"
         if response.is_ok and request.method not in ("PUT", "POST"):
             self._refuse_inflated(request, response)
             return
@@ -109,9 +161,23 @@ class S3Client(StoreClient):
         is_expired = response.code in _EXPIRED
         if response.code in _BAD_CREDENTIALS and self._account.renew(request.secret, is_expired):
             raise Transient(self.error(request, response))
+        if response.status in (400, 501) and response.code not in _PASSING:
+            self._ask_less(request, response)
         is_race = response.code == "ConditionalRequestConflict" and request.method == "PUT"
         if response.code in _PASSING or is_race:
             raise Transient(errors.UnavailableError(self.describe(response)), retry_after(response))
+
+    def _ask_less(self, request: StoreRequest, response: Response) -> None:
+        """Ask again with an older kind of checksum, if the store may have refused the newer."""
+        if "uploads" in request.query and request.headers.pop(CHECKSUM_TYPE, ""):
+            raise Redirected  # Cloudflare, for one, keeps no CRC-32 of a whole upload.
+        if _refuses_checksum(request, response) and not self.options["checksum"]:
+            self._checksum = "md5"
+            kept = {
+                name: text for name, text in request.headers.items() if "-checksum-" not in name
+            }
+            request.headers = kept | (md5_header(request.body) if request.method == "PUT" else {})
+            raise Redirected
 
     def _refuse_inflated(self, request: StoreRequest, response: Response) -> None:
         """Ask again for an object that is stored with gzip, if it came inflated.
@@ -143,6 +209,8 @@ class S3Client(StoreClient):
                 "set s3.profile or s3.requester_pays"
             )
             return errors.PermissionDeniedError(f"{reason}; {cure}")
+        if response.status in (400, 501) and _refuses_checksum(request, response):
+            return errors.InvalidArgumentError(f"{reason}; set the option s3.checksum to md5")
         if 300 <= response.status < 400:
             return errors.FailedPreconditionError(
                 f"{reason}; check the options s3.endpoint and s3.region"
@@ -150,6 +218,19 @@ class S3Client(StoreClient):
         if response.status == 400 and not response.code and request.origin.startswith("http:"):
             return errors.InvalidArgumentError(f"{reason}; s3.endpoint may need https://")
         return super().error(request, response)
+
+
+def quoted(version: str | None) -> str:
+    return f'"{quote(version or "", safe="-+/=:")}"'
+
+
+def version_of(response: Response) -> str:
+    return response.headers.get("ETag").strip('"')
+
+
+def _refuses_checksum(request: StoreRequest, response: Response) -> bool:
+    is_sent = any(name.startswith("x-amz-checksum-") for name in request.headers)
+    return is_sent and "checksum" in f"{response.code} {response.message}".lower()
 
 
 def _permission(request: StoreRequest) -> str:

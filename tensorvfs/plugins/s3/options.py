@@ -51,8 +51,8 @@ OPTIONS = (
     Option(
         "checksum",
         str,
-        "crc32",
-        "What the server checks uploads against. Older stores know only md5.",
+        None,
+        "What the server checks uploads against. By default crc32, or md5 if the store refuses it.",
         choices=("crc32", "md5", "none"),
     ),
     Option(

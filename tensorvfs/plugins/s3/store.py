@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+import re
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from xml.etree.ElementTree import Element
 
+from tensorvfs.base.checksums import DIGEST_SIZES, from_base64
 from tensorvfs.filesystem_api import FileStatistics, Options, UnfinishedWrite
 from tensorvfs.filesystem_api.errors import PermissionDeniedError
 from tensorvfs.filesystem_api.files import Bytes
 from tensorvfs.plugins.http.messages import Response
 from tensorvfs.plugins.object_store import file_times, multipart
 from tensorvfs.plugins.object_store.attributes import Attributes
-from tensorvfs.plugins.object_store.client import StoreRequest
+from tensorvfs.plugins.object_store.client import StoreRequest, md5_header
 from tensorvfs.plugins.object_store.multipart import read_xml
 from tensorvfs.plugins.object_store.store import (
     Condition,
@@ -25,11 +27,13 @@ from tensorvfs.plugins.object_store.store import (
     replaced,
 )
 from tensorvfs.plugins.s3 import attributes, uploads
-from tensorvfs.plugins.s3.client import S3Client
+from tensorvfs.plugins.s3.client import CHECKSUM_TYPE, S3Client, quoted, version_of
 from tensorvfs.plugins.s3.uploads import S3Upload
 
 _OPENING_READ = 64 << 10
+_LARGEST_COPY = 5 * 10**9
 _SECOND = 10**9
+_MD5 = re.compile("[0-9a-f]{32}")
 
 
 class S3Store(Store):
@@ -47,6 +51,9 @@ class S3Store(Store):
     def checks_conditions(self, bucket: str) -> bool:
         return self._client.is_amazon(bucket)
 
+    def keeps_emptied_directories(self) -> bool:
+        return self._client.server.startswith("SeaweedFS")
+
     def needs_equal_parts(self, bucket: str) -> bool:
         return self._client.is_cloudflare
 
@@ -57,12 +64,12 @@ class S3Store(Store):
 
     def head(self, key: Key) -> FileStatistics | None:
         response = self._look(key)
-        return self._statistics(response) if response else None
+        return self._statistics(key, response) if response else None
 
     def describe(self, key: Key) -> tuple[FileStatistics, Attributes] | None:
         if not (response := self._look(key)):
             return None
-        statistics = self._statistics(response)
+        statistics = self._statistics(key, response)
         # Not every store counts the tags here. A copy in one request keeps them unseen.
         has_tags = response.headers.get("x-amz-tagging-count", "0") != "0"
         needs_tags = has_tags or statistics.length > self._options["copy_part_size"]
@@ -79,7 +86,7 @@ class S3Store(Store):
             # The answer to a HEAD has no body, so only a GET can say what is wrong.
             if not self._first_bytes(key, 1):
                 return None
-            response = self._client.call(StoreRequest("HEAD", key), accept=(404,))
+            response = self._client.look(key)
         return response if response.is_ok else None
 
     def open(self, key: Key) -> tuple[FileStatistics, bytes] | None:
@@ -91,7 +98,7 @@ class S3Store(Store):
             return super().open(key)
         if not response.range or response.range[0]:
             raise self._client.malformed("the range that was asked for")
-        return self._statistics(response), response.body
+        return self._statistics(key, response), response.body
 
     def _first_bytes(self, key: Key, count: int) -> Response | None:
         request = StoreRequest("GET", key, headers={"Range": f"bytes=0-{count - 1}"})
@@ -105,7 +112,7 @@ class S3Store(Store):
             raise
         return None if response.status == 404 else response
 
-    def _statistics(self, response: Response) -> FileStatistics:
+    def _statistics(self, key: Key, response: Response) -> FileStatistics:
         length, modified = response.total_length, response.headers.time("Last-Modified")
         if length is None or modified is None or "etag" not in response.headers:
             raise self._client.malformed("that of an object")
@@ -113,9 +120,37 @@ class S3Store(Store):
             length=length,
             mtime_nsec=int(modified) * _SECOND,
             is_directory=False,
-            version=response.headers["ETag"].strip('"'),
+            version=version_of(response),
+            checksums=self._md5_in_etag(key, response),
             original_mtime_nsec=file_times.parse_seconds(response.headers.get(attributes.MTIME)),
         )
+
+    def _md5_in_etag(self, key: Key, response: Response) -> dict[str, str]:
+        """Return the ETag as an MD5 where it is one for certain.
+
+        It is not after an upload in parts or most kinds of encryption, nor on every store.
+        """
+        headers, is_amazon = response.headers, self._client.is_amazon(key.bucket)
+        is_ceph = headers.get("x-rgw-object-type") == "Normal"
+        is_known = is_amazon or is_ceph or headers.get("Server") == "MinIO"
+        encryption = {text for name, text in headers.items() if "server-side-encryption" in name}
+        is_plain = encryption <= ({"AES256"} if is_amazon else set())
+        version = version_of(response)
+        return {"md5": version} if is_known and is_plain and _MD5.fullmatch(version) else {}
+
+    def checksums(self, key: Key, pinned: FileStatistics) -> Mapping[str, str]:
+        # Under a KMS key this takes the right to decrypt, which is why not every look asks.
+        request = StoreRequest("HEAD", key, headers={"x-amz-checksum-mode": "ENABLED"})
+        response = self._client.call(request, accept=(400, 403, 404, 501))
+        if response.status in (400, 403, 501):
+            return super().checksums(key, pinned)
+        if not response.is_ok or version_of(response) != pinned.version:
+            raise replaced()
+        spelt = {name: response.headers.get(f"x-amz-checksum-{name}") for name in DIGEST_SIZES}
+        # A checksum of the parts' checksums ends in their count, but not on every store.
+        kind = response.headers.get(CHECKSUM_TYPE)
+        is_whole = kind == "FULL_OBJECT" if kind else "-" not in version_of(response)
+        return self._md5_in_etag(key, response) | (from_base64(**spelt) if is_whole else {})
 
     def pages(self, prefix: Key, *, recursive: bool, page_size: int = 1000) -> Iterator[Page]:
         query = {"list-type": "2", "encoding-type": "url", "max-keys": str(page_size)}
@@ -142,16 +177,14 @@ class S3Store(Store):
             query["continuation-token"] = token
 
     def read_into(self, key: Key, pinned: FileStatistics, offset: int, buffer: memoryview) -> None:
-        version = pinned.version or ""
-        request = StoreRequest("GET", key, headers={"If-Match": uploads.quoted(version)})
+        request = StoreRequest("GET", key, headers={"If-Match": quoted(pinned.version)})
         self._client.read_into(request, pinned, offset, buffer)
 
     def put(self, key: Key, data: Bytes, condition: Condition) -> str:
         headers = attributes.all_headers(condition.attributes)
-        headers |= uploads.checksum_headers(self._options["checksum"], data)
+        headers |= uploads.checksum_headers(self._client.checksum, data)
         if condition:
             headers[attributes.WRITE_ID] = condition.write_id
-            headers |= uploads.condition_headers(condition)
         return uploads.commit(
             self._client, StoreRequest("PUT", key, headers=headers, body=data), condition
         )
@@ -165,11 +198,10 @@ class S3Store(Store):
                 size = equal_part_size(self._options["part_size"], base.length)
             ranges = uploads.copy_ranges(base.length, size, is_extended=True)
             return self._start_from(key, base, ranges, key, condition)
-        return S3Upload(self._client, key, condition, self._options["checksum"])
+        return S3Upload(self._client, key, condition, self._client.checksum)
 
     def resume_upload(self, key: Key, condition: Condition, token: str) -> Upload | None:
-        checksum = self._options["checksum"]
-        return S3Upload(self._client, key, condition, checksum, token).if_resumable()
+        return S3Upload(self._client, key, condition, self._client.checksum, token).if_resumable()
 
     def _start_from(
         self,
@@ -179,19 +211,19 @@ class S3Store(Store):
         target: Key,
         condition: Condition,
     ) -> Upload:
-        # Not every store gives a copied part the CRC that completing would then require.
-        checksum = self._options["checksum"].replace("crc32", "md5")
+        checksum = self._client.checksum
+        if not self._client.is_amazon(target.bucket):  # Others fail to give a copied part a CRC.
+            checksum = checksum.replace("crc32", "md5")
         upload = S3Upload(self._client, target, condition, checksum)
         with upload.aborted_on_failure():
             upload.copy_from(source, pinned, ranges)
             if not self.checks_conditions(source.bucket):
-                now = self.head(source)
-                if not now or now.version != pinned.version:
-                    raise replaced()
+                uploads.require_version(self._client, source, pinned)
         return upload
 
     def copy(self, source: Key, pinned: FileStatistics, target: Key, wanted: Attributes) -> None:
-        if pinned.length > (size := self._options["copy_part_size"]):
+        size = self._options["copy_part_size"]
+        if pinned.length > size and not self._keeps_checksum_only_whole(source, pinned):
             ranges = uploads.copy_ranges(pinned.length, size, is_extended=False)
             upload = self._start_from(source, pinned, ranges, target, Condition(attributes=wanted))
             with upload.aborted_on_failure():
@@ -202,16 +234,23 @@ class S3Store(Store):
             headers |= attributes.content_headers(wanted) | {"x-amz-metadata-directive": "REPLACE"}
         request = StoreRequest("PUT", target, headers=headers, is_slow=True)
         response = self._client.call(request, accept=(404, 412))
+        if response.status == 412 and not self.checks_conditions(source.bucket):
+            uploads.unpin(self._client, request.headers, source, pinned)
+            response = self._client.call(request, accept=(404,))
+            uploads.require_version(self._client, source, pinned)
         if not response.is_ok:
             raise replaced()
         read_xml(self._client, response, "CopyObjectResult")
 
+    def _keeps_checksum_only_whole(self, source: Key, pinned: FileStatistics) -> bool:
+        """Tell whether a copy in parts would lose a checksum that one request can keep."""
+        is_size_chosen = self._options.describe("copy_part_size").source != "default"
+        if is_size_chosen or pinned.length > _LARGEST_COPY or self._client.is_amazon(source.bucket):
+            return False
+        return bool(self.checksums(source, pinned))
+
     def delete(self, key: Key, version: str | None = None) -> None:
-        headers = uploads.condition_headers(Condition(version=version))
-        accepted = (404, 412, 501) if version else (404,)
-        response = self._client.call(StoreRequest("DELETE", key, headers=headers), accept=accepted)
-        if response.status == 501:  # It knows no such condition, and the caller has just looked.
-            self.delete(key)
+        self._client.call_if(StoreRequest("DELETE", key), Condition(version=version))
 
     def delete_batch(self, bucket: str, names: Sequence[str]) -> list[str]:
         # XML cannot hold every name, and some servers trim the ones it can.
@@ -219,7 +258,7 @@ class S3Store(Store):
         deleted = set()
         if plain:
             body = multipart.write_xml("Delete", "Object", [{"Key": name} for name in plain])
-            headers = {"Content-Type": "application/xml", **uploads.checksum_headers("md5", body)}
+            headers = {"Content-Type": "application/xml", **md5_header(body)}
             request = StoreRequest(
                 "POST", Key(bucket, ""), {"delete": ""}, headers=headers, body=body
             )

@@ -2,19 +2,17 @@
 
 from __future__ import annotations
 
-import base64
-import hashlib
 import threading
+from contextlib import suppress
 from itertools import pairwise
 from urllib.parse import quote
 
-from fastcrc import crc32
-
+from tensorvfs.base import checksums
 from tensorvfs.base.threads import run_all
 from tensorvfs.filesystem_api import FileStatistics, progress
-from tensorvfs.filesystem_api.errors import AbortedError, UnimplementedError
+from tensorvfs.filesystem_api.errors import AbortedError, PermissionDeniedError, UnimplementedError
 from tensorvfs.filesystem_api.files import Bytes
-from tensorvfs.plugins.object_store.client import StoreClient, StoreRequest
+from tensorvfs.plugins.object_store.client import StoreRequest, md5_header
 from tensorvfs.plugins.object_store.multipart import MultipartUpload, read_xml
 from tensorvfs.plugins.object_store.store import (
     LARGEST_PART,
@@ -25,51 +23,52 @@ from tensorvfs.plugins.object_store.store import (
     replaced,
 )
 from tensorvfs.plugins.s3.attributes import WRITE_ID, all_headers
+from tensorvfs.plugins.s3.client import CHECKSUM_TYPE, S3Client, quoted, version_of
 
 _SOURCE_VERSION = "x-amz-copy-source-if-match"
 _CRC32 = "x-amz-checksum-crc32"
+_OF_THE_WHOLE = {CHECKSUM_TYPE: "FULL_OBJECT"}
 
 
 def checksum_headers(kind: str, data: Bytes) -> dict[str, str]:
     if kind == "crc32":
-        return {_CRC32: base64.b64encode(crc32.iso_hdlc(data).to_bytes(4)).decode()}
-    if kind == "md5":
-        digest = hashlib.md5(data, usedforsecurity=False).digest()
-        return {"Content-MD5": base64.b64encode(digest).decode()}
-    return {}
-
-
-def condition_headers(condition: Condition) -> dict[str, str]:
-    if condition.version is not None:
-        return {"If-Match": quoted(condition.version)}
-    return {"If-None-Match": "*"} if condition.absent else {}
+        crc = checksums.to_base64(checksums.compute(kind, data))
+        return {_CRC32: crc, "x-amz-sdk-checksum-algorithm": "CRC32"}
+    return md5_header(data) if kind == "md5" else {}
 
 
 def source_headers(source: Key, pinned: FileStatistics) -> dict[str, str]:
-    return {
-        "x-amz-copy-source": quote(f"/{source}"),
-        _SOURCE_VERSION: quoted(pinned.version or ""),
-    }
+    return {"x-amz-copy-source": quote(f"/{source}"), _SOURCE_VERSION: quoted(pinned.version)}
 
 
-def quoted(version: str) -> str:
-    return f'"{quote(version, safe="-+/=:")}"'
+def require_version(client: S3Client, key: Key, pinned: FileStatistics) -> None:
+    if version_of(client.look(key)) != pinned.version:
+        raise replaced()
 
 
-def commit(client: StoreClient, request: StoreRequest, condition: Condition) -> str:
-    """Send the request that publishes an object, and give the object's version."""
-    response = client.call(request, accept=(404, 412))
+def unpin(client: S3Client, headers: dict[str, str], source: Key, pinned: FileStatistics) -> None:
+    """Drop a pin that was refused though it holds. The caller looks again after the copy.
+
+    R2 takes none for a part, and SeaweedFS compares some with another ETag than it shows.
+    """
+    require_version(client, source, pinned)
+    del headers[_SOURCE_VERSION]
+
+
+def commit(client: S3Client, request: StoreRequest, condition: Condition) -> str:
+    """Send the request that publishes an object, and return the object's version."""
+    response = client.call_if(request, condition)
     if response.is_ok:
         if request.method == "PUT":
-            return response.headers.get("ETag").strip('"')
+            return version_of(response)
         answer = read_xml(
             client, response, "CompleteMultipartUploadResult", "CompleteMultipartUploadResponse"
         )
         return answer.findtext("ETag", "").strip('"')
-    if request.may_have_run_before:
-        stored = client.call(StoreRequest("HEAD", request.key), accept=(404,))
+    with suppress(PermissionDeniedError):  # A retry, ours or a proxy's, may have met its own work.
+        stored = client.look(request.key)
         if stored.headers.get(WRITE_ID) == condition.write_id:
-            return stored.headers.get("ETag").strip('"')
+            return version_of(stored)
     if response.code == "NoSuchUpload":
         raise AbortedError("someone else discarded the upload")
     raise condition.failure() if condition else client.error(request, response)
@@ -90,24 +89,33 @@ def copy_ranges(length: int, wanted_size: int, *, is_extended: bool) -> list[tup
 
 
 class S3Upload(MultipartUpload):
+    crc = "crc32"
+
     def __init__(
         self,
-        client: StoreClient,
+        client: S3Client,
         key: Key,
         condition: Condition,
         checksum: str,
         upload_id: str | None = None,
     ) -> None:
+        self._s3 = client
         self._condition = condition
         self._kind = checksum
         headers = all_headers(condition.attributes) | {WRITE_ID: condition.write_id}
         if checksum == "crc32":
-            headers["x-amz-checksum-algorithm"] = "CRC32"
+            headers |= {"x-amz-checksum-algorithm": "CRC32", **_OF_THE_WHOLE}
         super().__init__(client, key, headers, upload_id)
 
-    def _checksum(self, data: Bytes) -> tuple[dict[str, str], dict[str, str]]:
-        headers = checksum_headers(self._kind, data)
-        return headers, {"ChecksumCRC32": headers[_CRC32]} if _CRC32 in headers else {}
+    def _checksum(self, data: Bytes, crc: str) -> tuple[dict[str, str], dict[str, str]]:
+        if self._has_crcs:
+            return {_CRC32: checksums.to_base64(crc)}, {"ChecksumCRC32": checksums.to_base64(crc)}
+        return {} if self._kind == "none" else md5_header(data), {}
+
+    @property
+    def _has_crcs(self) -> bool:
+        """False too from the moment that the store has refused one."""
+        return self._kind == self._s3.checksum == "crc32"
 
     def copy_from(self, source: Key, pinned: FileStatistics, ranges: list[tuple[int, int]]) -> None:
         """Have the server copy the first parts from an object."""
@@ -120,13 +128,18 @@ class S3Upload(MultipartUpload):
             try:
                 try:
                     response = self._put(number, headers)
-                except UnimplementedError:  # R2 takes no pin here; the caller looks afterwards.
-                    del headers[_SOURCE_VERSION]
+                except (AbortedError, UnimplementedError):
+                    if self._s3.is_amazon(source.bucket):
+                        raise
+                    unpin(self._s3, headers, source, pinned)
                     response = self._put(number, headers)
             except AbortedError as error:
                 raise replaced() from error
             answer = read_xml(self._client, response, "CopyPartResult")
             self._parts[number] = {"ETag": answer.findtext("ETag", "")}
+            for crc in checksums.from_base64(crc32=answer.findtext("ChecksumCRC32")).values():
+                self._parts[number]["ChecksumCRC32"] = checksums.to_base64(crc)
+                self._crcs[number] = crc, last + 1 - first
             with reporting:
                 progress.copied(last + 1 - first)
 
@@ -134,5 +147,14 @@ class S3Upload(MultipartUpload):
         self._copied_parts = len(ranges)
 
     def complete(self) -> str:
-        request = self._completion(condition_headers(self._condition))
-        return commit(self._client, request, self._condition)
+        headers = {}
+        if not self._has_crcs:
+            self._parts = {number: {"ETag": part["ETag"]} for number, part in self._parts.items()}
+        elif self._is_checked_whole and (crc := self._whole_crc()):
+            headers = {_CRC32: checksums.to_base64(crc), **_OF_THE_WHOLE}
+        return commit(self._s3, self._completion(headers), self._condition)
+
+    @property
+    def _is_checked_whole(self) -> bool:
+        """Whether the store agreed to that. Of a resumed upload it combines the parts' CRCs."""
+        return bool(self._opening and self._opening.headers.get(CHECKSUM_TYPE) == "FULL_OBJECT")
