@@ -3,9 +3,9 @@
 import pytest
 from azure.storage.blob import ContentSettings
 
+from tests.azure.conftest import publishes
 from tests.cloud.conftest import LARGE, PART
 from tests.cloud.test_checksums import stored
-from tests.azure.conftest import publishes
 from tests.servers.dialects import repeat
 from tests.servers.programs import BUCKET
 
