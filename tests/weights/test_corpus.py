@@ -18,6 +18,7 @@ pytestmark = pytest.mark.parametrize(
 
 NUMPY_GLOBALS = [
     (np.ndarray(0).__reduce__()[0], "numpy.core.multiarray._reconstruct"),
+    (np.float64(0).__reduce__()[0], "numpy.core.multiarray.scalar"),
     np.ndarray,
     np.dtype,
     np.dtypes.Float64DType,
