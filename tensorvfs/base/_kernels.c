@@ -1,4 +1,5 @@
-/* The loops that run once for each small tensor or record. _kernels.pyi says what they give.
+/* The loops that run once for each small tensor or record, and libcurl's progress callbacks.
+ * _kernels.pyi says what the loops return.
  *
  * They take only sound input in its usual form, and report nothing: at anything else they stop,
  * and the Python code, which can do all their work, goes on and finds the words.
@@ -191,6 +192,20 @@ end:
     Py_XDECREF(heads);
     Py_XDECREF(rows);
     return result;
+}
+
+/* Transfers. libcurl calls these two without the GIL, and another thread reads the count. */
+
+Py_EXPORTED_SYMBOL int tensorvfs_count_request(int64_t *count, char *server, char *client,
+                                               int server_port, int client_port) {
+    *count = 1;
+    return 0;
+}
+
+Py_EXPORTED_SYMBOL int tensorvfs_count_bytes(int64_t *count, int64_t to_receive, int64_t received,
+                                             int64_t to_send, int64_t sent) {
+    if (*count) *count = 1 + received + sent;
+    return 0;
 }
 
 static PyMethodDef methods[] = {

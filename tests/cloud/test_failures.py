@@ -113,19 +113,6 @@ def test_a_missing_bucket_is_named_by_every_operation(cloud):
         filesystem.stat(cloud.path("a"))
 
 
-@pytest.mark.parametrize("scheme", ["s3", "gs"])
-def test_an_unreachable_endpoint_fails_at_once(scheme, forgets_settings):
-    with socket.socket() as bound_but_deaf:
-        bound_but_deaf.bind(("127.0.0.1", 0))
-        endpoint = f"http://127.0.0.1:{bound_but_deaf.getsockname()[1]}"
-        tv.configure(scheme, endpoint=endpoint)
-        filesystem, path = tv.resolve(f"{scheme}://bucket/a")
-        with pytest.raises(errors.UnavailableError) as caught:
-            filesystem.path_exists(path)
-    for part in (f"cannot reach the endpoint {endpoint}", f"{scheme}.endpoint", "tried 3 times"):
-        assert part in str(caught.value)
-
-
 def test_a_server_that_stops_taking_an_upload_is_a_stall(forgets_settings):
     with socket.create_server(("127.0.0.1", 0)) as never_reads:
         endpoint = f"http://127.0.0.1:{never_reads.getsockname()[1]}"

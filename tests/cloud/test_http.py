@@ -5,6 +5,7 @@ import logging
 import os
 import shutil
 import signal
+import socket
 import subprocess
 import sys
 import threading
@@ -20,8 +21,8 @@ from tensorvfs import errors
 from tensorvfs.base.threads import Cancellation, Job
 from tensorvfs.cli.main import tvfs
 from tensorvfs.files.ranges.window import Window
-from tensorvfs.plugins.http import authorities, client, connections, libcurl, retries
-from tensorvfs.plugins.http.messages import Headers, Response
+from tensorvfs.plugins.http import authorities, client, connections, handles, libcurl, retries
+from tensorvfs.plugins.http.messages import Headers, Request, Response
 from tests.cloud.conftest import LARGE, PART, on
 from tests.servers import proxy
 from tests.servers.tls import certificate
@@ -237,6 +238,152 @@ def test_a_store_that_times_out_is_not_waited_for_again_and_again(clock):
     policy.check("another")
     clock.append(21)
     policy.check("origin")
+
+
+@pytest.fixture
+def deaf_endpoint():
+    with socket.socket() as bound_but_deaf:
+        bound_but_deaf.bind(("127.0.0.1", 0))
+        yield f"http://127.0.0.1:{bound_but_deaf.getsockname()[1]}"
+
+
+@pytest.mark.parametrize("scheme", ["s3", "gs"])
+def test_only_the_command_gives_up_early_on_an_endpoint(scheme, deaf_endpoint, clock):
+    tv.configure(scheme, endpoint=deaf_endpoint)
+    result = CliRunner().invoke(tvfs, ["cat", f"{scheme}://bucket/a"])
+    for part in (f"cannot reach the endpoint {deaf_endpoint}", f"{scheme}.endpoint", "3 times"):
+        assert part in result.stderr
+    with pytest.raises(errors.UnavailableError, match=r"cannot reach.*times in 60\.0 s"):
+        read(f"{scheme}://bucket/a")
+
+
+@pytest.mark.parametrize(("is_command", "stalls"), [(False, 3), (True, 1)])
+def test_first_connections_that_stall_are_tried_again(is_command, stalls, monkeypatch):
+    class Stalling(Content):
+        def setup(self):
+            self.server.seen = getattr(self.server, "seen", 0) + 1
+            if self.server.seen <= stalls:
+                over.wait(60)
+            super().setup()
+
+    over = threading.Event()
+    monkeypatch.setenv("SSL_CERT_FILE", str(certificate().public))
+    with serving(Stalling, certificate().server) as origin:
+        tv.configure(origin, timeout=0.3)
+        try:
+            if is_command:
+                assert CliRunner().invoke(tvfs, ["cat", f"{origin}/a"]).stdout == "content"
+            else:
+                assert read(f"{origin}/a") == b"content"
+        finally:
+            over.set()
+
+
+@on("gcs")
+def test_a_rate_limit_is_waited_for_beyond_the_default_deadline_but_not_a_set_one(
+    cloud, clock, caplog
+):
+    limited = proxy.answer(429, headers={"RateLimit": '"api";r=7;t=900, "resolvers";r=0;t=280'})
+    cloud.put("a", b"content")
+    cloud.proxy.inject(limited, times=1)
+    assert cloud.read("a") == b"content"
+    assert clock == [280]
+    assert "waiting 280 s" in caplog.text
+    cloud.proxy.inject(limited)
+    with pytest.raises(errors.UnavailableError, match="tried 3 times"):
+        cloud.read("a")
+    cloud.configure(retry_deadline=59)
+    with pytest.raises(errors.UnavailableError, match="wait of 280 s"):
+        cloud.read("a")
+    assert clock == [280] * 3
+
+
+@on("s3", "gcs")
+def test_a_206_that_holds_less_than_was_asked_for_is_continued(cloud, clock):
+    def shorten(exchange):
+        first, last = map(int, exchange.headers["Range"].removeprefix("bytes=").split("-"))
+        exchange.headers.replace_header("Range", f"bytes={first}-{min(last, first + 299_999)}")
+        exchange.reply(*exchange.forward())
+
+    cloud.configure(max_attempts=1)
+    cloud.put("a", LARGE[:2_000_000])
+    cloud.proxy.inject(shorten, lambda each: each.is_read)
+    assert cloud.read("a") == LARGE[:2_000_000]
+    assert not clock
+
+
+@pytest.mark.parametrize("setting", [{handles.pycurl.HTTP_VERSION: 77}, {handles.pycurl.PORT: -9}])
+def test_a_setting_that_libcurl_refuses_is_an_error_at_once(
+    setting, each_handle, clock, monkeypatch
+):
+    monkeypatch.setattr(connections, "_FIXED", connections._FIXED | setting)
+    with serving(Content) as origin:
+        tv.configure(origin, timeout=17)
+        with pytest.raises(errors.UnimplementedError, match=r"refuses the setting .*(VERS|PORT)"):
+            read(f"{origin}/a")
+    tv.unregister_filesystem("http")
+    assert not clock
+
+
+@on("gcs")
+def test_no_other_thread_calls_libcurl_on_a_handle_that_is_at_work(cloud, monkeypatch):
+    real, workers, intruders = libcurl.functions(), {}, []
+
+    def watched(name):
+        def call(easy, *arguments):
+            if workers.get(easy, threading.get_ident()) != threading.get_ident():
+                intruders.append(name)
+            if name != "curl_easy_perform":
+                return getattr(real, name)(easy, *arguments)
+            workers[easy] = threading.get_ident()
+            code = real.curl_easy_perform(easy)
+            del workers[easy]
+            return code
+
+        return call
+
+    names = {name for name in vars(real) if "_easy_" in name} - {"curl_easy_init"}
+    spy = SimpleNamespace(**vars(real) | {name: watched(name) for name in names})
+    monkeypatch.setattr(libcurl, "functions", lambda: spy)
+    cloud.configure(request_timeout=0.2, max_attempts=1)
+    cloud.proxy.inject(proxy.stall)
+    with pytest.raises(errors.DeadlineExceededError):
+        cloud.open("a")
+    assert not intruders
+
+
+@pytest.mark.parametrize("counts", [True, False], ids=["with our C", "without"])
+def test_a_slow_answer_goes_on_and_a_silent_one_ends(counts, monkeypatch):
+    class Trickle(Handler):
+        def answer(self, body):
+            self.reply(200, {"Content-Length": 12_000}, b"")
+            for _ in range(12 if self.path == "/slow" else 0):
+                self.wfile.write(bytes(1000))
+                over.wait(0.1)
+            over.wait(60)
+
+    over = threading.Event()
+    if not counts:
+        monkeypatch.setattr(libcurl, "_counters", dict)
+    pool = connections.Connections(
+        connect_timeout=30, request_timeout=0.6, verify=True, ca_bundle=None
+    )
+    with serving(Trickle) as origin, closing(pool):
+        try:
+            with pytest.raises(connections.NetworkFailure) as caught:
+                pool.send(Request("GET", origin=origin), f"{origin}/silent", {})
+            assert pool.send(Request("GET", origin=origin), f"{origin}/slow", {}).received == 12_000
+        finally:
+            over.set()
+    assert caught.value.is_timeout and not caught.value.is_connecting
+    assert (caught.value.reason == "timed out") == bool(libcurl._counters()), "by the watchdog"
+
+
+def test_debug_says_when_the_slower_path_is_in_use(each_handle):
+    with serving(Content) as origin:
+        result = CliRunner().invoke(tvfs, ["cat", f"{origin}/a", "--debug", "-o", "http.timeout=9"])
+    tv.unregister_filesystem("http")
+    assert ("callbacks, which are slower" in result.stderr) == (libcurl.functions() is None)
 
 
 @on("s3")

@@ -173,7 +173,7 @@ def test_a_wrong_range_is_refused(cloud, sent):
 
     cloud.put("a", CONTENT)
     cloud.proxy.inject(shift, is_read)
-    with pytest.raises(errors.InternalError, match="asked for bytes 500000-500099"):
+    with pytest.raises(errors.InternalError, match=r"asked for bytes 5000\d\d-500099"):
         cloud.open("a").read(LATE, 100)
 
 

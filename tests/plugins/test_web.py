@@ -239,3 +239,50 @@ def test_an_answer_of_not_yet_is_not_taken_for_the_file(server, lacks):
     server.refuse = lambda request: 202
     with pytest.raises(errors.UnavailableError, match="202 Accepted"):
         read(f"{server.url}/top/big")
+
+
+@pytest.mark.parametrize("status", [201, 203, 204, 205, 207])
+@pytest.mark.parametrize("lacks", ["nothing", "ranges"])
+def test_only_a_200_or_a_206_is_a_file(server, status, lacks):
+    setattr(server, f"has_{lacks}", False)
+    filesystem, path = tv.resolve(f"{server.url}/top/big")
+    with filesystem.new_random_access_file(path) as file:
+        server.refuse = lambda request: status
+        for operation in (lambda: file.read(0, 5), lambda: filesystem.stat(path)):
+            with pytest.raises(errors.FailedPreconditionError, match=f"{status} .*not a file"):
+                operation()
+
+
+def test_a_refused_range_is_not_taken_for_an_empty_file(server):
+    server.refuse = lambda request: 416 * ("Range" in request.headers)
+    assert tv.gfile.stat(f"{server.url}/top/big").length == len(BIG)
+    assert read(f"{server.url}/top/empty") == b""
+
+
+@pytest.mark.parametrize(
+    ("name", "signs_any_range", "asked"),
+    [("model/resolve/main/big", True, 1), ("moved", True, 2), ("model/resolve/main/big", False, 8)],
+)
+def test_a_redirect_that_is_signed_for_one_range(server, tmp_path, name, signs_any_range, asked):
+    def sign(request):
+        server.redirects[request.path] = f"{cdn.url}/top/big?{request.headers.get('Range', '')}"
+
+    def verify(request):
+        signed = request.path.partition("?")[2]
+        return 403 * (signed != request.headers["Range"] and not (signs_any_range and not signed))
+
+    with web_server(tmp_path / "site") as cdn:
+        server.refuse, cdn.refuse = sign, verify
+        filesystem, path = tv.resolve(f"{server.url}/{name}")
+        with filesystem.new_random_access_file(path) as file:
+            for offset in (10, 5000, 70):
+                assert file.read(offset, 9) == BIG[offset : offset + 9]
+    assert len(server.requests) == asked
+
+
+def test_a_mirror_of_the_hub_that_serves_files_itself_is_read_by_ranges(server, tmp_path):
+    write(f"{tmp_path}/site/model/resolve/main/big", BIG)
+    filesystem, path = tv.resolve(f"{server.url}/model/resolve/main/big")
+    with filesystem.new_random_access_file(path) as file:
+        assert file.read(90_000, 5) + file.read(0, 5) == BIG[90_000:90_005] + BIG[:5]
+    assert ["Range" in headers for _, headers in server.requests] == [False, True, True, True]

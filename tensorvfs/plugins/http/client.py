@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import math
+import re
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Container, Iterable
@@ -18,7 +19,7 @@ from tensorvfs.filesystem_api import Options, counters, errors
 from tensorvfs.filesystem_api.errors import OpError
 from tensorvfs.plugins.http.connections import Connections, NetworkFailure, Receiver
 from tensorvfs.plugins.http.messages import Request, Response
-from tensorvfs.plugins.http.retries import Backoff, RetryPolicy, Transient
+from tensorvfs.plugins.http.retries import Backoff, RetryPolicy, Transient, first_contact_attempts
 
 _R = TypeVar("_R", bound=Request)
 _T = TypeVar("_T")
@@ -42,6 +43,8 @@ _ERRORS: dict[int, type[OpError]] = {
 _REQUEST_IDS = ("x-amz-request-id", "x-guploader-uploadid", "x-ms-request-id", "x-request-id")
 _ROOM_FOR_ERRORS = 32 << 10
 _MOST_REDIRECTS = 10
+_RATE_LIMIT_GRACE = 600
+"""Two of the Hugging Face Hub's windows. A ``retry_deadline`` that the user has set gets none."""
 
 
 class UntrustedCertificate(errors.UnavailableError, errors.UnauthenticatedError):
@@ -70,7 +73,8 @@ class Client(ABC, Generic[_R]):
         self.scheme = scheme
         self.options = options
         self._limits = limits
-        self._policy = RetryPolicy(options["retry_deadline"], limits.most_attempts)
+        grace = _RATE_LIMIT_GRACE * (options.describe("retry_deadline").source == "default")
+        self._policy = RetryPolicy(options["retry_deadline"], limits.most_attempts, grace)
         self._connections: Connections | None = None
         self._answering: set[str] = set()
 
@@ -117,31 +121,34 @@ class Client(ABC, Generic[_R]):
     def download(
         self, request: _R, offset: int, buffer: memoryview, check: Callable[[Response], None]
     ) -> None:
-        """Fill a buffer from a range of a file, going on where a broken body ended.
+        """Fill a buffer from a range of a file, going on where a short or broken body ended.
 
         ``check`` raises unless an answer is of the right version. It sees 404, 412 and 416 too.
         """
         filled, last = 0, offset + len(buffer) - 1
         request.part_of = cancellations()  # No clean-up needs a download.
 
-        def attempt(backoff: Backoff) -> None:
+        def fetch(backoff: Backoff) -> None:
             nonlocal filled
             request.headers["Range"] = f"bytes={offset + filled}-{last}"
+            failure = None
             try:
                 response = self.attempt(request, (404, 412, 416), buffer[filled:])
-                failure = Transient(errors.UnavailableError("the server's answer was cut short"))
             except _BrokenBody as broken:
                 response, failure = broken.response, Transient(broken.error)
                 failure.is_timeout = broken.is_timeout
             check(response)
-            _check_range(response, offset + filled, last)
-            filled += response.received
-            if filled < len(buffer):
-                if response.received:
-                    backoff.reset()
-                raise failure
+            promised = min(_promised(response, offset + filled, last), len(buffer) - filled)
+            filled += min(response.received, promised)
+            if response.received:
+                backoff.reset()
+            if response.received < promised:
+                raise failure or Transient(
+                    errors.UnavailableError("the server's answer was cut short")
+                )
 
-        self.retry(request, attempt)
+        while filled < len(buffer):
+            self.retry(request, fetch)
 
     def retry(self, request: _R, attempt: Callable[[Backoff], _T]) -> _T:
         """Repeat an attempt at a request for as long as it raises ``Transient``."""
@@ -167,7 +174,9 @@ class Client(ABC, Generic[_R]):
             except Redirected:
                 continue
             if response.status in TRANSIENT_STATUSES and response.status not in accept:
-                raise Transient(self.error(request, response), retry_after(response))
+                renewal = _quota_renewal(response)
+                wait = retry_after(response) or renewal
+                raise Transient(self.error(request, response), wait, is_rate_limit=renewal > 0)
             self._policy.note_answer(request.origin)
             if response.is_ok or response.status in accept:
                 return response
@@ -252,8 +261,8 @@ class Client(ABC, Generic[_R]):
             error = errors.UnavailableError(
                 f"cannot reach the endpoint {origin} ({reason}); {self.if_unreachable}"
             )
-            if origin not in self._answering:  # It is more likely mistyped than restarting.
-                attempts = 1 if failure.is_timeout else 3
+            if origin not in self._answering:
+                attempts = first_contact_attempts(2 if failure.is_timeout else 3)
         elif failure.is_timeout:
             error = errors.DeadlineExceededError(
                 f"{origin} was silent for longer than {self.scheme}.{self.timeout_option} allows"
@@ -279,10 +288,19 @@ def retry_after(response: Response) -> float:
     return max(0, (headers.time("Retry-After") or 0) - (headers.time("Date") or time.time()))
 
 
-def _check_range(response: Response, first: int, last: int) -> None:
-    """Refuse other bytes than were asked for. More at the end, as in the whole file, do no harm."""
+def _quota_renewal(response: Response) -> float:
+    """Return the seconds until a 429's spent quotas are renewed: ``RateLimit: "name";r=0;t=9``."""
+    policies = response.headers.get("RateLimit").split(",") if response.status == 429 else ()
+    quotas = (dict(re.findall(r";\s*([rt])=(\d+)", each)) for each in policies)
+    spent = (each for each in quotas if not float(each.get("r", 0)))
+    return max((float(each.get("t", 0)) for each in spent), default=0)
+
+
+def _promised(response: Response, first: int, last: int) -> int:
+    """Return how many bytes an answer says it holds. It may end anywhere, but not start so."""
     sent = response.range
-    if not (sent and sent[0] == first and sent[1] >= last):
+    if not (sent and first == sent[0] <= sent[1]):
         what = "the whole object" if response.status == 200 else "no range"
         what = response.headers.get("Content-Range", what)
         raise errors.InternalError(f"asked for bytes {first}-{last}, the server sent {what!r}")
+    return sent[1] + 1 - first

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import logging
 import math
-import os
 import re
 import sys
 import threading
@@ -18,7 +18,7 @@ import tensorvfs
 from tensorvfs.base.exits import after_exit_handlers
 from tensorvfs.base.forks import PerProcess, when_dropped
 from tensorvfs.base.threads import off_main_thread
-from tensorvfs.filesystem_api.errors import InvalidArgumentError
+from tensorvfs.filesystem_api.errors import InvalidArgumentError, UnimplementedError
 from tensorvfs.plugins.http import libcurl
 from tensorvfs.plugins.http.authorities import authorities
 from tensorvfs.plugins.http.handles import CallbackHandle, CurlHandle, Settings
@@ -56,9 +56,11 @@ _NOT_CONNECTED = (
     pycurl.E_OPERATION_TIMEDOUT,
     pycurl.E_SSL_CONNECT_ERROR,
 )
+_LACKING = (pycurl.E_NOT_BUILT_IN, pycurl.E_UNKNOWN_OPTION, pycurl.E_BAD_FUNCTION_ARGUMENT)
 _SLOW_FACTOR = 15
 _MOST_IDLE = 128
 
+_log = logging.getLogger("tensorvfs")
 _watchdog = Watchdog()
 _inherited: list[CurlHandle] = []
 """Closing these would end the TLS sessions of the parent process."""
@@ -99,10 +101,12 @@ class Connections(PerProcess):
             pycurl.SSL_VERIFYPEER: int(verify),
             pycurl.SSL_VERIFYHOST: 2 * verify,
         }
-        self._trust = [_trusting(path) for path in authorities(ca_bundle if verify else None)]
+        self._trust = authorities(ca_bundle if verify else None)
         self._routes: dict[str, _Route] = {}
         self._idle: list[CurlHandle] = []
         super().__init__()
+        if not libcurl.functions():
+            _log.debug("libcurl is reached through callbacks, which are slower: %s", pycurl.version)
 
     def _renew(self) -> None:
         _inherited.extend(self._idle)
@@ -129,7 +133,7 @@ class Connections(PerProcess):
             pycurl.HTTPHEADER: _header_lines(headers),
             # Coarser than the watchdog, but this needs no thread, and none starts at exit.
             pycurl.LOW_SPEED_LIMIT: 1,
-            pycurl.LOW_SPEED_TIME: min(math.ceil(patience) + 5, 2**15 - 1),
+            pycurl.LOW_SPEED_TIME: min(math.ceil(patience) + 1, 2**15 - 1),
         }
         if request.method == "HEAD":
             settings[pycurl.NOBODY] = 1
@@ -175,7 +179,7 @@ class Connections(PerProcess):
                 response = Response.parse(handle.head)
                 if response:
                     response.body, response.received = handle.body, handle.received
-                handle.body, is_sound = b"", True
+                handle.body, is_sound = b"", code in (0, pycurl.E_WRITE_ERROR)
             finally:
                 was_interrupted = not _watchdog.remove(watch)
                 if is_sound and not was_interrupted and len(self._idle) < _MOST_IDLE:
@@ -217,12 +221,14 @@ def _is_whole(response: Response, code: int, reason: str) -> bool:
 def _failure(code: int, reason: str, response: Response | None) -> Exception:
     if code == pycurl.E_URL_MALFORMAT:
         return InvalidArgumentError(f"the URL is not valid ({reason})")
+    if code in _LACKING:
+        return UnimplementedError(f"libcurl refuses the request ({reason}; {pycurl.version})")
     if response or not code:
         reason = "the answer was cut short"
     return NetworkFailure(
         reason or f"error {code} of libcurl",
         response,
-        is_connecting=code in _NOT_CONNECTED and "too slow" not in reason,
+        is_connecting=code in _NOT_CONNECTED and not response and "too slow" not in reason,
         is_timeout=code == pycurl.E_OPERATION_TIMEDOUT,
         is_untrusted=code in _UNTRUSTED,
     )
@@ -248,16 +254,6 @@ class _Feeder:
             return False
         finally:
             self._watch.is_paused = False
-
-
-def _trusting(path: str) -> Settings:
-    file, folder = (None, os.fsencode(path)) if os.path.isdir(path) else (os.fsencode(path), None)
-    return {
-        pycurl.CAINFO: file,
-        pycurl.CAPATH: folder,
-        pycurl.PROXY_CAINFO: file,
-        pycurl.PROXY_CAPATH: folder,
-    }
 
 
 def _header_lines(headers: Mapping[str, str]) -> list[bytes]:

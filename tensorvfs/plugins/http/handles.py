@@ -5,6 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 
+from tensorvfs.filesystem_api.errors import UnimplementedError
 from tensorvfs.filesystem_api.files import Bytes
 from tensorvfs.plugins.http.loading import pycurl
 
@@ -15,8 +16,20 @@ Sink = memoryview | Callable[[bytes], bool] | None
 into ``CurlHandle.body``."""
 
 
+def refusal(option: int, code: int) -> UnimplementedError:
+    """Return the error for a setting that this build of libcurl lacks. No retry would cure it."""
+    names = (name for name, value in vars(pycurl).items() if name.isupper() and value == option)
+    return UnimplementedError(
+        f"libcurl refuses the setting {'/'.join(names) or option} with error {code}; install "
+        f"pycurl from its wheel ({pycurl.version})"
+    )
+
+
 class CurlHandle(ABC):
-    """Only ``progress`` and ``interrupt`` may be called while another thread is in ``perform``."""
+    """One thread uses it at a time, as libcurl demands.
+
+    Only ``progress`` and ``interrupt`` may be called meanwhile, and they never call libcurl.
+    """
 
     head: bytes
     """The status line and headers, from before a sink is first called."""
@@ -52,7 +65,7 @@ class CallbackHandle(CurlHandle):
         self._sent = self._moved = 0
 
     def perform(self, settings: Settings, body: Bytes | None, sink: Sink) -> tuple[int, str]:
-        self.head, self.received, self._sent, self._moved = b"", 0, 0, 0
+        self.head, self.received = b"", 0
         chunks: list[bytes] = []
 
         def on_request(*addresses: object) -> bool:
@@ -86,16 +99,23 @@ class CallbackHandle(CurlHandle):
         }
         try:
             if body is not None:
-                self._curl.setopt(pycurl.POSTFIELDS, bytes(body))
+                self._set(pycurl.POSTFIELDS, bytes(body))
             for option, value in {**settings, **callbacks}.items():
-                self._curl.setopt(option, value)
+                self._set(option, value)
             self._curl.perform()
         except pycurl.error as error:
             return error.args[0], error.args[1]
         finally:
             self.body = b"".join(chunks)
+            self._sent = self._moved = 0
             self._curl.reset()
         return 0, ""
+
+    def _set(self, option: int, value: object) -> None:
+        try:
+            self._curl.setopt(option, value)
+        except pycurl.error as error:
+            raise refusal(option, error.args[0]) from None
 
     def progress(self) -> int:
         return self._sent + self._moved

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import ctypes
 import socket
+import threading
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from ctypes import CFUNCTYPE, byref, c_char, c_char_p, c_int, c_int64, c_long, c_size_t, c_void_p
@@ -16,12 +17,13 @@ from functools import cache
 from types import SimpleNamespace
 from typing import Any
 
+from tensorvfs.base.native import kernels
 from tensorvfs.filesystem_api.files import Bytes
-from tensorvfs.plugins.http.handles import CurlHandle, Settings, Sink
+from tensorvfs.plugins.http.handles import CurlHandle, Settings, Sink, refusal
 from tensorvfs.plugins.http.loading import EXTENSION, pycurl
 
 # What curl.h defines and pycurl keeps to itself.
-_ERRORBUFFER, _HEADERDATA = 10010, 10029
+_ERRORBUFFER, _HEADERDATA, _XFERINFODATA, _PREREQDATA = 10010, 10029, 10057, 10313
 _UNBUFFERED = 2
 
 _OpenSocket = CFUNCTYPE(c_int, c_void_p, c_int, ctypes.POINTER(c_int))
@@ -64,16 +66,34 @@ def functions() -> SimpleNamespace | None:
     return SimpleNamespace(**found)
 
 
+@cache
+def _counters() -> dict[int, object]:
+    """Return our C callbacks. Without them only libcurl's own, coarser limit ends a stall."""
+    if kernels:
+        with suppress(AttributeError):
+            ours = ctypes.CDLL(kernels.__file__)
+            return {
+                pycurl.PREREQFUNCTION: ours.tensorvfs_count_request,
+                pycurl.XFERINFOFUNCTION: ours.tensorvfs_count_bytes,
+                pycurl.NOPROGRESS: c_long(0),
+            }
+    return {}
+
+
 class NativeHandle(CurlHandle):
-    """It makes the sockets for libcurl, so that another thread can shut them down."""
+    """Another thread sees only what is ours: the count of progress, and the sockets."""
 
     def __init__(self, c: SimpleNamespace) -> None:
         self._c = c
         self._easy = c.curl_easy_init()
         self._error = ctypes.create_string_buffer(256)
         self._sockets: dict[int, socket.socket] = {}
+        self._closing = threading.Lock()  # A closed socket's number may at once be another's.
+        self._progress = c_int64()
         self._is_interrupted = self._was_lost = False
         self._callbacks = {
+            **_counters(),
+            **dict.fromkeys((_PREREQDATA, _XFERINFODATA), byref(self._progress)),
             pycurl.OPENSOCKETFUNCTION: _OpenSocket(self._open_socket),
             pycurl.CLOSESOCKETFUNCTION: _CloseSocket(self._close_socket),
             pycurl.HEADERFUNCTION: c.fwrite,
@@ -97,9 +117,11 @@ class NativeHandle(CurlHandle):
             for option, value in settings.items():
                 pointers[option] = self._convert(value, stack)
             for option, pointer in pointers.items():
-                c.curl_easy_setopt(self._easy, option, pointer)
+                if code := c.curl_easy_setopt(self._easy, option, pointer):
+                    raise refusal(option, code)
             self._error.value = b""
             code = c.curl_easy_perform(self._easy)
+            self._progress.value = 0
             self.head = read_head()
             if sink is None:
                 self.body = read_body()
@@ -111,28 +133,24 @@ class NativeHandle(CurlHandle):
         return code, self._error.value.decode(errors="replace")
 
     def progress(self) -> int:
-        sent = self._count(pycurl.REQUEST_SIZE, c_long())
-        down = self._count(pycurl.SIZE_DOWNLOAD_T, c_int64())
-        return sent and sent + down + self._count(pycurl.SIZE_UPLOAD_T, c_int64())
+        return self._progress.value
 
     def interrupt(self) -> None:
         self._is_interrupted = True
-        for each in list(self._sockets.values()):
-            with suppress(OSError):
-                each.shutdown(socket.SHUT_RDWR)
+        with self._closing:
+            for each in list(self._sockets.values()):
+                with suppress(OSError):
+                    each.shutdown(socket.SHUT_RDWR)
 
     def close(self) -> None:
         easy, self._easy = self._easy, None
         self._c.curl_easy_cleanup(easy)
         self._callbacks.clear()
 
-    def _count(self, what: int, count: c_long | c_int64) -> int:
-        place = byref(count)
-        self._c.curl_easy_getinfo(self._easy, what, place)
-        return count.value
-
     def _open_socket(self, _: int, purpose: int, kind: Any) -> int:
-        self._was_lost = self._count(pycurl.REQUEST_SIZE, c_long()) > 0  # It wants to send again.
+        sent = c_long()
+        self._c.curl_easy_getinfo(self._easy, pycurl.REQUEST_SIZE, byref(sent))
+        self._was_lost = sent.value > 0  # It wants to send again.
         if not (self._is_interrupted or self._was_lost):
             with suppress(OSError):
                 made = socket.socket(kind[0], socket.SOCK_STREAM)
@@ -141,7 +159,7 @@ class NativeHandle(CurlHandle):
         return -1
 
     def _close_socket(self, _: int, descriptor: int) -> int:
-        with suppress(OSError):
+        with self._closing, suppress(OSError):
             self._sockets.pop(descriptor).close()
         return 0
 

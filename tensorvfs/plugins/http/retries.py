@@ -2,18 +2,22 @@
 
 from __future__ import annotations
 
+import logging
 import math
 import random
 import threading
 import time
 from dataclasses import dataclass
 
+from tensorvfs.base.commands import is_command
 from tensorvfs.filesystem_api.errors import OpError, UnavailableError
 from tensorvfs.plugins.http.messages import Request
 
 _FIRST_DELAY = 0.05
 _LONGEST_DELAY = 10.0
 _CHECK_SECONDS = 0.1
+_LONGEST_SILENT_WAIT = 10.0
+_log = logging.getLogger("tensorvfs")
 _jitter = random.SystemRandom()  # Leaves the user's seeded sequence alone.
 
 
@@ -25,6 +29,13 @@ class Transient(Exception):
     wait_at_least: float = 0
     most_attempts: float = math.inf
     is_timeout: bool = False
+    is_rate_limit: bool = False
+    """The server is sound, and has said when its quota is renewed."""
+
+
+def first_contact_attempts(attempts: int = 3) -> float:
+    """Return how often to try a server that has never answered: a program tries to the deadline."""
+    return attempts if is_command.get() else math.inf
 
 
 class RetryPolicy:
@@ -32,12 +43,17 @@ class RetryPolicy:
 
     Once a request has used up the deadline, each other gets a single attempt, so that a job of many
     files does not wait again for every one. Any answer ends that, and so does a quiet deadline.
+    Waits for a rate limit do not count against the deadline, up to ``rate_limit_grace`` seconds.
     """
 
-    def __init__(self, deadline: float, most_attempts: int | None) -> None:
+    def __init__(
+        self, deadline: float, most_attempts: int | None, rate_limit_grace: float = 0
+    ) -> None:
         self.deadline = deadline
+        self.rate_limit_grace = rate_limit_grace
         self.most_attempts = most_attempts or math.inf
         self._outages: dict[str, _Outage] = {}
+        self._announced_until = 0.0
 
     def note_answer(self, origin: str) -> None:
         self._outages.pop(origin, None)
@@ -57,6 +73,13 @@ class RetryPolicy:
         # After a second request that timed out, the next ones fail at once, for as long as it took.
         pause = min(seconds_lost, self.deadline) * (failure.is_timeout and self.is_down(origin))
         self._outages[origin] = _Outage(failure.error.message, now + self.deadline, now + pause)
+
+    def announce_wait(self, origin: str, seconds: float) -> None:
+        """Explain a long wait, once for all the requests that share it."""
+        now = time.monotonic()
+        if seconds > _LONGEST_SILENT_WAIT and now >= self._announced_until:
+            self._announced_until = now + seconds
+            _log.warning("%s limits the rate of requests; waiting %.0f s", origin, seconds)
 
 
 @dataclass
@@ -78,7 +101,7 @@ class Backoff:
         """Start counting again, after progress."""
         self._failures = 0
         self._attempt_start = time.monotonic()
-        self._first_failure = 0.0
+        self._first_failure = self._grace = 0.0
 
     def wait(self, failure: Transient) -> None:
         """Sleep until the next attempt, or raise the failure if there is to be none."""
@@ -87,7 +110,9 @@ class Backoff:
         if self._failures == 1:
             self._first_failure = now
         elapsed = now - self._first_failure
-        left = policy.deadline - elapsed
+        if failure.is_rate_limit:
+            self._grace = min(self._grace + failure.wait_at_least, policy.rate_limit_grace)
+        left = policy.deadline + self._grace - elapsed
         is_down = left <= 0 or policy.is_down(origin)
         if is_down or (failure.is_timeout and self._failures >= failure.most_attempts):
             policy.note_outage(origin, failure, now - self._attempt_start)
@@ -101,6 +126,8 @@ class Backoff:
                     "the option retry_deadline leaves"
                 )
             raise failure.error from None
+        if failure.is_rate_limit:
+            policy.announce_wait(origin, failure.wait_at_least)
         ceiling = min(_FIRST_DELAY * 2 ** min(self._failures - 1, 20), _LONGEST_DELAY)
         delay = max(min(_jitter.uniform(ceiling / 2, ceiling), left), failure.wait_at_least)
         steps = math.ceil(delay / _CHECK_SECONDS) if self._request.part_of else 1

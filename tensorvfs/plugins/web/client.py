@@ -14,7 +14,11 @@ from typing import NamedTuple
 from urllib.parse import SplitResult, quote, unquote_to_bytes, urldefrag, urljoin, urlsplit
 
 from tensorvfs.filesystem_api import Options
-from tensorvfs.filesystem_api.errors import InvalidArgumentError, UnavailableError
+from tensorvfs.filesystem_api.errors import (
+    FailedPreconditionError,
+    InvalidArgumentError,
+    UnavailableError,
+)
 from tensorvfs.plugins.http.client import (
     TRANSIENT_STATUSES,
     Client,
@@ -26,9 +30,12 @@ from tensorvfs.plugins.http.connections import Receiver
 from tensorvfs.plugins.http.messages import Request, Response
 from tensorvfs.plugins.http.retries import Transient
 
-NOT_READY = 202
+FILE_STATUSES = (200, 206)
+_NOT_READY = 202
 """It counts as a success, but its body only says that the file is being prepared."""
 _REDIRECTS = (301, 302, 303, 307, 308)
+_HUB_RESOLVER = "/resolve/"
+"""In the Hugging Face Hub's addresses of files. Elsewhere it costs at most one more request."""
 _PORTS = {"http": 80, "https": 443}
 
 
@@ -46,10 +53,26 @@ class WebRequest(Request):
     url: str
     hop: Hop
     is_hop_reused: bool = False
+    expects_redirect: bool = False
 
     @classmethod
     def of(cls, url: str, hop: Hop | None = None) -> WebRequest:
-        return cls("GET", url, hop or Hop(url), is_hop_reused=hop not in (None, Hop(url)))
+        is_direct = hop == Hop(url)
+        return cls(
+            "GET",
+            url,
+            hop or Hop(url),
+            is_hop_reused=bool(hop) and not is_direct,
+            expects_redirect=_HUB_RESOLVER in url and not is_direct,
+        )
+
+    @property
+    def is_resolving(self) -> bool:
+        """Whether to leave out the range, since a redirect may be signed for that range alone."""
+        if not (self.expects_redirect and "Range" in self.headers) or self.is_hop_reused:
+            return False
+        is_resolver = _HUB_RESOLVER in self.hop.url and not self.hop.has_left_origin
+        return is_resolver or self.hop == Hop(self.url)
 
     def start_over(self) -> None:
         self.hop, self.is_hop_reused = Hop(self.url), False
@@ -70,9 +93,13 @@ class WebClient(Client[WebRequest]):
     def attempt(
         self, request: WebRequest, accept: Container[int] = (), receiver: Receiver = None
     ) -> Response:
-        if request.attempts:  # The origin may know a better place by now.
-            request.start_over()
-        return super().attempt(request, accept, receiver)
+        try:
+            response = super().attempt(request, accept, receiver)
+        except Transient:
+            request.start_over()  # The origin may know a better place by now.
+            raise
+        request.is_hop_reused = request.hop != Hop(request.url)
+        return response
 
     def prepare(self, request: WebRequest) -> tuple[str, dict[str, str]]:
         scheme, _, rest = request.hop.url.partition("://")
@@ -87,7 +114,10 @@ class WebClient(Client[WebRequest]):
             headers["Authorization"] = f"Basic {base64.b64encode(unquote_to_bytes(login)).decode()}"
         if not host.isascii():
             host = host.encode("idna").decode()
-        return f"{scheme}://{host}{rest.removeprefix(authority)}", headers | request.headers
+        headers |= request.headers
+        if request.is_resolving:
+            del headers["Range"]
+        return f"{scheme}://{host}{rest.removeprefix(authority)}", headers
 
     def interpret(self, request: WebRequest, response: Response) -> None:
         if response.status in _REDIRECTS and (location := response.headers.get("Location")):
@@ -98,9 +128,20 @@ class WebClient(Client[WebRequest]):
             has_left = request.hop.has_left_origin or _origin(url) != _origin(request.url)
             request.hop = Hop(url, has_left)
             raise Redirected
-        if response.status == NOT_READY:
+        if response.status == _NOT_READY:
             raise Transient(UnavailableError(self.describe(response)), retry_after(response))
-        if request.is_hop_reused and not (response.is_ok or response.status in TRANSIENT_STATUSES):
+        if response.is_ok:
+            if response.status not in FILE_STATUSES:
+                raise FailedPreconditionError(f"{self.describe(response)}, which is not a file")
+            if request.is_resolving:  # It serves the file itself, so it needs the range.
+                request.expects_redirect = False
+                raise Redirected
+        elif request.is_hop_reused and response.status not in TRANSIENT_STATUSES:
+            request.expects_redirect = True
+            request.start_over()
+            raise Redirected
+        elif response.status == 403 and request.expects_redirect and request.hop.has_left_origin:
+            request.expects_redirect = False  # Its redirects may hold only for the range named.
             request.start_over()
             raise Redirected
 

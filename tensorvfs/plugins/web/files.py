@@ -9,10 +9,10 @@ from functools import partial
 from tensorvfs.base.forks import PerProcess, when_dropped
 from tensorvfs.base.threads import Job, cancellations, check_interruptions
 from tensorvfs.filesystem_api import FileStatistics, RandomAccessFile
-from tensorvfs.filesystem_api.errors import AbortedError, UnavailableError
+from tensorvfs.filesystem_api.errors import AbortedError, InternalError, UnavailableError
 from tensorvfs.plugins.http.messages import Response
 from tensorvfs.plugins.http.retries import Backoff, Transient
-from tensorvfs.plugins.web.client import NOT_READY, WebClient, WebRequest
+from tensorvfs.plugins.web.client import FILE_STATUSES, WebClient, WebRequest
 
 
 def describe(response: Response, length: int) -> FileStatistics:
@@ -147,10 +147,12 @@ class _Spool:
             self._changed.notify_all()
 
     def _store(self, response: Response, chunk: bytes) -> bool:
-        if response.status == NOT_READY:
+        if response.status not in FILE_STATUSES:
             return False
         if not self._position:
             _require_unchanged(self._opened, response)
+            if response.range and response.range[0]:
+                raise InternalError("asked for the whole file, the server sent a later part")
         new = memoryview(chunk)[max(0, self._stored - self._position) :]
         self._position += len(chunk)
         if self._position > self._opened.length:

@@ -99,11 +99,11 @@ class HTTPFilesystem(Filesystem):
         response = self._client.call(request, accept=(403, 404, 410, 416), most=1)
         if _gained_slash(request.url, request.hop.url):
             return _DIRECTORY, False
-        if response.status == 416:  # Not even its first byte exists.
-            return describe(response, response.total_length or 0), True
-        if not response.is_ok:
+        if response.status == 416 and response.total_length == 0:
+            return describe(response, 0), True
+        if not response.is_ok and response.status != 416:
             raise self._client.error(request, response)
-        if response.total_length is not None:
+        if response.is_ok and response.total_length is not None:
             return describe(response, response.total_length), response.status != 200
         del request.headers["Range"]  # The length is known only at the end.
         response = self._client.retry(
