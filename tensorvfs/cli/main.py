@@ -15,11 +15,11 @@ from typing import Any
 import click
 
 import tensorvfs
+from tensorvfs.base.commands import is_command
 from tensorvfs.base.secrets import hide_secrets
 from tensorvfs.cli.global_options import add_global_options
 from tensorvfs.cli.lazy_group import LazyGroup
-from tensorvfs.cli.output import print_error
-from tensorvfs.errors import OpError
+from tensorvfs.cli.output import prepare_streams, print_error
 
 _FILE_COMMANDS = {
     "listing": "ls tree stat",
@@ -49,8 +49,10 @@ _STOP_SIGNALS = [
 @contextmanager
 def _one_line_errors() -> Iterator[None]:
     try:
-        yield
-        sys.stdout.flush()
+        try:
+            yield
+        finally:
+            sys.stdout.flush()
     except BrokenPipeError:
         _drop_output()
         raise click.exceptions.Exit(_CLOSED_PIPE_STATUS) from None
@@ -58,26 +60,10 @@ def _one_line_errors() -> Iterator[None]:
         if (shown := hide_secrets(error.format_message())) == error.format_message():
             raise
         raise click.UsageError(shown, error.ctx) from None
-    except Exception as error:
-        if (message := _describe(error)) is None:
-            raise
-        print_error(message)
-        try:
-            sys.stdout.flush()
-        except OSError:
-            _drop_output()
+    except OSError as error:  # Of the output: ``command_outcome`` has reported any other.
+        print_error(error)
+        _drop_output()
         raise click.exceptions.Exit(1) from None
-
-
-def _describe(error: Exception) -> str | None:
-    """Give the line for a failure. A bug of our own has none, and keeps its traceback."""
-    if isinstance(error, OpError | OSError | MemoryError):
-        return str(error) or "out of memory"
-    if not hasattr(error, "__notes__"):  # As in click's exits, which need not load the loader.
-        return None
-    from tensorvfs.loader.calls import describe_plugin_bug
-
-    return describe_plugin_bug(error)
 
 
 def _drop_output() -> None:
@@ -91,8 +77,12 @@ class _Root(LazyGroup):
             return super().parse_args(ctx, args)
 
     def invoke(self, ctx: click.Context) -> Any:
-        with _one_line_errors():
-            return super().invoke(ctx)
+        token = is_command.set(True)
+        try:
+            with _one_line_errors():
+                return super().invoke(ctx)
+        finally:
+            is_command.reset(token)
 
 
 @add_global_options
@@ -136,6 +126,7 @@ def main() -> None:
     """Run the command. A failure is one line on standard error and exit status 1."""
     # A cloud client is some 100,000 lasting objects, which collections would only walk again.
     gc.set_threshold(100_000)
+    prepare_streams()
     warnings.showwarning = lambda message, *_, **__: print_error(message, "warning")
     sys.unraisablehook = _repeat_lost_signal
     for number in _STOP_SIGNALS:

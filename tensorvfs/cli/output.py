@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import io
 import json
+import os
 import sys
 from collections.abc import Collection, Iterable, Sequence
 from typing import Any
@@ -13,6 +15,21 @@ from tensorvfs.base.secrets import hide_secrets
 from tensorvfs.base.text import counted, human_size, printable
 
 __all__ = ["counted", "human_size", "print_error", "print_json", "print_table", "printable"]
+
+
+def prepare_streams() -> None:
+    """Let the standard streams take any text. What an encoding lacks is spelt as an escape.
+
+    Windows would give a pipe its legacy code page and CRLF; it gets what other systems give.
+    """
+    for stream in (sys.stdout, sys.stderr):
+        if not isinstance(stream, io.TextIOWrapper):
+            continue
+        if os.name == "nt" and not stream.isatty():
+            encoding = stream.encoding if os.environ.get("PYTHONIOENCODING") else "utf-8"
+            stream.reconfigure(encoding=encoding, errors=stream.errors, newline="\n")
+        if stream.errors == "strict" or not stream.encoding.lower().startswith("utf"):
+            stream.reconfigure(errors="backslashreplace")
 
 
 def prints_unicode() -> bool:
