@@ -17,7 +17,7 @@ from tensorvfs.filesystem_api.errors import (
     IsADirectory,
 )
 from tensorvfs.filesystem_api.files import Bytes
-from tensorvfs.plugins.local import system
+from tensorvfs.plugins.local import access, system
 
 _LARGEST_CALL = 1 << 30  # macOS and Windows refuse 2 GiB in one call.
 _LARGEST_OFFSET = (1 << 63) - 1 - _LARGEST_CALL
@@ -27,10 +27,10 @@ _WRITEBACK_BYTES = 8 << 20
 
 def open_for_reading(path: str) -> io.FileIO:
     """Open a file, but not a pipe or socket: they have no positions, and a pipe would block."""
-    mode = os.stat(path).st_mode
+    mode = system.look_up(os.stat, path).st_mode
     if stat.S_ISFIFO(mode) or stat.S_ISSOCK(mode):
         raise FailedPreconditionError("it is a pipe or socket, and this needs a regular file")
-    return io.FileIO(path)
+    return system.look_up(system.open_file, path)
 
 
 class LocalReader(RandomAccessFile):
@@ -58,7 +58,7 @@ class LocalReader(RandomAccessFile):
         return os.preadv(self._file.fileno(), [buffer], offset)
 
     def stat(self) -> FileStatistics:
-        return system.statistics(os.fstat(self._file.fileno()))
+        return system.statistics(self._file.fileno(), os.fstat(self._file.fileno()))
 
     def close(self) -> None:
         self._file.close()
@@ -96,9 +96,9 @@ class PipeReader(RandomAccessFile):
 class LocalWriter(WritableFile):
     """Writes in place, unbuffered, so an error belongs to the call that caused it."""
 
-    def __init__(self, path: str, mode: str) -> None:
-        self._file = io.FileIO(path, mode)
-        self._directory = os.path.dirname(os.path.abspath(path))
+    def __init__(self, file: io.FileIO) -> None:
+        self._file = file
+        self._directory = os.path.dirname(os.path.abspath(str(file.name)))
         self._position = self._file.tell() if self._file.seekable() else 0
         self._is_name_durable = False
 
@@ -141,18 +141,14 @@ class LocalAtomicWriter(LocalWriter):
         # Like a write in place, this goes through a link and keeps the old permissions.
         self._target = written_path(path)
         with suppress(FileNotFoundError):
-            old = os.stat(self._target).st_mode
-            if stat.S_ISDIR(old):
+            if stat.S_ISDIR(os.stat(self._target).st_mode):
                 raise IsADirectory("a directory is in the way")
-            mode = old if mode is None else mode
         self._if_absent, self._if_version = if_absent, if_version
         self._staging = staging or paths.staging_path(self._target.replace(os.sep, "/"))
         self._is_synced = self._is_finished = False
         self._written_back = self._synced_length = 0
-        super().__init__(self._staging, "a" if staging else "x")
-        if mode is not None:
-            with suppress(PermissionError):  # Some mounts have no permissions to set.
-                os.chmod(self._staging, mode & 0o777)
+        how = "a" if staging else "x"
+        super().__init__(access.open_staging(self._staging, how, self._target, mode))
 
     def append(self, data: Bytes) -> None:
         view = memoryview(data)
@@ -207,7 +203,7 @@ class LocalAtomicWriter(LocalWriter):
 
     def _current_version(self) -> str | None:
         try:
-            return system.statistics(os.stat(self._target)).version
+            return system.describe(self._target).version
         except FileNotFoundError:
             return None
 
@@ -220,7 +216,7 @@ class LocalAtomicWriter(LocalWriter):
 
     def _discard(self) -> None:
         with suppress(FileNotFoundError):
-            os.unlink(self._staging)
+            system.delete(self._staging)
 
 
 def written_path(path: str) -> str:

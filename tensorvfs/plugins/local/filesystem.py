@@ -7,6 +7,7 @@ import io
 import mmap
 import os
 import stat
+import sys
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 
@@ -20,7 +21,9 @@ from tensorvfs.filesystem_api import (
     ReadOnlyMemoryRegion,
     WritableFile,
     paths,
+    permissions,
     progress,
+    refuse_paths_through_files,
     trees,
 )
 from tensorvfs.filesystem_api.errors import (
@@ -31,7 +34,7 @@ from tensorvfs.filesystem_api.errors import (
     translate,
 )
 from tensorvfs.filesystem_api.versions import is_same_version
-from tensorvfs.plugins.local import system
+from tensorvfs.plugins.local import access, system
 from tensorvfs.plugins.local.files import (
     LocalAtomicWriter,
     LocalReader,
@@ -39,6 +42,9 @@ from tensorvfs.plugins.local.files import (
     PipeReader,
     open_for_reading,
 )
+
+if sys.platform == "win32":
+    from tensorvfs.plugins.local import windows_names
 
 _COPY_BUFFER_BYTES = 1 << 20
 
@@ -74,7 +80,7 @@ class LocalFilesystem(Filesystem):
     def format_uri(self, scheme: str, path: str) -> str:
         if not scheme:
             return path or os.curdir
-        return f"{scheme}:///{os.path.abspath(path).replace(os.sep, '/').lstrip('/')}"
+        return f"{scheme}:///{_absolute(path).replace(os.sep, '/').lstrip('/')}"
 
     def canonical_path(self, path: str) -> str:
         return os.path.realpath(path).replace(os.sep, "/")
@@ -84,13 +90,10 @@ class LocalFilesystem(Filesystem):
         return os.path.dirname(real) == real
 
     def stat(self, path: str) -> FileStatistics:
-        found = os.lstat(path or os.curdir)
-        if stat.S_ISLNK(found.st_mode):
-            return system.statistics(os.stat(path), found)
-        return system.statistics(found)
+        return system.describe(path or os.curdir)
 
     def get_children(self, path: str) -> list[str]:
-        return os.listdir(path or os.curdir)
+        return system.list_directory(path or os.curdir)
 
     def scan(
         self, path: str, *, prefix: str = "", recursive: bool = False
@@ -125,17 +128,17 @@ class LocalFilesystem(Filesystem):
 
     def new_writable_file(self, path: str) -> WritableFile:
         _refuse_directory(path)
-        return LocalWriter(path, "w")
+        return LocalWriter(system.open_file(path, "w"))
 
     def new_appendable_file(self, path: str) -> WritableFile:
         _refuse_directory(path)
-        return LocalWriter(path, "a")
+        return LocalWriter(system.open_file(path, "a"))
 
     def new_atomic_file(
         self, path: str, *, if_absent: bool = False, if_version: str | None = None
     ) -> WritableFile:
         if not if_absent and if_version is None and _is_special(path):
-            return LocalWriter(path, "w")
+            return LocalWriter(system.open_file(path, "w"))
         return LocalAtomicWriter(path, if_absent, if_version)
 
     def start_copy(self, path: str, details: CopyDetails) -> WritableFile:
@@ -149,7 +152,7 @@ class LocalFilesystem(Filesystem):
         from tensorvfs.plugins.local.resumable import staging_of
 
         with suppress(FileNotFoundError):
-            os.unlink(staging_of(path, token))
+            system.delete(staging_of(path, token))
 
     def copy_file(self, source: str, target: str) -> None:
         _refuse_directory(source)
@@ -161,7 +164,7 @@ class LocalFilesystem(Filesystem):
             size = min(max(found.st_size, io.DEFAULT_BUFFER_SIZE), _COPY_BUFFER_BYTES)
             buffer = memoryview(bytearray(size))
             with (
-                LocalWriter(target, "w")
+                LocalWriter(system.open_file(target, "w"))
                 if _is_special(target)
                 else LocalAtomicWriter(target, False, None, mode=found.st_mode)
             ) as writer:
@@ -172,7 +175,8 @@ class LocalFilesystem(Filesystem):
 
     def link_file(self, source: str, target: str) -> None:
         self.get_file_size(source)
-        if system.try_link(os.path.realpath(source), target):
+        mode = os.stat(source).st_mode & 0o777  # A link would share it.
+        if mode == permissions.limited(mode) and system.try_link(os.path.realpath(source), target):
             system.sync_directory(_folder_of(target))
         else:
             super().link_file(source, target)
@@ -187,8 +191,10 @@ class LocalFilesystem(Filesystem):
         if os.path.islink(source) and os.path.realpath(source) == _entry_path(target):
             raise InvalidArgumentError("the source is a link to the target, which would be lost")
         if _are_hard_links(source, target):  # The system would leave both, and report success.
-            os.unlink(source)
+            system.delete(source)
             return
+        if paths.is_staging(source):
+            access.narrow_to(source, target)
         try:
             system.replace(source, target)
         except OSError as error:
@@ -221,7 +227,7 @@ class LocalFilesystem(Filesystem):
     def delete_file(self, path: str) -> None:
         if stat.S_ISDIR(os.lstat(path).st_mode):
             raise IsADirectory("it is a directory")
-        os.unlink(path)
+        system.delete(path)
 
     def delete_unchanged_files(self, listed: Mapping[str, FileStatistics]) -> dict[str, OpError]:
         failures = {}
@@ -237,7 +243,7 @@ class LocalFilesystem(Filesystem):
         return failures
 
     def create_dir(self, path: str) -> None:
-        os.mkdir(path)
+        os.mkdir(path, permissions.limited(0o777))
 
     def recursively_create_dir(self, path: str) -> None:
         super().recursively_create_dir(path or os.curdir)
@@ -247,9 +253,14 @@ class LocalFilesystem(Filesystem):
 
     def delete_recursively(self, path: str) -> None:
         if os.path.islink(path):  # A dangling one has no statistics.
-            os.unlink(path)
+            system.delete(path)
         else:
             super().delete_recursively(path)
+
+
+if sys.platform == "win32":
+    windows_names.check_names(LocalFilesystem)
+    refuse_paths_through_files(LocalFilesystem)
 
 
 def _clean(path: str) -> str:
@@ -260,7 +271,14 @@ def _clean(path: str) -> str:
             if name == ".." and os.path.islink(before := os.path.normpath("/".join(names[:count]))):
                 return _clean("/".join([os.path.realpath(before), *names[count:]]))
     cleaned = os.path.normpath(path)
+    if os.path.splitdrive(cleaned)[0] and not os.path.splitdrive(path)[0]:  # As in "./a:/b".
+        return os.curdir + os.sep + cleaned
     return cleaned[1:] if os.name == "posix" and cleaned.startswith("//") else cleaned
+
+
+def _absolute(path: str) -> str:
+    """As ``os.path.abspath``, which on Windows would respell names such as ``a.`` and ``NUL``."""
+    return os.path.normpath(path if os.path.isabs(path) else os.path.join(os.getcwd(), path))
 
 
 def _are_hard_links(one: str, other: str) -> bool:
@@ -287,12 +305,12 @@ def _entry_path(path: str) -> str:
 
 
 def _describe_entry(path: str) -> FileStatistics:
-    found = os.lstat(path)
+    found = system.look_up(os.lstat, path)
     link = found if stat.S_ISLNK(found.st_mode) else None
     if link:
         with suppress(OSError):  # A dangling or looping link is listed as itself.
             found = os.stat(path)
-    return system.statistics(found, link)
+    return system.statistics(path, found, link)
 
 
 def _is_special(path: str) -> bool:

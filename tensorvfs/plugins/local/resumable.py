@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import io
 import json
 import os
 from collections import deque
@@ -12,6 +11,7 @@ from contextlib import suppress
 from tensorvfs.base.crc32c import crc32c
 from tensorvfs.filesystem_api import paths
 from tensorvfs.filesystem_api.files import Bytes
+from tensorvfs.plugins.local import system
 from tensorvfs.plugins.local.files import LocalAtomicWriter, written_path
 
 _MARK_BYTES = 4 << 20
@@ -61,7 +61,7 @@ def staging_of(path: str, token: str) -> str:
 
 def _cut_to_last_sound_mark(staging: str, token: str) -> tuple[int, int]:
     sound, length, crc = (0, 0), 0, 0
-    with io.FileIO(staging, "r+") as file:
+    with system.open_file(staging, "r+") as file:
         for mark in json.loads(token)[1]:
             while length < mark[0] and (piece := file.read(min(_READ_BYTES, mark[0] - length))):
                 length, crc = length + len(piece), crc32c(piece, crc)

@@ -3,35 +3,80 @@
 from __future__ import annotations
 
 import errno
+import io
 import os
 import stat
 import sys
-import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import TypeVar
 
-from tensorvfs.filesystem_api import FileStatistics
+from tensorvfs.filesystem_api import FileStatistics, permissions
 
-if sys.platform != "win32":
+if sys.platform == "win32":
+    from tensorvfs.plugins.local import windows
+else:
     import fcntl
 
-_WINDOWS_PATIENCE_SECONDS = 2.0
+_T = TypeVar("_T")
+
 _NO_HARD_LINKS = (errno.EPERM, errno.ENOTSUP, errno.ENOSYS, errno.EXDEV, errno.EMLINK)
+if sys.platform == "win32":
+    _NO_HARD_LINKS += (errno.EINVAL,)  # FAT's answer.
 
 
-def statistics(found: os.stat_result, link: os.stat_result | None = None) -> FileStatistics:
+def open_file(path: str, how: str = "r", mode: int = 0o666) -> io.FileIO:
+    """Open a file that others may still rename or delete. A new one gets at most ``mode``."""
+
+    def opener(path: str, flags: int) -> int:
+        if sys.platform == "win32":
+            return windows.open_descriptor(path, flags)
+        return os.open(path, flags, permissions.limited(mode))
+
+    return io.FileIO(path, how, opener=opener)
+
+
+def look_up(lookup: Callable[[str], _T], path: str) -> _T:
+    """Return what a lookup finds, also while the file is being replaced."""
+    if sys.platform == "win32":
+        return windows.look_up(lookup, path)
+    return lookup(path)
+
+
+def list_directory(path: str) -> list[str]:
+    if sys.platform == "win32":
+        return windows.list_directory(path)
+    return os.listdir(path)
+
+
+def describe(path: str) -> FileStatistics:
+    """Return the statistics of a file, or of what a link leads to."""
+    found = look_up(os.lstat, path)
+    if stat.S_ISLNK(found.st_mode):
+        return statistics(path, os.stat(path), found)
+    return statistics(path, found)
+
+
+def statistics(
+    file: str | int, found: os.stat_result, link: os.stat_result | None = None
+) -> FileStatistics:
     """Describe a file, and the link that led to it.
 
     The change time is in the version, since a writer can set mtime back.
     """
+    if sys.platform == "win32":
+        changed, mode = windows.change_time(file, found), None
+    else:
+        changed, mode = found.st_ctime_ns, found.st_mode & 0o777
     return FileStatistics(
         length=found.st_size,
         mtime_nsec=found.st_mtime_ns,
         is_directory=stat.S_ISDIR(found.st_mode),
-        version=f"{found.st_ino}-{found.st_size}-{found.st_mtime_ns}-{found.st_ctime_ns}",
+        version=f"{found.st_ino}-{found.st_size}-{found.st_mtime_ns}-{changed}",
         is_symlink=link is not None,
         is_special=stat.S_IFMT(found.st_mode) not in (stat.S_IFREG, stat.S_IFDIR, stat.S_IFLNK),
-        ctime_nsec=max(found.st_ctime_ns, (link or found).st_ctime_ns),
+        ctime_nsec=max(changed, link.st_ctime_ns) if link else changed,
+        permissions=mode,
     )
 
 
@@ -67,15 +112,19 @@ def sync_directory(path: str) -> None:
 
 
 def replace(source: str, target: str) -> None:
-    """Rename over the target. On Windows, scanners hold new files open for a moment."""
-    deadline = time.monotonic() + _WINDOWS_PATIENCE_SECONDS
-    while True:
-        try:
-            return os.replace(source, target)
-        except PermissionError:
-            if os.name != "nt" or time.monotonic() > deadline:
-                raise
-            time.sleep(0.02)
+    """Rename over the target, whether or not that is open."""
+    if sys.platform == "win32":
+        windows.replace(source, target)
+    else:
+        os.replace(source, target)
+
+
+def delete(path: str) -> None:
+    """Delete a file or a link, whether or not it is open."""
+    if sys.platform == "win32":
+        windows.delete(path)
+    else:
+        os.unlink(path)
 
 
 def try_link(source: str, target: str) -> bool:
@@ -91,10 +140,12 @@ def try_link(source: str, target: str) -> bool:
 
 def rename_if_absent(source: str, target: str) -> None:
     """Rename, or raise ``FileExistsError``."""
-    if try_link(source, target):
+    if sys.platform == "win32":
+        windows.rename_if_absent(source, target)
+    elif try_link(source, target):
         os.unlink(source)
     else:
-        os.close(os.open(target, os.O_CREAT | os.O_EXCL))
+        os.close(os.open(target, os.O_CREAT | os.O_EXCL, 0o600))
         replace(source, target)
 
 
@@ -102,20 +153,8 @@ def rename_if_absent(source: str, target: str) -> None:
 def directory_lock(path: str) -> Iterator[None]:
     """Keep other processes' conditional writes out of a directory. A crash frees the lock."""
     if sys.platform == "win32":
-        name = os.path.join(path, ".tvfs-0000000000000000.tmp")
-        deadline = time.monotonic() + _WINDOWS_PATIENCE_SECONDS
-        while True:
-            try:
-                descriptor = os.open(name, os.O_CREAT | os.O_EXCL | os.O_TEMPORARY)
-                break
-            except (FileExistsError, PermissionError):
-                if time.monotonic() > deadline:
-                    raise TimeoutError(f"another writer holds {name}") from None
-                time.sleep(0.02)
-        try:
+        with windows.directory_lock(path):
             yield
-        finally:
-            os.close(descriptor)
     else:
         descriptor = os.open(path, os.O_RDONLY)
         try:
