@@ -63,6 +63,10 @@ class WritableFile(ABC):
     publishes anything.
     """
 
+    published: FileStatistics | None = None
+    """After ``close``: the length and version of what this very file stored, if the filesystem
+    knows them without asking. A ``stat`` could by then describe another writer's file."""
+
     @abstractmethod
     def append(self, data: Bytes) -> None:
         """Add all of ``data``, which is flat bytes. The caller may reuse it afterwards."""

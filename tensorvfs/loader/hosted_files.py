@@ -128,6 +128,8 @@ class HostedWriter(WritableFile):
                 self.abort()
                 raise
             self._host = None
+            if isinstance(found := getattr(self._file, "published", None), FileStatistics):
+                self.published = found
 
     def abort(self) -> None:
         if self._host is not None:

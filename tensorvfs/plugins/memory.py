@@ -101,6 +101,7 @@ class _Writer(WritableFile):
         publish, self._publish = self._publish, None
         if publish:
             publish()
+            self.published = self._file.stat()
 
     def abort(self) -> None:
         self._publish = None
@@ -171,6 +172,10 @@ class MemoryFilesystem(Filesystem):
         with self._lock:
             check()
         return _Writer(file, self._lock, publish)
+
+    def link_file(self, source: str, target: str) -> None:
+        with self._lock:
+            super().link_file(source, target)
 
     def rename_file(self, source: str, target: str) -> None:
         with self._lock:

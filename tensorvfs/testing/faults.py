@@ -132,7 +132,7 @@ class _FaultyFile(WritableFile):
     def close(self) -> None:
         with self._owner.around("close", self._path):
             self._file.close()
-            self._is_visible = True
+            self.published, self._is_visible = self._file.published, True
             self._record()
 
     def abort(self) -> None:

@@ -20,6 +20,7 @@ T = TypeVar("T")
 
 _PAUSE_SECONDS = 1e-5
 _MOST_PAUSES = 300  # A network client makes a great many calls, and has gaps enough of its own.
+_setting = threading.Lock()
 
 
 def together(count: int, work: Callable[[int], T]) -> list[T]:
@@ -69,9 +70,14 @@ def _dawdling(pause: Callable[[], None] = lambda: time.sleep(_PAUSE_SECONDS)) ->
             pause()
 
     if profiler is None:
-        sys.setprofile(on_event)
+        _set_profile(on_event)
     try:
         yield
     finally:
         if profiler is None:
-            sys.setprofile(None)
+            _set_profile(None)
+
+
+def _set_profile(function: Callable[[object, str, object], None] | None) -> None:
+    with _setting:  # Python 3.11 refuses two at once if an audit hook is installed.
+        sys.setprofile(function)

@@ -63,6 +63,18 @@ def test_a_write_that_a_proxy_repeats_is_known_as_ours(cloud, content):
     assert cloud.read("a") == content + b"1"
 
 
+@pytest.mark.parametrize("copy_part_size", ["1MiB", "256MiB"])
+def test_a_link_takes_only_a_free_name_and_keeps_the_checksum(cloud, copy_part_size):
+    cloud.configure(copy_part_size=copy_part_size)
+    cloud.write("a", LARGE)
+    cloud.put("b", b"theirs")
+    with pytest.raises(FileExistsError):
+        cloud.fs.link_file(cloud.path("a"), cloud.path("b"))
+    cloud.proxy.inject(repeat, publishes)
+    cloud.fs.link_file(cloud.path("a"), cloud.path("c"))
+    assert (cloud.read("b"), stored(cloud, "c")) == (b"theirs", {"crc32c"})
+
+
 def test_an_append_blob_keeps_an_old_md5_which_does_not_count(cloud):
     blob = cloud.server.blob(BUCKET, cloud.key("log"))
     blob.create_append_blob(content_settings=ContentSettings(content_md5=bytearray(16)))

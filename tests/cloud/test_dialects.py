@@ -128,6 +128,26 @@ def test_a_write_that_a_proxy_repeats_is_known_as_ours(cloud, content):
     assert (cloud.read("a"), cloud.names()) == (content + b"1", ["a", "b"])
 
 
+@pytest.mark.parametrize("content", [b"", b"small", LARGE], ids=["empty", "small", "large"])
+@on("s3", "minio", "gcs", "seaweedfs")
+def test_a_link_loses_a_race_for_its_name_and_knows_its_own_success(cloud, content):
+    def publishes(exchange):
+        return exchange.publishes or "rewriteTo" in exchange.target
+
+    def write_first(exchange):
+        cloud.put("b", b"theirs")
+        pass_on(exchange)
+
+    cloud.put("a", content)
+    cloud.proxy.inject(write_first, publishes)
+    with pytest.raises(AlreadyExistsError):
+        cloud.fs.link_file(cloud.path("a"), cloud.path("b"))
+    cloud.proxy.inject(dialects.repeat, publishes)
+    cloud.fs.link_file(cloud.path("a"), cloud.path("c"))
+    assert (cloud.read("b"), cloud.read("c")) == (b"theirs", content)
+    assert cloud.names() == ["a", "b", "c"]
+
+
 @pytest.mark.parametrize("spelling", ["&#x{:x};", "&#{};", "{:c}"])
 def test_an_answer_may_hold_any_character_of_a_key(spelling):
     codes = [*range(1, 13), *range(14, 33), 0xFFFE, 0xFFFF]

@@ -111,7 +111,7 @@ def compose(state, call, bucket, name):
 
 def rewrite(state, call, bucket, name, target_bucket, target):
     names = "destinationKmsKeyName", "destinationPredefinedAcl"
-    call.allow("sourceGeneration", "rewriteToken", *names)
+    call.allow("sourceGeneration", "rewriteToken", "ifGenerationMatch", *names)
     source = state.find(bucket, name, call.query.get("sourceGeneration"))
     done = int(call.query.get("rewriteToken", "0"), 16) + state.rewrite_step
     if done < len(source.content):
@@ -120,7 +120,10 @@ def rewrite(state, call, bucket, name, target_bucket, target):
     never_kept = "acl", "kmsKeyName", "storageClass"
     kept = {field: value for field, value in source.resource.items() if field not in never_kept}
     fields = (json.loads(call.body) or kept) | call.attributes(*names)
-    made = state.put(target_bucket, target, source.content, fields, has_md5="md5Hash" in kept)
+    condition = call.query.get("ifGenerationMatch")
+    made = state.put(
+        target_bucket, target, source.content, fields, condition, has_md5="md5Hash" in kept
+    )
     return json_reply({"done": True, "resource": made})
 
 

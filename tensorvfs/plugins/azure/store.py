@@ -178,8 +178,8 @@ class AzureStore(Store):
         upload = BlockUpload(self.client, key, condition)
         return upload if upload.resume(token) else None
 
-    def copy(self, source: Key, pinned: FileStatistics, target: Key, wanted: Attributes) -> None:
-        blob = self._look_at_version(source, pinned)
+    def copy(self, source: Key, pinned: FileStatistics, target: Key, condition: Condition) -> None:
+        blob, wanted = self._look_at_version(source, pinned), condition.attributes
         fits_one_request = (
             pinned.length <= self._options["copy_part_size"]
             and blob.headers.get("x-ms-blob-type") == "BlockBlob"
@@ -188,9 +188,11 @@ class AzureStore(Store):
         headers = attributes.storage_headers(wanted)
         if sealed_crc := blob.headers.get(attributes.SEALED_CRC):
             headers[attributes.SEALED_CRC] = sealed_crc  # Such a copy has its source's blocks.
-        if fits_one_request and uploads.copy_whole(self.client, source, pinned, target, headers):
+        if fits_one_request and uploads.copy_whole(
+            self.client, source, pinned, target, condition, headers
+        ):
             return
-        upload = BlockUpload(self.client, target, Condition(attributes=wanted))
+        upload = BlockUpload(self.client, target, condition)
         if md5 := stored_checksums.md5_of(blob).get("md5"):
             upload.headers["x-ms-blob-content-md5"] = checksums.to_base64(md5)
         if crc := stored_checksums.crc_of(self.client, source, blob):

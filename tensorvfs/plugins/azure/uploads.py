@@ -75,15 +75,27 @@ def commit(client: AzureClient, request: StoreRequest, condition: Condition) -> 
 
 
 def copy_whole(
-    client: AzureClient, source: Key, pinned: FileStatistics, target: Key, headers: dict[str, str]
+    client: AzureClient,
+    source: Key,
+    pinned: FileStatistics,
+    target: Key,
+    condition: Condition,
+    headers: dict[str, str],
 ) -> bool:
     """Ask for a copy in one request, and tell whether it was made."""
     headers = headers | {
         "x-ms-source-if-match": quoted(pinned.version),
         "x-ms-requires-sync": "true",  # Otherwise the target is empty until the server catches up.
     }
+    if condition:
+        headers |= condition_headers(condition) | {WRITE_ID: condition.write_id}
     request = CopyRequest("PUT", target, headers=headers, is_slow=True, source=source)
-    return _was_copied(client, request, client.call(request, accept=_COPY_FAILURES))
+    response = client.call(request, accept=_COPY_FAILURES)
+    if condition and response.status in (409, 412) and (stored := client.look(target)).is_ok:
+        if stored.headers.get(WRITE_ID) != condition.write_id:
+            raise condition.failure()
+        return True
+    return _was_copied(client, request, response)
 
 
 def _was_copied(client: AzureClient, request: CopyRequest, response: Response) -> bool:

@@ -112,10 +112,14 @@ class GCSStore(Store):
             return uploads.ResumableUpload(self._client, key, condition, None, rest).if_resumable()
         return uploads.ParallelUpload(self._client, key, condition, None, token).if_resumable()
 
-    def copy(self, source: Key, pinned: FileStatistics, target: Key, wanted: Attributes) -> None:
+    def copy(self, source: Key, pinned: FileStatistics, target: Key, condition: Condition) -> None:
         query = {"sourceGeneration": pinned.version or ""}
-        query |= attributes.parameters(wanted, "destinationKmsKeyName", "destinationPredefinedAcl")
-        body = json.dumps(attributes.resource_fields(wanted)).encode()  # It replaces the source's.
+        query |= objects.parameters(
+            condition, key="destinationKmsKeyName", acl="destinationPredefinedAcl"
+        )
+        body = json.dumps(
+            objects.new_object(target, condition)
+        ).encode()  # It replaces the source's.
         path = f"{API}{resource(source)}/rewriteTo{resource(target)}"
         done = 0
         while True:
@@ -128,9 +132,12 @@ class GCSStore(Store):
                 body=body,
                 is_slow=True,
             )
-            response = self._client.call(request, accept=(404,))
-            if not response.is_ok:
+            response = self._client.call(request, accept=(404, 412) if condition else (404,))
+            if response.status == 404:
                 raise replaced()
+            if not response.is_ok:
+                objects.outcome(self._client, target, condition, response)
+                return
             if self._client.read_json(response, "done")["done"]:
                 return
             step = self._client.read_json(response, "rewriteToken", "totalBytesRewritten")

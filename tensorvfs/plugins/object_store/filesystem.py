@@ -242,6 +242,11 @@ class ObjectStoreFilesystem(Filesystem):
         if not self._is_one_file(source, target):
             self._session.copy(key, *described, self._writable(target))
 
+    def link_file(self, source: str, target: str) -> None:
+        key = Key.of(source)
+        described = self._described_file(key)
+        self._session.copy(key, *described, self._creatable(target, True), if_absent=True)
+
     def rename_file(self, source: str, target: str) -> None:
         key, store = Key.of(source), self._session.store
         described = self._described_file(key)

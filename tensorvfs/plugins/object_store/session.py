@@ -54,10 +54,20 @@ class StoreSession:
             attributes = self.attributes(directory, Attributes())
             self.store.put(directory, b"", Condition(attributes=attributes))
 
-    def copy(self, source: Key, pinned: FileStatistics, kept: Attributes, target: Key) -> None:
+    def copy(
+        self,
+        source: Key,
+        pinned: FileStatistics,
+        kept: Attributes,
+        target: Key,
+        *,
+        if_absent: bool = False,
+    ) -> None:
         kept = kept.unarchived() if source.bucket == target.bucket else kept.in_another_bucket()
+        condition = Condition(if_absent, attributes=self.attributes(target, kept))
+        self.store.look_first(target, condition)
         with self.changing(target):
-            self.store.copy(source, pinned, target, self.attributes(target, kept))
+            self.store.copy(source, pinned, target, condition)
 
     def delete_version(self, key: Key, described: FileStatistics) -> None:
         """Delete an object, unless it is no longer the version described."""

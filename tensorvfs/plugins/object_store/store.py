@@ -17,6 +17,7 @@ from tensorvfs.filesystem_api.errors import (
     AlreadyExistsError,
     InvalidArgumentError,
     OpError,
+    PermissionDeniedError,
 )
 from tensorvfs.filesystem_api.files import Bytes
 from tensorvfs.plugins.object_store.attributes import Attributes
@@ -174,6 +175,13 @@ class Store(ABC):
     def checks_conditions(self, bucket: str) -> bool:
         """Tell whether the server is known to honour conditions. Some imitations ignore them."""
 
+    def look_first(self, key: Key, condition: Condition) -> None:
+        """Before a write, leave only a short race to a server that may ignore the condition."""
+        if condition and not self.checks_conditions(key.bucket):
+            with suppress(PermissionDeniedError):  # Without the right to list, a missing key.
+                if not condition.holds(self.head(key)):
+                    raise condition.failure()
+
     def keeps_emptied_directories(self) -> bool:
         """Tell whether a directory with no marker is still listed after its last key has gone."""
         return False
@@ -245,8 +253,8 @@ class Store(ABC):
         return None
 
     @abstractmethod
-    def copy(self, source: Key, pinned: FileStatistics, target: Key, wanted: Attributes) -> None:
-        """Copy one version of an object within the service, giving the copy these attributes."""
+    def copy(self, source: Key, pinned: FileStatistics, target: Key, condition: Condition) -> None:
+        """Copy one version of an object within the service."""
 
     @abstractmethod
     def delete(self, key: Key, version: str | None = None) -> None:

@@ -18,7 +18,6 @@ from tensorvfs.filesystem_api.errors import (
     CancelledError,
     FailedPreconditionError,
     OpError,
-    PermissionDeniedError,
     ResourceExhaustedError,
 )
 from tensorvfs.filesystem_api.files import Bytes
@@ -123,8 +122,9 @@ class AtomicObjectWriter(WritableFile):
         if not self._is_finished:
             with self._writing():
                 self._part.mark_sending()
-                self._publish()
+                version = self._publish()
             self._is_finished = True
+            self.published = self._statistics(version) if version else None
             self._part.release()
 
     def abort(self) -> None:
@@ -141,6 +141,11 @@ class AtomicObjectWriter(WritableFile):
             finally:
                 with suppress(OpError):  # It must not hide the failure that led here.
                     self._discard(upload)
+
+    def _statistics(self, version: str) -> FileStatistics:
+        return FileStatistics(
+            length=self._length, mtime_nsec=0, is_directory=False, version=version
+        )
 
     def _discard(self, upload: Upload) -> None:
         upload.abort()
@@ -164,20 +169,12 @@ class AtomicObjectWriter(WritableFile):
     def _publish(self) -> str:
         with self._session.changing(self._key):
             upload = self._send_rest() if self._upload or self._base else None
-            self._look_first()
+            self._session.store.look_first(self._key, self._condition)
             if upload is None:
                 return self._session.store.put(self._key, self._part.content(), self._condition)
             version = upload.complete()
             self._upload = None
             return version
-
-    def _look_first(self) -> None:
-        """Leave only a short race to a server that may ignore the condition."""
-        store = self._session.store
-        if self._condition and not store.checks_conditions(self._key.bucket):
-            with suppress(PermissionDeniedError):  # Without the right to list, a missing key.
-                if not self._condition.holds(store.head(self._key)):
-                    raise self._condition.failure()
 
     def _send_rest(self) -> Upload:
         self._send_first_part()
@@ -317,10 +314,7 @@ class ObjectWriter(AtomicObjectWriter):
         version = super()._publish()
         self._published_length = self._length
         if self._reusable_length():
-            stored = FileStatistics(
-                length=self._length, mtime_nsec=0, is_directory=False, version=version
-            )
-            self._follow(ObjectReader(self._session, self._key, stored))
+            self._follow(ObjectReader(self._session, self._key, self._statistics(version)))
         if self._condition or self._base:
             self._condition = Condition(version=version, attributes=self._condition.attributes)
         return version

@@ -221,14 +221,25 @@ class S3Store(Store):
                 uploads.require_version(self._client, source, pinned)
         return upload
 
-    def copy(self, source: Key, pinned: FileStatistics, target: Key, wanted: Attributes) -> None:
+    def copy(self, source: Key, pinned: FileStatistics, target: Key, condition: Condition) -> None:
         size = self._options["copy_part_size"]
-        if pinned.length > size and not self._keeps_checksum_only_whole(source, pinned):
+        # Many stores ignore the condition of a copy, and honour that of a completion.
+        if not condition and (
+            pinned.length <= size or self._keeps_checksum_only_whole(source, pinned)
+        ):
+            self._copy_whole(source, pinned, target, condition.attributes)
+        elif not pinned.length:
+            self.put(target, b"", condition)
+        else:
             ranges = uploads.copy_ranges(pinned.length, size, is_extended=False)
-            upload = self._start_from(source, pinned, ranges, target, Condition(attributes=wanted))
+            upload = self._start_from(source, pinned, ranges, target, condition)
             with upload.aborted_on_failure():
+                self.look_first(target, condition)
                 upload.complete()
-            return
+
+    def _copy_whole(
+        self, source: Key, pinned: FileStatistics, target: Key, wanted: Attributes
+    ) -> None:
         headers = uploads.source_headers(source, pinned) | attributes.storage_headers(wanted)
         if self._options["content_type"] or self._options["metadata"]:
             headers |= attributes.content_headers(wanted) | {"x-amz-metadata-directive": "REPLACE"}

@@ -168,6 +168,17 @@ def resumes_a_copy(trial: Trial) -> None:
     same(filesystem.list_unfinished_writes(top), [], "what is left unfinished")
 
 
+@topic.check("new_atomic_file", guarantee="atomic_writes")
+def tells_what_it_published(trial: Trial) -> None:
+    """If a closed file tells what it published, stat gives the same length and version."""
+    path = trial.new_file()
+    with trial.filesystem.new_atomic_file(path) as file:
+        file.append(b"content")
+    if told := file.published:
+        found = trial.filesystem.stat(path)
+        same((told.length, told.version), (found.length, found.version), "its length and version")
+
+
 @topic.check("link_file")
 def links(trial: Trial) -> None:
     """A second name replaces nothing, and keeps the content when the first is deleted."""
