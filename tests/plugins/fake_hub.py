@@ -3,6 +3,7 @@
 import hashlib
 import json
 import re
+from contextlib import contextmanager
 from urllib.parse import unquote, urlsplit
 
 from tests.servers.web import Handler, serving
@@ -12,14 +13,38 @@ _ROUTE = re.compile(
 )
 
 
-def hub(folder):
-    """Serve each ``owner/model`` below a folder at ``main``. One named ``gated`` denies reading."""
+@contextmanager
+def hub(folder, seen=None):
+    """Serve each ``owner/model`` below a folder at ``main``. One named ``gated`` wants a token.
+
+    A file lies on another server, at an address that is signed for the range that came with the
+    request, if one did. ``seen`` gets each request's kind and headers.
+    """
+    seen = [] if seen is None else seen
+
+    class Cdn(Handler):
+        def answer(self, body):
+            seen.append(("cdn", self.headers))
+            name, _, signed = self.path.partition("?")
+            if signed not in ("", self.headers["Range"]):
+                return self.reply(403, {}, b"")
+            if not (file := folder / unquote(name[1:])).is_file():
+                return self.reply(404, {}, b"")
+            content = file.read_bytes()
+            first, last = map(int, re.findall(r"\d+", self.headers["Range"]))
+            part = content[first : last + 1]
+            span = f"{first}-{first + len(part) - 1}" if part else "*"
+            headers = {"Content-Range": f"bytes {span}/{len(content)}"}
+            if file.name != "untagged":
+                headers["ETag"] = f'"{hashlib.sha256(content).hexdigest()}"'
+            return self.reply(206 if part else 416, headers, part)
 
     class Hub(Handler):
         def answer(self, body):
             route = _ROUTE.fullmatch(urlsplit(self.path).path)
             if not route or not (repo := folder / route["repo"]).is_dir():
                 return self.refuse(404, "RepoNotFound")
+            seen.append((route["verb"], self.headers))
             if route["revision"] not in (None, "main"):
                 return self.refuse(404, "RevisionNotFound")
             place = repo / unquote(route["name"] or "")
@@ -30,15 +55,16 @@ def hub(folder):
                 return self.reply(200, {}, json.dumps(entries).encode())
             if route["verb"] != "resolve" or not place.is_file():
                 return self.refuse(404, "EntryNotFound")
-            if repo.name == "gated":
+            if repo.name == "gated" and self.headers["Authorization"] != "Bearer sesame-token":
                 return self.refuse(403, "GatedRepo")
-            start, last = map(int, re.findall(r"\d+", self.headers["Range"]))
-            return self.reply(206, {}, place.read_bytes()[start : last + 1])
+            target = f"{cdn}/{route['repo']}/{route['name']}?{self.headers.get('Range', '')}"
+            return self.reply(302, {"Location": target}, b"")
 
         def refuse(self, status, code):
             self.reply(status, {"X-Error-Code": code}, b"{}")
 
-    return serving(Hub)
+    with serving(Cdn) as cdn, serving(Hub) as endpoint:
+        yield endpoint
 
 
 def _describe(path, repo):

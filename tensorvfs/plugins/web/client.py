@@ -8,12 +8,12 @@ from __future__ import annotations
 
 import base64
 import string
-from collections.abc import Container, Iterable
+from collections.abc import Callable, Container, Iterable, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 from urllib.parse import SplitResult, quote, unquote_to_bytes, urldefrag, urljoin, urlsplit
 
-from tensorvfs.filesystem_api import Options
+from tensorvfs.filesystem_api import Option, Options
 from tensorvfs.filesystem_api.errors import (
     FailedPreconditionError,
     InvalidArgumentError,
@@ -28,8 +28,14 @@ from tensorvfs.plugins.http.client import (
 )
 from tensorvfs.plugins.http.connections import Receiver
 from tensorvfs.plugins.http.messages import Request, Response
+from tensorvfs.plugins.http.options import CLIENT_OPTIONS
 from tensorvfs.plugins.http.retries import Transient
 
+WEB_OPTIONS = (
+    Option("timeout", float, 60.0, "Seconds to wait for the server.", minimum=0.001),
+    Option("retries", int, None, "A limit on retries that make no progress.", minimum=0),
+    *CLIENT_OPTIONS,
+)
 FILE_STATUSES = (200, 206)
 _NOT_READY = 202
 """It counts as a success, but its body only says that the file is being prepared."""
@@ -79,16 +85,19 @@ class WebRequest(Request):
 
 
 class WebClient(Client[WebRequest]):
+    """``private_headers`` go only to the origin of the URL that was asked for."""
+
     timeout_option = "timeout"
 
-    def __init__(self, scheme: str, options: Options) -> None:
+    def __init__(
+        self, scheme: str, options: Options, private_headers: Callable[[], Mapping[str, str]]
+    ) -> None:
         attempts = None if options["retries"] is None else options["retries"] + 1
         super().__init__(scheme, options, Limits(options["timeout"], options["timeout"], attempts))
-        # A token read from a file often ends in a newline.
-        self._private = {name: str(v).strip() for name, v in (options["headers"] or {}).items()}
+        self._private_headers = private_headers
 
     def secrets(self) -> Iterable[str | None]:
-        return (value for value in self._private.values() if len(value) >= 8)
+        return (value for value in self._private_headers().values() if len(value) >= 8)
 
     def attempt(
         self, request: WebRequest, accept: Container[int] = (), receiver: Receiver = None
@@ -107,7 +116,7 @@ class WebClient(Client[WebRequest]):
         login, _, host = authority.rpartition("@")
         headers = {}
         if not request.hop.has_left_origin:
-            headers = dict(self._private)
+            headers = dict(self._private_headers())
             login = login or _split(request.url).netloc.rpartition("@")[0]
         if login:
             headers = {name: v for name, v in headers.items() if name.lower() != "authorization"}

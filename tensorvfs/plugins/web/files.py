@@ -5,6 +5,7 @@ from __future__ import annotations
 import tempfile
 import threading
 from functools import partial
+from urllib.parse import urlsplit
 
 from tensorvfs.base.forks import PerProcess, when_dropped
 from tensorvfs.base.threads import Job, cancellations, check_interruptions
@@ -13,9 +14,30 @@ from tensorvfs.filesystem_api.errors import AbortedError, InternalError, Unavail
 from tensorvfs.plugins.http.messages import Response
 from tensorvfs.plugins.http.retries import Backoff, Transient
 from tensorvfs.plugins.web.client import FILE_STATUSES, WebClient, WebRequest
+from tensorvfs.plugins.web.urls import decode
+
+DIRECTORY = FileStatistics(length=0, mtime_nsec=0, is_directory=True)
 
 
-def describe(response: Response, length: int) -> FileStatistics:
+def probe(client: WebClient, request: WebRequest) -> tuple[FileStatistics, bool]:
+    """Describe what is at a URL, and tell if it has ranges. A signed URL would refuse a HEAD."""
+    request.headers["Range"] = "bytes=0-0"
+    response = client.call(request, accept=(403, 404, 410, 416), most=1)
+    asked, answered = (decode(urlsplit(url).path) for url in (request.url, request.hop.url))
+    if answered == f"{asked}/":  # That is how servers mark a directory.
+        return DIRECTORY, False
+    if response.status == 416 and response.total_length == 0:
+        return _describe(response, 0), True
+    if not response.is_ok and response.status != 416:
+        raise client.error(request, response)
+    if response.is_ok and response.total_length is not None:
+        return _describe(response, response.total_length), response.status != 200
+    del request.headers["Range"]  # The length is known only at the end.
+    response = client.retry(request, lambda _: client.attempt(request, receiver=lambda *_: True))
+    return _describe(response, response.received), False
+
+
+def _describe(response: Response, length: int) -> FileStatistics:
     """Give the statistics of the file that a response comes from."""
     modified = response.headers.get("Last-Modified")
     return FileStatistics(
@@ -27,7 +49,7 @@ def describe(response: Response, length: int) -> FileStatistics:
 
 
 def _require_unchanged(opened: FileStatistics, response: Response) -> None:
-    is_same = response.is_ok and describe(response, opened.length).version == opened.version
+    is_same = response.is_ok and _describe(response, opened.length).version == opened.version
     if not is_same or response.total_length not in (None, opened.length):
         raise AbortedError("the file has changed since it was opened")
 

@@ -24,12 +24,10 @@ from tensorvfs.filesystem_api.errors import (
     UnimplementedError,
 )
 from tensorvfs.plugins.http.messages import Response
-from tensorvfs.plugins.http.options import CLIENT_OPTIONS
-from tensorvfs.plugins.web.client import WebClient, WebRequest
-from tensorvfs.plugins.web.files import WebReader, describe
+from tensorvfs.plugins.web.client import WEB_OPTIONS, WebClient, WebRequest
+from tensorvfs.plugins.web.files import DIRECTORY, WebReader, probe
 from tensorvfs.plugins.web.urls import decode, to_path, to_url
 
-_DIRECTORY = FileStatistics(length=0, mtime_nsec=0, is_directory=True)
 _LISTING_TITLE = re.compile(r"<title>\s*(Index of|Directory listing)", re.IGNORECASE)
 _LINK = re.compile(r"""<a\s[^<>]*?href=(?:"([^"]*)"|'([^']*)')""", re.IGNORECASE)
 _LARGEST_LISTING = 64 << 20
@@ -43,13 +41,13 @@ class HTTPFilesystem(Filesystem):
     read_hints = ReadHints(piece_size=16 << 20, max_gap=1 << 20, parallelism=8)
     declared_options = (
         Option("headers", dict, None, "Sent with each request to the URL's origin.", secret=True),
-        Option("timeout", float, 60.0, "Seconds to wait for the server.", minimum=0.001),
-        Option("retries", int, None, "A limit on retries that make no progress.", minimum=0),
-        *CLIENT_OPTIONS,
+        *WEB_OPTIONS,
     )
 
     def init(self) -> None:
-        self._client = WebClient(self.scheme, self.options)
+        # A token read from a file often ends in a newline.
+        headers = {name: str(v).strip() for name, v in (self.options["headers"] or {}).items()}
+        self._client = WebClient(self.scheme, self.options, headers.copy)
 
     def cleanup(self) -> None:
         self._client.close()
@@ -90,26 +88,11 @@ class HTTPFilesystem(Filesystem):
         raise UnimplementedError("the server does not list this directory")
 
     def _probe(self, request: WebRequest, path: str) -> tuple[FileStatistics, bool]:
-        """Describe a path, and tell if it has ranges. A signed URL would refuse a HEAD."""
         if not path:
             raise NotFoundError("there is nothing above a host")
         if self.is_root(path):
-            return _DIRECTORY, False
-        request.headers["Range"] = "bytes=0-0"
-        response = self._client.call(request, accept=(403, 404, 410, 416), most=1)
-        if _gained_slash(request.url, request.hop.url):
-            return _DIRECTORY, False
-        if response.status == 416 and response.total_length == 0:
-            return describe(response, 0), True
-        if not response.is_ok and response.status != 416:
-            raise self._client.error(request, response)
-        if response.is_ok and response.total_length is not None:
-            return describe(response, response.total_length), response.status != 200
-        del request.headers["Range"]  # The length is known only at the end.
-        response = self._client.retry(
-            request, lambda _: self._client.attempt(request, receiver=lambda *_: True)
-        )
-        return describe(response, response.received), False
+            return DIRECTORY, False
+        return probe(self._client, request)
 
     def _listing(self, path: str) -> list[str] | None:
         """Give the names that a directory's page links to, if it has such a page."""
@@ -152,8 +135,3 @@ class HTTPSFilesystem(HTTPFilesystem):
     """As ``http://``, with the server's certificate checked."""
 
     scheme = "https"
-
-
-def _gained_slash(asked: str, answered: str) -> bool:
-    """Tell whether the server redirected in the way that marks a directory."""
-    return decode(urlsplit(answered).path) == decode(urlsplit(asked).path) + "/"
