@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import os
 import sys
 from collections.abc import Iterable
@@ -56,6 +57,16 @@ def label(entry: Entry, name: str) -> str:
 
 def wants_colour() -> bool:
     return sys.stdout.isatty() and not os.environ.get("NO_COLOR")
+
+
+def print_records(records: Iterable[dict[str, Any]]) -> None:
+    """Print what ``print_json`` would of a list, without holding it."""
+    is_indented, opening = sys.stdout.isatty(), "["
+    for record in records:
+        text = json.dumps([record], indent=2 if is_indented else None)
+        sys.stdout.write(opening + text[1:-1].rstrip())
+        opening = "," if is_indented else ", "
+    click.echo("[]" if opening == "[" else "\n]" if is_indented else "]")
 
 
 def print_lines(lines: Iterable[str]) -> None:

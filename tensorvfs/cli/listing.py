@@ -2,16 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from itertools import islice
 from typing import Any
 
 import click
 
 from tensorvfs.base.threads import map_all
 from tensorvfs.cli.arguments import URI, human_option, json_option
-from tensorvfs.cli.entries import as_record, kind, label, modified, print_lines, size_text
-from tensorvfs.cli.output import counted, human_size, print_json, printable
+from tensorvfs.cli.entries import (
+    as_record,
+    kind,
+    label,
+    modified,
+    print_lines,
+    print_records,
+    size_text,
+)
+from tensorvfs.cli.output import counted, human_size, print_json, printable, prints_unicode
 from tensorvfs.cli.reporting import looking
 from tensorvfs.files.journal import Journal
 from tensorvfs.files.listing import Entry, Walker
@@ -19,6 +28,7 @@ from tensorvfs.files.matching import expand_all
 from tensorvfs.filesystem_api.errors import AbortedError, NotFoundError, PermissionDeniedError
 
 _LOOKS_AT_ONCE = 16
+_ROWS_ALIGNED_AT_ONCE = 1000
 
 
 @click.command()
@@ -54,15 +64,19 @@ def ls(
       tvfs ls -R --json data
     """
     with looking() as journal:
-        rows = list(_named_entries(uris or (".",), journal, recursive, directory))
+        rows: Iterable[tuple[Entry, str]] = _named_entries(
+            uris or (".",), journal, recursive, directory
+        )
         if order == "time":
-            rows.sort(key=lambda row: -row[0].statistics.mtime_nsec)
+            rows = sorted(rows, key=lambda row: -row[0].statistics.mtime_nsec)
         elif order == "size":
-            rows.sort(key=lambda row: 0 if row[0].is_directory else -row[0].statistics.length)
+            rows = sorted(
+                rows, key=lambda row: 0 if row[0].is_directory else -row[0].statistics.length
+            )
         if reverse:
-            rows.reverse()
+            rows = reversed(list(rows))
         if as_json:
-            print_json([as_record(*row) for row in rows])
+            print_records(as_record(*row) for row in rows)
         elif long:
             print_lines(_long_lines(rows, human))
         else:
@@ -84,16 +98,18 @@ def _named_entries(
                     yield entry, entry.name if is_bare else entry.location.uri
 
 
-def _long_lines(rows: list[tuple[Entry, str]], human: bool) -> Iterator[str]:
-    sizes = [
-        "-" if entry.is_directory else size_text(entry.statistics.length, human)
-        for entry, _ in rows
-    ]
-    width = max(map(len, sizes), default=0)
-    for size, (entry, name) in zip(sizes, rows, strict=True):
-        time = modified(entry)
-        when = f"{time.astimezone():%Y-%m-%d %H:%M:%S}" if time else f"{'-':<10} {'-':<8}"
-        yield f"{size:>{width}}  {when}  {label(entry, name)}"
+def _long_lines(rows: Iterable[tuple[Entry, str]], human: bool) -> Iterator[str]:
+    rest, width = iter(rows), 0
+    while batch := list(islice(rest, _ROWS_ALIGNED_AT_ONCE)):
+        sizes = [
+            "-" if entry.is_directory else size_text(entry.statistics.length, human)
+            for entry, _ in batch
+        ]
+        width = max(width, *map(len, sizes))
+        for size, (entry, name) in zip(sizes, batch, strict=True):
+            time = modified(entry)
+            when = f"{time.astimezone():%Y-%m-%d %H:%M:%S}" if time else f"{'-':<10} {'-':<8}"
+            yield f"{size:>{width}}  {when}  {label(entry, name)}"
 
 
 @click.command()
@@ -142,12 +158,15 @@ def _drawing(top: Entry, entries: list[Entry], sizes: bool) -> Iterator[str]:
     yield label(top, top.location.uri)
     last_in = {entry.name.rpartition("/")[0]: entry for entry in entries}
     indents = {"": ""}
+    branch, last_branch, trunk = (
+        ("├── ", "└── ", "│   ") if prints_unicode() else ("|-- ", "`-- ", "|   ")
+    )
     for entry in entries:
         folder, _, name = entry.name.rpartition("/")
         indent, is_last = indents.get(folder, ""), last_in[folder] is entry
-        indents[entry.name] = indent + ("    " if is_last else "│   ")
+        indents[entry.name] = indent + ("    " if is_last else trunk)
         size = f"  {human_size(entry.statistics.length)}" * (sizes and not entry.is_directory)
-        yield f"{indent}{'└── ' if is_last else '├── '}{label(entry, name)}{size}"
+        yield f"{indent}{last_branch if is_last else branch}{label(entry, name)}{size}"
     if top.is_directory:
         lengths = [entry.statistics.length for entry in entries if not entry.is_directory]
         folders = counted(len(entries) - len(lengths), "folder")

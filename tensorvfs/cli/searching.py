@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 import click
 
 from tensorvfs.cli.arguments import URI, age, human_option, json_option, size
-from tensorvfs.cli.entries import as_record, print_lines, size_text
+from tensorvfs.cli.entries import as_record, print_lines, print_records, size_text
 from tensorvfs.cli.output import print_json, printable
 from tensorvfs.cli.reporting import looking
 from tensorvfs.files.journal import Journal
@@ -126,7 +126,7 @@ def find(
         entries = _candidates(uris or (".",), max_depth, journal)
         found = (entry for entry in entries if all(test(entry) for test in tests))
         if as_json:
-            print_json([as_record(entry) for entry in found])
+            print_records(map(as_record, found))
         elif print0 and not sys.stdout.isatty():
             sys.stdout.buffer.writelines(os.fsencode(entry.location.uri) + b"\0" for entry in found)
         else:

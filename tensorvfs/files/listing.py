@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from tensorvfs.files.location import Location
 from tensorvfs.files.patterns import Exclusions
 from tensorvfs.filesystem_api import FileStatistics, RandomAccessFile
-from tensorvfs.filesystem_api.errors import FailedPreconditionError, OpError
+from tensorvfs.filesystem_api.errors import TRANSLATED, FailedPreconditionError, OpError, translate
 from tensorvfs.filesystem_api.walking import Folder, is_tree, walk
 
 OnError = Callable[[Location, OpError], None]
@@ -56,7 +56,10 @@ def raise_error(location: Location, error: OpError) -> None:
 
 @dataclass
 class Walker:
-    """Lists trees in order of name, each folder just before its content."""
+    """Lists trees in a store's order: a folder sorts as ``name/``, just before its content.
+
+    A store's entries are given as its pages arrive, so some may come before an error.
+    """
 
     on_error: OnError = raise_error
     max_depth: int | None = None
@@ -72,6 +75,9 @@ class Walker:
         if self.max_depth == 0:
             return
         filesystem = top.filesystem
+        if filesystem.guarantees.ordered_scans:
+            yield from self._stream(top)
+            return
         # A store lists a whole tree in one request for each thousand keys, whatever its shape.
         at_once = (
             self.max_depth != 1
@@ -89,6 +95,21 @@ class Walker:
             else:
                 stack.pop()
 
+    def _stream(self, top: Location) -> Iterator[Entry]:
+        try:
+            for name, statistics in top.filesystem.scan(top.path, recursive=self.max_depth != 1):
+                if self._is_wanted(name, statistics):
+                    yield Entry(top.child(name), statistics, name)
+        except TRANSLATED as error:
+            self.on_error(top, translate(error))
+
+    def _is_wanted(self, name: str, statistics: FileStatistics) -> bool:
+        if self.max_depth is not None and name.count("/") >= self.max_depth:
+            return False
+        if is_excluded := self.exclude.cover(name, statistics.is_directory):
+            self.excluded.append(name)
+        return not is_excluded
+
     def _entries(self, top: Location, folder: Folder) -> Iterator[tuple[Entry, bool]]:
         """Give the entries that are wanted, and tell the walk which of them to enter."""
         if folder.error:
@@ -97,11 +118,7 @@ class Walker:
         found = []
         for child, statistics in folder.entries:
             name = folder.name_of(child)
-            depth = name.count("/") + 1
-            if self.max_depth is not None and depth > self.max_depth:
-                continue
-            if self.exclude.cover(name, statistics.is_directory):
-                self.excluded.append(name)
+            if not self._is_wanted(name, statistics):
                 continue
             entry = Entry(top.child(name), statistics, name, bool(folder.crossings))
             enters = statistics.is_directory and (
@@ -110,7 +127,7 @@ class Walker:
             if enters and folder.is_loop(child):
                 self.loops.append(entry)
                 continue
-            if enters := enters and depth != self.max_depth:
+            if enters := enters and name.count("/") + 1 != self.max_depth:
                 folder.to_enter.append(child)
             found.append((entry, enters))
         return iter(found)

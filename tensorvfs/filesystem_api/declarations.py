@@ -53,6 +53,9 @@ class Guarantees:
     """Ending a transaction publishes all of its files in one step."""
     shared_staging: bool = False
     """A warning: if a path changes while an atomic file is open on it, its ``close`` may fail."""
+    ordered_scans: bool = False
+    """``scan`` gives each directory just before its content, and no links. Its names come sorted
+    as a store sorts keys, so they are shown as they arrive."""
 
     @property
     def atomic_writes(self) -> bool:

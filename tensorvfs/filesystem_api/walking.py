@@ -25,7 +25,7 @@ class Folder:
     crossings: tuple[str, ...] = ()
     """The real folders in which links were taken to reach it."""
     entries: list[tuple[str, FileStatistics]] = field(default_factory=list)
-    """What it holds, in order of name. On a store, a file and a folder can share a name."""
+    """What it holds, sorted as a store's keys. On a store, a file and a folder can share a name."""
     links: set[str] = field(default_factory=set)
     error: OpError | None = None
     """Why it could not be listed."""
@@ -62,7 +62,7 @@ def walk(
         folder = pending.pop()
         try:
             listing = filesystem.scan(folder.path, prefix=prefix, recursive=at_once)
-            folder.entries = sorted(listing, key=lambda entry: entry[0].split("/"))
+            folder.entries = sorted(listing, key=_as_key)
         except TRANSLATED as error:
             folder.error = translate(error)
         prefix = ""
@@ -74,6 +74,11 @@ def walk(
             pending.append(
                 Folder(filesystem, path, folder.name_of(name), folder._crossings_to(name))
             )
+
+
+def _as_key(entry: tuple[str, FileStatistics]) -> str:
+    name, statistics = entry
+    return name + "/" if statistics.is_directory and not name.endswith("/") else name
 
 
 def is_tree(statistics: FileStatistics) -> bool:

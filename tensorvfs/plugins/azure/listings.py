@@ -9,6 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from email.utils import parsedate_to_datetime
+from heapq import heappop, heappush
 from urllib.parse import unquote
 from xml.etree.ElementTree import Element
 
@@ -52,18 +53,23 @@ def documents(client: StoreClient, prefix: Key, query: dict[str, str]) -> Iterat
 
 def pages(client: StoreClient, prefix: Key, *, recursive: bool, page_size: int) -> Iterator[Page]:
     query = {"include": "metadata", "maxresults": str(page_size)}
+    early: list[str] = []  # A folder's blob ``a`` is listed before ``a.txt``, and ``a/`` after it.
     for document in documents(client, prefix, query | ({} if recursive else {"delimiter": "/"})):
         prefixes = [name_of(each) for each in document.iterfind("Blobs/BlobPrefix")]
         objects = []
         for blob in document.iterfind("Blobs/Blob"):
             name = name_of(blob)
+            while early and early[0] <= name:
+                objects.append((heappop(early), MARKER))
             if name.endswith("/") or not _is_listed_folder(blob):
                 objects.append((name, _statistics(blob)))
             elif recursive:
-                objects.append((name + "/", MARKER))
+                heappush(early, name + "/")
             else:
                 prefixes.append(name + "/")
-        yield Page(objects, prefixes, not document.findtext("NextMarker"))
+        if is_last := not document.findtext("NextMarker"):
+            objects += ((name, MARKER) for name in sorted(early))
+        yield Page(objects, prefixes, is_last)
 
 
 def name_of(entry: Element) -> str:

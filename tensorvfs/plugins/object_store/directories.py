@@ -8,6 +8,7 @@ Such a name keeps its ``/`` in a listing, so that joining it to its parent leads
 from __future__ import annotations
 
 from collections.abc import Iterator
+from operator import itemgetter
 
 from tensorvfs.filesystem_api import FileStatistics, Filesystem
 from tensorvfs.filesystem_api.errors import (
@@ -68,7 +69,13 @@ def entries(
     start = len(directory.name)
     seen: set[str] = set()
     for page in store.pages(directory.plus(prefix), recursive=recursive):
-        for whole_name, statistics in [*page.objects, *((each, None) for each in page.prefixes)]:
+        listed = [*page.objects, *((each, None) for each in page.prefixes)]
+        if page.prefixes:
+            listed.sort(key=itemgetter(0))
+        if listed:  # The directories that the listing has left behind cannot come again.
+            first = min(map(itemgetter(0), listed))[start:]
+            seen = {each for each in seen if each > first or first.startswith(each)}
+        for whole_name, statistics in listed:
             name = whole_name[start:]
             for parent in _unseen_parents(name, seen):
                 bare = parent[:-1]

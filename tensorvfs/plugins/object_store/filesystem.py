@@ -51,7 +51,9 @@ class ObjectStoreFilesystem(Filesystem):
     deleted.
     """
 
-    guarantees = Guarantees(atomic_put=True, conditional_writes=True, pinned_reads=True)
+    guarantees = Guarantees(
+        atomic_put=True, conditional_writes=True, pinned_reads=True, ordered_scans=True
+    )
 
     def __init__(self, options: Mapping[str, Any] | None = None) -> None:
         super().__init__(options)

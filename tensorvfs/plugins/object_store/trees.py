@@ -71,6 +71,14 @@ def delete_tree(session: StoreSession, top: Key) -> None:
     failures: dict[Key, OpError] = {}
     files: list[Key] = []
     markers: list[Key] = []
+
+    def delete_round(position: str) -> None:
+        """Delete the files so far, and then the markers of the directories that they emptied."""
+        failures.update(delete_keys(session, files))
+        kept = _directories_above([*failures, Key(top.bucket, position)], top)
+        failures.update(delete_keys(session, (each for each in markers if each.name not in kept)))
+        files[:], markers[:] = [], [each for each in markers if each.name in kept]
+
     try:
         is_found = not top.name
         if top.can_be_file and file_named(session, top):
@@ -78,17 +86,15 @@ def delete_tree(session: StoreSession, top: Key) -> None:
         for page in session.store.pages(top.as_directory, recursive=True):
             for name, _ in page.objects:
                 (markers if name.endswith("/") else files).append(Key(top.bucket, name))
-            if len(files) >= _KEYS_PER_ROUND:
-                failures |= delete_keys(session, files)
-                files, is_found = [], True
+            if page.objects and not page.is_last and len(files) + len(markers) >= _KEYS_PER_ROUND:
+                delete_round(page.objects[-1][0])
+                is_found = True
         if not (is_found or files or markers or _delete_emptied(session, top)):
             raise NotFoundError("no such file or directory")
     except OpError as error:
         error.undeleted_files, error.undeleted_dirs = len(failures), 1
         raise
-    failures |= delete_keys(session, files)
-    kept = _directories_above(failures, top)
-    failures |= delete_keys(session, (marker for marker in markers if marker.name not in kept))
+    delete_round("")
     if failures:
         key, failure = next(iter(failures.items()))
         failure.undeleted_files = sum(each.can_be_file for each in failures)

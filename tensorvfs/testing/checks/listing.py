@@ -67,6 +67,15 @@ def scans_by_prefix(trial: Trial) -> None:
         same(found, [name for name in names if name.startswith(prefix)], f"the scan for {prefix}")
 
 
+@topic.check("scan", guarantee="ordered_scans", writes=True)
+def scans_in_order(trial: Trial) -> None:
+    """A scan's names come sorted, with a directory's counted as ending in a slash."""
+    top = trial.folder(dict.fromkeys(["b/y", "b/x/1", "b0", "c", "a"], b""))
+    found = [name for name, _ in trial.filesystem.scan(top, recursive=True)]
+    same(found, ["a", "b", "b/x", "b/x/1", "b/y", "b0", "c"], "the recursive scan")
+    same([name for name, _ in trial.filesystem.scan(top)], ["a", "b", "b0", "c"], "the scan")
+
+
 @topic.check("scan")
 def scans_trees(trial: Trial) -> None:
     """A recursive scan gives relative names, once each, and a directory before its content."""
