@@ -7,6 +7,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TypeAlias
 
+import numpy as np
+
 from tensorvfs.base.batches import batches
 from tensorvfs.checkpoint.engine import assembling
 from tensorvfs.checkpoint.engine.handle import SourceHandle
@@ -43,9 +45,10 @@ class TensorSet(ABC):
         return self
 
     def whole(self, name: str) -> Array:
-        """Give a tensor of strings or variants."""
+        """Return all of a tensor as one array."""
         stream = self.stream([name])  # Named, since it may hold a file open.
-        return next(next(stream)).reshape(self.specs[name].shape)
+        arrays = list(next(stream))
+        return (np.concatenate(arrays) if arrays[1:] else arrays[0]).reshape(self.specs[name].shape)
 
 
 def window_for(hints: ReadHints, limit: int) -> int:
@@ -79,7 +82,7 @@ class StoredTensors(TensorSet):
             if self.specs[batch[0]].dtype.size and size(batch[0]) > window:
                 yield assembling.flat_arrays(source, batch[0], window)
             else:
-                arrays = assembling.read_tensors(source, batch)
+                arrays = assembling.read_tensors(source, list(dict.fromkeys(batch)))
                 yield from (iter([arrays[name].reshape(-1)]) for name in batch)
                 del arrays
 

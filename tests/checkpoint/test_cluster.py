@@ -5,7 +5,7 @@ import os
 import signal
 import time
 from concurrent.futures import Executor, Future, ProcessPoolExecutor
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -109,9 +109,7 @@ def test_workers_get_our_plugin_and_settings_and_one_may_die(client, pair, s3_ro
     with registered("booby", Booby):
         tv.configure("booby", trap=str(tmp_path / "trap"))
         (tmp_path / "trap.new_random_access_file").touch()
-        assert replace(tools.stats(through[0], executor=client), uri=pair[0]) == tools.stats(
-            pair[0]
-        )
+        assert tools.stats(through[0], executor=client).tensors == (tools.stats(pair[0]).tensors)
         (tmp_path / "trap.new_atomic_file").touch()
         JOBS["average"](through[:2], f"{through[2]}/there", executor=client)
         lazy = as_array(tv.load_checkpoint(through[0])["w1"], chunks=(30, 60))

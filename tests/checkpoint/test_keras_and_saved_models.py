@@ -77,13 +77,40 @@ def test_keys_still_serve_when_the_graph_is_lost(keras3, tmp_path):
     assert KERNEL in ckpt("ls", tmp_path / "ckpt")
 
 
+WEIGHTS = {"net/a/kernel", "net/a/bias", "net/frozen/kernel", "net/frozen/bias"}
+
+
+def variables_in(prefix):
+    return {each.variable_name for each in tools.stats(prefix).tensors} - {None}
+
+
 @pytest.mark.parametrize(
     "choice",
-    [{"drop": "model/optimizer"}, {"exclude": "*optimizer*"}, {"include": "model/_functional"}],
+    [
+        {"drop": "model/optimizer"},
+        {"exclude": "model/optimizer/*"},
+        {"exclude": "*optimizer*"},
+        {"include": "model/_functional"},
+    ],
 )
-def test_leaving_the_weights_out_with_the_optimizer_is_warned_of(keras3, tmp_path, choice):
-    with pytest.warns(UserWarning, match="own weights .*net/a/kernel.*--strip-optimizer"):
-        tools.edit(keras3, tmp_path / "edited", **choice)
+def test_leaving_the_optimizer_out_keeps_the_weights(keras3, tmp_path, choice):
+    assert variables_in(tools.edit(keras3, tmp_path / "edited", **choice).uri) == WEIGHTS
+    if "drop" not in choice:
+        assert variables_in(tools.average([keras3] * 2, tmp_path / "mean", **choice).uri) == WEIGHTS
+        for result in (tools.stats(keras3, **choice), tools.diff(keras3, keras3, **choice)):
+            assert {each.variable_name for each in result.tensors} - {None} == WEIGHTS
+
+
+@pytest.mark.parametrize("choice", [{"exclude": "adam"}, {"include": "model"}])
+def test_an_optimizer_of_any_name_beside_the_model_leaves_the_weights(tf, model, tmp_path, choice):
+    saved = tf.train.Checkpoint(model=model, adam=model.optimizer).write(str(tmp_path / "ckpt"))
+    assert KERNEL.replace("model/optimizer", "adam") in tv.load_checkpoint(saved)
+    assert variables_in(tools.edit(saved, tmp_path / "edited", **choice).uri) == WEIGHTS
+
+
+@pytest.mark.parametrize("pattern", [KERNEL, "*/_trainable_variables/0", "*/a/kernel", "model"])
+def test_a_weight_under_the_optimizer_is_still_dropped_when_it_is_meant(keras3, pattern):
+    assert KERNEL not in {each.name for each in tools.stats(keras3, exclude=pattern).tensors}
 
 
 def test_stripping_the_optimizer_keeps_the_weights(keras3, tmp_path):

@@ -150,16 +150,92 @@ def test_the_structure_follows_an_edit(tmp_path):
     tools.edit(source, tmp_path / "less", strip_optimizer=True, drop=f"pair/{first}")
     less = {"optimizer": {"param_groups": [{"lr": 0.1}]}, "pair": Moments(None, GRID + 3)}
     assert_same_tree(tv.load_state(tmp_path / "less"), tree | less)
-    with pytest.warns(UserWarning, match="keys that were saved"):
-        tools.edit(source, tmp_path / "renamed", rename={"^": "old/"})
-    assert_same_tree(tv.load_state(tmp_path / "renamed"), tree)
+    tools.edit(source, tmp_path / "renamed", rename={"^": "old/"})
+    moved = {key: value for key, value in tree.items() if key != "none"}
+    assert_same_tree(tv.load_state(tmp_path / "renamed"), {"old": moved, "none": {}})
 
 
-@pytest.mark.parametrize("choice", [{"include": "net"}, {"drop": "net/embedding"}])
-def test_an_edit_that_loses_a_tied_name_warns(tmp_path, choice):
-    source = tv.save_state(tmp_path / "s", {"net": {"embedding": GRID, "head": GRID.T, "b": -GRID}})
-    with pytest.warns(UserWarning, match=r"tied net/head \(stored as net/embedding"):
-        tools.edit(source, tmp_path / "out", **choice)
+A, B = GRID + 10, GRID + 20
+LAYERS = {"net": [{"w": A}, {"w": B}], "step": 3}
+MODULE = collections.OrderedDict({"module.fc.w": A, "module.out.w": B})
+
+
+@pytest.mark.parametrize(
+    ("tree", "rename", "expected"),
+    [
+        ({"a": A, "b": B}, {"^a": "c"}, {"c": A, "b": B}),
+        ({"m": MODULE}, {"module.": ""}, {"m": collections.OrderedDict({"fc.w": A, "out.w": B})}),
+        ({"m": {"w": A, "lr": 0.1}}, {"^m/": "n/"}, {"n": {"w": A, "lr": 0.1}}),
+        ({"m": {"w": A, "lr": 0.1}, "n": 1}, {"^m/": ""}, {"w": A, "lr": 0.1, "n": 1}),
+        ({"m": {"in": {"w": A}, "lr": 0.1}}, {"in/": ""}, {"m": {"w": A, "lr": 0.1}}),
+        ({"m": {"v": A, "w": B}}, {"m/v": "n/v"}, {"n": {"v": A}, "m": {"w": B}}),
+        (LAYERS, {"^net": "body"}, {"body": LAYERS["net"], "step": 3}),
+        (LAYERS, {"net/1": "net/2"}, {"net": [{"w": A}, None, {"w": B}], "step": 3}),
+        (LAYERS, {"net/1": "head"}, {"net": [{"w": A}], "head": {"w": B}, "step": 3}),
+        (LAYERS, {"net/1": "net/top"}, {"net": {0: {"w": A}, "top": {"w": B}}, "step": 3}),
+        ({"state": {0: {"m": A}}}, {"/0/": "/7/"}, {"state": {7: {"m": A}}}),
+        ({"mlp/~/linear": {"w": A}}, {"linear": "dense"}, {"mlp/~/dense": {"w": A}}),
+        ({"pair": Moments(A, B)}, {"^pair": "both"}, {"both": Moments(A, B)}),
+        (A, {"value": "w"}, {"w": A}),
+    ],
+)
+def test_a_rename_shows_in_the_loaded_state(tree, rename, expected, tmp_path):
+    tools.edit(tv.save_state(tmp_path / "s", tree), tmp_path / "out", rename=rename)
+    assert_same_tree(tv.load_state(tmp_path / "out"), expected)
+
+
+@pytest.mark.parametrize("new", ["step", "step/w", "b/w"])
+def test_a_rename_onto_another_value_is_refused(new, tmp_path):
+    source = tv.save_state(tmp_path / "s", {"a": A, "b": B, "step": 3})
+    with pytest.raises(errors.InvalidArgumentError, match="two things at"):
+        tools.edit(source, tmp_path / "out", mapping={"a": new})
+    assert not list(tmp_path.glob("out*"))
+
+
+CUBE = np.arange(24.0).reshape(2, 3, 4)
+TIED = {"a": CUBE, "b": CUBE.transpose(1, 2, 0), "c": CUBE.transpose(2, 1, 0), "d": CUBE}
+
+
+@pytest.mark.parametrize("dropped", ["a", "b", "ab", "ad", "abd", "cd"])
+def test_dropping_some_names_of_a_tied_array_keeps_the_others_tied(dropped, tmp_path):
+    result = tools.edit(tv.save_state(tmp_path / "s", TIED), tmp_path / "out", drop=list(dropped))
+    loaded = tv.load_state(result.uri)
+    assert_same_tree(loaded, {key: each for key, each in TIED.items() if key not in dropped})
+    first, *others = loaded.values()
+    assert result.tensors == 2 and all(np.shares_memory(first, each) for each in others)
+    assert np.array_equal(tv.load_variable(result.uri, next(iter(loaded))), first)
+
+
+def test_each_name_of_a_tied_array_is_edited_alone(tmp_path):
+    source = tv.save_state(tmp_path / "s", TIED)
+    mapping = {"a": ("turned", (0, 2, 1)), "b": "renamed"}
+    tools.edit(source, tmp_path / "out", mapping=mapping, dtype="float32", keep_dtype="d")
+    narrow = {"turned": CUBE.transpose(0, 2, 1), "renamed": TIED["b"], "c": TIED["c"]}
+    expected = {key: each.astype("f4") for key, each in narrow.items()} | {"d": CUBE}
+    assert_same_tree(tv.load_state(tmp_path / "out"), expected)
+    assert tools.diff(source, tmp_path / "out", mapping=mapping, ignore_dtype=True).ok
+    tools.average([source, source], tmp_path / "flat", include=["b", "d"])
+    assert_same_tree(tv.load_state(tmp_path / "flat"), {"b": TIED["b"], "d": CUBE})
+
+
+def test_states_that_are_tied_differently_are_not_averaged(tmp_path):
+    apart = tv.save_state(tmp_path / "apart", {"a": A, "b": B})
+    with pytest.raises(errors.InvalidArgumentError, match="'b' is tied to 'a'"):
+        tools.average([apart, tv.save_state(tmp_path / "tied", {"a": A, "b": A})], tmp_path / "m")
+
+
+def test_a_state_with_a_large_structure_is_edited(tmp_path):
+    notes = "n" * (9 << 20)
+    tools.edit(
+        tv.save_state(tmp_path / "s", {"a": A, "b": B, "n": notes}), tmp_path / "o", drop="a"
+    )
+    assert_same_tree(tv.load_state(tmp_path / "o"), {"b": B, "n": notes})
+
+
+def test_diff_names_the_scalars_that_differ(tmp_path):
+    one, two = (tv.save_state(tmp_path / str(n), {"w": A, "log": {"step": n}}) for n in (1, 2))
+    assert tools.diff(one, two).values == [tools.ValueDifference("log/step", "1", "2")]
+    assert tools.diff(one, two, exclude="_TENSORVFS_STATE").ok
 
 
 def test_an_array_of_bytes_objects_can_be_saved(again):

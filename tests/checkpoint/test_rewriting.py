@@ -251,6 +251,45 @@ def test_an_unclear_mapping_file_names_the_cause(tmp_path, content, cause):
         read_mapping(tmp_path / "names")
 
 
+@pytest.mark.parametrize(
+    "text",
+    [
+        *(
+            f"k{arrow}w {word}"
+            for arrow in (" -> ", ",", "\t", " = ", " ")
+            for word in ("T", "flip")
+        ),
+        *(f"k -> {new}" for new in ("w (T)", "w(T)", "w.T", "w^T", "w.t()", "transpose(w)", "w 1")),
+        "k -> w transposed (1, 0)",
+        "k,w,T",
+        '"k","w T"',
+        "old,new,T\nk,w,yes",
+        "old,new,Transposed?\nk,w,x",
+        "old,new,how\nk,w,transpose",
+        '{"k": "w.T"}',
+    ],
+)
+def test_a_word_left_over_in_a_mapping_is_answered_with_how_to_write_axes(tmp_path, text):
+    (tmp_path / "names").write_text(text)
+    with pytest.raises(errors.InvalidArgumentError, match=r"\(1, 0\)"):
+        read_mapping(tmp_path / "names")
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ('k -> "my kernel"', {"k": "my kernel"}),
+        ("layer 1/k -> layer 1/w", {"layer 1/k": "layer 1/w"}),
+        ("k -> conv_transpose.weight # transpose?", {"k": "conv_transpose.weight"}),
+        ("a.T -> b.T", {"a.T": "b.T"}),
+        ("old,new,note\nk,w,as it is", {"k": "w"}),
+    ],
+)
+def test_names_in_a_mapping_may_still_have_spaces_and_such_words(tmp_path, text, expected):
+    (tmp_path / "names").write_text(text)
+    assert read_mapping(tmp_path / "names") == expected
+
+
 def test_optimizer_state_by_tf1s_naming():
     weights = {
         "w",

@@ -8,10 +8,12 @@ name in the object graph says what the tensor is.
 from __future__ import annotations
 
 import fnmatch
+import math
 import re
 from collections.abc import Callable, Container, Iterable, Mapping
 from typing import TypeAlias
 
+from tensorvfs.checkpoint.model.boxes import Shape
 from tensorvfs.errors import InvalidArgumentError
 
 OBJECT_GRAPH_KEY = "_CHECKPOINTABLE_OBJECT_GRAPH"
@@ -34,6 +36,15 @@ KERAS_STATE = re.compile(
 TORCH_STATE = re.compile(
     r"(?:.*/)?state/\d+/(?:step|momentum_buffer|(?:max_)?exp_avg(?:_sq|_var)?|exp_inf|square_avg"
     r"|grad_avg|acc_delta|sum|mu_product|row_var|col_var|variance)"
+)
+TRAINED = "_trainable_variables"
+"""Where a Keras 3 optimizer refers to the weights that it trains."""
+_TRAINED_WEIGHT = re.compile(rf"(.*/)?([^/]+)/({TRAINED}/.*)", re.DOTALL)
+_ITERATIONS = re.compile(r"(.*)/_?iterations/")
+_COUNTER = re.compile(
+    r"(?:^|[/.])_?(?:(?:global_|num_)?(?:steps?|updates)|(?:step_)?count|iter|iterations?|epochs?"
+    r"|save_counter|num_batches_tracked|n_averaged|beta[12]_power|mu_product)(?:_\d+)?"
+    rf"(?:{re.escape(VALUE_SUFFIX)})?\Z"
 )
 WEIGHTS_FILE = re.compile(
     r"\.(?:safetensors|pt|pth|bin|ckpt|keras|h5|hdf5|npz|index|index\.json|weights\.json)\Z", re.I
@@ -112,19 +123,53 @@ def matching(
     return matched
 
 
+def excluded(
+    names: Iterable[str], patterns: Patterns, variables: VariableNames = dict, *, required: bool
+) -> set[str]:
+    """As ``matching``, for names to leave out. An optimizer does not take a model's weights along.
+
+    Keras 3 stores those under the optimizer that trains them. They match only a pattern that would
+    match without the optimizer's name, or that names their list or their variable.
+    """
+    names, patterns = list(names), as_list(patterns)
+    matched = matching(names, patterns, variables, required=required)
+    if not (listed := [found for key in matched if (found := _TRAINED_WEIGHT.match(key))]):
+        return matched
+    optimizers = {found[1] for name in names if (found := _ITERATIONS.match(name))}
+    matchers = [(_matcher(pattern), TRAINED in pattern) for pattern in patterns]
+    known = variables()
+    for found in listed:
+        key, (parent, owner, rest) = found[0], found.groups("")
+        if "optimizer" in owner or parent + owner in optimizers:
+            other_names = (parent + rest, known.get(key, rest))
+            if not any(
+                any(map(matches, other_names)) or (names_list and matches(key))
+                for matches, names_list in matchers
+            ):
+                matched.remove(key)
+    return matched
+
+
 def select(
     names: Iterable[str],
     include: Patterns = (),
     exclude: Patterns = (),
     variables: VariableNames = dict,
+    also_included: Iterable[str] = (),
 ) -> list[str]:
     """Keep the included names, or all if none are, less the excluded ones."""
     names, include = list(names), as_list(include)
     wanted = matching(names, include, variables, required=True) if include else set(names)
-    wanted -= matching(names, exclude, variables, required=False)
+    wanted.update(also_included)
+    wanted -= excluded(names, exclude, variables, required=False)
     return [name for name in names if name in wanted]
 
 
 def is_training_file(name: str) -> bool:
     """Return whether a file is named as trainers name those that they save beside a model."""
     return bool(_TRAINING_FILE.match(name))
+
+
+def is_counter(name: str, shape: Shape) -> bool:
+    """Return whether a tensor counts steps. Some optimizers do that in a float."""
+    return math.prod(shape) == 1 and bool(_COUNTER.search(name))

@@ -69,8 +69,10 @@ def statistics_page(result: Statistics) -> str:
     ]
     columns = ("Type", "Size", "Min", "Max", "Mean", "Std", "Zeros", "NaN", "Inf", "Values")
     finding = "with NaN or Inf" + (", or not examined" if unexamined else "")
-    uris = [hide_secrets(result.uri)]
-    return _page("Checkpoint statistics", uris, finding, columns, rows, "red for a finding", {})
+    uris = list(map(hide_secrets, result.files or [result.uri]))
+    return _page(
+        "Checkpoint statistics", uris, finding, columns, rows, "red for a finding", {}, result.ok
+    )
 
 
 @as_page.register
@@ -93,6 +95,10 @@ def comparison_page(result: Comparison) -> str:
         for each in result.tensors
         for colours in [colours_of(each.relative_norm) if each.relative_norm else ""]
     ]
+    blank = _Cell("")
+    for value in result.values:
+        text = f"{value.first or 'absent'} vs {value.second or 'absent'}"
+        rows.append(_Row(value.name, 0, True, [_Cell(text), blank, blank, blank], None, None))
     columns = ("Difference", "Size", "Relative norm", "Largest error", "Errors")
     uris = [f"first: {hide_secrets(result.first)}", f"second: {hide_secrets(result.second)}"]
     is_partial = any(each.status == "not examined" for each in result.tensors)
@@ -103,7 +109,7 @@ def comparison_page(result: Comparison) -> str:
         "other finding": _UNCOMPARED,
     }
     meaning = "colour for the relative norm of the difference"
-    return _page("Checkpoint comparison", uris, finding, columns, rows, meaning, legend)
+    return _page("Checkpoint comparison", uris, finding, columns, rows, meaning, legend, result.ok)
 
 
 def _add(parent: Element, tag: str, text: str = "", kind: str = "", **attributes: str) -> Element:
@@ -128,6 +134,7 @@ def _page(
     rows: list[_Row],
     meaning: str,
     legend: dict[str, str],
+    is_ok: bool,
 ) -> str:
     page = Element("html", lang="en")
     head = _add(page, "head")
@@ -147,7 +154,8 @@ def _page(
     findings = sum(row.is_finding for row in rows)
     total = sum(row.nbytes for row in rows)
     summary = _add(body, "p", f"{counted(len(rows), 'tensor')}, {human_size(total)}: ")
-    _add(summary, "strong", f"{findings or 'none'} {finding}", "bad" if findings else "good")
+    verdict = f"{findings or 'none'} {finding}" if findings or is_ok else "nothing was examined"
+    _add(summary, "strong", verdict, "good" if is_ok else "bad")
 
     shown = sorted(rows, key=lambda row: (not row.is_finding, -row.nbytes))[:MOST_ROWS]
     shown.sort(key=lambda row: (not row.is_finding, natural_order(row.name)))

@@ -5,8 +5,8 @@ and run on threads unless ``executor`` is a ``distributed.Client`` or another ex
 """
 
 from tensorvfs.checkpoint.report import pages as _pages  # noqa: F401 (registers them for to_html)
-from tensorvfs.checkpoint.tools.averaging import average
-from tensorvfs.checkpoint.tools.comparing import Comparison, Difference, diff
+from tensorvfs.checkpoint.tools.averaging import Average, average
+from tensorvfs.checkpoint.tools.comparing import Comparison, Difference, ValueDifference, diff
 from tensorvfs.checkpoint.tools.copying import copy_checkpoint
 from tensorvfs.checkpoint.tools.editing import convert, edit
 from tensorvfs.checkpoint.tools.measuring import Histogram, Statistics, TensorStatistics, stats
@@ -16,6 +16,7 @@ from tensorvfs.checkpoint.tools.verifying import Damage, Verification, verify
 from tensorvfs.checkpoint.training.gc import Leftover, collect_garbage
 
 __all__ = [
+    "Average",
     "Comparison",
     "Damage",
     "Difference",
@@ -25,6 +26,7 @@ __all__ = [
     "Scope",
     "Statistics",
     "TensorStatistics",
+    "ValueDifference",
     "Verification",
     "average",
     "collect_garbage",

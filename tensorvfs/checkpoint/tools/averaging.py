@@ -4,31 +4,45 @@ from __future__ import annotations
 
 import math
 import ntpath
-import os
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from tensorvfs.checkpoint.checkpoint import Checkpoint
 from tensorvfs.checkpoint.latest import get_checkpoint_state
-from tensorvfs.checkpoint.model.arrays import in_step
+from tensorvfs.checkpoint.model.arrays import Array, in_step
 from tensorvfs.checkpoint.model.chunks import Spec
-from tensorvfs.checkpoint.model.names import DESCRIPTIONS, STRUCTURE_NAME, Patterns, select
+from tensorvfs.checkpoint.model.names import (
+    DESCRIPTIONS,
+    STRUCTURE_NAME,
+    Patterns,
+    as_list,
+    is_counter,
+    select,
+)
 from tensorvfs.checkpoint.tasks import Progress, Runner
 from tensorvfs.checkpoint.tensor_sets import LARGEST_WINDOW, FlatArrays, Merged, Renamed, TensorSet
-from tensorvfs.checkpoint.tools.editing import chosen_with_graph, finish
+from tensorvfs.checkpoint.tools.casting import quantized_tensors
+from tensorvfs.checkpoint.tools.editing import chosen_with_graph, finish, plain_values_left_out
 from tensorvfs.checkpoint.tools.inputs import Input, Readable, open_input
 from tensorvfs.checkpoint.tools.output import Output, Rewrite
 from tensorvfs.errors import InvalidArgumentError, NotFoundError
 from tensorvfs.filesystem_api.paths import PathLike
+from tensorvfs.loader.uris import uri_text
 
 _STEP = 128 << 10
-_COUNTER = re.compile(
-    r"(?:^|/)_?(?:global_step|step|iter|iterations|epoch|save_counter|beta[12]_power)(?:_\d+)?"
-    r"(?:/\.ATTRIBUTES/VARIABLE_VALUE)?$"
-)
+
+
+@dataclass(repr=False)
+class Average(Rewrite):
+    """What ``average`` wrote, or would write in a dry run."""
+
+    sources: list[str] = field(default_factory=list)
+    """The checkpoints that were averaged. The last one gave all that was not."""
 
 
 def average(
@@ -44,32 +58,37 @@ def average(
     dry_run: bool = False,
     executor: Any = None,
     progress: Progress | None = None,
-) -> Rewrite:
+) -> Average:
     """Average checkpoints, or the ``last`` few that one folder's state file lists.
 
     Floats are summed in wide precision and keep their type. Integers, strings, step counters,
-    lookup tables, the object graph and a state's structure come from the final checkpoint.
+    lookup tables, the object graph and a state's structure come from the final checkpoint. NaN is
+    refused, and so are infinities and quantized weights that are not the same in every source.
     """
     output = Output(target, None, overwrite, max_shard_size, None)
-    inputs = [open_input(each) for each in _listed(sources, last)]
+    include, exclude = as_list(include), as_list(exclude)
+    inputs = list(map(open_input, _listed(sources, last)))
     final = inputs[-1]
     names = chosen_with_graph(final, include, exclude)
     for other in inputs[:-1]:
-        _require_alike(
-            other, final, names, select(other.tensors.specs, include, exclude, other.variable_names)
-        )
-    specs = final.tensors.specs
-    floats = [name for name in names if _is_averaged(name, specs)]
+        others = select(other.untied.specs, include, exclude, other.variable_names)
+        _require_alike(other, final, names, others)
+    specs = final.untied.specs
+    quantized = quantized_tensors(specs)
+    quantized |= {name for name, (dtype, shape) in specs.items() if dtype == "int8" and shape[1:]}
+    combined = [name for name in names if name in quantized or _is_averaged(name, specs)]
     same = {name: name for name in names}
-    tensors: TensorSet = Merged(
-        Renamed(final.tensors, same), _Mean([each.tensors for each in inputs], floats)
+    mean = _Mean([(each.uri, each.untied) for each in inputs], combined, quantized)
+    tensors = finish(
+        final, Merged(Renamed(final.untied, same), mean), same, output, skip_unsupported
     )
-    tensors = finish(final, final.object_graph(), tensors, same, output, skip_unsupported)
-    return output.write(tensors, Runner(executor, progress), dry_run)
+    output.result.skipped |= plain_values_left_out(final, include, exclude)
+    written = output.write(tensors, Runner(executor, progress), dry_run)
+    return Average(**vars(written), sources=[each.uri for each in inputs])
 
 
 def _listed(sources: Readable | Iterable[Readable], last: int | None) -> list[Readable]:
-    is_one = isinstance(sources, str | bytes | os.PathLike | Checkpoint)
+    is_one = isinstance(sources, str | bytes | Checkpoint) or not isinstance(sources, Iterable)
     listed: list[Any] = [sources] if is_one else list(sources)  # type: ignore[arg-type]
     if last is None:
         if len(listed) < 2:
@@ -79,31 +98,31 @@ def _listed(sources: Readable | Iterable[Readable], last: int | None) -> list[Re
         raise InvalidArgumentError("--last takes a positive count and one training folder")
     state = get_checkpoint_state(listed[0])
     if state is None:
-        raise NotFoundError("the folder has no state file", uri=os.fsdecode(listed[0]))
+        raise NotFoundError("the folder has no state file", uri=uri_text(listed[0]))
     paths = [*state.all_model_checkpoint_paths, state.model_checkpoint_path]
     newest_first = list(dict.fromkeys(reversed(paths)))
     if len(newest_first) < last:
         message = f"its state file lists {len(newest_first)} checkpoints, not {last}"
-        raise InvalidArgumentError(message, uri=os.fsdecode(listed[0]))
+        raise InvalidArgumentError(message, uri=uri_text(listed[0]))
     chosen = list(reversed(newest_first[:last]))
     names = [ntpath.basename(path) for path in chosen]
     if len({found[1] for name in names if (found := re.fullmatch(r"(\D+)-\d+", name))}) > 1:
         message = (
             f"its last {last} are of several series: {', '.join(names)}; name each one instead"
         )
-        raise InvalidArgumentError(message, uri=os.fsdecode(listed[0]))
+        raise InvalidArgumentError(message, uri=uri_text(listed[0]))
     return list(chosen)
 
 
 def _require_alike(other: Input, final: Input, names: list[str], others: list[str]) -> None:
     def describe(given: Input, name: str) -> str:
-        spec = given.tensors.specs.get(name)
+        spec = given.untied.specs.get(name)
         return f"{f'{spec.dtype} {list(spec.shape)}' if spec else 'absent'} in {given.uri}"
 
+    specs = final.untied.specs
     for name in dict.fromkeys(names + others):
-        one, two = other.tensors.specs.get(name), final.tensors.specs.get(name)
+        one, two = other.untied.specs.get(name), specs.get(name)
         # An iterator's state, a table or a state's bytes change in length from save to save.
-        specs = final.tensors.specs
         is_bytes = two and STRUCTURE_NAME in specs and two.dtype.name == "uint8"
         may_grow = two and (not two.dtype.size or is_bytes or _is_in_table(name, specs))
         is_alike = one == two or (one and two and may_grow and one.dtype == two.dtype)
@@ -111,12 +130,18 @@ def _require_alike(other: Input, final: Input, names: list[str], others: list[st
             raise InvalidArgumentError(
                 f"tensor {name!r} is {describe(other, name)}, and {describe(final, name)}"
             )
+        view, other_view = (each.state and each.state.views.get(name) for each in (final, other))
+        if view and view.stored_name != name and view != other_view:
+            raise InvalidArgumentError(
+                f"tensor {name!r} is tied to {view.stored_name!r} in {final.uri}, and not in "
+                f"{other.uri}"
+            )
 
 
 def _is_averaged(name: str, specs: Mapping[str, Spec]) -> bool:
     dtype, shape = specs[name]
-    is_counter = math.prod(shape) == 1 and _COUNTER.search(name)
-    return (dtype.is_floating or dtype.is_complex) and not (is_counter or _is_in_table(name, specs))
+    is_float = dtype.is_floating or dtype.is_complex
+    return is_float and not (is_counter(name, shape) or _is_in_table(name, specs))
 
 
 def _is_in_table(name: str, specs: Mapping[str, Spec]) -> bool:
@@ -126,35 +151,63 @@ def _is_in_table(name: str, specs: Mapping[str, Spec]) -> bool:
 
 
 class _Mean(TensorSet):
-    def __init__(self, inputs: Sequence[TensorSet], names: Sequence[str]) -> None:
-        self._inputs = inputs
-        self._specs = {name: inputs[-1].specs[name] for name in names}
+    """The mean of each tensor of several sets. One that is quantized has to be the same in all."""
+
+    def __init__(
+        self,
+        inputs: Sequence[tuple[str, TensorSet]],
+        names: Sequence[str],
+        quantized: set[str],
+    ) -> None:
+        self._inputs, self._quantized = inputs, quantized.intersection(names)
+        self._specs = {name: inputs[-1][1].specs[name] for name in names}
 
     @property
     def specs(self) -> Mapping[str, Spec]:
         return self._specs
 
     def subset(self, names: Sequence[str]) -> TensorSet:
-        return _Mean([each.subset(names) for each in self._inputs], names)
+        inputs = [(uri, tensors.subset(names)) for uri, tensors in self._inputs]
+        return _Mean(inputs, names, self._quantized)
 
     def stream(self, names: Sequence[str], window: int = LARGEST_WINDOW) -> Iterator[FlatArrays]:
         share = max(window // len(self._inputs), 1 << 20)
-        streams = [each.stream(names, share) for each in self._inputs]
+        streams = [tensors.stream(names, share) for _, tensors in self._inputs]
         for name, *sides in zip(names, *streams, strict=True):
-            yield _mean(self._specs[name], sides)
+            steps = in_step(sides, math.prod(self._specs[name].shape), _STEP)
+            yield map(partial(self._same if name in self._quantized else self._mean, name), steps)
 
+    def _same(self, name: str, arrays: list[Array]) -> Array:
+        if any(each.tobytes() != arrays[-1].tobytes() for each in arrays[:-1]):
+            raise InvalidArgumentError(
+                f"tensor {name!r} belongs to quantized weights, and differs between the sources; "
+                "nothing was written. Average the checkpoints from before they were quantized, or "
+                "leave it out with --exclude"
+            )
+        return arrays[-1]
 
-def _mean(spec: Spec, inputs: Sequence[FlatArrays]) -> FlatArrays:
-    dtype = spec.dtype
-    if dtype.is_complex:
-        wide: Any = np.clongdouble if dtype.size == 16 else np.complex128
-    else:
-        wide = np.longdouble if dtype.size == 8 else np.float64
-    for first, *others in in_step(inputs, math.prod(spec.shape), _STEP):
+    def _mean(self, name: str, arrays: list[Array]) -> Array:
+        dtype = self._specs[name].dtype
+        if dtype.is_complex:
+            wide: Any = np.clongdouble if dtype.size == 16 else np.complex128
+        else:
+            wide = np.longdouble if dtype.size == 8 else np.float64
         with np.errstate(all="ignore"):
-            total = first.astype(wide)
-            for other in others:
+            total = arrays[0].astype(wide)
+            for other in arrays[1:]:
                 total += other if other.itemsize >= 4 else other.astype(wide)
-            total /= len(inputs)
-            mean = total.astype(dtype.dtype)
-        yield mean
+            total /= len(arrays)
+            if not np.isfinite(total.sum()):
+                self._require_sound(name, [each.astype(wide) for each in arrays])
+            return total.astype(dtype.dtype)
+
+    def _require_sound(self, name: str, arrays: list[Array]) -> None:
+        """An infinity that every source has in the same place is a mask, and no accident."""
+        is_shared = np.logical_and.reduce([each == arrays[0] for each in arrays])
+        for (uri, _), values in zip(self._inputs, arrays, strict=True):
+            if (bad := values[~(np.isfinite(values) | is_shared)]).size:
+                raise InvalidArgumentError(
+                    f"tensor {name!r} holds {'NaN' if np.isnan(bad).any() else 'Inf'}; nothing was "
+                    "written. Leave this checkpoint out, or the tensor with --exclude",
+                    uri=uri,
+                )

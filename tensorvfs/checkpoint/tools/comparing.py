@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import math
+import reprlib
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,10 +13,17 @@ import numpy as np
 from tensorvfs.checkpoint.checkpoint import Checkpoint
 from tensorvfs.checkpoint.model import dtypes
 from tensorvfs.checkpoint.model.arrays import Array, in_step
-from tensorvfs.checkpoint.model.names import DESCRIPTIONS, Patterns, select
+from tensorvfs.checkpoint.model.names import DESCRIPTIONS, STRUCTURE_NAME, Patterns, as_list, select
 from tensorvfs.checkpoint.tasks import Advance, Progress, Runner, task_groups
-from tensorvfs.checkpoint.tensor_sets import LARGEST_WINDOW, FlatArrays, TensorSet
-from tensorvfs.checkpoint.tools.inputs import Readable, open_input
+from tensorvfs.checkpoint.tensor_sets import LARGEST_WINDOW, FlatArrays, Merged, TensorSet
+from tensorvfs.checkpoint.tools.inputs import (
+    Contents,
+    Part,
+    Readable,
+    folder_of,
+    open_contents,
+    open_model,
+)
 from tensorvfs.checkpoint.tools.mapping_file import NameMapping
 from tensorvfs.checkpoint.tools.measuring import STEP, Histogram, Moments, native
 from tensorvfs.checkpoint.tools.renaming import new_names, renamed_set, resolve
@@ -25,6 +33,10 @@ from tensorvfs.errors import InvalidArgumentError
 from tensorvfs.filesystem_api.paths import PathLike
 
 _IN_MEMORY = "tensors in memory"
+_ABSENT = object()
+_SHORT = reprlib.Repr()
+_SHORT.maxstring = _SHORT.maxother = 60
+_SHORT.maxlist = 12
 
 
 @dataclass
@@ -53,12 +65,27 @@ class Difference:
 
 
 @dataclass
+class ValueDifference:
+    """A number or text that differs, such as the epoch. Each side is as Python would print it."""
+
+    name: str
+    first: str | None
+    """None where it is absent."""
+    second: str | None
+
+
+@dataclass
 class Comparison:
     """The result of ``diff``."""
 
     first: str
     second: str
     tensors: list[Difference]
+    values: list[ValueDifference] = field(default_factory=list)
+    """Of PyTorch files and saved states, the values that are no tensors and that differ."""
+    values_compared: int = 0
+    files: list[str] = field(default_factory=list)
+    """The checkpoints that were read: more than two for folders that hold more than a model."""
 
     @property
     def differences(self) -> list[Difference]:
@@ -67,8 +94,8 @@ class Comparison:
 
     @property
     def ok(self) -> bool:
-        """Whether every tensor was compared, and none differs."""
-        return not self.differences
+        """Whether there is anything to compare, all of it was compared, and nothing differs."""
+        return bool(self.tensors or self.values_compared) and not (self.differences or self.values)
 
     def to_html(self) -> str:
         """Give one self-contained page with a size map and histograms of the errors."""
@@ -92,17 +119,25 @@ def diff(
 ) -> Comparison:
     """Compare two checkpoints, or dicts of tensors. ``mapping`` makes the first as ``edit`` would.
 
-    Values agree if ``|a - b| <= atol + rtol * |b|``; NaN equals NaN.
+    Values agree if ``|a - b| <= atol + rtol * |b|``; NaN equals NaN. Of two folders, it compares
+    every weights file. Tensors outside the model have their file as a scope.
     """
     if not (atol >= 0 and rtol >= 0):
         raise InvalidArgumentError(f"tolerances must not be negative, as in {atol} and {rtol}")
-    first_uri, left, first_variables = _open_side(first, mapping)
-    second_uri, right, second_variables = _open_side(second, None)
+    include, exclude = as_list(include), as_list(exclude)
+    contents = _open_pair(first, second, only_models=mapping is not None)
+    first_uri, left, first_variables = _side_of(first, contents[0], mapping)
+    second_uri, right, second_variables = _side_of(second, contents[1], None)
     names, variables = {*left.specs, *right.specs}, {**second_variables, **first_variables}
-    if mapping is not None or _IN_MEMORY in (first_uri, second_uri):
+    if mapping is not None or None in contents:
         names -= set(DESCRIPTIONS)  # They describe the old names, and a dict has none.
+    values = _pair_values(
+        *contents, with_states=bool(select(names & {STRUCTURE_NAME}, (), exclude))
+    )
+    weights = [key for each in contents if each for key in each.weights_in(include)]
+    chosen = select(sorted(names | values.keys()), include, exclude, lambda: variables, weights)
     results, comparable = {}, []
-    for name in select(sorted(names), include, exclude, lambda: variables):
+    for name in filter(names.__contains__, chosen):
         one, two = left.specs.get(name), right.specs.get(name)
         if one is None or two is None:
             status = "only in first" if one else "only in second"
@@ -129,7 +164,34 @@ def diff(
     ]
     for compared in Runner(executor, progress).run(tasks):
         results |= {each.name: each for each in compared}
-    return Comparison(first_uri, second_uri, list(results.values()))
+    result = Comparison(first_uri, second_uri, list(results.values()))
+    agree = _Agreement(atol, rtol)
+    for name in filter(values.__contains__, chosen):
+        result.values_compared += 1
+        if not agree(*values[name]):
+            result.values.append(ValueDifference(name, *_shown(*values[name], agree)))
+    for each in filter(None, contents):
+        result.files += each.report(results, is_everything=not (include or exclude))
+    return result
+
+
+def _open_pair(first: Any, second: Any, *, only_models: bool) -> list[Contents | None]:
+    """Open both sides, but for a dict. A file that only one of two folders has is left closed."""
+    if only_models or not (folder_of(first) and folder_of(second)):
+        return [None if _is_dict(each) else open_model(each) for each in (first, second)]
+    sides = [open_contents(first), open_contents(second)]
+    scopes = [{part.scope for part in side.parts} for side in sides]
+    shared = {"", *(scopes[0] & scopes[1])}
+    return [
+        Contents(
+            side.uri, [p if p.scope in shared else p._replace(opened=None) for p in side.parts]
+        )
+        for side in sides
+    ]
+
+
+def _is_dict(given: object) -> bool:
+    return isinstance(given, Mapping) and not isinstance(given, Checkpoint)
 
 
 class _Side(NamedTuple):
@@ -138,21 +200,73 @@ class _Side(NamedTuple):
     variable_names: Mapping[str, str]
 
 
-def _open_side(
-    given: Readable | Mapping[str, Any], mapping: NameMapping | PathLike | None
-) -> _Side:
-    if isinstance(given, Mapping) and not isinstance(given, Checkpoint):
-        side, graph = _Side(_IN_MEMORY, as_tensor_set(given), {}), None
+def _side_of(given: Any, opened: Contents | None, mapping: NameMapping | PathLike | None) -> _Side:
+    if opened:
+        state = opened.model.state if opened.model else None
+        tensors = Merged(opened.tensors, state.tensors) if state else opened.tensors
+        side = _Side(opened.uri, tensors, opened.variable_names())
     else:
-        opened = open_input(given)
-        side = _Side(opened.uri, opened.tensors, opened.variable_names())
-        graph = None if mapping is None else opened.object_graph()
+        side = _Side(_IN_MEMORY, as_tensor_set(given), {})
     if mapping is None:
         return side
-    targets = resolve(mapping, side.tensors.specs, graph)
+    model = opened.model if opened else None
+    targets = resolve(mapping, side.tensors.specs, model.object_graph() if model else None)
     renamed = new_names(list(side.tensors.specs), targets)
     variables = {renamed[key]: name for key, name in side.variable_names.items() if key in renamed}
     return _Side(side.uri, renamed_set(side.tensors, renamed, targets), variables)
+
+
+def _pair_values(
+    first: Contents | None, second: Contents | None, *, with_states: bool
+) -> dict[str, tuple[Any, Any]]:
+    """Return both sides of each plain value, in the parts where both have a place for any."""
+
+    def values_of(part: Part) -> Mapping[str, Any] | None:
+        if part.opened and with_states and not part.scope and part.opened.state:
+            return part.opened.state.plain_values()
+        return part.opened.plain_values() if part.opened else None
+
+    others = {part.scope: part for part in second.parts} if second else {}
+    pairs = {}
+    for part in first.parts if first else ():
+        two = values_of(others[part.scope]) if part.scope in others else None
+        if two is not None and (one := values_of(part)) is not None:
+            for name in {**one, **two}:
+                pairs[part.named(name)] = one.get(name, _ABSENT), two.get(name, _ABSENT)
+    return pairs
+
+
+class _Agreement:
+    """Tells whether two plain values agree. A file may give one long list a million names."""
+
+    def __init__(self, atol: float, rtol: float) -> None:
+        self._atol, self._rtol = atol, rtol
+        self._places: dict[tuple[int, int], int | None] = {}
+
+    def __call__(self, one: Any, two: Any) -> bool:
+        if isinstance(one, list) and isinstance(two, list):
+            return len(one) == len(two) and self.first_difference(one, two) is None
+        if one == two or (one != one and two != two):
+            return True
+        is_float = isinstance(one, float | complex) and isinstance(two, float | complex)
+        return is_float and abs(one - two) <= self._atol + self._rtol * abs(two) < math.inf
+
+    def first_difference(self, one: list[Any], two: list[Any]) -> int | None:
+        if (key := (id(one), id(two))) not in self._places:
+            pairs = enumerate(zip(one, two, strict=False))
+            self._places[key] = next((n for n, pair in pairs if not self(*pair)), None)
+        return self._places[key]
+
+
+def _shown(one: Any, two: Any, agree: _Agreement) -> tuple[str | None, str | None]:
+    """Return short texts for two values that differ. Long lists would look alike in those."""
+    if isinstance(one, list) and isinstance(two, list) and len(one) + len(two) > 12:
+        if (place := agree.first_difference(one, two)) is None:
+            return f"a list of {len(one):,}", f"a list of {len(two):,}"
+        return f"{_SHORT.repr(one[place])} at {place}", f"{_SHORT.repr(two[place])} at {place}"
+    return None if one is _ABSENT else _SHORT.repr(one), None if two is _ABSENT else _SHORT.repr(
+        two
+    )
 
 
 @dataclass

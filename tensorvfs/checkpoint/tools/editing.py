@@ -13,30 +13,31 @@ from tensorvfs.checkpoint.model.names import (
     OBJECT_GRAPH_KEY,
     STRUCTURE_NAME,
     Patterns,
+    as_list,
+    excluded,
+    is_counter,
     matching,
     select,
 )
-from tensorvfs.checkpoint.prefixes import name_list
 from tensorvfs.checkpoint.tasks import Progress, Runner
 from tensorvfs.checkpoint.tensor_sets import Merged, Renamed, TensorSet
-from tensorvfs.checkpoint.tools.casting import Cast, float_type
+from tensorvfs.checkpoint.tools.casting import Cast, float_type, quantized_tensors
 from tensorvfs.checkpoint.tools.inputs import Input, Readable, open_input
 from tensorvfs.checkpoint.tools.mapping_file import NameMapping
-from tensorvfs.checkpoint.tools.optimizer_state import optimizer_state, weights_under_optimizer
+from tensorvfs.checkpoint.tools.optimizer_state import optimizer_state
 from tensorvfs.checkpoint.tools.output import Output, Rewrite
 from tensorvfs.checkpoint.tools.renaming import (
-    ATTRIBUTES,
     graph_keys,
     new_names,
     renamed_set,
     resolve,
 )
 from tensorvfs.checkpoint.tools.saved_models import left_behind, require_loadable
-from tensorvfs.checkpoint.training.nested import structure
-from tensorvfs.checkpoint.training.nested.containers import name_of
 from tensorvfs.checkpoint.writing.inputs import as_tensor_set
-from tensorvfs.errors import InvalidArgumentError
+from tensorvfs.errors import InvalidArgumentError, UnimplementedError
 from tensorvfs.filesystem_api.paths import PathLike
+
+_NO_TENSOR = "only tensors are written, not numbers or text"
 
 
 def edit(
@@ -50,6 +51,7 @@ def edit(
     include: Patterns = (),
     exclude: Patterns = (),
     dtype: Any = None,
+    keep_dtype: Patterns = (),
     allow_overflow: bool = False,
     format: str | None = None,
     skip_unsupported: bool = False,
@@ -64,16 +66,22 @@ def edit(
 
     ``rename`` holds regular expressions and their replacements; ``mapping`` holds exact names, or
     is a file of them. It can permute axes too: ``{"kernel": ("weight", (1, 0))}``. Patterns go by
-    the old names. ``dtype`` casts floats. The target's suffix chooses safetensors or npz over V2.
+    the old names. The target's suffix chooses safetensors or npz over V2.
+
+    ``dtype`` casts floats, but for step counters, quantized tensors with their scales, and those
+    that ``keep_dtype`` matches.
     """
+    keep_dtype, drop, include, exclude = map(as_list, (keep_dtype, drop, include, exclude))
     output = Output(target, format, overwrite, max_shard_size, num_shards)
     new_type = None if dtype is None else float_type(dtype)
+    if keep_dtype and not new_type:
+        raise InvalidArgumentError("--keep-dtype makes exceptions to --dtype, which is not given")
     given = open_input(source)
-    names, graph = given.tensors.specs, given.object_graph()
+    names, graph = given.untied.specs, given.object_graph()
 
-    dropped = matching(names, drop, given.variable_names, required=True)
+    dropped = excluded(names, drop, given.variable_names, required=True)
     if strip_optimizer:
-        if not (state := optimizer_state(names, graph, given.stored.optimizer_state())):
+        if not (state := optimizer_state(names, graph, given.index.optimizer_state())):
             warnings.warn(f"found no optimizer state in {hide_secrets(given.uri)}", stacklevel=2)
         dropped |= state
     kept = [name for name in chosen_with_graph(given, include, exclude) if name not in dropped]
@@ -87,13 +95,20 @@ def edit(
     }
     output.result.renamed = {old: new for old, new in renamed.items() if old != new}
 
-    tensors = renamed_set(given.tensors, renamed, targets)
+    tensors = renamed_set(given.untied, renamed, targets)
     if new_type:
-        cast = Cast(tensors, new_type, allow_overflow)
-        changed = (name for name, spec in cast.specs.items() if spec != tensors.specs[name])
-        output.result.retyped = dict.fromkeys(changed, new_type.name)
-        tensors = cast
-    tensors = finish(given, graph, tensors, renamed, output, skip_unsupported)
+        spared = matching(names, keep_dtype, given.variable_names, required=True)
+        spared |= quantized_tensors(names)
+        floats = [
+            new
+            for old, new in renamed.items()
+            if names[old].dtype.is_floating
+            and not (old in spared or is_counter(old, names[old].shape))
+        ]
+        tensors = cast = Cast(tensors, floats, new_type, allow_overflow)
+        output.result.retyped = {name: new_type.name for name in floats if name in cast.changed}
+    tensors = finish(given, tensors, renamed, output, skip_unsupported)
+    output.result.skipped |= plain_values_left_out(given, include, [*exclude, *drop])
     return output.write(tensors, Runner(executor, progress), dry_run)
 
 
@@ -102,6 +117,7 @@ def convert(
     target: PathLike,
     *,
     dtype: Any = None,
+    keep_dtype: Patterns = (),
     allow_overflow: bool = False,
     format: str | None = None,
     skip_unsupported: bool = False,
@@ -123,48 +139,50 @@ def convert(
 
 def chosen_with_graph(given: Input, include: Patterns, exclude: Patterns) -> list[str]:
     """Choose tensors to copy. The graph comes along unless it is excluded."""
-    names = given.tensors.specs
+    names = given.untied.specs
     graph = select([OBJECT_GRAPH_KEY] if OBJECT_GRAPH_KEY in names else [], exclude=exclude)
-    return list(dict.fromkeys(select(names, include, exclude, given.variable_names) + graph))
+    chosen = select(names, include, exclude, given.variable_names, given.weights_in(include))
+    return list(dict.fromkeys(chosen + graph))
 
 
 def finish(
     given: Input,
-    graph: ObjectGraph | None,
     tensors: TensorSet,
     renamed: Mapping[str, str],
     output: Output,
     skip_unsupported: bool,
 ) -> TensorSet:
     """Leave out what the output cannot hold, and bring the descriptions in line with the rest."""
-    names, result = given.tensors.specs, output.result
-    if names.keys() - DESCRIPTIONS and not renamed.keys() - DESCRIPTIONS:
-        raise InvalidArgumentError("every tensor would be left out", uri=given.uri)
+    names, result = given.untied.specs, output.result
+    if not names:
+        raise InvalidArgumentError("it holds no tensors", uri=given.uri)
     result.dropped = [name for name in names if name not in renamed]
-    result.bytes_before = sum(map(given.tensors.nbytes, names))
-    output.keep_metadata(given.stored.metadata)
+    result.bytes_before = sum(map(given.tensors.nbytes, given.tensors.specs))
+    output.keep_metadata(given.index.metadata)
     tensors = output.validate(tensors, skip_unsupported)
-    if graph:
-        _warn_of_lost_weights(graph, set(result.dropped))
+    if not tensors.specs or (
+        names.keys() - DESCRIPTIONS and not tensors.specs.keys() - DESCRIPTIONS
+    ):
+        raise InvalidArgumentError("every tensor would be left out", uri=given.uri)
+    if graph := given.object_graph():
         tensors = _with_graph(graph, names, tensors, renamed, output)
-    if STRUCTURE_NAME in names:
-        tensors = _with_structure(given, tensors, renamed)
+    if given.state and STRUCTURE_NAME in tensors.specs:
+        tensors = given.state.follow(tensors, renamed, result.permuted)
     if output.format == "v2":
         require_loadable(output.location, tensors, given.tensors)
-    result.skipped |= left_behind(given.tensors.handle.source.location, output.location)
+    result.skipped |= left_behind(given.handle.source.location, output.location)
     return tensors
 
 
-def _warn_of_lost_weights(graph: ObjectGraph, dropped: set[str]) -> None:
-    for keys in weights_under_optimizer(graph):
-        if keys and dropped.issuperset(keys):
-            variables = name_list([graph.variable_names.get(key, key) for key in keys])
-            warnings.warn(
-                f"this leaves out the model's own weights ({variables}), which Keras stored under "
-                f"{keys[0].partition(ATTRIBUTES)[0].rpartition('/')[0]}; to leave out only the "
-                "optimizer's state, use --strip-optimizer (strip_optimizer=True)",
-                stacklevel=4,
-            )
+def plain_values_left_out(given: Input, include: Patterns, exclude: Patterns) -> dict[str, str]:
+    """Return the numbers and text of a PyTorch file that the user has not left out already."""
+    try:
+        names = list(given.plain_values() or ())
+    except UnimplementedError:
+        return {"all that is no tensor": _NO_TENSOR}
+    wanted = matching(names, include, required=False) if include else set(names)
+    wanted -= matching(names, exclude, required=False)
+    return {name: _NO_TENSOR for name in names if name in wanted}
 
 
 def _with_graph(
@@ -185,32 +203,3 @@ def _with_graph(
         return Renamed(tensors, {name: name for name in tensors.specs if name != OBJECT_GRAPH_KEY})
     edited = {OBJECT_GRAPH_KEY: with_keys(graph, changes)} if changes else {}
     return Merged(tensors, as_tensor_set(edited))
-
-
-def _with_structure(given: Input, tensors: TensorSet, renamed: Mapping[str, str]) -> TensorSet:
-    kept = {old: new for old, new in renamed.items() if new in tensors.specs}
-    if all(kept.get(name) == name for name in given.tensors.specs):
-        return tensors
-    with structure.reading_structure(given.tensors.whole(STRUCTURE_NAME), given.uri) as tree:
-        _warn_of_lost_ties(tree, kept)
-        if STRUCTURE_NAME not in kept:
-            return tensors
-        edited = structure.encode_structure(structure.with_tensors(tree, kept))
-    if any(old != new for old, new in kept.items()):
-        warnings.warn(
-            "load_state still gives the keys that were saved; for a flat dict by the new names, "
-            f"drop {STRUCTURE_NAME}",
-            stacklevel=4,
-        )
-    return Merged(tensors, as_tensor_set({STRUCTURE_NAME: edited}))
-
-
-def _warn_of_lost_ties(tree: Any, kept: Mapping[str, str]) -> None:
-    """A tied array is stored under its first name alone, so nobody chose to lose the others."""
-    seen, lost = set(), []
-    for path, name in structure.tensors_by_path(tree):
-        if name in seen and not (name in kept and STRUCTURE_NAME in kept):
-            lost.append(f"{name_of(path)} (stored as {name})")
-        seen.add(name)
-    if lost:
-        warnings.warn(f"this leaves out the tied {name_list(lost)}", stacklevel=5)

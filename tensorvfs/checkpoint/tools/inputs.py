@@ -1,39 +1,283 @@
-"""Opens what a tool is given."""
+"""Opens what a tool is given: one checkpoint, or every weights file in a checkpoint's folder."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from typing import NamedTuple, TypeAlias
+import re
+import warnings
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import suppress
+from functools import cached_property
+from typing import Any, NamedTuple, TypeAlias
 
+from tensorvfs.base.threads import map_all
 from tensorvfs.checkpoint.checkpoint import Checkpoint, load_checkpoint, variable_names
 from tensorvfs.checkpoint.engine.handle import SourceHandle
+from tensorvfs.checkpoint.formats import registry
 from tensorvfs.checkpoint.formats.contract import Index
+from tensorvfs.checkpoint.formats.probe import listing, look
 from tensorvfs.checkpoint.formats.tensorflow.object_graph import ObjectGraph
-from tensorvfs.checkpoint.tensor_sets import StoredTensors
+from tensorvfs.checkpoint.model.chunks import HasPlainValues, Spec
+from tensorvfs.checkpoint.model.dtypes import foreign
+from tensorvfs.checkpoint.model.faults import Malformed, MissingShardError, data_loss
+from tensorvfs.checkpoint.model.names import (
+    STRUCTURE_NAME,
+    TRAINED,
+    Patterns,
+    is_training_file,
+    natural_order,
+    select,
+)
+from tensorvfs.checkpoint.prefixes import name_list
+from tensorvfs.checkpoint.tensor_sets import (
+    LARGEST_WINDOW,
+    FlatArrays,
+    Merged,
+    StoredTensors,
+    TensorSet,
+)
+from tensorvfs.checkpoint.tools.optimizer_state import weights_in_scopes
+from tensorvfs.checkpoint.tools.saved_states import SavedState
+from tensorvfs.errors import (
+    DataLossError,
+    InvalidArgumentError,
+    NotFoundError,
+    OpError,
+    PermissionDeniedError,
+    UnimplementedError,
+)
+from tensorvfs.files.location import Location
 from tensorvfs.filesystem_api.paths import PathLike
 
 Readable: TypeAlias = PathLike | Checkpoint
 
+_OTHER_CHECKPOINT = re.compile(r"(?:checkpoint|ckpt)[-_]?\d+")
+_PIPELINE_INDEX = "model_index.json"
+"""A diffusers pipeline has this at its top, and its weights in folders."""
 
-class Input(NamedTuple):
-    uri: str
-    tensors: StoredTensors
+
+class Input:
+    """One open checkpoint."""
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self._checkpoint, self.handle = checkpoint, checkpoint._handle
+        self.uri = self.handle.uri
+        self.tensors = StoredTensors(self.handle)
 
     @property
-    def stored(self) -> Index:
-        return self.tensors.handle.source.index
+    def index(self) -> Index:
+        return self.handle.source.index
+
+    @cached_property
+    def state(self) -> SavedState | None:
+        """The tree, if ``save_state`` wrote the checkpoint."""
+        return SavedState(self.tensors, self.uri) if STRUCTURE_NAME in self.tensors.specs else None
+
+    @property
+    def untied(self) -> TensorSet:
+        """As ``tensors``, with every name of an array that a saved state ties to another."""
+        return self.state.tensors if self.state else self.tensors
 
     def object_graph(self) -> ObjectGraph | None:
-        return Checkpoint(self.tensors.handle).object_graph
+        return self._checkpoint.object_graph
 
     def variable_names(self) -> Mapping[str, str]:
-        return variable_names(Checkpoint(self.tensors.handle))
+        return variable_names(self._checkpoint)
 
+    def weights_in(self, include: Patterns) -> set[str]:
+        """Return the weights that lie in the included scopes, though their keys do not."""
+        has_any = include and any(TRAINED in name for name in self.tensors.specs)
+        graph = self.object_graph() if has_any and self.variable_names() else None
+        return weights_in_scopes(graph, include) if graph else set()
 
-def open_handle(source: Readable) -> SourceHandle:
-    return (source if isinstance(source, Checkpoint) else load_checkpoint(source))._handle
+    def plain_values(self) -> Mapping[str, Any] | None:
+        """Return the numbers and text beside the tensors; None if the format can hold none."""
+        try:
+            return self.index.plain_values() if isinstance(self.index, HasPlainValues) else None
+        except Malformed as fault:
+            raise data_loss(str(fault), fault, "read", self.uri) from fault
+        except UnimplementedError as error:
+            raise self.handle.source.unreadable(error.message) from error
 
 
 def open_input(source: Readable) -> Input:
-    handle = open_handle(source)
-    return Input(handle.uri, StoredTensors(handle))
+    return Input(source if isinstance(source, Checkpoint) else load_checkpoint(source))
+
+
+def open_handle(source: Readable) -> SourceHandle:
+    return open_input(source).handle
+
+
+class Part(NamedTuple):
+    """One of the checkpoints in a folder."""
+
+    scope: str
+    """Its path in the folder, under which its tensors are named. The model has none."""
+    uri: str
+    opened: Input | None
+    error: OpError | None = None
+
+    def named(self, name: str) -> str:
+        return f"{self.scope}/{name}" if self.scope else name
+
+
+class Contents:
+    """The tensors of several parts as one set. One that is not open stands as one unreadable."""
+
+    def __init__(self, uri: str, parts: Sequence[Part]) -> None:
+        self.uri, self.parts = uri, parts
+        sets = [
+            part.opened.tensors if part.opened and not part.scope else _Scoped(part)
+            for part in parts
+        ]
+        self.tensors = sets[0] if len(sets) == 1 else Merged(*sets)
+        self._sets = sets
+        self.model = None if parts[0].scope else parts[0].opened
+
+    def variable_names(self) -> Mapping[str, str]:
+        return self.model.variable_names() if self.model else {}
+
+    def weights_in(self, include: Patterns) -> set[str]:
+        return self.model.weights_in(include) if self.model else set()
+
+    def select(self, include: Patterns, exclude: Patterns) -> list[str]:
+        names = self.tensors.specs
+        return select(names, include, exclude, self.variable_names, self.weights_in(include))
+
+    def covered(self, names: Collection[str], *, is_everything: bool) -> list[Part]:
+        """Return the parts that hold any of these names; for everything, also those with none."""
+        return [
+            part
+            for part, tensors in zip(self.parts, self._sets, strict=True)
+            if is_everything or any(name in names for name in tensors.specs)
+        ]
+
+    def report(self, names: Collection[str], *, is_everything: bool) -> list[str]:
+        """Return the URIs of the covered parts that are open, and warn of the others."""
+        parts = self.covered(names, is_everything=is_everything)
+        for part in parts:
+            if part.error:
+                warnings.warn(f"not examined: {part.scope}: {part.error.message}", stacklevel=3)
+        return [part.uri for part in parts if part.opened]
+
+
+class _Scoped(TensorSet):
+    """A part's tensors under its scope. A folder may have more files than can stay open."""
+
+    def __init__(self, part: Part) -> None:
+        self._stored = part.opened.tensors if part.opened else None
+        self._start = len(part.named(""))
+        self._specs = {part.scope: Spec(foreign("file"), ())}
+        if self._stored:
+            self._specs = {part.named(name): spec for name, spec in self._stored.specs.items()}
+
+    @property
+    def specs(self) -> Mapping[str, Spec]:
+        return self._specs
+
+    def nbytes(self, name: str) -> int:
+        return self._stored.nbytes(name[self._start :]) if self._stored else 0
+
+    def stream(self, names: Sequence[str], window: int = LARGEST_WINDOW) -> Iterator[FlatArrays]:
+        assert self._stored
+        stream = self._stored.stream([name[self._start :] for name in names], window)
+        try:
+            for number, arrays in enumerate(stream, 1):
+                if number == len(names):  # Nobody may ask for more, to end this generator.
+                    self._stored.handle.close()
+                yield arrays
+        finally:
+            self._stored.handle.close()
+
+
+def open_model(source: Readable) -> Contents:
+    """Open just what ``load_checkpoint`` would."""
+    opened = open_input(source)
+    return Contents(opened.uri, [Part("", opened.uri, opened)])
+
+
+def open_contents(source: Readable, *, may_be_damaged: bool = False) -> Contents:
+    """Open a checkpoint and, if it is given by its folder, the other weights files there.
+
+    With ``may_be_damaged``, damage to the model too becomes the error of its part.
+    """
+    folder, failure = folder_of(source), None
+    parts: list[Part] = []
+    try:
+        parts += open_model(source).parts
+    except (DataLossError, MissingShardError) as error:
+        if not may_be_damaged:
+            raise
+        parts.append(Part("", error.uri or "", None, error))
+    except (InvalidArgumentError, NotFoundError) as error:
+        failure = error
+    if folder and not (parts and parts[0].uri == folder.uri):  # A prefix may share its name.
+        parts += _other_parts(folder, parts, failure)
+        names = [part.scope or Location.of(part.uri).name for part in parts]
+        if names and all(map(is_training_file, names)):
+            message = f"the folder holds no model, only {name_list(names)}"
+            raise NotFoundError(message, uri=folder.uri)
+    if failure and not parts:
+        raise failure
+    return Contents(folder.uri if folder and failure else parts[0].uri, parts)
+
+
+def folder_of(source: object) -> Location | None:
+    """Return the folder that a tool's argument names, if it names one."""
+    if isinstance(source, Mapping):
+        return None
+    location = Location.of(source)  # type: ignore[arg-type]
+    with suppress(PermissionDeniedError):
+        if (found := look(location)) and found.is_directory:
+            return location.canonical()
+    return None
+
+
+def _other_parts(folder: Location, model: list[Part], failure: OpError | None) -> list[Part]:
+    """Open the weights files in a folder, and in those right below it, but for the model's."""
+    try:
+        entries = listing(folder)
+    except PermissionDeniedError:
+        return []
+    is_tensorflows = any(name.endswith(".index") or name == "variables" for name in entries)
+    # With several models or a pipeline's, none is the folder's own. Other failures are faults.
+    has_several = isinstance(failure, InvalidArgumentError) and not is_tensorflows
+    if failure and not (has_several or _PIPELINE_INDEX in entries):
+        return []
+    files: dict[str, Location] = {}
+    for name, entry in entries.items():
+        if not entry.is_directory:
+            files[name] = folder.child(name)
+        elif not (is_tensorflows or name.startswith(".") or _OTHER_CHECKPOINT.fullmatch(name)):
+            inner = listing(below := folder.child(name)).items()
+            files |= {f"{name}/{n}": below.child(n) for n, each in inner if not each.is_directory}
+
+    def open_part(path: str) -> Part:
+        try:
+            opened = open_input(files[path].uri)
+        except (DataLossError, NotFoundError, UnimplementedError) as error:
+            return Part(path, files[path].uri, None, error)
+        opened.handle.close()
+        return Part(path, files[path].uri, opened)
+
+    weights = sorted((path for path, file in files.items() if _is_weights(file)), key=natural_order)
+    parts: list[Part] = []
+    for are_indexes in (True, False):  # An index of shards takes its shards with it.
+        taken = {uri for part in (*model, *parts) for uri in _files_of(part)}
+        paths = [
+            p for p in weights if p.endswith(".json") == are_indexes and files[p].uri not in taken
+        ]
+        found = map_all(open_part, paths, folder.filesystem.read_hints.parallelism)
+        parts += [part for part in found if not (part.error and part.error.uri in taken)]
+    return parts
+
+
+def _is_weights(file: Location) -> bool:
+    is_named_so = registry.is_claimed(file.name) or file.name.endswith(".ckpt")
+    return is_named_so and not file.name.startswith(".")
+
+
+def _files_of(part: Part) -> list[str]:
+    if not part.opened:
+        return [part.uri, part.error.uri or ""] if part.error else []
+    source = part.opened.handle.source
+    return [source.files.locate(name).uri for name in source.index.files]

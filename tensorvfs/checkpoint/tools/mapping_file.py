@@ -23,7 +23,14 @@ _ARROW = re.compile(r"\s*(?:-+>|=>|→)\s*")
 _IGNORED = re.compile(r"\s*(?:#|$)|sep=.$")  # The latter is for Excel.
 _OLD_HEADINGS = {"old", "from", "source", "src", "before", "oldname"}
 _NEW_HEADINGS = {"new", "to", "target", "dst", "after", "newname"}
-_AXES_HEADINGS = {"axes", "perm", "permute", "permutation", "transpose"}
+_AXES_HEADING = re.compile(r"\W*t\W*\Z|.*(?:ax[ei]s|perm|transp|swap|flip)")
+_TRANSPOSE_MARK = re.compile(
+    r"(?:(?:^|[\s.^(\[])(?:m?T|transposed?|permuted?)[)\]]?|\.t\(\)|[ᵀ'])\Z"
+    r"|(?i:transpose|permute)\(|[\s(\[](?i:t|transposed?)[)\]]?\Z"
+)
+_HOW_TO_WRITE_AXES = (
+    'write the axes to transpose a tensor, as in \'old -> new (1, 0)\' or "old": ["new", [1, 0]]'
+)
 _AXES = r"""["']?[(\[]?\s*(-?\d+(?:[\s,;]+-?\d+)+),?\s*[)\]]?["']?"""
 _TRAILING_AXES = re.compile(rf"[\s,;]{_AXES}[\s,;]*$")
 _ENDS_LIKE_AXES = re.compile(r"\(\s*\d+(?:\s*,\s*\d+)+\s*\)$")
@@ -52,6 +59,9 @@ def read_mapping(path: PathLike) -> dict[str, NewName]:
                     f"{place}: {new!r} would be the new name; set axes apart, as in "
                     '\'old -> new (1, 0)\' or "old": ["new", [1, 0]]'
                 )
+            name = new if isinstance(new, str) else new[0]
+            if _has_mark(name) and not _has_mark(old):
+                raise ValueError(f"{place}: {name!r} would be the new name; {_HOW_TO_WRITE_AXES}")
             if mapping.setdefault(old, new) != new:
                 raise ValueError(f"{place}: {old!r} already becomes {mapping[old]!r}")
         if not mapping:
@@ -70,6 +80,10 @@ def _ends_with_axes(text: str) -> bool:
     found = _ENDS_LIKE_AXES.search(text[-_LONGEST_AXES:])
     axes = sorted(map(int, re.findall(r"\d+", found[0]))) if found else []
     return bool(axes) and axes == list(range(len(axes)))
+
+
+def _has_mark(text: str) -> bool:
+    return bool(_TRANSPOSE_MARK.search(text[-_LONGEST_AXES:]))
 
 
 def _json_pairs(text: str) -> Iterator[tuple[str, str, NewName]]:
@@ -106,9 +120,15 @@ def _line_pairs(text: str) -> Iterator[tuple[str, str, NewName]]:
             if columns := _header(line):
                 continue
         names, axes = _by_columns(line, columns) if columns else _by_separators(line)
-        if len(names) != 2 or not all(names):
-            shown = line.strip()[:200]
-            raise ValueError(f"line {number} should have an old and a new name: {shown!r}")
+        shown = repr(line.strip()[:200])
+        if len(names) < 2 or not all(names):
+            raise ValueError(f"line {number} should have an old and a new name: {shown}")
+        has_more_words = len(names[1].split()) > len(names[0].split())
+        if names[2:] or (has_more_words and f'"{names[1]}"' not in line):
+            raise ValueError(
+                f"line {number} should have an old and a new name, and has a word left over: "
+                f"{shown}. Put a name with spaces in quotes; {_HOW_TO_WRITE_AXES}"
+            )
         if axes and not re.fullmatch(rf"{_AXES}|[(\[]?\d,?[)\]]?", axes[:_LONGEST_AXES]):
             raise ValueError(f"line {number} should have axes such as (1, 0), not {axes[:200]!r}")
         order = tuple(map(int, re.findall(r"-?\d+", axes)))
@@ -134,8 +154,11 @@ def _by_columns(line: str, columns: _Columns) -> tuple[list[str], str]:
         axes = "".join(cells[columns.axes : columns.axes + 1])
     elif columns[:3] == (0, 1, 2) and (found := _by_separators(line))[1]:
         return found
-    elif any(_ends_with_axes(cell) for n, cell in enumerate(cells) if n not in columns[:2]):
-        raise ValueError("the column with axes such as (1, 0) needs the heading 'axes'")
+    others = (cell for n, cell in enumerate(cells) if n not in (*columns[:2], columns.axes))
+    if not axes and any(_ends_with_axes(cell) or _has_mark(cell) for cell in others):
+        raise ValueError(
+            "to transpose, a column needs the heading 'axes', and cells such as (1, 0)"
+        )
     # A cell past the header's last is a sign that a name holds the separator.
     return [cells[columns.old], cells[columns.new], *filter(None, cells[columns.width :])], axes
 
@@ -145,7 +168,7 @@ def _header(line: str) -> _Columns | None:
     headings = [re.sub(r"[\s_-]", "", cell.lower()) for cell in cells]
     old = [n for n, heading in enumerate(headings) if heading in _OLD_HEADINGS]
     new = [n for n, heading in enumerate(headings) if heading in _NEW_HEADINGS]
-    axes = next((n for n, heading in enumerate(headings) if heading in _AXES_HEADINGS), None)
+    axes = next((n for n, heading in enumerate(headings) if _AXES_HEADING.match(heading)), None)
     is_header = len(old) == len(new) == 1
     return _Columns(old[0], new[0], len(cells), separator, axes) if is_header else None
 

@@ -11,10 +11,10 @@ import numpy as np
 
 from tensorvfs.checkpoint.model.arrays import Array, in_step
 from tensorvfs.checkpoint.model.dtypes import hides_numbers
-from tensorvfs.checkpoint.model.names import DESCRIPTIONS, Patterns, select
+from tensorvfs.checkpoint.model.names import DESCRIPTIONS, Patterns, as_list
 from tensorvfs.checkpoint.tasks import Advance, Progress, Runner, task_groups
 from tensorvfs.checkpoint.tensor_sets import FlatArrays, TensorSet
-from tensorvfs.checkpoint.tools.inputs import Readable, open_input
+from tensorvfs.checkpoint.tools.inputs import Readable, open_contents
 from tensorvfs.checkpoint.tools.results import as_page, repr_without_secrets
 
 _MOST_BINS = 32
@@ -131,12 +131,20 @@ class Statistics:
     uri: str
     tensors: list[TensorStatistics]
     unexamined: list[str] = field(default_factory=list)
-    """The tensors that may hold numbers, but of a type that cannot be read."""
+    """The tensors that may hold numbers, and the files of a folder, that cannot be read."""
+    files: list[str] = field(default_factory=list)
+    """The checkpoints that were read: several for a folder that holds more than a model."""
+
+    @property
+    def examined(self) -> int:
+        """The number of tensors in which any value was looked at."""
+        return sum(bool(each.histogram or each.nan or each.inf) for each in self.tensors)
 
     @property
     def ok(self) -> bool:
-        """Whether every tensor of numbers was examined, and none holds NaN or Inf."""
-        return not self.unexamined and not any(each.nan or each.inf for each in self.tensors)
+        """Whether there are numbers, all of them were examined, and none is NaN or Inf."""
+        is_finite = not any(each.nan or each.inf for each in self.tensors)
+        return bool(self.examined) and not self.unexamined and is_finite
 
     def to_html(self) -> str:
         """Give one self-contained page with a size map and histograms."""
@@ -153,11 +161,14 @@ def stats(
     executor: Any = None,
     progress: Progress | None = None,
 ) -> Statistics:
-    """Give each tensor's range, mean, standard deviation, zeros, NaN, Inf and histogram."""
-    uri, tensors = given = open_input(source)
-    variables = given.variable_names()
+    """Return each tensor's range, mean, standard deviation, zeros, NaN, Inf and histogram.
+
+    Of a folder, it reads every weights file. Tensors outside the model have their file as a scope.
+    """
+    given, include, exclude = open_contents(source), as_list(include), as_list(exclude)
+    tensors, variables = given.tensors, given.variable_names()
     results = {}
-    for name in select(tensors.specs, include, exclude, lambda: variables):
+    for name in given.select(include, exclude):
         dtype, shape = tensors.specs[name]
         results[name] = TensorStatistics(
             name, dtype.name, list(shape), tensors.nbytes(name), variable_name=variables.get(name)
@@ -170,7 +181,8 @@ def stats(
     for measured in Runner(executor, progress).run(tasks):
         results |= {each.name: each for each in measured}
     unexamined = [name for name in results if hides_numbers(tensors.specs[name].dtype)]
-    return Statistics(uri, list(results.values()), unexamined)
+    files = given.report(results, is_everything=not (include or exclude))
+    return Statistics(given.uri, list(results.values()), unexamined, files)
 
 
 @dataclass

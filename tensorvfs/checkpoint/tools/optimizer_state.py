@@ -6,7 +6,7 @@ import re
 from collections.abc import Collection, Iterable
 
 from tensorvfs.checkpoint.formats.tensorflow.object_graph import Node, ObjectGraph
-from tensorvfs.checkpoint.model.names import KERAS_STATE, TORCH_STATE
+from tensorvfs.checkpoint.model.names import KERAS_STATE, TORCH_STATE, TRAINED, Patterns, matching
 
 _OPTIMIZER = (
     r"(?:Adam|AdamW|Adamax|Nadam|LazyAdam|AdamWeightDecayOptimizer|LAMB|LARS|Adagrad|AdagradDA"
@@ -14,8 +14,7 @@ _OPTIMIZER = (
 )
 _SLOT = re.compile(rf"(.+?)(?:/{_OPTIMIZER}|/adam_[mv]|/lamb_[mv]|_slot_(?:m|v|vr|vc))", re.DOTALL)
 _OWN_STATE = re.compile(rf"(?:.*/)?beta[12]_power(?:_\d+)?|(?:training(?:_\d+)?/)?{_OPTIMIZER}/.+")
-_TRAINED = "_trainable_variables"
-"""Where a Keras optimizer refers to the weights that it trains."""
+_LONGEST_PATH = 1000
 _KERAS_ATTRIBUTES = ({"iter", "decay"}, {"_iterations", "_variables"}, {"iterations", "_variables"})
 
 
@@ -31,19 +30,20 @@ def optimizer_state(
     return _by_graph(names, graph) if graph else _by_naming(names)
 
 
-def weights_under_optimizer(graph: ObjectGraph) -> list[list[str]]:
-    """Give, for each optimizer, the keys of the weights that are stored under its path."""
-    lists = [node.children.get(_TRAINED) for node in graph.nodes if _is_optimizer(node)]
-    return [
-        [
-            key
-            for weight in graph.nodes[trained].children.values()
-            for key in graph.nodes[weight].keys
-            if f"/{_TRAINED}/" in key
-        ]
-        for trained in lists
-        if trained
-    ]
+def weights_in_scopes(graph: ObjectGraph, patterns: Patterns) -> set[str]:
+    """Return the weights of the matching objects that Keras 3 stored under their optimizer."""
+    nodes = graph.nodes
+    optimizers = {number for number, node in enumerate(nodes) if number and _is_optimizer(node)}
+    paths, pending = {0: ""}, [0] if nodes else []
+    for number in pending:
+        for name, child in nodes[number].children.items():
+            if child not in paths and child not in optimizers:
+                paths[child] = f"{paths[number]}/{name}"[:_LONGEST_PATH].removeprefix("/")
+                pending.append(child)
+    matched = matching(paths.values(), patterns, required=False)
+    starts = (number for number, path in paths.items() if number and path in matched)
+    keys = (key for each in _reachable(nodes, starts, optimizers) for key in nodes[each].keys)
+    return {key for key in keys if f"/{TRAINED}/" in key}
 
 
 def _by_naming(names: Collection[str]) -> set[str]:
@@ -60,7 +60,7 @@ def _by_naming(names: Collection[str]) -> set[str]:
 def _by_graph(names: Collection[str], graph: ObjectGraph) -> set[str]:
     nodes = graph.nodes
     optimizers = {number for number, node in enumerate(nodes) if number and _is_optimizer(node)}
-    trained = [nodes[each].children.get(_TRAINED, 0) for each in optimizers]
+    trained = [nodes[each].children.get(TRAINED, 0) for each in optimizers]
     model = _reachable(nodes, [0, *trained] if nodes else [], avoiding=optimizers)
     keys = {
         key

@@ -17,6 +17,11 @@ def as_page(result: object) -> str:
 
 def repr_without_secrets(result: Any) -> str:
     """As a dataclass's ``repr``, with the passwords and signatures in its URIs hidden."""
-    values = ((each.name, getattr(result, each.name)) for each in fields(result))
-    shown = (f"{name}={hide_secrets(v) if isinstance(v, str) else v!r}" for name, v in values)
+    shown = (f"{each.name}={_hidden(getattr(result, each.name))!r}" for each in fields(result))
     return f"{type(result).__name__}({', '.join(shown)})"
+
+
+def _hidden(value: object) -> object:
+    if isinstance(value, list):
+        return list(map(_hidden, value))
+    return hide_secrets(value) if isinstance(value, str) else value

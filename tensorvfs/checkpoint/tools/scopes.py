@@ -48,7 +48,7 @@ def tree(source: Readable, *, include: Patterns = (), exclude: Patterns = ()) ->
         warnings.warn(f"going by names alone, since {error}", stacklevel=2)
         graph = None
     specs = given.tensors.specs
-    state = optimizer_state(specs, graph, given.stored.optimizer_state())
+    state = optimizer_state(specs, graph, given.index.optimizer_state())
     roots = {title: Scope(title) for title in ("weights", "optimizer state", "other")}
     below: dict[tuple[int, str], Scope] = {}
     dividers: dict[int, str] = {}

@@ -6,10 +6,10 @@ from collections import defaultdict
 from collections.abc import Container
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from itertools import groupby
 from typing import Any
 
 from tensorvfs.base.batches import batches
-from tensorvfs.checkpoint.checkpoint import Checkpoint, variable_names
 from tensorvfs.checkpoint.engine.chunk_reader import read_chunks
 from tensorvfs.checkpoint.engine.handle import SourceHandle
 from tensorvfs.checkpoint.engine.source import Source
@@ -19,14 +19,13 @@ from tensorvfs.checkpoint.model.faults import (
     Altered,
     CutShort,
     Foreign,
-    MissingShardError,
     UnknownFormat,
 )
-from tensorvfs.checkpoint.model.names import Patterns, select
+from tensorvfs.checkpoint.model.names import Patterns, as_list
 from tensorvfs.checkpoint.tasks import Advance, Progress, Runner, task_groups
-from tensorvfs.checkpoint.tools.inputs import Readable, open_handle
+from tensorvfs.checkpoint.tools.inputs import Part, Readable, open_contents
 from tensorvfs.checkpoint.tools.results import repr_without_secrets
-from tensorvfs.errors import DataLossError, OpError, UnimplementedError
+from tensorvfs.errors import DataLossError, NotFoundError, OpError, UnimplementedError
 
 _BYTES_AT_ONCE = 128 << 20
 _KINDS: dict[type, str] = {
@@ -66,13 +65,15 @@ class Verification:
     """The tensors that are all there, but have no checksum to prove their values."""
     has_stale_checksums: bool = False
     """Whether another program saved a file with checksums of earlier values. That is no damage."""
+    files: list[str] = field(default_factory=list)
+    """The checkpoints that were read: several for a folder that holds more than a model."""
 
     __repr__ = repr_without_secrets
 
     @property
     def ok(self) -> bool:
-        """Whether every tensor was read, and every checksum that there is holds."""
-        return not self.damage
+        """Whether there are tensors, all were read, and every checksum that there is holds."""
+        return bool(self.tensors) and not self.damage
 
 
 def verify(
@@ -83,35 +84,47 @@ def verify(
     executor: Any = None,
     progress: Progress | None = None,
 ) -> Verification:
-    """Check every tensor against its checksum, and report all the damage."""
-    try:
-        handle = open_handle(source)
-    except (DataLossError, MissingShardError) as error:
-        file = error.uri or ""
-        return Verification(file, damage=[Damage(_kind(error), file, error.message)])
-    opened = handle.source
-    names = select(opened.index.specs, include, exclude, lambda: variable_names(Checkpoint(handle)))
-    sizes = {name: opened.footprint(name) for name in names}
-    tasks = [
-        _Check(handle, group, sum(sizes[name] for name in group))
-        for group in task_groups(names, sizes.__getitem__)
-    ]
-    result = Verification(handle.uri, len(names))
-    result.has_stale_checksums = opened.index.has_stale_checksums
-    for checked, damage, without_checksum in Runner(executor, progress).run(tasks):
-        result.nbytes += checked
-        result.damage += damage
-        result.without_checksum += without_checksum
+    """Check every tensor against its checksum, and report all the damage.
+
+    Of a folder, it reads every weights file. Tensors outside the model have their file as a scope.
+    """
+    given = open_contents(source, may_be_damaged=True)
+    include, exclude = as_list(include), as_list(exclude)
+    if any(part.error and not part.scope for part in given.parts):
+        include = []  # It may mean tensors of the model, which cannot be listed.
+    chosen = set(given.select(include, exclude))
+    result = Verification(given.uri)
+    checks: list[tuple[Part, _Check]] = []
+    for part in given.covered(chosen | {""}, is_everything=not (include or exclude)):
+        if error := part.error:
+            result.damage.append(Damage(_kind(error), error.uri or part.uri, error.message))
+        elif part.opened:
+            handle = part.opened.handle
+            names = [name for name in part.opened.tensors.specs if part.named(name) in chosen]
+            sizes = dict(zip(names, map(handle.source.footprint, names), strict=True))
+            groups = task_groups(names, sizes.__getitem__)
+            checks += [(part, _Check(handle, g, sum(map(sizes.__getitem__, g)))) for g in groups]
+            result.files.append(part.uri)
+            result.tensors += len(names)
+            result.has_stale_checksums |= part.opened.index.has_stale_checksums
+    outcomes = Runner(executor, progress).run([check for _, check in checks])
+    for part, own in groupby(zip(checks, outcomes, strict=True), lambda each: each[0][0]):
+        names, found = [], []
+        for (_, check), (size, damage, without_checksum) in own:
+            names += check.names
+            found += damage
+            result.nbytes += size
+            result.without_checksum += map(part.named, without_checksum)
+        foreign = _foreign_shards(check.handle.source, set(names), found)
+        for each in found:
+            kind = "foreign shard" if each.file in foreign else each.kind
+            result.damage.append(replace(each, kind=kind, tensor=part.named(each.tensor or "")))
     result.damage.sort(key=lambda each: (each.file, each.offset or 0))
-    foreign = _foreign_shards(opened, set(names), result.damage)
-    for position, each in enumerate(result.damage):
-        if each.file in foreign:
-            result.damage[position] = replace(each, kind="foreign shard")
     return result
 
 
 def _kind(error: OpError) -> str:
-    if isinstance(error, MissingShardError):
+    if isinstance(error, NotFoundError):
         return "missing shard"
     if isinstance(error, UnimplementedError):
         return "not examined"
@@ -145,6 +158,7 @@ class _Check:
                 read_chunks(source, batch, {}, on_fault, discard=True)
             checked += (size := sum(chunk.nbytes for chunk in batch))
             advance(size)
+        source.files.close()  # A folder may have more files than can stay open.
         unproven = (chunk.name for chunk in chunks if not has_checksum(chunk))
         return checked, damage, list(dict.fromkeys(unproven))
 

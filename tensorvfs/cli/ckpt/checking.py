@@ -1,22 +1,23 @@
-"""``tvfs ckpt verify``, ``stats`` and ``diff``. Each exits with 1 on a finding."""
+"""``tvfs ckpt verify``, ``stats`` and ``diff``. A finding exits with 1, and no answer with 3."""
 
 from __future__ import annotations
 
 import math
 import sys
 from itertools import groupby
-from typing import Any
+from typing import Any, NoReturn
 
 import click
 
-from tensorvfs.base.secrets import hide_secrets
 from tensorvfs.base.text import counted, human_size, printable
 from tensorvfs.checkpoint import tools
 from tensorvfs.checkpoint.prefixes import name_list
 from tensorvfs.checkpoint.report.wording import describe_difference, number
+from tensorvfs.checkpoint.tools.inputs import folder_of
 from tensorvfs.cli.arguments import URI
 from tensorvfs.cli.ckpt.shared import job, job_options, print_by_name, print_result, together
-from tensorvfs.cli.output import prints_unicode
+from tensorvfs.cli.outcome import NO, UNKNOWN
+from tensorvfs.cli.output import print_table, prints_unicode
 from tensorvfs.errors import AlreadyExistsError
 from tensorvfs.files.copying import write_file
 from tensorvfs.files.location import Location
@@ -29,8 +30,10 @@ _MEANINGS = {
     "foreign shard": "the file does not belong to this index",
     "bad index": "the index is damaged",
     "unknown format": "nothing was checked",
-    "not examined": "some tensors cannot be read, so they were not checked",
+    "not examined": "what cannot be read was not checked",
 }
+
+_NOT_CHECKED = ("unknown format", "not examined")
 
 _html_options = together(
     click.option("--html", type=URI, help="Also write a page with a size map and histograms."),
@@ -44,31 +47,33 @@ _html_options = together(
 def verify(path: str, scheduler: str | None, as_json: bool, **selection: Any) -> None:
     """Check every checksum, and report all the damage.
 
+    Of a folder, it reads every weights file, such as optimizer.pt beside the model.
+
     \b
     Example:
       tvfs ckpt verify s3://bucket/run/ckpt-7
     """
     with job("verify", scheduler) as running:
         result = tools.verify(path, **selection, **running)
-    if as_json:
-        print_result(result, ok=result.ok)
-    else:
+    is_damaged = any(each.kind not in _NOT_CHECKED for each in result.damage)
+    if not as_json:
         for (file, kind), found in groupby(result.damage, lambda each: (each.file, each.kind)):
-            click.echo(
-                f"{printable(hide_secrets(file))}: {click.style(kind, fg='red')}: {_MEANINGS[kind]}"
-            )
+            click.echo(f"{printable(file)}: {click.style(kind, fg='red')}: {_MEANINGS[kind]}")
             for each in found:
                 click.echo(f"  {printable(each.detail)}")
-        damaged = len({each.tensor for each in result.damage})
-        total = counted(result.tensors, "tensor")
-        if result.ok:
-            _conclude(True, f"ok: {total}, {human_size(result.nbytes)}, {_proof(result)}")
-        elif result.tensors:
-            is_unknown = all(each.kind == "not examined" for each in result.damage)
-            _conclude(
-                False, f"{'not examined' if is_unknown else 'damaged'}: {damaged:,} of {total}"
-            )
-    sys.exit(0 if result.ok else 1)
+    total = counted(result.tensors, "tensor")
+    if result.ok:
+        verdict = f"ok: {total}, {human_size(result.nbytes)}, {_proof(result)}"
+    elif result.damage:
+        tensors = len({each.tensor for each in result.damage} - {None})
+        files = sum(each.tensor is None for each in result.damage)
+        amounts = [f"{tensors:,} of {total}"] * bool(tensors) + [counted(files, "file")] * bool(
+            files
+        )
+        verdict = f"{'damaged' if is_damaged else 'not examined'}: {', and '.join(amounts)}"
+    else:
+        verdict = "nothing was checked: there are no tensors"
+    _conclude(result, verdict, [path], is_finding=is_damaged, as_json=as_json)
 
 
 def _proof(result: tools.Verification) -> str:
@@ -108,10 +113,9 @@ def stats(
         result = tools.stats(path, **selection, **running)
     if page:
         write_file(page, [result.to_html().encode()], if_absent=not overwrite)
-    if as_json:
-        print_result(result, ok=result.ok)
-    else:
-        counts = ("zeros",) if result.ok else ("zeros", "nan", "inf")
+    bad = [each.name for each in result.tensors if each.nan or each.inf]
+    if result.tensors and not as_json:
+        counts = ("zeros", "nan", "inf") if bad else ("zeros",)
         rows = [
             (
                 each.name,
@@ -123,13 +127,13 @@ def stats(
         ]
         header = ("NAME", "MIN", "MAX", "MEAN", "STD", *map(str.upper, counts), "HISTOGRAM")
         print_by_name(header, rows, right=range(1, len(header) - 1))
-        bad = [each.name for each in result.tensors if each.nan or each.inf]
-        verdict = f"NaN or Inf in {len(bad):,}, first in {bad[0]}" if bad else "no NaN or Inf"
-        if result.unexamined:
-            unread = f"{len(result.unexamined):,} not examined, being of a type that cannot be read"
-            verdict = f"{f'{verdict}; ' if bad else ''}{unread}: {name_list(result.unexamined)}"
-        _conclude(result.ok, f"{counted(len(result.tensors), 'tensor')}: {verdict}", lead="\n")
-    sys.exit(0 if result.ok else 1)
+        click.echo()
+    facts = [f"NaN or Inf in {len(bad):,}, first in {bad[0]}"] if bad else []
+    if unread := result.unexamined:
+        facts.append(f"{len(unread):,} not examined, being unreadable: {name_list(unread)}")
+    verdict = "; ".join(facts) or ("no NaN or Inf" if result.ok else "no numbers to examine")
+    verdict = f"{counted(len(result.tensors), 'tensor')}: {verdict}"
+    _conclude(result, verdict, [path], is_finding=bool(bad), as_json=as_json)
 
 
 @click.command()
@@ -157,35 +161,61 @@ def diff(
         result = tools.diff(**arguments, **running)
     if page:
         write_file(page, [result.to_html().encode()], if_absent=not overwrite)
+    if not as_json:
+        _print_differences(result)
+    unread = sum(each.status == "not examined" for each in result.tensors)
+    different = len(result.differences) - unread + len(result.values)
+    found = {"different": different, "not examined": unread}
+    verdict = ", ".join(f"{n:,} {what}" for what, n in found.items() if n)
+    verdict = verdict or ("no differences" if result.ok else "nothing to compare")
+    worst = max(result.tensors, key=lambda each: each.max_error, default=None)
+    if worst and worst.max_error:
+        verdict += f"; the largest error is {number(worst.max_error)}, in {worst.name}"
+    total = counted(len(result.tensors), "tensor")
+    if result.values_compared:
+        total += f" and {counted(result.values_compared, 'other value')}"
+    given = [arguments["first"], arguments["second"]]
+    _conclude(result, f"{total}: {verdict}", given, is_finding=bool(different), as_json=as_json)
+
+
+def _print_differences(result: tools.Comparison) -> None:
+    rows = [
+        (
+            each.name,
+            describe_difference(each),
+            number(each.relative_norm or None),
+            number(each.max_error or None),
+            str(each.max_error_at or ""),
+        )
+        for each in result.differences
+    ]
+    if rows:
+        print_by_name(
+            ("NAME", "DIFFERENCE", "REL. NORM", "LARGEST ERROR", "AT"), rows, right={2, 3}
+        )
+        click.echo()
+    if result.values:
+        cells = ((each.name, each.first or "-", each.second or "-") for each in result.values)
+        print_table(("VALUE", "FIRST", "SECOND"), cells)
+        click.echo()
+
+
+def _conclude(
+    result: tools.Verification | tools.Statistics | tools.Comparison,
+    verdict: str,
+    given: list[str],
+    *,
+    is_finding: bool,
+    as_json: bool,
+) -> NoReturn:
+    """Say what was read, where the arguments do not show it, and what came of it. Then exit."""
     if as_json:
         print_result(result, ok=result.ok)
     else:
-        rows = [
-            (
-                each.name,
-                describe_difference(each),
-                number(each.relative_norm or None),
-                number(each.max_error or None),
-                str(each.max_error_at or ""),
-            )
-            for each in result.differences
-        ]
-        if rows:
-            header = ("NAME", "DIFFERENCE", "REL. NORM", "LARGEST ERROR", "AT")
-            print_by_name(header, rows, right={2, 3})
-        unread = sum(each.status == "not examined" for each in result.tensors)
-        found = {"different": len(rows) - unread, "not examined": unread}
-        verdict = ", ".join(f"{n:,} {what}" for what, n in found.items() if n) or "no differences"
-        worst = max(result.tensors, key=lambda each: each.max_error, default=None)
-        if worst and worst.max_error:
-            verdict += f"; the largest error is {number(worst.max_error)}, in {worst.name}"
-        total = counted(len(result.tensors), "tensor")
-        _conclude(result.ok, f"{total}: {verdict}", lead="\n" if rows else "")
-    sys.exit(0 if result.ok else 1)
-
-
-def _conclude(is_good: bool, text: str, lead: str = "") -> None:
-    click.secho(lead + printable(text), fg="green" if is_good else "red")
+        for uri in result.files if any(map(folder_of, given)) else ():
+            click.echo(f"read {printable(uri)}")
+        click.secho(printable(verdict), fg="green" if result.ok else "red")
+    sys.exit(0 if result.ok else NO if is_finding else UNKNOWN)
 
 
 def _page_target(html: str | None, overwrite: bool) -> Location | None:

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
 
 import click
 
-from tensorvfs.base.secrets import hide_secrets
 from tensorvfs.base.text import counted, human_size, printable
 from tensorvfs.checkpoint import tools
 from tensorvfs.checkpoint.model.names import OBJECT_GRAPH_KEY
+from tensorvfs.checkpoint.prefixes import name_list
 from tensorvfs.checkpoint.writing.output_formats import FORMATS
 from tensorvfs.cli.arguments import URI
 from tensorvfs.cli.ckpt.shared import job, job_options, print_result, together
@@ -33,7 +34,10 @@ _conversion_options = together(
     click.argument("target", type=URI),
     click.option("--dtype", help="Cast floats to this type, such as float16 or bfloat16."),
     click.option(
-        "--allow-overflow", is_flag=True, help="Cast even values that the type cannot hold."
+        "--keep-dtype", multiple=True, metavar="PATTERN", help="Do not cast these tensors."
+    ),
+    click.option(
+        "--allow-overflow", is_flag=True, help="Cast even values too large or small for the type."
     ),
     click.option(
         "--format",
@@ -96,7 +100,8 @@ def edit(**arguments: Any) -> None:
 def average(**arguments: Any) -> None:
     """Average the floats of several checkpoints.
 
-    Integers, step counters, lookup tables and the object graph come from the final one.
+    Integers, step counters, lookup tables and the object graph come from the final one. NaN and
+    quantized weights are refused.
 
     \b
     Examples:
@@ -112,11 +117,17 @@ def _run(
     with job(tool.__name__, scheduler) as running:
         result = tool(**arguments, **running)
     is_dry, saved = arguments["dry_run"], result.bytes_before - result.bytes_after
+    by_reason = defaultdict(list)
     for name, reason in result.skipped.items():
-        print_error(f"left out {name}: {reason}", "note" if name == OBJECT_GRAPH_KEY else "warning")
+        by_reason[reason].append(name)
+    for reason, names in by_reason.items():
+        label = "note" if names == [OBJECT_GRAPH_KEY] else "warning"
+        print_error(f"left out {name_list(names)}: {reason}", label)
     if as_json:
         print_result(result, dry_run=is_dry, bytes_saved=saved)
         return
+    for source in result.sources if isinstance(result, tools.Average) else ():
+        click.echo(printable(f"average {source}"))
     changes = {
         "dropped": [f"drop    {name}" for name in result.dropped],
         "renamed": [f"rename  {old} -> {new}" for old, new in result.renamed.items()],
@@ -130,6 +141,6 @@ def _run(
     facts += [f"saves {human_size(saved)} ({saved / result.bytes_before:.0%})"] if saved > 0 else []
     click.echo(
         f"{'would write' if is_dry else 'wrote'} {counted(result.tensors, 'tensor')}, "
-        f"{human_size(result.bytes_after)}, to {printable(hide_secrets(result.uri))}"
+        f"{human_size(result.bytes_after)}, to {printable(result.uri)}"
         + (f": {', '.join(facts)}" if facts else "")
     )

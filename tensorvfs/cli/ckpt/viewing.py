@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from tensorvfs.base.secrets import hide_secrets
 from tensorvfs.base.text import counted, human_size, printable
 from tensorvfs.checkpoint.checkpoint import (
     Checkpoint,
@@ -80,7 +79,7 @@ def _list_flat(checkpoint: Checkpoint, as_json: bool, selection: dict[str, Any])
     )
     click.echo(
         f"\n{counted(len(rows), 'tensor')}, {counted(parameters, 'parameter')}, "
-        f"{human_size(nbytes)} in {printable(hide_secrets(checkpoint.uri))} "
+        f"{human_size(nbytes)} in {printable(checkpoint.uri)} "
         f"({format_label(checkpoint)}, {counted(checkpoint.num_shards, 'shard')})"
     )
 

@@ -12,7 +12,7 @@ import numpy as np
 
 from tensorvfs.checkpoint.model.arrays import Array
 from tensorvfs.checkpoint.model.names import DESCRIPTIONS
-from tensorvfs.checkpoint.training.nested.containers import (
+from tensorvfs.checkpoint.training.nested.structure import (
     SEQUENCES,
     Container,
     TreePath,

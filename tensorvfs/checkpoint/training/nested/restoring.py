@@ -17,27 +17,23 @@ import numpy as np
 from tensorvfs.checkpoint.checkpoint import Checkpoint
 from tensorvfs.checkpoint.model.dtypes import DType
 from tensorvfs.checkpoint.prefixes import name_list
-from tensorvfs.checkpoint.training.nested.containers import (
+from tensorvfs.checkpoint.training.nested.leaves import ARRAY_TYPES, Leaves, is_array
+from tensorvfs.checkpoint.training.nested.structure import (
     SEQUENCES,
     Container,
     TreeKey,
     TreePath,
     name_of,
     put_together,
+    scalar_of,
     take_apart,
 )
-from tensorvfs.checkpoint.training.nested.leaves import ARRAY_TYPES, Leaves, is_array
 from tensorvfs.errors import DataLossError, InvalidArgumentError
 
 Build: TypeAlias = Callable[[], Any]
 
 _CONTAINERS = (*SEQUENCES, "namedtuple", "dict", "OrderedDict", "Counter")
 _ORDERED = (*SEQUENCES, "namedtuple")
-_SCALARS: dict[str, Callable[[str], Any]] = {
-    "int": lambda text: int(text, 16),
-    "float": float,
-    "complex": complex,
-}
 
 
 class Restorer:
@@ -57,7 +53,7 @@ class Restorer:
             return self._mismatch("of another kind", path)
         if kind in (*ARRAY_TYPES, "bytes", "bytearray"):
             return self._array(node, like, path)
-        value = node if kind is None else _SCALARS[kind](node["text"])
+        value = scalar_of(node)
         if not is_array(like):
             return lambda: value
         if value is None:

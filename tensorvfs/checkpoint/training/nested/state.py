@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from typing import Any
 
 from tensorvfs.checkpoint.checkpoint import Checkpoint, load_checkpoint
@@ -19,6 +18,7 @@ from tensorvfs.checkpoint.writing.saving import save
 from tensorvfs.checkpoint.writing.snapshots import Snapshot
 from tensorvfs.checkpoint.writing.targets import target_prefix
 from tensorvfs.filesystem_api.paths import PathLike
+from tensorvfs.loader.uris import uri_text
 
 
 def save_state(
@@ -31,7 +31,7 @@ def save_state(
     """
     limit = shard_size_limit(max_shard_size)
     save(target_prefix(prefix), state_tensors(tree), Runner(), limit=limit, overwrite=overwrite)
-    return os.fsdecode(prefix)
+    return uri_text(prefix)
 
 
 def load_state(path: PathLike, like: Any = None) -> Any:
