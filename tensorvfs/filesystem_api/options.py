@@ -21,6 +21,8 @@ _SECRET_NAME = re.compile(
     re.IGNORECASE,
 )
 
+_DIRECT = "set directly"
+
 
 class ByteSize(int):
     """An option type for byte counts, given as a number or as ``8MiB``, ``8M`` or ``1.5 GB``."""
@@ -179,8 +181,11 @@ class Options(Mapping[str, Any]):
         self._values = {name: option.default for name, option in self.declared.items()}
         self._sources = dict.fromkeys(self.declared, "default")
 
-    def updated(self, values: Mapping[str, Any], source: str = "set directly") -> Options:
-        """Give a copy with some values replaced. An unknown name is an error."""
+    def updated(self, values: Mapping[str, Any], source: str = _DIRECT) -> Options:
+        """Return a copy with some values replaced. An unknown name is an error.
+
+        Setting an option directly to the value that it has changes nothing, not even its source.
+        """
         copy = Options(self.declared.values())
         copy._values |= self._values
         copy._sources |= self._sources
@@ -188,7 +193,8 @@ class Options(Mapping[str, Any]):
             if name not in self.declared:
                 raise InvalidArgumentError(describe_unknown(name, self))
             copy._values[name] = self.declared[name]._parse(value)
-            copy._sources[name] = source
+            if source != _DIRECT or copy[name] != self[name]:
+                copy._sources[name] = source
         return copy
 
     def describe(self, name: str) -> OptionValue:

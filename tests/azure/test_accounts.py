@@ -52,7 +52,7 @@ class AsyncCredential(FakeCredential):
 def made(azure_server, monkeypatch):
     """The fakes that were made in place of azure-identity's. No variable names an account."""
     for name in ("ACCOUNT", "SAS_TOKEN"):
-        monkeypatch.delenv(f"AZURE_STORAGE_{name}")
+        monkeypatch.delenv(f"AZURE_STORAGE_{name}", raising=False)
     fakes = []
     for name in ("DefaultAzureCredential", "ClientSecretCredential"):
         monkeypatch.setattr(
@@ -322,3 +322,18 @@ def test_a_sas_for_one_directory(azure_root, azure_server, proxy):
     assert "new" in tv.gfile.listdir(f"{azure_root}/team")
     with pytest.raises(errors.PermissionDeniedError):
         tv.gfile.listdir(azure_root)
+
+
+@pytest.mark.parametrize("how", ["on the filesystem", "unset by configure"])
+def test_setting_an_option_to_its_value_changes_nothing(azure_server, azure_root, monkeypatch, how):
+    monkeypatch.setenv("AZURE_STORAGE_CONNECTION_STRING", azure_server.connection_string)
+    monkeypatch.setenv("AZURE_STORAGE_SAS_TOKEN", "sig=wrong")
+    for name in ("ACCOUNT", "SERVICE_ENDPOINT"):
+        monkeypatch.delenv(f"AZURE_STORAGE_{name}", raising=False)
+    if how == "unset by configure":
+        tv.configure("az", account_name=None, endpoint=None)
+    filesystem, folder = tv.resolve(azure_root)
+    before = filesystem.get_filesystem_configuration()
+    filesystem.set_filesystem_configuration(dict(filesystem.options))
+    assert filesystem.get_filesystem_configuration() == before
+    assert filesystem.get_children(folder) == []

@@ -12,6 +12,7 @@ from tensorvfs import errors, gfile
 from tensorvfs.filesystem_api import Options
 from tensorvfs.plugins.object_store.client import StoreRequest
 from tensorvfs.plugins.object_store.store import Key
+from tensorvfs.plugins.s3.account import S3Account
 from tensorvfs.plugins.s3.client import S3Client
 from tensorvfs.plugins.s3.options import OPTIONS
 from tests.cloud.conftest import MIB, on
@@ -50,6 +51,38 @@ def test_addresses(bucket, options, url, monkeypatch):
     client = S3Client(Options(OPTIONS).updated(options))
     assert client.prepare(StoreRequest("GET", Key(bucket, "a b")))[0] == url  # It is not sent.
     assert client.is_amazon(bucket) == ("endpoint" not in options)
+
+
+@pytest.mark.parametrize(
+    "profile",
+    [
+        "",
+        "region = ap-south-2",
+        "defaults_mode = standard",
+        "use_fips_endpoint = true",
+        "use_dualstack_endpoint = true",
+        "endpoint_url = http://localhost:2",
+        "s3 =\n  addressing_style = virtual",
+        "s3 =\n  use_accelerate_endpoint = true",
+    ],
+)
+@pytest.mark.parametrize("endpoint", [None, "http://localhost:1/s3"])
+def test_a_plain_address_is_the_one_that_botocore_gives(config, monkeypatch, profile, endpoint):
+    monkeypatch.delenv("AWS_ENDPOINT_URL")
+    config.write_text(f"[default]\n{profile}")
+    account, plain = S3Account(Options(OPTIONS).updated({"endpoint": endpoint})), 0
+    for region in (None, "us-east-1", "eu-west-3", "auto", "us-gov-west-1", "fips-us-east-1"):
+        for bucket in ("data-1", "ab", "Data", "my.data", "a--usw2-az1--x-s3", "a-s3alias"):
+            if found := account._plain_address(bucket, region):
+                assert found == account._resolve(bucket, region)
+                plain += 1
+    assert plain or profile
+
+
+@on("s3")
+def test_a_plain_start_makes_no_botocore_client(cloud, monkeypatch):
+    monkeypatch.delattr(S3Account, "_make_resolver")
+    assert cloud.fs.get_children(cloud.folder) == []
 
 
 def test_botocores_before_call_event_tells_the_kind_of_signature(monkeypatch):

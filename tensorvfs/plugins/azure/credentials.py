@@ -15,7 +15,7 @@ from urllib.parse import parse_qs, quote, unquote
 from tensorvfs.base.forks import ForkSafeLock, PerProcess
 from tensorvfs.filesystem_api import errors
 from tensorvfs.plugins.azure.addresses import container_of, split_version
-from tensorvfs.plugins.http.retries import Transient
+from tensorvfs.plugins.http.retries import Transient, first_contact_attempts
 from tensorvfs.plugins.object_store.store import Key
 
 HOW_TO_SIGN_IN = (
@@ -162,7 +162,7 @@ class TokenSource(Credential, PerProcess):
                 ) from None
             # azure-identity reports an outage as a refusal, so one that has worked is retried.
             kind = errors.UnauthenticatedError if is_refusal else errors.UnavailableError
-            attempts = math.inf if self._grant.token else 3
+            attempts = math.inf if self._grant.token else first_contact_attempts()
             raise Transient(kind(f"cannot get a token ({error})"), most_attempts=attempts) from None
         self._grant, self._expiry = Grant(token=token.token), token.expires_on
 

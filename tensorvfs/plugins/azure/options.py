@@ -50,4 +50,7 @@ OPTIONS = (
 
 def is_chosen(options: Options, name: str) -> bool:
     """Tell a value that was set for tensorvfs from a default, or another tool's variable."""
-    return options.describe(name).source not in ("default", *options.declared[name].environment)
+    return options[name] is not None and options.describe(name).source not in (
+        "default",
+        *options.declared[name].environment,
+    )

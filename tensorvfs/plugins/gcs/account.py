@@ -15,7 +15,7 @@ from tensorvfs.filesystem_api.errors import (
     UnauthenticatedError,
     UnavailableError,
 )
-from tensorvfs.plugins.http.retries import Transient
+from tensorvfs.plugins.http.retries import Transient, first_contact_attempts
 
 if not find_spec("gcsfs"):  # Raised now, the host names the extra to install.
     raise ModuleNotFoundError("No module named 'gcsfs'")
@@ -113,7 +113,7 @@ class GCSAccount(PerProcess):
             if self.last_token:  # What gave one before may be back in a moment.
                 raise Transient(error) from None
             if isinstance(error, UnavailableError):
-                raise Transient(error, most_attempts=3) from None
+                raise Transient(error, most_attempts=first_contact_attempts()) from None
             raise
         return str(found.credentials.token)
 

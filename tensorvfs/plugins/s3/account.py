@@ -5,6 +5,8 @@ Its requests are bypassed: they add a layer of retries, and need the GIL for eve
 
 from __future__ import annotations
 
+import os
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
@@ -27,6 +29,8 @@ HOW_TO_SIGN_IN = (
     "for a public bucket"
 )
 _UNSIGNED_BODY = Config(s3={"payload_signing_enabled": False})  # TLS and a checksum protect it.
+_PLAIN_BUCKET = re.compile(r"(?=.{3,63}$)[a-z0-9]+(-[a-z0-9]+)*")  # Special kinds have "--".
+_PLAIN_REGION = re.compile(r"(af|ap|ca|eu|il|me|mx|sa|us)-[a-z]+-[0-9]+")
 
 
 class Address(NamedTuple):
@@ -67,10 +71,9 @@ class S3Account(PerProcess):
     def address(self, bucket: str, region: str | None = None) -> Address:
         """Give a bucket's address, in a region that is not the configured one if that is given."""
         if (bucket, region) not in self._addresses:
-            with self._lock, _explained():
-                if not self._resolvers:
-                    self._session = None  # A profile that was missing may be there by now.
-                self._addresses[bucket, region] = self._resolve(bucket, region)
+            with self._lock, self._afresh_after_failure(), _explained():
+                found = self._plain_address(bucket, region) or self._resolve(bucket, region)
+                self._addresses[bucket, region] = found
         return self._addresses[bucket, region]
 
     def keys(self) -> ReadOnlyCredentials:
@@ -106,7 +109,7 @@ class S3Account(PerProcess):
 
     def setting(self, name: str) -> str | None:
         """Return a setting of the AWS tools, from its variable or the profile."""
-        with self._lock, _explained():
+        with self._lock, self._afresh_after_failure(), _explained():
             value: str | None = self._settings().get_config_variable(name)
         return value
 
@@ -115,20 +118,50 @@ class S3Account(PerProcess):
             self._session = botocore.session.Session(profile=self._options["profile"])
         return self._session
 
+    @contextmanager
+    def _afresh_after_failure(self) -> Iterator[None]:
+        """A profile or keys that are missing may be there next time, unseen by this session."""
+        try:
+            yield
+        except BaseException:
+            self._session = None
+            raise
+
     def _find_credentials(self) -> Any:
         key, secret, token = (
             (self._options[name] or "").strip() or None
             for name in ("access_key_id", "secret_access_key", "session_token")
         )
-        with self._lock:
+        with self._lock, self._afresh_after_failure():
             if not self._credentials:
-                self._session = None  # It would not see files that were written since.
                 self._credentials = (
                     Credentials(key, secret, token) if key else self._settings().get_credentials()
                 )
-        if not self._credentials:
-            raise UnauthenticatedError(f"no credentials were found; {HOW_TO_SIGN_IN}")
+            if not self._credentials:
+                raise UnauthenticatedError(f"no credentials were found; {HOW_TO_SIGN_IN}")
         return self._credentials
+
+    def _plain_address(self, bucket: str, region: str | None) -> Address | None:
+        """Return the address if no setting or name is unusual. Asking botocore takes 0.1 s."""
+        settings, setting = self._settings(), self._settings().get_config_variable
+        if (
+            not _PLAIN_BUCKET.fullmatch(bucket)
+            or self._options["addressing"] == ("virtual" if self._endpoint else "path")
+            or any(map(setting, ("s3", "use_fips_endpoint", "use_dualstack_endpoint")))
+            or setting("defaults_mode") != "legacy"
+        ):
+            return None
+        region = region or self._options["region"] or setting("region") or None
+        if self._endpoint:
+            is_plain = not region or _PLAIN_REGION.fullmatch(region) or region == "auto"
+            url = f"{self._endpoint}/{bucket}"
+        else:
+            is_elsewhere = {"endpoint_url", "services"} & settings.get_scoped_config().keys()
+            is_elsewhere |= {"AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3"} & os.environ.keys()
+            is_plain = not is_elsewhere and (not region or _PLAIN_REGION.fullmatch(region))
+            host = "s3" if region in (None, "us-east-1") else f"s3.{region}"
+            url = f"https://{bucket}.{host}.amazonaws.com"
+        return Address(url, region or "us-east-1", "s3") if is_plain else None
 
     def _resolve(self, bucket: str, region: str | None) -> Address:
         client = self._resolvers.get(region) or self._make_resolver(region)
