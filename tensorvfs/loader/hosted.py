@@ -105,10 +105,10 @@ class HostedFilesystem(FilesystemWrapper):
         }
 
     def wrap_reader(self, path: str, file: RandomAccessFile) -> RandomAccessFile:
-        return HostedReader(self, path, file)
+        return HostedReader(self, self.calls, path, file)
 
     def wrap_writer(self, path: str, file: WritableFile) -> WritableFile:
-        return HostedWriter(self, path, file)
+        return HostedWriter(self, self.calls, path, file)
 
     def new_appendable_file(self, path: str) -> WritableFile:
         with self.around("new_appendable_file", path):
@@ -117,7 +117,7 @@ class HostedFilesystem(FilesystemWrapper):
             if type(file).tell is WritableFile.tell:  # The host counts, from the old length.
                 with suppress(FileNotFoundError):
                     start = self.inner.get_file_size(path)
-            return HostedWriter(self, path, file, start)
+            return HostedWriter(self, self.calls, path, file, start)
 
     def new_atomic_file(
         self, path: str, *, if_absent: bool = False, if_version: str | None = None

@@ -3,9 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING
 
-from tensorvfs.filesystem_api import FileStatistics, RandomAccessFile, WritableFile, counters
+from tensorvfs.filesystem_api import (
+    FileStatistics,
+    Filesystem,
+    RandomAccessFile,
+    WritableFile,
+    counters,
+)
 from tensorvfs.filesystem_api.errors import (
     TRANSLATED,
     FailedPreconditionError,
@@ -15,9 +20,7 @@ from tensorvfs.filesystem_api.errors import (
 )
 from tensorvfs.filesystem_api.files import Bytes
 from tensorvfs.filesystem_api.splitting import read_in_parallel
-
-if TYPE_CHECKING:
-    from tensorvfs.loader.hosted import HostedFilesystem
+from tensorvfs.loader.calls import PluginCalls
 
 
 def _flat(view: memoryview) -> memoryview:
@@ -27,9 +30,11 @@ def _flat(view: memoryview) -> memoryview:
 class HostedReader(RandomAccessFile):
     """Takes any contiguous buffer, and hands the plugin flat bytes, in pieces if it likes."""
 
-    def __init__(self, host: HostedFilesystem, path: str, file: RandomAccessFile) -> None:
-        self._calls = host.calls
-        self._host: HostedFilesystem | None = host
+    def __init__(
+        self, host: Filesystem, calls: PluginCalls, path: str, file: RandomAccessFile
+    ) -> None:
+        self._calls = calls
+        self._host: Filesystem | None = host
         """Held until the close, which keeps a retired filesystem from being cleaned up."""
         self._hints = host.read_hints
         self._path = path
@@ -71,8 +76,8 @@ class HostedReader(RandomAccessFile):
 
     def close(self) -> None:
         if self._host is not None:
-            host, self._host = self._host, None
-            with host.around("close", self._path):
+            _held, self._host = self._host, None
+            with self._calls.around("close", self._path):
                 self._file.close()
 
 
@@ -80,10 +85,10 @@ class HostedWriter(WritableFile):
     """Makes closing twice harmless, and never publishes a file that failed a write."""
 
     def __init__(
-        self, host: HostedFilesystem, path: str, file: WritableFile, start: int = 0
+        self, host: Filesystem, calls: PluginCalls, path: str, file: WritableFile, start: int = 0
     ) -> None:
-        self._calls = host.calls
-        self._host: HostedFilesystem | None = host
+        self._calls = calls
+        self._host: Filesystem | None = host
         """Held until the close, which keeps a retired filesystem from being cleaned up."""
         self._path = path
         self._file = file
@@ -133,8 +138,8 @@ class HostedWriter(WritableFile):
 
     def abort(self) -> None:
         if self._host is not None:
-            host, self._host = self._host, None
-            with host.around("abort", self._path):
+            _held, self._host = self._host, None
+            with self._calls.around("abort", self._path):
                 self._file.abort()
 
     def _write(self, operation: str, action: Callable[[], None]) -> None:

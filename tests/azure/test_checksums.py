@@ -75,6 +75,15 @@ def test_a_link_takes_only_a_free_name_and_keeps_the_checksum(cloud, copy_part_s
     assert (cloud.read("b"), stored(cloud, "c")) == (b"theirs", {"crc32c"})
 
 
+def test_the_stored_form_of_the_crc_is_read_for_good(cloud):
+    blob = cloud.server.blob(BUCKET, cloud.key("a"))
+    blob.stage_block("a", b"1234")
+    blob.stage_block("b", b"56789")
+    seal = "187ef4436122d1cc2f40dc2b92f0eba0"  # The MD5 of "ab".
+    blob.commit_block_list(["a", "b"], metadata={"tensorvfs_crc32c": f"e3069283:{seal}"})
+    assert stored(cloud, "a") == {"crc32c"}
+
+
 def test_an_append_blob_keeps_an_old_md5_which_does_not_count(cloud):
     blob = cloud.server.blob(BUCKET, cloud.key("log"))
     blob.create_append_blob(content_settings=ContentSettings(content_md5=bytearray(16)))
