@@ -1,8 +1,10 @@
-"""Reading TFRecord files from a warm local disk, beside TensorFlow's own iterator."""
+"""Reading TFRecord files from a warm local disk and over the far link, beside TensorFlow."""
 
 import random
 
+import tensorvfs as tv
 from benchmarks import harness, workloads
+from benchmarks.far_link import far_link
 from tensorvfs.records import read_records
 
 WORKLOADS = {"small": (300_000, 500, 2), "large": (3_000, 110_000, 3)}
@@ -35,6 +37,34 @@ def compare(job, path, count, size, target=None, compression=None):
     return harness.faster(job, ours, "tf_record_iterator", theirs, target)
 
 
+def small_shards():
+    """200 files of 200 records, beside tf.data with 16 parallel reads on our own plugin."""
+    import tensorflow as tf
+
+    files, count, size = 200, 200, 500
+    shard = records_file("shard", count, size)
+    with far_link() as link:
+        tv.runtime.tensorflow.install()
+        for number in range(files):
+            link.upload(shard, f"shards/part-{number:05}")
+        pattern = f"s3://{link.bucket}/shards/part-*"
+
+        def ours(uris):
+            assert sum(map(len, read_records(uris))) == files * count * size
+
+        def theirs():
+            dataset = tf.data.TFRecordDataset(names, num_parallel_reads=16)
+            assert sum(len(batch) for batch in dataset.batch(1000)) == files * count
+
+        names = tv.gfile.glob(pattern)
+        by_pattern, by_names, peer = harness.best_times(
+            lambda: ours(pattern), lambda: ours(names), theirs, rounds=3
+        )
+    for how, seconds in (("pattern", by_pattern), ("names", by_names)):
+        job = f"Read {files} small shards by {how}, far link"
+        yield harness.within(job, seconds, "tf.data, 16 parallel reads", peer, 1)
+
+
 def run():
     import tensorflow as tf
 
@@ -53,3 +83,4 @@ def run():
     yield harness.memory(
         "Memory to read 330 MB of records", peak - idle, limit, "beyond the import"
     )
+    yield from small_shards()

@@ -9,17 +9,20 @@ import sys
 from collections.abc import Iterator
 from contextlib import closing, suppress
 from dataclasses import asdict
-from itertools import islice
+from itertools import chain, groupby, islice
+from operator import itemgetter
 from typing import Any
 
 import click
 
+from tensorvfs.cli.outcome import NO, UNKNOWN
 from tensorvfs.cli.output import counted, print_json, printable
 from tensorvfs.cli.progress import byte_progress
 from tensorvfs.errors import InvalidArgumentError
-from tensorvfs.records import parse_example, parse_sequence_example, read_records
-from tensorvfs.records.reader import find_files
-from tensorvfs.records.survey import Survey, survey
+from tensorvfs.records import parse_example, parse_sequence_example
+from tensorvfs.records.opening import open_in_turn
+from tensorvfs.records.reader import Survey, read_runs, survey
+from tensorvfs.records.scanning import OtherKind
 
 _files = click.argument("uris", nargs=-1, required=True, metavar="FILE_OR_PATTERN...")
 _json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
@@ -32,10 +35,11 @@ def records() -> None:
 
 
 def _surveys(uris: tuple[str, ...], **options: bool) -> Iterator[Survey]:
-    for location in find_files(uris):
-        with byte_progress(location.name) as report:
-            found = survey(location, report, **options)
-        yield found
+    with closing(open_in_turn(uris)) as files:
+        for location, file in files:
+            with byte_progress(location.name) as report:
+                found = survey(location, file, report, **options)
+            yield found
 
 
 @records.command()
@@ -82,8 +86,9 @@ def cat(uris: tuple[str, ...], limit: int | None, form: str, salvage: bool) -> N
 
 
 def _numbered(uris: tuple[str, ...], salvage: bool) -> Iterator[tuple[str, int, bytes]]:
-    for location in find_files(uris):
-        with closing(read_records(location, salvage=salvage)) as each:
+    with closing(read_runs(uris, salvage)) as runs:
+        for location, own in groupby(runs, itemgetter(0)):
+            each = chain.from_iterable(records for _, records in own)
             yield from ((location.uri, number, record) for number, record in enumerate(each))
 
 
@@ -133,7 +138,10 @@ def _json_bytes(value: bytes) -> str | dict[str, str]:
 @_files
 @_json
 def verify(uris: tuple[str, ...], as_json: bool) -> None:
-    """Check every record and list the damage. The exit status is 1 if there is any."""
+    """Check every record and list the damage. The exit status is 1 if there is any.
+
+    It is 3 if a file is of another kind, or if there are no records at all.
+    """
     results = []
     for found in _surveys(uris, collect=True):
         results.append(found)
@@ -141,11 +149,20 @@ def verify(uris: tuple[str, ...], as_json: bool) -> None:
             _print_verdict(found)
     if as_json:
         print_json([asdict(found) for found in results])
-    if any(found.faults for found in results):
-        raise click.exceptions.Exit(1)
+    if any(found.faults and not _is_other_kind(found) for found in results):
+        sys.exit(NO)
+    if any(map(_is_other_kind, results)) or not any(found.records for found in results):
+        sys.exit(UNKNOWN)
+
+
+def _is_other_kind(found: Survey) -> bool:
+    return bool(found.damage) and isinstance(found.damage[0], OtherKind)
 
 
 def _print_verdict(found: Survey) -> None:
+    if _is_other_kind(found) or not (found.records or found.faults):
+        remark = str(found.damage[0]) if found.faults else "empty"
+        return click.echo(f"{printable(found.uri)}: {click.style(remark, fg='yellow')}")
     facts = [counted(found.records, "good record" if found.faults else "record")]
     facts += [found.compression] if found.compression else []
     facts += [counted(found.faults, "fault")] if found.faults else []

@@ -1,25 +1,25 @@
-"""``read_records``."""
+"""``read_records``, and the survey that checks a file and keeps nothing."""
 
 from __future__ import annotations
 
-import os
 import warnings
 from collections.abc import Generator, Iterable
 from contextlib import closing
-from typing import TypeAlias, cast
+from dataclasses import dataclass, field
+from typing import cast
 
+from tensorvfs.files.copying import OnProgress
 from tensorvfs.files.location import Location
-from tensorvfs.files.matching import expand
-from tensorvfs.files.ranges.read_ahead import open_for_streaming
-from tensorvfs.filesystem_api.errors import DataLossError, NotFoundError, ResourceExhaustedError
-from tensorvfs.filesystem_api.globbing import has_wildcard
-from tensorvfs.filesystem_api.paths import PathLike
+from tensorvfs.filesystem_api import RandomAccessFile
+from tensorvfs.filesystem_api.errors import DataLossError, ResourceExhaustedError
 from tensorvfs.records.compression import Content
+from tensorvfs.records.opening import Sources as Sources
+from tensorvfs.records.opening import find_files as find_files
+from tensorvfs.records.opening import open_in_turn
 from tensorvfs.records.scanning import RecordFault, TooLong, scan
 
-Sources: TypeAlias = PathLike | Location | Iterable[PathLike]
-
 MAX_RECORD_SIZE = 2 << 30
+_MOST_LISTED = 100
 
 
 def read_records(
@@ -27,43 +27,71 @@ def read_records(
 ) -> Generator[bytes, None, None]:
     """Yield the records of a TFRecord file, of a pattern's matches, or of several of either.
 
-    GZIP and ZLIB are recognised, and every checksum is verified. RecordFault, or an end that is cut
+    GZIP and ZLIB are recognised, and every checksum is verified. Damage, or an end that is cut
     off, raises ``DataLossError`` once the records before it have been yielded. With ``salvage``
     it is a warning instead, and reading goes on: at the next whole record of a plain file, and
     with the next file after a compressed one.
     """
-    for location in find_files(uris):
-        with (
-            open_for_streaming(location) as file,
-            closing(scan(Content(file), max_record_size)) as items,
-        ):
-            for item in items:
-                if isinstance(item, RecordFault):
-                    complain(item, location, salvage)
-                elif isinstance(item[0], bytes):
-                    yield from cast(list[bytes], item)
-                else:
-                    yield from map(bytes, item)
+    with closing(read_runs(uris, salvage, max_record_size)) as runs:
+        for _, records in runs:
+            yield from records
 
 
-def find_files(uris: Sources) -> list[Location]:
-    """Expand patterns. The name of a file that exists is never taken for one."""
-    found = []
-    for uri in [uris] if isinstance(uris, str | bytes | os.PathLike | Location) else uris:
-        location = Location.of(uri)
-        if isinstance(uri, Location) or not has_wildcard(location.path):
-            found.append(location)
-            continue
-        files = [each.location for each in expand(location.uri).entries if not each.is_directory]
-        if not files:
-            raise NotFoundError("only folders match", operation="read_records", uri=location.uri)
-        found += files
+def read_runs(
+    uris: Sources, salvage: bool, max_record_size: int = MAX_RECORD_SIZE
+) -> Generator[tuple[Location, Iterable[bytes]], None, None]:
+    """As ``read_records``, but yield runs of records with their file."""
+    with closing(open_in_turn(uris)) as files:
+        for location, file in files:
+            with closing(scan(Content(file), max_record_size)) as items:
+                for item in items:
+                    if isinstance(item, RecordFault):
+                        _complain(item, location, salvage)
+                    elif isinstance(item[0], bytes):
+                        yield location, cast(list[bytes], item)
+                    else:
+                        yield location, map(bytes, item)
+
+
+@dataclass
+class Survey:
+    """What a file holds."""
+
+    uri: str
+    compression: str | None
+    records: int = 0
+    """The good ones."""
+    faults: int = 0
+    damage: list[RecordFault] = field(default_factory=list)
+    """The first of the faults."""
+
+
+def survey(
+    location: Location,
+    file: RandomAccessFile,
+    report: OnProgress,
+    *,
+    salvage: bool = False,
+    collect: bool = False,
+) -> Survey:
+    """Check a file. Damage is listed with ``collect``, and otherwise met as in ``read_records``."""
+    length, content = file.stat().length, Content(file)
+    found = Survey(location.uri, content.compression)
+    with closing(scan(content, MAX_RECORD_SIZE)) as items:
+        for item in items:
+            report(content.stored_bytes, length)
+            if not isinstance(item, RecordFault):
+                found.records += len(item)
+            elif collect:
+                found.faults += 1
+                found.damage += [item] if found.faults <= _MOST_LISTED else []
+            else:
+                _complain(item, location, salvage)
     return found
 
 
-def complain(damage: RecordFault, location: Location, salvage: bool) -> None:
-    """Raise damage as an error or, when salvaging, warn of it."""
+def _complain(damage: RecordFault, location: Location, salvage: bool) -> None:
     if not salvage:
         kind = ResourceExhaustedError if isinstance(damage, TooLong) else DataLossError
         raise kind(str(damage), operation="read_records", uri=location.uri)
-    warnings.warn(f"{location}: skipped {damage}", stacklevel=3)
+    warnings.warn(f"{location}: skipped {damage}", stacklevel=4)

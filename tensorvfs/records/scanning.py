@@ -2,22 +2,25 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
-from typing import cast
+from typing import Any, cast
 
 import numpy as np
 
 from tensorvfs.base import native
 from tensorvfs.base.buffers import allocate
+from tensorvfs.base.crc32c import crc32c, mask
 from tensorvfs.base.threads import Job
+from tensorvfs.files import signatures
 from tensorvfs.filesystem_api.files import Bytes
-from tensorvfs.records.checking import Run
 from tensorvfs.records.compression import Content
 from tensorvfs.records.framing import FOOTER, HEADER, OVERHEAD, find_header, length_checksum
 
 _WINDOW_BYTES = 2 << 20
+_TELLING_BYTES = 512
 _REST_IS_LOST = " (a compressed file cannot be read past that)"
 _LARGE_RECORD = 16 << 10
 """From this size on a record costs more than its bookkeeping, so it is checked where it lies."""
@@ -39,6 +42,31 @@ class TooLong(RecordFault):
     """A record that may be sound, but is longer than the reader allows."""
 
 
+class OtherKind(RecordFault):
+    """The file starts as another kind of file does, and may be a sound one of those."""
+
+    def __str__(self) -> str:
+        return self.problem
+
+
+@dataclass
+class Run:
+    """Records that follow each other in a file, and what their data is to be checked against."""
+
+    first_record: int
+    offset: int
+    records: list[Bytes]
+    stored_checksums: np.ndarray[Any, Any] | None
+    """None if the records were checked as they were split."""
+    is_worth_a_thread: bool
+
+    def find_faults(self) -> list[int]:
+        if self.stored_checksums is None:
+            return []
+        computed: Any = np.fromiter(map(crc32c, self.records), np.uint32, len(self.records))
+        return list(map(int, np.flatnonzero(mask(computed) != self.stored_checksums)))
+
+
 def scan(
     content: Content, max_record_size: int
 ) -> Generator[Sequence[Bytes] | RecordFault, None, None]:
@@ -49,7 +77,7 @@ def scan(
                 yield item
                 continue
             # A damaged stream can replay earlier records, checksums and all, so this is the end.
-            is_last = item.problem == content.problem
+            is_last = item.problem == content.problem or isinstance(item, OtherKind)
             yield item if is_last else replace(item, problem=item.problem + _REST_IS_LOST)
             return
 
@@ -181,6 +209,10 @@ class _Splitter:
             return None
         length, checksum = HEADER.unpack_from(self._window)
         if checksum != length_checksum(length):
+            if not self._offset and (kind := _other_kind(bytes(self._window[:_TELLING_BYTES]))):
+                return self._damage(
+                    f"not a TFRecord file that can be read: it is {kind}", OtherKind
+                )
             doubt = "" if self._offset else "; is this a TFRecord file?"
             return self._damage(f"its length fails the checksum{doubt}")
         if length > self._limit:
@@ -202,3 +234,8 @@ class _Splitter:
     def _damage(self, problem: str, kind: type[RecordFault] = RecordFault) -> RecordFault:
         self._had_damage = True
         return kind(self._record, self._offset, problem)
+
+
+def _other_kind(head: bytes) -> str | None:
+    is_text = re.match(rb"(\xef\xbb\xbf)?[\s -~]{9}", head)  # A record's length has zeros.
+    return signatures.identify(head) or ("text" if is_text else None)

@@ -223,7 +223,7 @@ def test_no_tool_clears_a_tensor_that_it_could_not_read(tmp_path):
     assert all("not examined" in each.to_html() for each in (statistics, comparison))
     for command in (["stats", file], ["diff", file, file]):
         status, said = run(*command)
-        assert status == 1 and "not examined" in said.splitlines()[-1]
+        assert status == 3 and "not examined" in said.splitlines()[-1]
     assert tools.verify(file).without_checksum == ["odd", "w"]
 
 

@@ -80,3 +80,13 @@ def test_cat_shows_sequence_examples(folder):
     shown = {"context": {"query": ["a"]}, "feature_lists": {"clicks": [[1], [0, 2]]}}
     lines = records("cat", "mixed").stdout.splitlines()
     assert list(map(json.loads, lines)) == [shown, {"query": ["b"]}]
+
+
+def test_verify_has_no_answer_for_another_kind_of_file_or_for_no_records(folder):
+    write("./pointer", b"version https://git-lfs.github.com/spec/v1\n")
+    write("./empty", b"")
+    said = records("verify", "pointer", "good-0", status=3).stdout
+    assert "Git LFS pointer" in said and "DAMAGED" not in said
+    assert records("verify", "empty", status=3).stdout == "empty: empty\n"
+    records("verify", "empty", "good-0")
+    records("verify", "pointer", "bad", status=1)

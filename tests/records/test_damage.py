@@ -1,8 +1,11 @@
 """Damage gives the right records and one of our errors: never a wrong record or a silent end."""
 
+import bz2
+import lzma
 import random
 from itertools import accumulate
 
+import cramjam
 import pytest
 
 from tensorvfs import errors
@@ -101,8 +104,38 @@ def test_salvage_finds_its_way_across_a_long_hole():
     assert "record 1 at offset 17" in warning
 
 
-def test_another_kind_of_file_is_called_that():
-    assert "is this a TFRecord file?" in str(read_until_error(b"id,label\n1,cat\n2,dog\n")[1])
+def snappy_block(data):
+    block = bytes(cramjam.snappy.compress_raw(data))
+    return len(block).to_bytes(4) + block
+
+
+@pytest.mark.parametrize(
+    ("make", "kind"),
+    [
+        (lambda data: len(data).to_bytes(4) + snappy_block(data), "Snappy"),
+        (snappy_block, "Snappy"),
+        (cramjam.snappy.compress, "Snappy"),
+        (cramjam.zstd.compress, "Zstandard"),
+        (cramjam.lz4.compress, "LZ4"),
+        (bz2.compress, "bzip2"),
+        (lzma.compress, "xz"),
+        (lambda _: b"version https://git-lfs.github.com/spec/v1\noid sha256:00\n", "git lfs pull"),
+        (lambda _: b"<!DOCTYPE html><title>Sign in</title>", "failed download"),
+        (lambda _: b"id,label\n1,cat\n2,dog\n", "text"),
+        (lambda _: COMPRESSORS["GZIP"](b'{"id": 1, "label": "cat"}\n'), "text"),
+    ],
+)
+def test_another_kind_of_file_is_called_that(make, kind):
+    records, error = read_until_error(bytes(make(framed([b"a record"] * 100))))
+    assert not records and "not a TFRecord file" in str(error) and kind in str(error)
+
+
+def test_a_damaged_first_length_is_not_taken_for_another_kind_of_file():
+    for size in (0, 20, 256, 512, 70_000):
+        for bit in range(96):
+            content = bytearray(framed([bytes(size)]))
+            content[bit // 8] ^= 1 << bit % 8
+            assert "not a TFRecord" not in str(read_until_error(content)[1])
 
 
 def test_a_length_that_lies_is_a_cut():

@@ -10,28 +10,20 @@ from tensorvfs.checkpoint.formats import zips
 from tensorvfs.checkpoint.formats.probe import Probe, broken_link, location_of
 from tensorvfs.checkpoint.model.faults import CutShort, Malformed, UnknownFormat
 from tensorvfs.checkpoint.model.names import WEIGHTS_FILE, is_training_file
+from tensorvfs.files import signatures
 
 HEAD_SIZE = 4096
 NPZ = "a numpy .npz archive"
-ZIP = "a zip archive; unpack it, or reach into it with zip://PATH::ARCHIVE"
+ZIP = signatures.ZIP
 DISTRIBUTED = (
     "a torch.distributed.checkpoint folder; "
     "python -m torch.distributed.checkpoint.format_utils dcp_to_torch makes one file of it"
 )
 _ORBAX = "an Orbax checkpoint; restore it with orbax.checkpoint"
 _NOT_READ = "not a format that tensorvfs reads"
-_OR_CHAIN = ", or reach into an archive with tar://PATH::ARCHIVE"
 _TORCH = "a PyTorch file"
 
 _SIGNATURES = (
-    (
-        rb"version https://(git-lfs|hawser)\.",
-        "a Git LFS pointer, not the file itself; run 'git lfs pull'",
-    ),
-    (
-        rb"(?i)(\xef\xbb\xbf)?\s*<(!doctype|html|head|body|\?xml|!--|error>)",
-        "an HTML or XML page, probably an error page saved by a failed download",
-    ),
     (rb"\x89HDF\r\n\x1a\n", "an HDF5 file"),
     (rb"PK\x03\x04.{26}[^\0]{0,255}?/(data\.pkl|byteorder|version|\.format_version)", _TORCH),
     (rb"\x80[\x02-\x05](\x95.{8})?\x8a\x0al\xfc\x9cF", _TORCH),
@@ -39,11 +31,8 @@ _SIGNATURES = (
     (rb'\x0c\xdb[\x20\x3a]|\s*\{\s*"(tree_metadata|item_handlers)"', f"part of {_ORBAX}"),
     (rb"(\./)?(sys_info|storages|@PaxHeader)\0.{200,256}ustar", "in the tar layout of PyTorch 0.1"),
     (rb"PK\x03\x04.{26}[^\0]{1,1000}?\.npy", NPZ),
-    (rb"PK\x03\x04", ZIP),
     (rb".{4}\0{4}\{\s*[\"}]", "a safetensors file"),
     (rb"\x93NUMPY", "a numpy .npy file"),
-    (rb"\x1f\x8b\x08", f"a gzip file; unpack it first{_OR_CHAIN}"),
-    (rb".{257}ustar", f"a tar archive; unpack it first{_OR_CHAIN}"),
     (rb"GGUF[\x01-\x09]\0\0\0", "a GGUF file"),
     (rb".{4}TFL3", "a TensorFlow Lite model"),
     (rb"\x80[\x04\x05]\x95|\x80[\x02\x03][c}\]\(]", "a Python pickle, perhaps from PyTorch"),
@@ -60,7 +49,7 @@ def identify(name: str, head: bytes) -> str | None:
     if name.endswith(".distcp"):
         return f"part of {DISTRIBUTED}"
     found = (text for signature, text in _SIGNATURES if re.match(signature, head, re.DOTALL))
-    return next(found, None)
+    return next(found, None) or signatures.identify(head)
 
 
 def identify_folder(names: Collection[str]) -> str | None:
