@@ -9,6 +9,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+import tensorvfs.base.fork_barrier  # noqa: F401
+
 
 def after_fork(action: Callable[[], object]) -> None:
     """Call this in every forked child, before it runs anything else."""

@@ -16,6 +16,7 @@ from urllib.parse import urlsplit
 
 import tensorvfs
 from tensorvfs.base.exits import after_exit_handlers
+from tensorvfs.base.fork_barrier import delay_forks_while
 from tensorvfs.base.forks import PerProcess, when_dropped
 from tensorvfs.base.threads import off_main_thread
 from tensorvfs.filesystem_api.errors import InvalidArgumentError, UnimplementedError
@@ -62,6 +63,7 @@ _MOST_IDLE = 128
 
 _log = logging.getLogger("tensorvfs")
 _watchdog = Watchdog()
+delay_forks_while(_watchdog.is_any_connecting)
 _inherited: list[CurlHandle] = []
 """Closing these would end the TLS sessions of the parent process."""
 _exiting_thread: int | None = None

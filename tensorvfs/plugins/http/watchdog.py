@@ -7,6 +7,7 @@ import threading
 import time
 from dataclasses import dataclass
 
+from tensorvfs.base import fork_barrier
 from tensorvfs.base.forks import PerProcess
 from tensorvfs.base.threads import Job
 from tensorvfs.plugins.http.handles import CurlHandle
@@ -14,6 +15,8 @@ from tensorvfs.plugins.http.messages import Request
 
 _TICK_SECONDS = 0.05
 _IDLE_TICKS = 40
+_HANDSHAKE_SECONDS = 2.0
+"""A connection that takes longer is waiting for the network, and holds no lock meanwhile."""
 
 
 @dataclass(eq=False)
@@ -28,6 +31,12 @@ class WatchedTransfer:
     """It is waiting for us, and not for the server."""
     progress: int = 0
     deadline: float = math.inf
+    started: float = 0.0
+
+    @property
+    def is_connecting(self) -> bool:
+        """Whether it may hold locks of the resolver or of OpenSSL, which a child would need."""
+        return not self.handle.progress() and time.monotonic() < self.started + _HANDSHAKE_SECONDS
 
     def is_overdue(self) -> bool:
         progress, now = self.handle.progress(), time.monotonic()
@@ -44,10 +53,14 @@ class Watchdog(PerProcess):
         self._on_duty = threading.Lock()
 
     def add(self, watch: WatchedTransfer) -> None:
-        self.watches[watch] = True
+        with fork_barrier.gate:
+            watch.started, self.watches[watch] = time.monotonic(), True
         if self._on_duty.acquire(blocking=False):
             caller = threading.get_ident()
             Job(lambda: self._patrol(caller))
+
+    def is_any_connecting(self) -> bool:
+        return any(watch.is_connecting for watch in list(self.watches))
 
     def remove(self, watch: WatchedTransfer) -> bool:
         """Stop watching. False if that was done before, as for an interrupted transfer."""
