@@ -9,6 +9,8 @@ import pytest
 
 import tensorvfs as tv
 from tensorvfs import errors
+from tensorvfs.filesystem_api import CopyDetails
+from tensorvfs.plugins.local import system
 
 pytestmark = pytest.mark.skipif(os.name != "posix", reason="these need links and modes")
 
@@ -86,6 +88,28 @@ def test_an_atomic_write_keeps_links_and_permissions(disk):
         file.append(b"new")
     assert (os.path.islink("link"), content()) == (True, b"new")
     assert stat.S_IMODE(os.stat("folder/file").st_mode) == 0o640
+
+
+@pytest.mark.parametrize("on_token", [None, lambda token: None], ids=["plain", "resumable"])
+@pytest.mark.parametrize("if_absent", [False, True])
+def test_a_copy_appears_with_its_sources_time_and_tells_its_version(disk, on_token, if_absent):
+    details = CopyDetails(original_mtime_nsec=10**18, on_token=on_token, if_absent=if_absent)
+    with disk.start_copy("copy", details) as file:
+        file.append(b"new")
+        file.stage()
+    assert file.published == disk.stat("copy")
+    assert file.published.mtime_nsec == 10**18
+
+
+def test_a_writer_never_takes_a_rivals_file_for_what_it_published(disk, monkeypatch):
+    def replace_and_be_replaced(staging, target):
+        os.replace(staging, target)
+        os.replace("folder/file", target)
+
+    monkeypatch.setattr(system, "replace", replace_and_be_replaced)
+    with disk.new_atomic_file("copy") as file:
+        file.append(b"precious")
+    assert file.published is None
 
 
 def test_trees_are_scanned_and_deleted_without_entering_links(disk):

@@ -6,6 +6,7 @@ import io
 import os
 import stat
 import sys
+import time
 from contextlib import suppress
 
 from tensorvfs.base.forks import ForkSafeLock
@@ -128,6 +129,9 @@ class LocalWriter(WritableFile):
 class LocalAtomicWriter(LocalWriter):
     """Writes under a staging name beside the target, and renames at its close."""
 
+    mtime_nsec: int | None = None
+    """The time that the file is to bear."""
+
     def __init__(
         self,
         path: str,
@@ -182,11 +186,18 @@ class LocalAtomicWriter(LocalWriter):
             if self._is_synced and self._synced_length != self._position:
                 self.sync()
             self._file.close()
+            if self.mtime_nsec is not None:
+                with suppress(OSError, OverflowError):  # Some mounts keep no times.
+                    os.utime(self._staging, ns=(time.time_ns(), self.mtime_nsec))
+            staged = os.stat(self._staging)
             self._publish()
         except BaseException:
             self.abort()
             raise
         self._is_finished = True
+        with suppress(OSError):  # The rename has changed its version.
+            if _identity(found := os.stat(self._target)) == _identity(staged):
+                self.published = system.statistics(self._target, found)
         if self._is_synced and not paths.is_staging(self._target):
             system.sync_directory(self._directory)
 
@@ -217,6 +228,10 @@ class LocalAtomicWriter(LocalWriter):
     def _discard(self) -> None:
         with suppress(FileNotFoundError):
             system.delete(self._staging)
+
+
+def _identity(found: os.stat_result) -> tuple[int, int, int]:
+    return found.st_ino, found.st_size, found.st_mtime_ns
 
 
 def written_path(path: str) -> str:

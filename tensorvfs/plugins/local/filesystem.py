@@ -142,11 +142,16 @@ class LocalFilesystem(Filesystem):
         return LocalAtomicWriter(path, if_absent, if_version)
 
     def start_copy(self, path: str, details: CopyDetails) -> WritableFile:
-        if details.on_token is None or _is_special(path):
+        if _is_special(path):
             return super().start_copy(path, details)
-        from tensorvfs.plugins.local.resumable import ResumableWriter
+        if details.on_token is None:
+            writer = LocalAtomicWriter(path, details.if_absent, None)
+        else:
+            from tensorvfs.plugins.local.resumable import ResumableWriter
 
-        return ResumableWriter(path, details.if_absent, details.token, details.on_token)
+            writer = ResumableWriter(path, details.if_absent, details.token, details.on_token)
+        writer.mtime_nsec = details.original_mtime_nsec
+        return writer
 
     def discard_copy(self, path: str, token: str) -> None:
         from tensorvfs.plugins.local.resumable import staging_of
