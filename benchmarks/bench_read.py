@@ -4,6 +4,7 @@ import mmap
 import os
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import numpy as np
 from fastcrc import crc32
@@ -22,10 +23,11 @@ from benchmarks.harness import (
 )
 
 HUGE_PAGE = 2 * MIB
-PIECE = MIB // 2
+PIECE_SIZES = (MIB // 2, HUGE_PAGE)
+"""Which is faster depends on the processor's caches."""
 
 
-def bare_read(path):
+def bare_read(path, piece_size):
     """The fastest checksummed read we know: two threads, fresh huge pages, pieces in cache."""
     size = os.path.getsize(path)
     pages = mmap.mmap(-1, size + 2 * HUGE_PAGE, access=mmap.ACCESS_COPY)
@@ -37,8 +39,8 @@ def bare_read(path):
 
     def read(start):
         crc = 0
-        for at in range(start, min(start + step, size), PIECE):
-            piece = array.data[at : at + PIECE]
+        for at in range(start, min(start + step, size), piece_size):
+            piece = array.data[at : at + piece_size]
             assert os.preadv(file.fileno(), [piece], at) == len(piece)
             crc = crc32.iscsi(piece, crc)
         return crc
@@ -81,16 +83,16 @@ def run():
     peer = "TensorFlow get_tensor"
 
     shard = f"{gpt2}.data-00000-of-00001"
-    ours, theirs, loop, bare, restore = best_times(
+    ours, theirs, loop, restore, *bare = best_times(
         *contenders(gpt2),
         lambda: one_by_one(tv, gpt2),
-        lambda: bare_read(shard),
         restore_v2(gpt2),
+        *(partial(bare_read, shard, size) for size in PIECE_SIZES),
         rounds=12,
     )
     yield faster("load gpt2, V2", ours, peer, theirs, 3)
     yield faster("load gpt2, V2, by get_tensor", loop, peer, theirs)
-    yield within("load gpt2, V2", ours, "two threads with the same CRC", bare, 1.15)
+    yield within("load gpt2, V2", ours, "two threads with the same CRC", min(bare), 1.15)
     yield faster("load gpt2, V2", ours, "RestoreV2", restore)
     if hasattr(os, "posix_fadvise"):
         ours, restore = best_times(
