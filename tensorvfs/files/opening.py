@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+import operator
 from collections.abc import Callable
 from contextlib import closing
 from dataclasses import dataclass
@@ -13,7 +14,14 @@ from tensorvfs.files.copying import refuse_existing
 from tensorvfs.files.location import Location
 from tensorvfs.files.ranges.read_ahead import open_for_streaming
 from tensorvfs.files.ranges.streaming import stream
-from tensorvfs.files.streams import BinaryWriter, RawWriter, TextWriter, buffered_reader
+from tensorvfs.files.streams import (
+    BUFFER_BYTES,
+    BinaryWriter,
+    RawReader,
+    RawWriter,
+    TextWriter,
+    UnbufferedWriter,
+)
 from tensorvfs.filesystem_api import Filesystem, WritableFile
 from tensorvfs.filesystem_api.paths import PathLike
 from tensorvfs.loader.uris import uri_text
@@ -27,9 +35,13 @@ class Mode:
     encoding: str | None
     """None for a binary file."""
     newline: str | None
+    buffering: int
 
     @classmethod
-    def parse(cls, mode: str, encoding: str | None, newline: str | None) -> Mode:
+    def parse(
+        cls, mode: str, encoding: str | None, newline: str | None, buffering: int = -1
+    ) -> Mode:
+        buffering = operator.index(buffering)
         if "+" in mode:
             raise io.UnsupportedOperation(
                 f"mode {mode!r}: a file is open for reading or for writing, not for both"
@@ -40,13 +52,22 @@ class Mode:
         if "b" in mode:
             if encoding is not None or newline is not None:
                 raise ValueError("binary mode takes no encoding or newline")
-            return cls(action, None, None)
+            return cls(action, None, None, buffering)
+        if not buffering:
+            raise ValueError("text needs a buffer: buffering=0 is only for binary mode")
         encoding = encoding or "utf-8"
         io.TextIOWrapper(io.BytesIO(), encoding, newline=newline)  # Raises as the built-in would.
-        return cls(action, encoding, newline)
+        return cls(action, encoding, newline, buffering)
+
+    @property
+    def _buffer_size(self) -> int:
+        return self.buffering if self.buffering > 1 else BUFFER_BYTES
 
     def reader(self, location: Location, name: str) -> IO[Any]:
-        binary = buffered_reader(open_for_streaming(location), name)
+        raw = RawReader(open_for_streaming(location, reads_ahead=bool(self.buffering)), name)
+        if not self.buffering:
+            return cast(IO[bytes], raw)
+        binary = io.BufferedReader(raw, self._buffer_size)
         if self.encoding is None:
             return binary
         return self._labelled(io.TextIOWrapper(binary, self.encoding, newline=self.newline))
@@ -56,10 +77,15 @@ class Mode:
     ) -> IO[Any]:
         raw = RawWriter(file, name, f"{self.action}b", is_held_back=is_held_back)
         raw.syncs_at_close = atomic
-        if self.encoding is None:
-            writer: IO[Any] = BinaryWriter(raw)
+        if self.encoding is not None:
+            text = TextWriter(raw, self.encoding, self.newline, self._buffer_size)
+            if self.buffering == 1:
+                text.reconfigure(line_buffering=True)
+            writer = self._labelled(text)
+        elif self.buffering:
+            writer = BinaryWriter(raw, self._buffer_size)
         else:
-            writer = self._labelled(TextWriter(raw, self.encoding, self.newline))
+            writer = UnbufferedWriter(raw)
         unclosed.watch(writer, raw, is_held_back=is_held_back, needs_close=atomic)
         return writer
 
@@ -72,6 +98,7 @@ class Mode:
 def open(
     uri: PathLike | Location,
     mode: Literal["r", "w", "a", "x", "rt", "wt", "at", "xt"] = "r",
+    buffering: int = -1,
     *,
     encoding: str | None = None,
     newline: str | None = None,
@@ -79,12 +106,17 @@ def open(
 ) -> TextIO: ...
 @overload
 def open(
-    uri: PathLike | Location, mode: Literal["rb", "wb", "ab", "xb"], *, atomic: bool = False
+    uri: PathLike | Location,
+    mode: Literal["rb", "wb", "ab", "xb"],
+    buffering: int = -1,
+    *,
+    atomic: bool = False,
 ) -> BinaryIO: ...
 @overload
 def open(
     uri: PathLike | Location,
     mode: str,
+    buffering: int = -1,
     *,
     encoding: str | None = None,
     newline: str | None = None,
@@ -93,6 +125,7 @@ def open(
 def open(
     uri: PathLike | Location,
     mode: str = "r",
+    buffering: int = -1,
     *,
     encoding: str | None = None,
     newline: str | None = None,
@@ -101,14 +134,15 @@ def open(
     """Open a file on any filesystem, as the built-in ``open`` does. Text is UTF-8 by default.
 
     The modes are ``r``, ``w``, ``a`` and ``x``, each with ``b`` for binary. A reader can seek; a
-    writer cannot, and also has ``sync()`` and ``abort()``.
+    writer cannot, and also has ``sync()`` and ``abort()``. ``buffering`` is the size of the buffer,
+    or 1 to flush each line. With 0 a reader fetches just the bytes asked for, and nothing ahead.
 
     Where files are real, a writer works in place. With ``atomic``, and always on an object store,
     the old content stays until the close: an exception in the ``with`` block discards the new. A
     plain file that is dropped, or open at a clean exit, is closed for you. An atomic file appears
     only if you close it, and is then durable.
     """
-    parsed = Mode.parse(mode, encoding, newline)
+    parsed = Mode.parse(mode, encoding, newline, buffering)
     location = Location.of(uri)
     name = uri.uri if isinstance(uri, Location) else uri_text(uri)
     if parsed.action == "r":

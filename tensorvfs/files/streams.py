@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 else:
     _Stream = object  # A real base would come before the class that it is mixed into.
 
-_BUFFER_BYTES = 64 << 10
+BUFFER_BYTES = 64 << 10
 
 
 def _require_open(stream: io.IOBase) -> None:
@@ -72,7 +72,7 @@ class RawReader(io.RawIOBase):
         count = self.readinto(content.getbuffer())
         content.seek(count)
         if count == room:  # It has grown, or is one of the files that report no length.
-            while more := self.read(_BUFFER_BYTES):
+            while more := self.read(BUFFER_BYTES):
                 content.write(more)
         with suppress(BufferError):  # A plugin that still holds its view costs us the copy.
             content.truncate()
@@ -96,11 +96,6 @@ class RawReader(io.RawIOBase):
         if not self.closed:
             super().close()
             self._file.close()
-
-
-def buffered_reader(file: RandomAccessFile, name: str) -> io.BufferedReader[RawReader]:
-    """Give the binary stream for an open file, which it then owns."""
-    return io.BufferedReader(RawReader(file, name), _BUFFER_BYTES)
 
 
 class RawWriter(io.RawIOBase):
@@ -193,24 +188,35 @@ class _Writer(_Stream):
 class BinaryWriter(_Writer, io.BufferedWriter):
     """What ``open`` gives for ``wb``, ``ab`` and ``xb``. It can tell, but not seek."""
 
-    def __init__(self, raw: RawWriter) -> None:
+    def __init__(self, raw: RawWriter, buffer_size: int = BUFFER_BYTES) -> None:
         self._raw = raw
-        io.BufferedWriter.__init__(self, raw, _BUFFER_BYTES)
+        io.BufferedWriter.__init__(self, raw, buffer_size)
 
     def flush(self) -> None:
         io.BufferedWriter.flush(self)
         self._raw.hand_on()
 
 
+class UnbufferedWriter(BinaryWriter):
+    """What ``open`` gives with ``buffering=0``."""
+
+    def write(self, data: ReadableBuffer) -> int:
+        count = self._raw.write(data)
+        self._raw.hand_on()
+        return count
+
+
 class TextWriter(_Writer, io.TextIOWrapper):
     """What ``open`` gives for ``w``, ``a`` and ``x``."""
 
-    def __init__(self, raw: RawWriter, encoding: str, newline: str | None) -> None:
+    def __init__(
+        self, raw: RawWriter, encoding: str, newline: str | None, buffer_size: int
+    ) -> None:
         self._raw = raw
         # TextIOWrapper tells its position, and places a byte-order mark rightly, only over a
         # buffer that could seek when the wrapper was made.
         raw.claims_to_seek = True
-        io.TextIOWrapper.__init__(self, BinaryWriter(raw), encoding, newline=newline)
+        io.TextIOWrapper.__init__(self, BinaryWriter(raw, buffer_size), encoding, newline=newline)
         raw.claims_to_seek = False
 
     def detach(self) -> Any:

@@ -103,8 +103,14 @@ def _finish(file: Any, watched: _Watch, is_failing: bool, *, may_be_wrapped: boo
             file.close()
         except BaseException as error:
             _abandon(file)
-            fail_at_exit(message := f"{file.name} was left open and not stored: {error!r}")
-            _warn(message)
+            report_loss(file.name, error)
+
+
+def report_loss(name: object, error: BaseException) -> None:
+    """Warn that a file which was left open could not be stored, and fail the program over it."""
+    cause = getattr(error, "message", None) or repr(error)
+    fail_at_exit(message := f"{name} was left open and not stored: {cause}")
+    _warn(message)
 
 
 def _abandon(file: Any) -> None:

@@ -151,7 +151,7 @@ class TensorVFSFileSystem(fsspec.AbstractFileSystem):  # type: ignore[misc]
     def cat_file(
         self, path: str, start: int | None = None, end: int | None = None, **kwargs: Any
     ) -> bytes:
-        with opening.open(self._locate(path), "rb") as file:
+        with opening.open(self._locate(path), "rb", buffering=0) as file:
             if start is None and end is None:
                 return file.read()
             first, last, _ = slice(start, end).indices(file.seek(0, os.SEEK_END))

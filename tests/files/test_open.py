@@ -199,6 +199,8 @@ def test_sync_makes_bytes_visible(root):
         ({"mode": "wb", "encoding": "utf-8"}, ValueError),
         ({"mode": "w", "encoding": "nonsense"}, LookupError),
         ({"mode": "w", "newline": "x"}, ValueError),
+        ({"mode": "w", "buffering": 0}, ValueError),
+        ({"mode": "w", "buffering": "1"}, TypeError),
         ({"mode": "r", "atomic": True}, ValueError),
     ],
 )
@@ -237,3 +239,25 @@ def test_minimal_plugins():
 def test_a_file_that_reports_no_length():
     with tv.open("/proc/version", "rb") as file:
         assert file.read() == Path("/proc/version").read_bytes()
+
+
+def test_buffering_decides_when_a_write_is_handed_on(local_root):
+    for mode, buffering, data, seen in [
+        ("wb", 0, b"a", b"a"),
+        ("w", 1, "line\n", b"line\n"),
+        ("wb", 1 << 20, bytes(100_000), b""),
+    ]:
+        with tv.open(f"{local_root}/a", mode, buffering) as file:
+            file.write(data)
+            assert read(f"{local_root}/a") == seen
+
+
+@pytest.mark.parametrize(("buffering", "most"), [(0, 2000), (4096, 4096), (-1, 64 << 10)])
+def test_buffering_decides_what_a_scattered_read_fetches(s3_root, buffering, most):
+    write(f"{s3_root}/a", content := random.Random(0).randbytes(4 << 20))
+    before = tv.metrics.get("bytes_read", "s3")
+    with tv.open(f"{s3_root}/a", "rb", buffering) as file:
+        for offset in (3 << 20, 1 << 20, 2 << 20):
+            file.seek(offset)
+            assert file.read(2000) == content[offset : offset + 2000]
+    assert tv.metrics.get("bytes_read", "s3") - before == 3 * most

@@ -2,6 +2,7 @@ import random
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
+from itertools import accumulate
 
 import pytest
 
@@ -43,7 +44,7 @@ def test_scattered_reads_cost_one_small_request_each():
     with ReadAheadFile(source, HINTS) as file:
         for offset in offsets:
             assert take(file, offset, 100) == CONTENT[offset : offset + 100]
-    assert source.reads == [(offset, HINTS.max_gap) for offset in offsets]
+    assert source.reads == [(offset, 100 if offset else HINTS.max_gap) for offset in offsets]
 
 
 def test_the_window_is_bounded(monkeypatch):
@@ -97,6 +98,92 @@ def test_a_failure_reaches_the_read_that_needs_it_and_can_be_retried():
         assert offset >= 1000 * KIB
         broken.clear()
         assert take(file, offset, KIB) == CONTENT[offset : offset + KIB]
+
+
+def fetched(source):
+    return sum(min(count, max(0, len(source.content) - offset)) for offset, count in source.reads)
+
+
+def replay(reads, hints=HINTS):
+    """Check each read, and return the source with the number of reads that had to wait for it."""
+    waited = set()
+    source = RecordingFile(CONTENT)
+    with ReadAheadFile(source, hints) as file:
+        for number, (offset, count) in enumerate(reads):
+            if any(file._missing(offset, min(offset + count, len(CONTENT)), file._kept)):
+                waited.add(number)
+            assert take(file, offset, count) == CONTENT[offset : offset + count]
+            for block in list(file._window.reads):
+                block.job.wait()
+            assert file._blocks.size + file._kept.size <= read_ahead.WINDOW_BYTES
+    return source, len(waited)
+
+
+def steps(start, stop, step=8 * KIB):
+    return [(offset, step) for offset in range(start, stop, step)]
+
+
+@pytest.fixture
+def small_scale(monkeypatch):
+    """The file is several windows long, as a checkpoint is."""
+    monkeypatch.setattr(read_ahead, "WINDOW_BYTES", 2048 * KIB)
+    monkeypatch.setattr(read_ahead, "_SMALL_READ", 16 * KIB)
+    monkeypatch.setattr(read_ahead, "_SKIP_BYTES", KIB)
+
+
+def test_a_seek_discards_nothing(small_scale):
+    there_and_back = [*steps(0, 800 * KIB), (7000 * KIB, 10), *steps(800 * KIB, len(CONTENT))]
+    source, waits = replay(there_and_back)
+    assert waits <= 2 and fetched(source) <= len(CONTENT) + 300 * KIB
+
+
+def test_runs_in_several_places_each_get_a_window(small_scale):
+    runs = [steps(start * KIB, (start + 2600) * KIB) for start in (0, 2600, 5200)]
+    source, waits = replay([read for turn in zip(*runs, strict=True) for read in turn])
+    assert waits < 15 and fetched(source) < 1.1 * len(CONTENT)
+
+
+def test_a_new_run_evicts_what_an_old_one_left(small_scale):
+    _, waits = replay(steps(0, 1000 * KIB) + steps(4000 * KIB, len(CONTENT)))
+    assert waits < 10
+
+
+def test_a_second_pass_is_read_ahead_too(small_scale):
+    source, waits = replay(steps(0, len(CONTENT)) * 2)
+    assert waits < 10 and fetched(source) < 2.05 * len(CONTENT)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_file_that_is_read_whole_out_of_order_is_fetched_once_and_ahead(small_scale, seed):
+    reads = steps(0, len(CONTENT), 100 * KIB)
+    source, waits = replay(random.Random(seed).sample(reads, len(reads)))
+    assert waits < 0.7 * len(reads) and fetched(source) < 1.05 * len(CONTENT)
+
+
+def test_guessing_stops_when_it_goes_unused(small_scale):
+    reads = [(offset, 20 * KIB) for offset in range(KIB, len(CONTENT), 200 * KIB)]
+    source, _ = replay(random.Random(0).sample(reads, len(reads)))
+    assert fetched(source) < 2.5 * 20 * KIB * len(reads)
+
+
+def test_a_source_with_one_reader_is_never_made_to_step_back():
+    sizes = random.Random(0).choices([100, 30 * KIB, 700 * KIB], k=30)
+    reads = list(zip(accumulate([0, *sizes]), sizes, strict=False))
+    source = RecordingFile(CONTENT, lambda offset: time.sleep(0.001))
+    with ReadAheadFile(source, ReadHints(piece_size=256 * KIB, parallelism=1)) as file:
+        for offset, count in reads:
+            assert take(file, offset, count) == CONTENT[offset : offset + count]
+    assert source.reads == sorted(source.reads)
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_any_order_gives_the_right_bytes_within_the_budget(small_scale, seed):
+    chance, reads = random.Random(seed), []
+    for _ in range(60):
+        start, step = chance.randrange(len(CONTENT)), chance.choice([7, KIB, 20 * KIB, 300 * KIB])
+        stride = step + chance.choice([0, 0, 100, -step // 2])
+        reads += [(start + n * stride, step) for n in range(chance.choice([1, 2, 12]))]
+    replay(reads)
 
 
 @pytest.mark.parametrize("hints", [HINTS, ReadHints(piece_size=256 * KIB, max_gap=0)])

@@ -151,3 +151,20 @@ def libraries(folder):
         if each.name != "tensorvfs":
             (folder / "libraries" / each.name).symlink_to(each)
     return str(folder / "libraries")
+
+
+def test_a_file_left_open_that_cannot_be_stored_fails_the_program(python):
+    program = """
+import tensorflow as tf, tensorvfs as tv
+from tests.support.minimal_plugins import PutFile, PutFilesystem
+def refuse(*_):
+    raise OSError(28, "No space left")
+PutFile.close = refuse
+tv.register_filesystem("full", PutFilesystem)
+tv.runtime.tensorflow.install("full")
+log = tf.io.gfile.GFile("full://log", "w")
+log.write("last words")
+"""
+    result = run(python, "-c", program)
+    assert result.returncode == 120, result.stderr
+    assert "error: full://log was left open and not stored: No space left" in result.stderr

@@ -30,8 +30,7 @@ def _install() -> None:
     if not find_spec("tensorvfs"):
         return _warn(f"tensorvfs is not installed for {sys.executable}")
     from tensorvfs.errors import UnimplementedError
-    from tensorvfs.runtime.tensorflow import install
-    from tensorvfs.runtime.tensorflow.other_plugins import tolerate_taken_schemes
+    from tensorvfs.runtime.tensorflow import install, tolerate_taken_schemes
 
     try:
         install()

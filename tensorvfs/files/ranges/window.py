@@ -1,22 +1,23 @@
-"""The read-ahead window: reads of one file that are under way, and are taken in order."""
+"""The read-ahead window: reads of one file that are under way."""
 
 from __future__ import annotations
 
 from collections import deque
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
-from typing import NamedTuple
 
 from tensorvfs.base.threads import Cancellation, Job
 from tensorvfs.filesystem_api import RandomAccessFile
 
 WINDOW_BYTES = 128 << 20
-"""The most that one sequential reader holds ahead of its consumer."""
+"""The most that one open file holds for its reader."""
 
 _MOST_ABANDONED = 16
 
 
-class PendingRead(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class PendingRead:
     offset: int
     buffer: memoryview
     job: Job[int]
@@ -25,6 +26,10 @@ class PendingRead(NamedTuple):
     @property
     def end(self) -> int:
         return self.offset + len(self.buffer)
+
+    @property
+    def is_ready(self) -> bool:
+        return not (self.job.is_running or self.job.failure)
 
     def content(self) -> memoryview:
         """Wait for the bytes, which are fewer than asked for at the end of the file."""
@@ -42,14 +47,15 @@ class Window:
         self._abandoned: list[PendingRead] = []
         self._cancellation = Cancellation()
 
-    def start(self, offset: int, buffer: memoryview) -> None:
+    def start(self, offset: int, buffer: memoryview) -> PendingRead:
         read = partial(self._file.read_into, offset, buffer)
         job = Job(partial(self._cancellation.cover, read))
         self.reads.append(PendingRead(offset, buffer, job, read))
+        return self.reads[-1]
 
-    def drop_first(self) -> memoryview | None:
-        """Forget the oldest read, and give its buffer if that is free for another."""
-        read = self.reads.popleft()
+    def drop(self, read: PendingRead) -> memoryview | None:
+        """Forget a read, and return its buffer if that is free for another."""
+        self.reads.remove(read)
         if not read.job.is_running:
             return read.buffer
         self._abandoned = [each for each in self._abandoned if each.job.is_running] + [read]
@@ -59,7 +65,7 @@ class Window:
 
     def clear(self) -> None:
         while self.reads:
-            self.drop_first()
+            self.drop(self.reads[0])
 
     def close(self) -> None:
         """Return once nothing reads the file or writes to a buffer any more."""

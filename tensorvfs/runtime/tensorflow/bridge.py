@@ -23,7 +23,7 @@ from tensorvfs.filesystem_api.errors import (
     UnimplementedError,
     translate,
 )
-from tensorvfs.runtime.tensorflow.keras_guards import (
+from tensorvfs.runtime.tensorflow.guards import (
     guard_against_local_folders,
     warn_of_local_folder,
 )

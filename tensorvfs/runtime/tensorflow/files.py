@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import weakref
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 
@@ -15,8 +16,6 @@ from tensorvfs.filesystem_api import FileStatistics, RandomAccessFile, WritableF
 from tensorvfs.filesystem_api.errors import AbortedError, DataLossError, OutOfRangeError
 
 _SAMPLE_BYTES = 1 << 10
-_STEP_BACK_BYTES = 1 << 20  # The size of the buffer that a restore fills.
-_LARGE_TENSOR_BYTES = 64 << 20  # TensorFlow restores such tensors in threads of their own.
 _WRITE_BUFFER_BYTES = 256 << 10
 _TENSOR_ALIGNMENT = 64
 
@@ -40,48 +39,23 @@ class _ReadOnItsBehalf(RandomAccessFile):
 
 
 class _Version:
-    """An open file that is closed when the last thread that reads it lets go.
-
-    A restore reads tensors in order, but steps back: it fills a buffer for a small tensor, and then
-    reads the large one after it from its own start. Meanwhile other threads read the very largest.
-    This shows the read-ahead one steady stream in all that.
-    """
+    """An open file that is closed when the last thread that reads it lets go."""
 
     def __init__(self, location: Location) -> None:
-        self._hints = location.filesystem.read_hints
         self.file = _ReadOnItsBehalf(location.filesystem.new_random_access_file(location.path))
-        self._stream = with_read_ahead(self.file, self._hints)
-        self.close = weakref.finalize(self, self._stream.close)
+        self._reader = with_read_ahead(self.file, location.filesystem.read_hints)
+        self.close = weakref.finalize(self, self._reader.close)
         self.close.atexit = False  # TensorFlow may be reading. The bridge closes it in due order.
         self.length = self.file.stat().length
-        self.recent = (0, b"")
+        self.sample = (0, b"")
         """The offset and bytes of the end of the last read."""
 
     def read_into(self, offset: int, buffer: memoryview) -> int:
-        is_direct = self._stream is self.file
-        if is_direct or len(buffer) >= _LARGE_TENSOR_BYTES:
-            count = self.file.read_into(offset, buffer)
-        else:
-            count = self._continue_stream(offset, buffer)
-        if count:
-            may_step_back = count <= _STEP_BACK_BYTES and not is_direct
-            start = 0 if may_step_back else max(0, count - _SAMPLE_BYTES)
-            self.recent = offset + start, bytes(buffer[start:count])
+        if count := self._reader.read_into(offset, buffer):
+            start = max(0, count - _SAMPLE_BYTES)
+            self.sample = offset + start, bytes(buffer[start:count])
             self.length = max(self.length, offset + count)
         return count
-
-    def _continue_stream(self, offset: int, buffer: memoryview) -> int:
-        start, recent = self.recent
-        overlap = memoryview(recent)[offset - start :][: len(buffer)] if offset > start else b""
-        filled = len(overlap)
-        buffer[:filled] = overlap
-        step = max(1, self._hints.piece_size // 2)  # A larger read would pass the read-ahead by.
-        while part := buffer[filled : filled + step]:
-            count = self._stream.read_into(offset + filled, part)
-            filled += count
-            if count < len(part):
-                break
-        return filled
 
 
 class FollowingReader:
@@ -91,8 +65,8 @@ class FollowingReader:
     longer and still holds the bytes that were read last, so that other content is not mixed in.
     """
 
-    def __init__(self, location: Location) -> None:
-        self.uri = location.uri
+    def __init__(self, uri: str) -> None:
+        self.uri, location = uri, Location.of(uri)
         self._location = location.canonical()
         self._version = _Version(location)
 
@@ -117,9 +91,7 @@ class FollowingReader:
         current = self._location.stat_if_exists()
         if current is None or current.is_directory or current.length <= old.length:
             return False
-        start, recent = old.recent
-        sample = recent[-_SAMPLE_BYTES:]
-        offset = start + len(recent) - len(sample)
+        offset, sample = old.sample
         with suppress(FileNotFoundError):
             new = _Version(self._location)
             try:
@@ -127,7 +99,7 @@ class FollowingReader:
                     return False
             except AbortedError:
                 return True  # It is growing fast. The read is tried again, and leads back here.
-            new.recent = offset, sample
+            new.sample = offset, sample
             self._version = new
             return True
         return False
@@ -137,44 +109,83 @@ class FollowingReader:
 
 
 class GatheringWriter:
-    """Gathers TensorFlow's many small appends, and allows the flush that it sends after a close."""
+    """Gathers TensorFlow's many small appends, and allows the flush that it sends after a close.
 
-    def __init__(self, file: WritableFile) -> None:
+    With ``flush_stores``, a flush returns once the bytes are stored, as ``CSVLogger`` counts on.
+    """
+
+    def __init__(self, file: WritableFile, *, flush_stores: bool) -> None:
         self._file = file
+        self._flush_stores = flush_stores
         self._pending = bytearray()
         self._origin = Origin()
-        self._is_closed = False
+        self._is_closed = self._is_synced = False
+        self.has_failed = False
+        """A call has raised, so TensorFlow knows of the loss."""
 
     def append(self, data: memoryview) -> None:
+        self._is_synced &= not data
         if len(self._pending) + len(data) < _WRITE_BUFFER_BYTES and not self._is_closed:
             self._pending += data
         else:
-            self._drain()
-            self._file.append(data)
+            self._drain_and(partial(self._file.append, data))
 
     def tell(self) -> int:
         return self._file.tell() + len(self._pending)
 
     def flush(self) -> None:
-        if not self._is_closed:
-            self._drain()
-            self._file.flush()
+        if self._flush_stores:
+            self.sync()
+        elif not self._is_closed:
+            self._drain_and(self._file.flush)
 
     def sync(self) -> None:
-        if not self._is_closed:
-            self._drain()
-            self._file.sync()
+        if not (self._is_closed or self._is_synced):
+            self._drain_and(self._file.sync)
+            self._is_synced = True
 
     def close(self) -> None:
-        self._is_closed = True
-        if self._origin.is_here():  # A forked child leaves the file to its parent.
-            with self._file:
-                self._drain()
+        self._finish(self._file.close)
 
-    def _drain(self) -> None:
+    def _finish(self, last_step: Callable[[], None]) -> None:
+        if not self._is_closed and self._origin.is_here():  # A forked child leaves it alone.
+            self._is_closed = True
+            try:
+                self._drain_and(last_step)
+            except BaseException:
+                self._file.abort()
+                raise
+
+    def _drain_and(self, step: Callable[[], None]) -> None:
         pending, self._pending = self._pending, bytearray()
+        self.has_failed = True
         if pending:
             self._file.append(pending)
+        step()
+        self.has_failed = False
+
+
+class ShardWriter(GatheringWriter):
+    """A checkpoint's file, which TensorFlow writes under a temporary name and renames at once.
+
+    On a store that would be a copy. So it is an atomic file under its final name instead, which
+    the close uploads and the rename publishes.
+    """
+
+    def __init__(self, target: Location) -> None:
+        super().__init__(target.filesystem.new_atomic_file(target.path), flush_stores=False)
+        self.target = target
+
+    def close(self) -> None:
+        self._finish(self._file.stage)
+
+    def publish(self) -> None:
+        self.close()
+        self._file.close()
+
+    def abort(self) -> None:
+        if self._origin.is_here():
+            self._file.abort()
 
 
 class Region:

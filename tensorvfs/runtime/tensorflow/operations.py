@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import ctypes
 import os
-import warnings
+import re
 from collections.abc import Callable, Sequence
 from ctypes import c_uint64, c_void_p
 from typing import Any
@@ -17,6 +17,8 @@ from tensorvfs.base import filesystem_abi as abi
 from tensorvfs.base.buffers import memory_at
 from tensorvfs.files.copying import copy_file
 from tensorvfs.files.location import Location
+from tensorvfs.files.opening import flush_is_visible
+from tensorvfs.files.unclosed import report_loss
 from tensorvfs.filesystem_api import WritableFile
 from tensorvfs.filesystem_api.errors import (
     FailedPreconditionError,
@@ -25,13 +27,18 @@ from tensorvfs.filesystem_api.errors import (
     OutOfRangeError,
 )
 from tensorvfs.loader.registry import default_registry
-from tensorvfs.runtime.tensorflow.files import FollowingReader, GatheringWriter, Region
-from tensorvfs.runtime.tensorflow.flushing import PublishedOnFlush
-from tensorvfs.runtime.tensorflow.keras_guards import refuse_shard_map
+from tensorvfs.runtime.tensorflow.files import FollowingReader, GatheringWriter, Region, ShardWriter
+from tensorvfs.runtime.tensorflow.guards import UnreadStateFiles, refuse_shard_map
+
+_TEMPORARY_SHARD = re.compile(r"(.*\.(?:index|data-\d{5}-of-\d{5}))\.tempstate\d+", re.DOTALL)
+
+
+def _text(uri: int) -> str:
+    return os.fsdecode(ctypes.string_at(uri))
 
 
 def _location(uri: int) -> Location:
-    return Location.of(ctypes.string_at(uri))
+    return Location.of(_text(uri))
 
 
 def _needs_directories(at: Location) -> bool:
@@ -44,7 +51,7 @@ def _needs_directories(at: Location) -> bool:
 
 
 def _writer(at: Location, file: WritableFile) -> GatheringWriter:
-    return GatheringWriter(PublishedOnFlush(file) if at.filesystem.guarantees.atomic_put else file)
+    return GatheringWriter(file, flush_stores=not flush_is_visible(at.filesystem))
 
 
 class Operations:
@@ -53,6 +60,9 @@ class Operations:
     def __init__(self, hand_over: Callable[[bytes], int]) -> None:
         self._hand_over = hand_over
         self._files: dict[int, Any] = {}
+        self._unrenamed: dict[str, ShardWriter] = {}
+        """By the temporary URI that TensorFlow knows them under."""
+        self._states = UnreadStateFiles()
 
     def has_open_writers(self) -> bool:
         return any(isinstance(file, GatheringWriter) for file in list(self._files.values()))
@@ -60,37 +70,52 @@ class Operations:
     def close_files(self) -> None:
         for handle in list(self._files):
             self.cleanup(handle)
+        while self._unrenamed:
+            self._unrenamed.popitem()[1].abort()
+
+    def _to_change(self, uri: int) -> Location:
+        self._states.refuse_change(_text(uri))
+        return _location(uri)
 
     def init(self, _: int) -> None:
         """Do nothing: the registry starts a filesystem when it is first used."""
 
     def cleanup(self, handle: int) -> None:
         """Release anything. TensorFlow's own files keep what was written if they are not closed."""
-        try:
-            if file := self._files.pop(handle, None):
+        if file := self._files.pop(handle, None):
+            is_unseen = isinstance(file, GatheringWriter) and not file.has_failed
+            try:
                 file.close()
-        except OpError as error:
-            warnings.warn(f"a file that was left open failed to close: {error}", stacklevel=1)
+            except OpError as error:
+                if is_unseen:
+                    report_loss(error.uri, error)
 
     # Files
 
     def new_random_access_file(self, _: int, uri: int, handle: int) -> None:
-        self._files[handle] = FollowingReader(_location(uri))
+        with self._states.watching(text := _text(uri)):
+            self._files[handle] = FollowingReader(text)
 
     def read(self, handle: int, offset: int, n: int, buffer: int) -> int | tuple[int, OpError]:
         reader: FollowingReader = self._files[handle]
-        count = reader.read_into(offset, memory_at(buffer, n))
+        with self._states.watching(reader.uri, is_read=True):
+            count = reader.read_into(offset, memory_at(buffer, n))
         if count < n:
             return count, OutOfRangeError("the file ends", operation="read", uri=reader.uri)
         return count
 
     def new_writable_file(self, _: int, uri: int, handle: int) -> None:
-        at = _location(uri)
+        at = self._to_change(uri)
         refuse_shard_map(at)
-        self._files[handle] = _writer(at, at.filesystem.new_writable_file(at.path))
+        guarantees = at.filesystem.guarantees
+        renames_by_copy = guarantees.atomic_put and not guarantees.atomic_rename
+        if renames_by_copy and (shard := _TEMPORARY_SHARD.fullmatch(at.path)):
+            self._files[handle] = self._unrenamed[_text(uri)] = ShardWriter(at.at(shard[1]))
+        else:
+            self._files[handle] = _writer(at, at.filesystem.new_writable_file(at.path))
 
     def new_appendable_file(self, _: int, uri: int, handle: int) -> None:
-        at = _location(uri)
+        at = self._to_change(uri)
         self._files[handle] = _writer(at, at.filesystem.new_appendable_file(at.path))
 
     def append(self, handle: int, buffer: int, n: int) -> None:
@@ -120,12 +145,14 @@ class Operations:
     # Looking
 
     def path_exists(self, _: int, uri: int) -> None:
-        at = _location(uri)
-        if not at.filesystem.path_exists(at.path):
-            raise NotFoundError("no such file or directory", uri=at.uri)
+        with self._states.watching(_text(uri)):
+            at = _location(uri)
+            if not at.filesystem.path_exists(at.path):
+                raise NotFoundError("no such file or directory", uri=at.uri)
 
     def stat(self, _: int, uri: int, answer: int) -> None:
-        found = _location(uri).stat()
+        with self._states.watching(_text(uri)):
+            found = _location(uri).stat()
         theirs = abi.FileStatistics.from_address(answer)
         theirs.length, theirs.mtime_nsec = found.length, found.mtime_nsec
         theirs.is_directory = found.is_directory
@@ -137,8 +164,9 @@ class Operations:
         return True
 
     def get_file_size(self, _: int, uri: int) -> int:
-        at = _location(uri)
-        return at.filesystem.get_file_size(at.path)
+        with self._states.watching(_text(uri)):
+            at = _location(uri)
+            return at.filesystem.get_file_size(at.path)
 
     def get_children(self, _: int, uri: int, answer: int) -> int:
         at = _location(uri)
@@ -168,7 +196,9 @@ class Operations:
             at.filesystem.recursively_create_dir(at.path)
 
     def delete_file(self, _: int, uri: int) -> None:
-        at = _location(uri)
+        if shard := self._unrenamed.pop(_text(uri), None):
+            return shard.abort()
+        at = self._to_change(uri)
         at.filesystem.delete_file(at.path)
 
     def delete_dir(self, _: int, uri: int) -> None:
@@ -187,7 +217,11 @@ class Operations:
 
     def rename_file(self, _: int, source_uri: int, target_uri: int) -> None:
         """TensorFlow moves directories with this too."""
-        source, target = _location(source_uri), _location(target_uri)
+        source, target = _location(source_uri), self._to_change(target_uri)
+        if shard := self._unrenamed.get(_text(source_uri)):
+            if target != shard.target:
+                raise FailedPreconditionError(f"it can only become {shard.target}", uri=source.uri)
+            return self._unrenamed.pop(_text(source_uri)).publish()
         filesystem = source.filesystem
         if target.filesystem is not filesystem:  # Two buckets, each with its own settings.
             copy_file(source, target, durable=True)
@@ -201,7 +235,7 @@ class Operations:
             filesystem.rename_dir(source.path, target.path)
 
     def copy_file(self, _: int, source: int, target: int) -> None:
-        copy_file(_location(source), _location(target))
+        copy_file(_location(source), self._to_change(target))
 
     def flush_caches(self, _: int) -> None:
         default_registry.flush_caches()

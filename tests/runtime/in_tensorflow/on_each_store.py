@@ -1,6 +1,5 @@
 """What people do with TensorFlow. Each ``check_`` gets the URI of an empty folder."""
 
-import time
 import uuid
 from contextlib import suppress
 
@@ -257,12 +256,19 @@ def check_a_file_serves_as_a_constant(root):
     np.testing.assert_array_equal(constant, values)
 
 
-def check_a_flood_of_flushes_all_arrives_without_a_close(root):
+def check_every_flush_is_stored_when_it_returns(root):
     with gfile.GFile(f"{root}/log", "w") as file:
-        for _ in range(300):
+        for count in range(1, 30):
             file.write("x")
             file.flush()
-        deadline = time.monotonic() + 60
-        while gfile.stat(f"{root}/log").length < 300:
-            assert time.monotonic() < deadline
-            time.sleep(0.05)
+            assert read(f"{root}/log") == b"x" * count
+
+
+def check_a_loop_over_tensors_fetches_each_byte_once(root):
+    sizes = [10, 2_000_000, 300_000] * 6
+    tensors = {f"t{n}": np.arange(size, dtype=np.float32) + n for n, size in enumerate(sizes)}
+    tv.save_checkpoint(f"{root}/model", tensors)
+    reader, before = tf.train.load_checkpoint(f"{root}/model"), tv.metrics.get("bytes_read")
+    for name in np.random.default_rng(0).permutation(list(tensors)):
+        assert np.array_equal(reader.get_tensor(name), tensors[name])
+    assert tv.metrics.get("bytes_read") - before < 1.1 * 4 * sum(sizes)

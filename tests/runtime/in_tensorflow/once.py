@@ -11,6 +11,8 @@ import time
 import weakref
 import zipfile
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from unittest.mock import patch
 
 import fsspec
 import pytest
@@ -18,9 +20,16 @@ import tensorflow as tf
 
 import tensorvfs as tv
 from tensorvfs import errors
+from tensorvfs.files import unclosed
 from tensorvfs.records import RecordWriter
 from tensorvfs.runtime.tensorflow import install
-from tests.runtime.in_tensorflow.plugins import FailingFilesystem, SlowFile, read, write
+from tests.runtime.in_tensorflow.plugins import (
+    CustomFilesystem,
+    FailingFilesystem,
+    SlowFile,
+    read,
+    write,
+)
 from tests.support.minimal_plugins import PutFile, PutFilesystem
 
 gfile = tf.io.gfile
@@ -143,7 +152,10 @@ def check_a_failed_write_is_reported_and_publishes_nothing(folder):
         with pytest.raises(tf.errors.ResourceExhaustedError, match="no space left"):
             tf.io.write_file("full://file", b"x" * size)
         assert not gfile.exists("full://file")
-    with pytest.warns(UserWarning, match="left open.*no space left"):
+    with (
+        patch.object(unclosed, "fail_at_exit"),
+        pytest.warns(RuntimeWarning, match="left open.*no space left"),
+    ):
         gfile.GFile("full://file", "w").write("x")
 
 
@@ -241,3 +253,57 @@ def check_a_forked_child_reads_and_leaves_its_parents_files_alone(folder):
     assert os.waitpid(child, 0)[1] == 0
     file.close()
     assert read(f"{folder}/output") == b"once"
+
+
+def check_a_state_file_that_could_not_be_read_keeps_its_folder_from_changing(folder):
+    class Shaky(CustomFilesystem):
+        is_down = False
+
+        def new_random_access_file(self, path):
+            if Shaky.is_down:
+                raise errors.UnavailableError("the store is down")
+            return super().new_random_access_file(path)
+
+    def start():
+        manager = tf.train.CheckpointManager(tf.train.Checkpoint(step=step), run, 3)
+        manager.restore_or_initialize()
+        return manager
+
+    def stored():
+        return {file: file.read_bytes() for file in Path(folder).rglob("*") if file.is_file()}
+
+    tv.register_filesystem("shaky", Shaky)
+    install("shaky")
+    run, step = f"shaky://{folder}/run", tf.Variable(100)
+    start().save()
+    saved = stored()
+    step.assign(0)
+    Shaky.is_down = True
+    manager = start()
+    Shaky.is_down = False
+    assert int(step) == 0 and gfile.exists(f"{run}/checkpoint")
+    for change in (manager.save, lambda: gfile.remove(f"{run}/ckpt-1.index")):
+        with pytest.raises(tf.errors.FailedPreconditionError, match="the store is down"):
+            change()
+    assert stored() == saved
+    tf.io.write_file(f"{run}/logs/events", "another folder")
+    assert start().save().endswith("ckpt-2") and int(step) == 100
+
+
+def check_a_store_gets_a_checkpoint_without_a_temporary_copy(folder):
+    opened = []
+
+    class Store(PutFilesystem):
+        def new_writable_file(self, path):
+            opened.append(path)
+            return super().new_writable_file(path)
+
+    tv.register_filesystem("store", Store)
+    install("store")
+    tf.raw_ops.SaveV2(prefix="store://m", tensor_names=["w"], shape_and_slices=[""], tensors=[1])
+    assert sorted(opened) == ["m.data-00000-of-00001", "m.index"]
+    with pytest.raises(tf.errors.InvalidArgumentError):
+        tf.raw_ops.SaveV2(
+            prefix="store://m", tensor_names=["w", "w"], shape_and_slices=["", ""], tensors=[2, 2]
+        )
+    assert tf.train.load_variable("store://m", "w") == 1

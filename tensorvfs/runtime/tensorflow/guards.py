@@ -1,25 +1,78 @@
-"""Turns the two Keras saves that would lose a model on a store, and say nothing, into errors.
+"""Turns into errors the steps by which TensorFlow and Keras would lose a model and say nothing.
 
-Neither passes the model through TensorFlow's filesystems, so we cannot carry it out. Keras is not
-patched: each guard knows the save by a step that we do see, and by the function that takes it.
+Two of Keras's saves do not pass the model through TensorFlow's filesystems, so we cannot carry them
+out. Keras is not patched: each guard knows the save by a step that we do see, and by its caller.
 """
 
 from __future__ import annotations
 
 import os
+import re
 import sys
 import traceback
 import warnings
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from types import FrameType
 from typing import Any
 
 from tensorvfs.files.location import Location
-from tensorvfs.filesystem_api.errors import UnimplementedError
+from tensorvfs.filesystem_api import paths
+from tensorvfs.filesystem_api.errors import (
+    FailedPreconditionError,
+    IsADirectory,
+    NotADirectory,
+    NotFoundError,
+    UnimplementedError,
+)
 
 _ADVICE = "save as .keras or as one .weights.h5, or save locally and copy the result"
 _with_local_folder: set[str] = set()
 """The schemes that a local folder is known to be named after. Only then is each ``id`` watched."""
+
+
+class UnreadStateFiles:
+    """The folders whose ``checkpoint`` file TensorFlow has failed to read.
+
+    It takes any such failure for a new run, trains from step 0, and saves over ``ckpt-1``.
+    """
+
+    def __init__(self) -> None:
+        self._failures: dict[str, str] = {}
+
+    @contextmanager
+    def watching(self, uri: str, *, is_read: bool = False) -> Iterator[None]:
+        """Note how a step on a file ends. Only a read, or the file's absence, clears a failure."""
+        if not uri.endswith("/checkpoint"):
+            yield
+            return
+        try:
+            yield
+        except (NotFoundError, IsADirectory, NotADirectory):
+            self._failures.pop(_folder(uri), None)
+            raise
+        except Exception as error:
+            self._failures[_folder(uri)] = getattr(error, "message", None) or repr(error)
+            raise
+        if is_read:
+            self._failures.pop(_folder(uri), None)
+
+    def refuse_change(self, uri: str) -> None:
+        """Raise if a file lies in such a folder, or in the one that a save makes there."""
+        if self._failures:
+            folder = _folder(uri)
+            home = _folder(folder) if re.search(r"_temp(_[0-9a-f]+)?$", folder) else folder
+            if failure := self._failures.get(folder) or self._failures.get(home):
+                raise FailedPreconditionError(
+                    f"TensorFlow could not read this folder's state file ({failure}), so it may "
+                    "have started afresh, and would now overwrite the checkpoints there; restart "
+                    "the job, or read the state again with a new CheckpointManager",
+                    uri=uri,
+                )
+
+
+def _folder(uri: str) -> str:
+    return paths.split(paths.clean(uri))[0]
 
 
 def guard_against_local_folders(schemes: Collection[str]) -> None:
