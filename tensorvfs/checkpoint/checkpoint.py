@@ -103,7 +103,7 @@ class Checkpoint(Mapping[str, Tensor]):
     def stream(
         self, names: Iterable[str] | None = None, *, memory_budget: int = 256 << 20
     ) -> Iterator[tuple[str, Array]]:
-        """Give what ``read`` would, one tensor at a time, reading ahead within a budget in bytes.
+        """Yield what ``read`` would, one tensor at a time, reading ahead within a budget in bytes.
 
         A tensor larger than the budget is read alone.
         """
@@ -129,19 +129,19 @@ class Checkpoint(Mapping[str, Tensor]):
         return array if array.ndim else array[()]
 
     def has_tensor(self, tensor_str: str | bytes) -> bool:
-        """Tell whether there is an entry of this name."""
+        """Return whether there is an entry of this name."""
         return _text(tensor_str) in self._specs
 
     def get_variable_to_shape_map(self) -> dict[str, list[int]]:
-        """Give every entry's shape."""
+        """Return every entry's shape."""
         return {name: list(spec.shape) for name, spec in self._specs.items()}
 
     def get_variable_to_dtype_map(self) -> dict[str, dtypes.DType]:
-        """Give every entry's type."""
+        """Return every entry's type."""
         return {name: spec.dtype for name, spec in self._specs.items()}
 
     def debug_string(self) -> bytes:
-        """Give a line for each entry, such as ``w (DT_FLOAT) [4,3]``."""
+        """Return a line for each entry, such as ``w (DT_FLOAT) [4,3]``."""
         lines, is_v1 = [], self._handle.source.format is V1
         for name, (dtype, shape) in self._specs.items():
             count = len(self._handle.source.chunks(name)) if is_v1 and dtype.name in FIELDS else 1
@@ -154,7 +154,7 @@ class Checkpoint(Mapping[str, Tensor]):
         return self._handle.source.index.specs
 
     def _chosen(self, names: Iterable[str] | None) -> dict[str, str]:
-        """Give the keys to read, each with the name that it was asked for by."""
+        """Return the keys to read, each with the name that it was asked for by."""
         specs = self._specs
         if names is None:
             return {
@@ -213,17 +213,17 @@ def format_label(checkpoint: Checkpoint) -> str:
 
 
 def entry(checkpoint: Checkpoint, name: str | bytes) -> Tensor:
-    """Give any entry, the object graph included."""
+    """Return any entry, the object graph included."""
     return Tensor(checkpoint._handle, checkpoint._key(_text(name)))
 
 
 def entries(checkpoint: Checkpoint) -> dict[str, Tensor]:
-    """Give every entry, the object graph included."""
+    """Return every entry, the object graph included."""
     return {name: Tensor(checkpoint._handle, name) for name in checkpoint._specs}
 
 
 def variable_names(checkpoint: Checkpoint) -> Mapping[str, str]:
-    """Give each variable's name by its key; none if the graph is lost, so that keys still serve."""
+    """Return each variable's name by its key; none if the graph is lost, so that keys serve."""
     try:
         return checkpoint.object_graph.variable_names if checkpoint.object_graph else {}
     except (NotFoundError, DataLossError):

@@ -25,7 +25,7 @@ default_registry.on_flush(_kept.clear)
 
 
 def list_variables(ckpt_dir_or_file: PathLike) -> list[tuple[str, list[int]]]:
-    """Give the name and shape of every entry, sorted by name."""
+    """Return the name and shape of every entry, sorted by name."""
     source = open_source(find_checkpoint(ckpt_dir_or_file))
     source.files.close()
     return [(name, list(spec.shape)) for name, spec in source.index.specs.items()]

@@ -56,7 +56,7 @@ class Runner(NamedTuple):
     progress: Progress | None = None
 
     def run(self, tasks: Sequence[Task[Result]]) -> list[Result]:
-        """Give the results in order. After a failure, no task is still running."""
+        """Return the results in order. After a failure, no task is still running."""
         meter = _Meter(sum(task.size for task in tasks), self.progress)
         if self.executor is None:
             results = _on_threads(tasks, meter)

@@ -50,7 +50,7 @@ class Tensor:
         return self._handle.read(self.name)
 
     def raw_bytes(self) -> bytes:
-        """Give the checked bytes as a little-endian V2 checkpoint stores them, for any type."""
+        """Return the checked bytes as a little-endian V2 checkpoint stores them, for any type."""
         from tensorvfs.checkpoint.formats.tensorflow import payloads
 
         array = self.numpy()
@@ -72,7 +72,7 @@ class Tensor:
         return self.shape[0]
 
     def __iter__(self) -> Iterator[Any]:
-        """Give the rows in bounded memory. Damage is raised at the latest before the last row."""
+        """Yield the rows in bounded memory. Damage is raised at the latest before the last row."""
         from tensorvfs.checkpoint.engine.assembling import flat_arrays
         from tensorvfs.checkpoint.model.arrays import in_step
 

@@ -26,22 +26,24 @@ LARGEST_WINDOW = 64 << 20
 class TensorSet(ABC):
     """Tensors by name. Those that tools use can be pickled."""
 
+    _specs: Mapping[str, Spec]
+
     @property
-    @abstractmethod
     def specs(self) -> Mapping[str, Spec]:
         """The type and shape of each tensor."""
+        return self._specs
 
     @abstractmethod
     def stream(self, names: Sequence[str], window: int = LARGEST_WINDOW) -> Iterator[FlatArrays]:
-        """Give each tensor's arrays in turn, holding at most about ``window`` bytes."""
+        """Yield each tensor's arrays in turn, holding at most about ``window`` bytes."""
 
     def nbytes(self, name: str) -> int:
-        """Give a tensor's size; for strings and variants, close to it."""
+        """Return a tensor's size; for strings and variants, close to it."""
         dtype, shape = self.specs[name]
         return dtype.size * math.prod(shape)
 
     def subset(self, names: Sequence[str]) -> TensorSet:
-        """Give a set that can stream these tensors and is small to send to a worker."""
+        """Return a set that can stream these tensors and is small to send to a worker."""
         return self
 
     def whole(self, name: str) -> Array:
@@ -52,7 +54,7 @@ class TensorSet(ABC):
 
 
 def window_for(hints: ReadHints, limit: int) -> int:
-    """Give how much to read at once to keep a filesystem busy."""
+    """Return how much to read at once to keep a filesystem busy."""
     return min(max(hints.piece_size * hints.parallelism, _SMALLEST_WINDOW), limit)
 
 
@@ -95,10 +97,6 @@ class Renamed(TensorSet):
         self._origins = origins
         self._specs = {name: inner.specs[origin] for name, origin in origins.items()}
 
-    @property
-    def specs(self) -> Mapping[str, Spec]:
-        return self._specs
-
     def nbytes(self, name: str) -> int:
         return self._inner.nbytes(self._origins[name])
 
@@ -116,10 +114,6 @@ class Merged(TensorSet):
     def __init__(self, *sets: TensorSet) -> None:
         self._owners = {name: each for each in sets for name in each.specs}
         self._specs = {name: owner.specs[name] for name, owner in self._owners.items()}
-
-    @property
-    def specs(self) -> Mapping[str, Spec]:
-        return self._specs
 
     def nbytes(self, name: str) -> int:
         return self._owners[name].nbytes(name)

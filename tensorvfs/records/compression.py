@@ -40,7 +40,7 @@ class Content:
         self._inflater: zlib._Decompress | None = None
 
     def fill(self, buffer: memoryview) -> int:
-        """Give the next bytes. The count is short only at the end."""
+        """Return the next bytes. The count is short only at the end."""
         filled = 0
         while filled < len(buffer) and (piece := self._next_piece(len(buffer) - filled)):
             buffer[filled : filled + len(piece)] = piece

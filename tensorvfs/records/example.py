@@ -39,7 +39,7 @@ def _message_classes() -> dict[str, Any]:
 
 
 def parse_example(record: Bytes) -> dict[str, NDArray[Any]]:
-    """Give a serialized ``tf.train.Example`` as flat arrays of int64, float32 or ``bytes``.
+    """Return a serialized ``tf.train.Example`` as flat arrays of int64, float32 or ``bytes``.
 
     ``InvalidArgumentError`` if the record is anything else.
     """
@@ -47,7 +47,7 @@ def parse_example(record: Bytes) -> dict[str, NDArray[Any]]:
 
 
 def parse_sequence_example(record: Bytes) -> tuple[Features, FeatureLists]:
-    """Give a ``tf.train.SequenceExample``'s context, and its feature lists with an array a step.
+    """Return a ``tf.train.SequenceExample``'s context, and its feature lists with an array a step.
 
     An Example parses too, as a context alone. ``InvalidArgumentError`` for anything else.
     """
@@ -107,7 +107,7 @@ def _parse_feature(name: str, feature: Any) -> NDArray[Any] | None:
 
 
 def serialize_example(features: Mapping[str, Any]) -> bytes:
-    """Give the ``tf.train.Example`` for a dict of scalars, lists or arrays, which are flattened.
+    """Return the ``tf.train.Example`` for a dict of scalars, lists or arrays, which are flattened.
 
     Integers and booleans become int64, floats become float32, and ``str`` becomes UTF-8.
     """
@@ -119,7 +119,7 @@ def serialize_example(features: Mapping[str, Any]) -> bytes:
 def serialize_sequence_example(
     context: Mapping[str, Any], feature_lists: Mapping[str, Iterable[Any]]
 ) -> bytes:
-    """Give a ``tf.train.SequenceExample``. Each step of a list is stored as an Example's value."""
+    """Return a ``tf.train.SequenceExample``. Each step of a list is stored as a feature."""
     example = _message_classes()["SequenceExample"]()
     _store_features(example.context, context)
     example.feature_lists.SetInParent()

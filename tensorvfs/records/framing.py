@@ -22,7 +22,7 @@ def length_checksum(length: int) -> int:
 
 
 def is_header(data: bytes | memoryview, position: int) -> bool:
-    """Tell whether a length with the right checksum lies at a position."""
+    """Return whether a length with the right checksum lies at a position."""
     if len(data) - position < HEADER.size:
         return False
     length, checksum = HEADER.unpack_from(data, position)
@@ -30,7 +30,7 @@ def is_header(data: bytes | memoryview, position: int) -> bool:
 
 
 def find_header(data: memoryview) -> int | None:
-    """Give the position of the first valid header."""
+    """Return the position of the first valid header."""
     start = 0
     while match := _LIKELY_HEADER.search(data, start + 4):
         start = match.start() - 4

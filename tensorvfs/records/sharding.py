@@ -136,7 +136,7 @@ def _require_reached(wanted: int, found: int) -> None:
 
 
 def _deal(shares: Sequence[_Share], reader: int, readers: int) -> list[_Share]:
-    """Give one reader its part: whole shares while they go round, then a part of one left over."""
+    """Return a reader's part: whole shares while they go round, then a part of one left over."""
     dealt = len(shares) - len(shares) % readers
     mine = list(shares[reader:dealt:readers])
     if left_over := shares[dealt:]:

@@ -184,6 +184,55 @@ def test_a_rename_shows_in_the_loaded_state(tree, rename, expected, tmp_path):
     assert_same_tree(tv.load_state(tmp_path / "out"), expected)
 
 
+def leaves_of(tree, path=()):
+    if isinstance(tree, dict | list | tuple):
+        keys = getattr(tree, "_fields", None) or (
+            tree if isinstance(tree, dict) else range(len(tree))
+        )
+        children = tree.values() if isinstance(tree, dict) else tree
+        for key, child in zip(keys, children, strict=True):
+            yield from leaves_of(child, (*path, key))
+    elif tree is not None:
+        yield "/".join(map(str, path)), tree
+
+
+def test_any_mapping_puts_every_array_at_its_new_name_and_loses_no_scalar(memory_root):
+    generator, numbers, accepted = random.Random(0), iter(range(1 << 30)), 0
+
+    def grow(depth):
+        kind = generator.randrange(5) if depth < 3 else generator.randrange(3, 5)
+        if kind > 2 and depth:
+            return np.full(1, next(numbers)) if generator.random() < 0.7 else next(numbers)
+        if kind == 0:
+            return [grow(depth + 1) for _ in range(generator.randrange(3))]
+        if kind == 1:
+            return Moments(grow(depth + 1), grow(depth + 1))
+        return {key: grow(depth + 1) for key in generator.sample(["a", "b", "c/d", 0], 3)}
+
+    for _ in range(200):
+        before = dict(leaves_of(tree := grow(0)))
+        names = [name for name, leaf in before.items() if np.ndim(leaf)]
+        mapping = {}
+        for name in generator.sample(names, min(len(names), generator.randint(1, 4))):
+            steps, place = name.split("/"), generator.randrange(name.count("/") + 1)
+            steps[place : place + 1] = generator.choices("abx01", k=generator.randrange(3))
+            mapping[name] = "/".join(steps) or "x"
+        source = tv.save_state(f"{memory_root}/source", tree)
+        try:
+            result = tools.edit(source, f"{memory_root}/out", mapping=mapping, overwrite=True)
+        except errors.InvalidArgumentError as error:
+            assert "collide" in str(error) or "two things" in str(error)
+            continue
+        after, accepted = list(leaves_of(tv.load_state(result.uri))), accepted + 1
+        arrays = {name: int(leaf[0]) for name, leaf in after if np.ndim(leaf)}
+        assert arrays == {mapping.get(name, name): int(before[name][0]) for name in names}
+        scalars = [
+            [leaf for _, leaf in each if not np.ndim(leaf)] for each in (after, before.items())
+        ]
+        assert sorted(scalars[0]) == sorted(scalars[1])
+    assert accepted > 100
+
+
 @pytest.mark.parametrize("new", ["step", "step/w", "b/w"])
 def test_a_rename_onto_another_value_is_refused(new, tmp_path):
     source = tv.save_state(tmp_path / "s", {"a": A, "b": B, "step": 3})
@@ -230,6 +279,12 @@ def test_a_state_with_a_large_structure_is_edited(tmp_path):
         tv.save_state(tmp_path / "s", {"a": A, "b": B, "n": notes}), tmp_path / "o", drop="a"
     )
     assert_same_tree(tv.load_state(tmp_path / "o"), {"b": B, "n": notes})
+
+
+def test_an_edit_names_the_scalars_that_it_loses_with_the_tree(tmp_path):
+    source = tv.save_state(tmp_path / "s", {"optimizer": {"m": A, "lr": 0.1}, "w": B, "step": 3})
+    assert list(tools.edit(source, tmp_path / "a", include="optimizer").skipped) == ["optimizer/lr"]
+    assert not tools.edit(source, tmp_path / "b", drop="w").skipped
 
 
 def test_diff_names_the_scalars_that_differ(tmp_path):

@@ -104,3 +104,8 @@ def test_64_bits_are_never_cut_unnoticed(tmp_path):
     with jax.enable_x64():
         arrays = read(tmp_path / "model")
     assert (arrays["seed"].item(), arrays["rate"].item()) == (1 << 40, 0.1)
+
+
+def test_a_float_that_would_become_infinite_is_refused(tmp_path):
+    with pytest.raises(errors.InvalidArgumentError, match=r"'loss'.*jax_enable_x64"):
+        read(tv.save_checkpoint(tmp_path / "model", {"loss": np.float64(1e300)}))

@@ -52,6 +52,8 @@ def test_what_is_refused(tmp_path):
         spread = DTensor.from_local(torch.ones(2), init_device_mesh("cpu", (2,)), [Shard(0)])
     finally:
         torch.distributed.destroy_process_group()
+    with pytest.raises(errors.InvalidArgumentError, match=r"DTensor in the template.*: w"):
+        tv.load_state(tv.save_state(tmp_path / "whole", {"w": torch.ones(4)}), {"w": spread})
     refused = {
         "torch.distributed.checkpoint": spread,
         "state_dict": nn.ReLU(),

@@ -34,7 +34,7 @@ def fits_numpy(shape: Shape) -> bool:
 
 
 def readable_chunks(source: Source, name: str) -> Sequence[Chunk]:
-    """Give a tensor's chunks, if numpy can hold it."""
+    """Return a tensor's chunks, if numpy can hold it."""
     if not fits_numpy(source.index.specs[name].shape):
         raise source.unreadable(
             f"tensor {name!r} has more axes than numpy's limit of {_NUMPY_MAX_RANK}, or longer ones"
@@ -101,7 +101,7 @@ def _from_chunks(
 
 
 def flat_arrays(source: Source, name: str, window: int) -> Iterator[Array]:
-    """Give a numeric tensor as flat arrays in C order, holding about ``window`` bytes.
+    """Yield a numeric tensor as flat arrays in C order, holding about ``window`` bytes.
 
     Each chunk is checked before its last element is given, so only a full pass proves the values.
     """
@@ -141,7 +141,7 @@ def _interleaved(source: Source, chunks: Sequence[Chunk], window: int) -> Iterat
 
 
 def stream(source: Source, names: Sequence[str], budget: int) -> Iterator[tuple[str, Array]]:
-    """Give tensors in order, reading the next batch while the caller works through this one."""
+    """Yield tensors in order, reading the next batch while the caller works through this one."""
     sizes = {name: source.footprint(name) for name in names}
     groups = list(batches(names, sizes.__getitem__, budget // 2))
 

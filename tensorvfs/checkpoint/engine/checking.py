@@ -81,7 +81,7 @@ class Checker:
         return fetched
 
     def failures(self, *, is_thorough: bool = False) -> set[Unit]:
-        """Give the units that fail, after reading whatever of them the ranges left out.
+        """Return the units that fail, after reading whatever of them the ranges left out.
 
         Where the index defers checks, a large unit around the ranges is checked only once, and
         unless ``is_thorough`` only when half of it has been read. One tensor must not cost the
@@ -141,7 +141,7 @@ def _tiling(unit: Unit, known: Sequence[Span]) -> list[Span]:
 
 
 def units_for(parts: Iterable[tuple[Chunk, int, int]]) -> tuple[dict[Unit, Chunk], bool]:
-    """Give the units to check for each ``(chunk, offset, size)``, and whether they cover all."""
+    """Return the units to check for each ``(chunk, offset, size)``, and whether they cover all."""
     units: dict[Unit, Chunk] = {}
     runs: dict[tuple[Chunk, BlockChecksums], list[range]] = {}
     covers_all = True

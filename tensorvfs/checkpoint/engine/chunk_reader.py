@@ -94,7 +94,7 @@ def read_chunks(
 
 
 def windows(source: Source, chunk: Chunk, size: int) -> Iterator[Array]:
-    """Give a validated numeric chunk as flat arrays, reading about ``size`` bytes at a time.
+    """Yield a validated numeric chunk as flat arrays, reading about ``size`` bytes at a time.
 
     The checksum is verified before the last is given. A strided chunk is read whole.
     """
@@ -107,7 +107,7 @@ def windows(source: Source, chunk: Chunk, size: int) -> Iterator[Array]:
 def _fetch(
     source: Source, chunks: Sequence[Chunk], into: Mapping[int, memoryview], is_thorough: bool
 ) -> list[Bytes | None]:
-    """Give each chunk's bytes, or None where a checksum fails."""
+    """Return each chunk's bytes, or None where a checksum fails."""
     others = [chunk for chunk in chunks if chunk.crc is None]
     if not others:
         fetched = source.fetch(chunks, into)
@@ -129,7 +129,7 @@ def _fetch(
 
 
 def _stored(source: Source, chunk: Chunk, size: int) -> Iterator[Bytes]:
-    """Give a chunk's bytes in pieces, the last only once all are checked."""
+    """Yield a chunk's bytes in pieces, the last only once all are checked."""
     units = (
         chunk.checksums if chunk.crc is None else [Checksum(chunk.offset, chunk.size, chunk.crc)]
     )

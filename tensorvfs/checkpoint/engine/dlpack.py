@@ -35,7 +35,7 @@ _capsule_address = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c
 
 
 def export(array: NDArray[Any], **options: Any) -> Any:
-    """Give a capsule that shares the array's memory. ``BufferError`` if DLPack lacks the type."""
+    """Return a capsule that shares the array's memory. ``BufferError`` if DLPack lacks the type."""
     if array.ctypes.data % ALIGNMENT and array.dtype != object:
         # TensorFlow aborts the process when it computes on memory that is not aligned.
         aligned = np.ndarray(

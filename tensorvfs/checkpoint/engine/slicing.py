@@ -33,7 +33,7 @@ _HELD_BYTES = 64 << 20
 
 
 def read_index(source: Source, name: str, index: Any) -> Any:
-    """Give ``array[index]``, reading little more than the elements asked for."""
+    """Return ``array[index]``, reading little more than the elements asked for."""
     spec = source.index.specs[name]
     items = index if isinstance(index, tuple) else (index,)
     rows = _row_numbers(items[0], spec.shape) if items else None
@@ -65,7 +65,7 @@ def _is_basic(item: Any) -> bool:
 
 
 def _row_numbers(item: Any, shape: Shape) -> Array | None:
-    """Give the rows that a list of integers, or a mask, picks from the first axis."""
+    """Return the rows that a list of integers, or a mask, picks from the first axis."""
     if not shape or not isinstance(item, list | np.ndarray):
         return None
     rows = np.asarray(item)

@@ -30,7 +30,7 @@ _ARRAY: Callable[..., Array] = np.ndarray
 
 
 def read_small(source: Source, names: Sequence[str]) -> dict[str, Array]:
-    """Give those of the tensors that can be read in bulk, checksummed."""
+    """Return those of the tensors that can be read in bulk, checksummed."""
     index = source.index
     if len(names) < WORTH_A_TABLE or not isinstance(index, HasExtents):
         return {}
@@ -71,7 +71,7 @@ def _places(source: Source, names: Sequence[str]) -> Array:
 
 
 def _plain(source: Source, specs: list[Spec], rows: Array) -> Array:
-    """Give the rows that are small, fit their specs and their files, in the order of the files."""
+    """Return the rows that are small, fit their specs and their files, in the files' order."""
     files, offsets, sizes, _ = rows.T
     # Few specs are distinct, and they are far quicker to tell apart by identity than to hash.
     identities = np.fromiter(map(id, specs), np.uintp, len(specs))

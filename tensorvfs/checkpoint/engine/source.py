@@ -76,14 +76,14 @@ class Source:
         return dict(zip(self.index.specs, count()))
 
     def fingerprint(self) -> tuple[int, ...] | None:
-        """Give a small value that is equal for the same listing, wherever it is stored."""
+        """Return a small value that is equal for the same listing, wherever it is stored."""
         if self.index.listing is None:
             return None
         listing = self.index.significant(self.index.listing)
         return len(listing), crc32c(listing), zlib.crc32(listing)
 
     def chunks(self, name: str) -> Sequence[Chunk]:
-        """Give the chunks of a tensor, which are sure to cover it exactly."""
+        """Return the chunks of a tensor, which are sure to cover it exactly."""
         try:
             chunks = self.index.chunks(name)
             if len(chunks) == 1 and chunks[0].box is None:
@@ -97,7 +97,7 @@ class Source:
         return [chunks[0]._replace(box=None)] if len(chunks) == 1 else chunks
 
     def footprint(self, name: str) -> int:
-        """Give about the memory that a tensor takes once it is read, without reading it."""
+        """Return about the memory that a tensor takes once it is read, without reading it."""
         dtype, shape = self.index.specs[name]
         if dtype.size:
             return dtype.size * math.prod(shape) + _TENSOR_OVERHEAD
@@ -174,7 +174,7 @@ class Source:
         return fetched
 
     def lengths(self, names: Iterable[str]) -> dict[str, int | None]:
-        """Give each file's length, or None if it is missing."""
+        """Return each file's length, or None if it is missing."""
         lengths: dict[str, int | None] = dict.fromkeys(names)
 
         def measure(name: str) -> None:

@@ -14,7 +14,7 @@ from tensorvfs.files.ranges.planner import Span
 
 
 def validate(source: Source, chunks: Sequence[Chunk], on_fault: OnFault = fail) -> list[Chunk]:
-    """Give the chunks that their files can hold, made exact, and report the others.
+    """Return the chunks that their files can hold, made exact, and report the others.
 
     Together they get no more room than the files have, so entries that repeat the same bytes
     cannot multiply the memory. Views of shared storage are exempt.
@@ -55,7 +55,7 @@ def as_bytes_if_foreign(chunk: Chunk) -> Chunk:
 
 
 def _extent(chunk: Chunk) -> int | None:
-    """Give the bytes from a strided chunk's first element to the end of its last."""
+    """Return the bytes from a strided chunk's first element to the end of its last."""
     strides = chunk.strides or ()
     if len(strides) != len(chunk.shape) or min(strides) < 0:
         return None

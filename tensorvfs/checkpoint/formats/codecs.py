@@ -46,7 +46,7 @@ class Packed(Codec):
 
 
 def pack(arrays: Iterable[Array], bits: int) -> Iterator[Array]:
-    """Give the bytes of flat arrays that together fill whole bytes."""
+    """Yield the bytes of flat arrays that together fill whole bytes."""
     return _regrouped((array.view("u1") for array in arrays), bits, 8)
 
 

@@ -65,7 +65,7 @@ def not_read(kind: str) -> UnknownFormat:
 
 
 def unknown_format(name: str, head: bytes) -> Malformed:
-    """Give the fault of a file that bears no format's marks, with what it seems to be."""
+    """Return the fault of a file that bears no format's marks, with what it seems to be."""
     kind = identify(name, head)
     if not kind and name.endswith((".pb", ".meta")):
         kind = "probably a TensorFlow graph, which holds no variables"

@@ -88,7 +88,7 @@ class Probe:
         return self._tail
 
     def read(self, offset: int, size: int) -> bytes:
-        """Give exactly these bytes. ``Malformed``, with nothing allocated, if they are missing."""
+        """Return exactly these bytes. ``Malformed``, with nothing allocated, if one is missing."""
         self._require_range(offset, size)
         for known, start in ((self._head, 0), (self._tail, max(self.size - END_SIZE, 0))):
             if known is not None and start <= offset <= start + len(known) - size:
@@ -103,7 +103,7 @@ class Probe:
         return Fetch(self._files, [Span(self.name, *each) for each in ranges]).buffers
 
     def sibling(self, name: str) -> Probe:
-        """Give another name of the same folder."""
+        """Return another name of the same folder."""
         if name == self.name:
             return self
         return Probe(self._files, name, is_likely=True, listed=self._listed)
@@ -145,7 +145,7 @@ def probe_at(location: Location, *, is_likely: bool = False) -> Probe:
 
 
 def probe_in(folder: Location, listed: Container[str] | None) -> Probe:
-    """Give the empty name in a folder. Its listing, if known, spares the looks for absent files."""
+    """Return the empty name in a folder. Its listing, if known, saves looking for absent files."""
     return Probe(OpenFiles(folder), "", listed=listed)
 
 
@@ -197,7 +197,7 @@ def look(location: Location) -> FileStatistics | None:
 
 
 def listing(folder: Location, prefix: str = "") -> dict[str, FileStatistics]:
-    """Give a folder's entries; none if it is missing, or the filesystem cannot list."""
+    """Return a folder's entries; none if it is missing, or the filesystem cannot list."""
     try:
         return dict(folder.filesystem.scan(folder.path, prefix=prefix))
     except (*ABSENT, UnimplementedError):

@@ -33,7 +33,7 @@ _UTF8_NAME = 1 << 11
 
 
 def has_member(probe: Probe, pattern: str) -> bool:
-    """Tell whether a file is a zip archive whose first member, or one of the last, is named so."""
+    """Return whether a file is a zip whose first member, or one of the last, is named so."""
     if not probe.head.startswith(MAGIC) or probe.size < LOCAL_HEADER.size:
         return False
     if re.fullmatch(pattern.encode(), _first_name(probe)):
@@ -54,7 +54,7 @@ def _first_name(probe: Probe) -> bytes:
 
 
 def members(probe: Probe) -> list[ZipInfo]:
-    """Give the files that the central directory lists."""
+    """Return the files that the central directory lists."""
     import zipfile
 
     file = ProbeFile(probe)
@@ -72,7 +72,7 @@ def members(probe: Probe) -> list[ZipInfo]:
 
 
 def data_offset(member: ZipInfo, local_header: Bytes) -> int:
-    """Give where a member's bytes start. Only its own header tells how it is padded."""
+    """Return where a member's bytes start. Only its own header tells how it is padded."""
     if local_header[:4] != MAGIC or len(local_header) < LOCAL_HEADER.size:
         raise Malformed(f"{member.filename} has no header at offset {member.header_offset}")
     if member.flag_bits & 1:
@@ -100,7 +100,7 @@ def has_crc(member: ZipInfo) -> bool:
 
 
 def content(member: ZipInfo, stored: Iterable[Bytes]) -> Iterator[Bytes]:
-    """Give a member's content in pieces, and then check its size and CRC."""
+    """Yield a member's content in pieces, and then check its size and CRC."""
     size = crc = 0
     for piece in decompress(member.compress_type, stored, _OUTPUT_STEP):
         size, crc = size + len(piece), CRCS["crc32"].of(piece, crc)
@@ -119,7 +119,7 @@ def whole_content(member: ZipInfo, stored: Bytes) -> bytes:
 
 
 def decompress(method: int, stored: Iterable[Bytes], step: int) -> Iterator[Bytes]:
-    """Give a member's content at most ``step`` bytes at a time, whatever size it declares."""
+    """Yield a member's content at most ``step`` bytes at a time, whatever size it declares."""
     import lzma
 
     unpacker: Any = None

@@ -93,7 +93,7 @@ def in_jax_precision(name: str, array: NDArray[Any]) -> NDArray[Any]:
         narrow = array.astype(dtype)
     if not np.array_equal(narrow, array, equal_nan=True):
         problem = f"tensor {name!r} does not fit {dtype}; turn on jax_enable_x64 for {array.dtype}"
-        if array.dtype.kind in "iu":
+        if array.dtype.kind in "iu" or (np.isinf(narrow) != np.isinf(array)).any():
             raise InvalidArgumentError(problem)
         warnings.warn(f"{problem}, or accept that it is rounded", stacklevel=2)
     return narrow

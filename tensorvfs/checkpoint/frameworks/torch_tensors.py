@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 
 def share(array: NDArray[Any]) -> torch.Tensor:
-    """Give a tensor on the array's own memory, or widened exactly if PyTorch lacks its type."""
+    """Return a tensor on the array's own memory, or widened exactly if PyTorch lacks its type."""
     name = array.dtype.name
     if array.dtype.type.__module__ == "numpy":
         return torch.from_numpy(array)

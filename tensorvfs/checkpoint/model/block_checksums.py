@@ -23,7 +23,7 @@ _STEP = 16_000
 
 
 def stored_length(size: int, block_size: int = BLOCK_SIZE) -> int:
-    """Give how many bytes the CRCs of so many bytes take."""
+    """Return how many bytes the CRCs of so many bytes take."""
     return -(-size // block_size) * STORED_CRC.size
 
 
@@ -71,7 +71,7 @@ class BlockChecksums(Sequence[Checksum]):
         return range(start // self.block_size, -(-(start + size) // self.block_size))
 
     def joined(self, blocks: range) -> Checksum:
-        """Give one checksum for a run of blocks."""
+        """Return one checksum for a run of blocks."""
         start = blocks.start * self.block_size
         size = min(blocks.stop * self.block_size, self.size) - start
         # Combining is an exclusive or, and so also takes a prefix off.

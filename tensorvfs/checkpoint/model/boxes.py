@@ -22,7 +22,7 @@ class Box(NamedTuple):
 
     @classmethod
     def whole(cls, shape: Shape) -> Box:
-        """Give the box of a whole tensor."""
+        """Return the box of a whole tensor."""
         return cls((0,) * len(shape), shape)
 
     @property
@@ -36,20 +36,20 @@ class Box(NamedTuple):
         return tuple(map(int.__add__, self.start, self.shape))
 
     def fits(self, shape: Shape) -> bool:
-        """Tell whether the box lies inside a tensor."""
+        """Return whether the box lies inside a tensor."""
         return len(self.start) == len(self.shape) == len(shape) and all(
             0 <= low <= high <= size
             for low, high, size in zip(self.start, self.stop, shape, strict=True)
         )
 
     def intersect(self, other: Box) -> Box | None:
-        """Give the elements that both have, if any."""
+        """Return the elements that both have, if any."""
         start = tuple(map(max, self.start, other.start))
         shape = tuple(map(int.__sub__, map(min, self.stop, other.stop), start))
         return Box(start, shape) if all(length > 0 for length in shape) else None
 
     def slices(self, within: Box | None = None) -> tuple[slice, ...]:
-        """Give the index that selects this box from the tensor, or from a larger box of it."""
+        """Return the index that selects this box from the tensor, or from a larger box of it."""
         origin = within.start if within else (0,) * len(self.start)
         bounds = zip(self.start, self.stop, origin, strict=True)
         return tuple(slice(low - zero, high - zero) for low, high, zero in bounds)
@@ -103,7 +103,7 @@ def cover_fault(shape: Shape, boxes: Sequence[Box]) -> str | None:
 
 
 def _cell_at(start: Shape, shape: Shape, boxes: Sequence[Box]) -> Box:
-    """Give the region from a point up to the next edge of any box, on each axis."""
+    """Return the region from a point up to the next edge of any box, on each axis."""
     edges = [shape, *(box.start for box in boxes), *(box.stop for box in boxes)]
     stop = (min(edge[axis] for edge in edges if edge[axis] > low) for axis, low in enumerate(start))
     return Box(start, tuple(map(int.__sub__, stop, start)))

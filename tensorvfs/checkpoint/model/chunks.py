@@ -99,7 +99,7 @@ class HasExtents(ABC):
 
     @abstractmethod
     def extents(self) -> bytes | None:
-        """Give four int64 for each of ``specs``: place in ``files``, offset, size and CRC.
+        """Return four int64 for each of ``specs``: place in ``files``, offset, size and CRC.
 
         A negative place marks a tensor that is not one little-endian chunk with a CRC of its own.
         """

@@ -124,7 +124,7 @@ STRING, VARIANT = BY_NAME["string"], BY_NAME["variant"]
 
 
 def from_number(number: int) -> DType:
-    """Give the type for a ``DataType`` number. One newer than this release can still be listed."""
+    """Return the type for a ``DataType`` number. One newer than this release can be listed."""
     return _BY_NUMBER.get(number) or DType(number, f"unknown{number}", 0)
 
 
@@ -135,7 +135,7 @@ def foreign(name: str) -> DType:
 
 
 def dtype_named(name: str) -> DType:
-    """Give the type that numpy calls so, or ``string``. Any other can be listed but not read."""
+    """Return the type that numpy calls so, or ``string``. Any other can be listed but not read."""
     return _KNOWN.get(str(name)) or foreign(name)
 
 
@@ -148,10 +148,10 @@ def is_tensorflows(dtype: DType) -> bool:
 
 
 def hides_numbers(dtype: DType) -> bool:
-    """Tell whether a tensor of this type may hold numbers, though they cannot be read."""
+    """Return whether a tensor of this type may hold numbers, though they cannot be read."""
     return not is_readable(dtype) and dtype.name != "resource"
 
 
 def label(dtype: DType) -> str:
-    """Give the name of the ``DataType`` constant, such as ``DT_FLOAT``."""
+    """Return the name of the ``DataType`` constant, such as ``DT_FLOAT``."""
     return dtype._label

@@ -30,7 +30,7 @@ class MissingShardError(NotFoundError):
 
 
 def data_loss(message: str, fault: Malformed, operation: str, uri: str) -> DataLossError:
-    """Give the error for a fault. Its ``__cause__`` tells the kinds of damage apart."""
+    """Return the error for a fault. Its ``__cause__`` tells the kinds of damage apart."""
     error = DataLossError(message, operation=operation, uri=uri)
     error.__cause__ = fault
     return error

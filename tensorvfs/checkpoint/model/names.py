@@ -61,12 +61,12 @@ _SCOPE_END = re.compile(f"(/|{_DOT})")
 
 
 def is_numbered(key: str) -> bool:
-    """Tell whether a key gives only a variable's place in a list."""
+    """Return whether a key gives only a variable's place in a list."""
     return key.endswith(VALUE_SUFFIX) and bool(_ENDS_IN_A_NUMBER.search(key[: -len(VALUE_SUFFIX)]))
 
 
 def find_key(name: str, keys: Container[str], variable_names: VariableNames) -> str | None:
-    """Give the key that a name stands for: itself, less its ``:0`` or suffix, or a variable's."""
+    """Return the key that a name stands for: itself, less its ``:0`` or suffix, or a variable's."""
     bare = name.removesuffix(":0")
     for key in (name, bare, bare + VALUE_SUFFIX):
         if key in keys:
@@ -78,7 +78,7 @@ def find_key(name: str, keys: Container[str], variable_names: VariableNames) -> 
 
 
 def scopes_of(name: str, most: int) -> list[tuple[str, str]]:
-    """Cut a name at most so many times. Give each step with the divider before it."""
+    """Cut a name at most so many times. Return each step with the divider before it."""
     parts = ["", *_SCOPE_END.split(name, most)]
     return list(zip(parts[::2], parts[1::2], strict=True))
 
@@ -103,7 +103,7 @@ def _matcher(pattern: str) -> Callable[[str], object]:
 def matching(
     names: Iterable[str], patterns: Patterns, variables: VariableNames = dict, *, required: bool
 ) -> set[str]:
-    """Give the names that any pattern matches. If required, each pattern has to match one.
+    """Return the names that any pattern matches. If required, each pattern has to match one.
 
     A pattern is tried on variables' names too: on all if it matches no key, and otherwise on those
     whose keys are only numbered.

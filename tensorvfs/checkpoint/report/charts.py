@@ -16,7 +16,7 @@ _LEFT, _WIDTH, _HEIGHT, _LABEL_HEIGHT = 36, 140, 26, 12
 
 
 def colours_of(relative_norm: float) -> str:
-    """Give a style that goes from pale yellow to dark red."""
+    """Return a style that goes from pale yellow to dark red."""
     low, high = NORM_DECADES[0], NORM_DECADES[-1]
     heat = (min(max(math.log10(relative_norm), low), high) - low) / (high - low)
     ink = "#fff" if heat > 0.7 else "#1d2733"
@@ -67,7 +67,7 @@ class Rectangle(NamedTuple):
 
 
 def squarify(sizes: Sequence[int], area: Rectangle) -> Iterator[Rectangle]:
-    """Give a rectangle for each of the positive sizes, which come largest first."""
+    """Yield a rectangle for each of the positive sizes, which come largest first."""
     left, start = sum(sizes), 0
     while start < len(sizes):
         short, long = sorted((area.width, area.height))

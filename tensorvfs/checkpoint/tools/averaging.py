@@ -82,7 +82,7 @@ def average(
     tensors = finish(
         final, Merged(Renamed(final.untied, same), mean), same, output, skip_unsupported
     )
-    output.result.skipped |= plain_values_left_out(final, include, exclude)
+    output.result.skipped |= plain_values_left_out(final, tensors, include, exclude)
     written = output.write(tensors, Runner(executor, progress), dry_run)
     return Average(**vars(written), sources=[each.uri for each in inputs])
 
@@ -161,10 +161,6 @@ class _Mean(TensorSet):
     ) -> None:
         self._inputs, self._quantized = inputs, quantized.intersection(names)
         self._specs = {name: inputs[-1][1].specs[name] for name in names}
-
-    @property
-    def specs(self) -> Mapping[str, Spec]:
-        return self._specs
 
     def subset(self, names: Sequence[str]) -> TensorSet:
         inputs = [(uri, tensors.subset(names)) for uri, tensors in self._inputs]

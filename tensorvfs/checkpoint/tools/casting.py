@@ -84,10 +84,6 @@ class Cast(TensorSet):
             for name, spec in inner.specs.items()
         }
 
-    @property
-    def specs(self) -> Mapping[str, Spec]:
-        return self._specs
-
     def nbytes(self, name: str) -> int:
         return super().nbytes(name) if name in self.changed else self._inner.nbytes(name)
 

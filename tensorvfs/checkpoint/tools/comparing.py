@@ -98,7 +98,7 @@ class Comparison:
         return bool(self.tensors or self.values_compared) and not (self.differences or self.values)
 
     def to_html(self) -> str:
-        """Give one self-contained page with a size map and histograms of the errors."""
+        """Return one self-contained page with a size map and histograms of the errors."""
         return as_page(self)
 
     __repr__ = repr_without_secrets
@@ -358,7 +358,7 @@ def _index_of(place: int, shape: tuple[int, ...]) -> list[int]:
 
 
 def _errors(one: Array, two: Array) -> tuple[Array, Array]:
-    """Give ``|one - two|`` and ``|two|`` as float64. Equal values, NaN too, have no error."""
+    """Return ``|one - two|`` and ``|two|`` as float64. Equal values, NaN too, have no error."""
     kinds = {one.dtype.kind, two.dtype.kind}
     if np.result_type(one, two).kind in "iu":
         # float64 would round 64-bit integers to equal. Unsigned wrapping gives the exact distance.

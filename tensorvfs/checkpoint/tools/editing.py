@@ -108,7 +108,7 @@ def edit(
         tensors = cast = Cast(tensors, floats, new_type, allow_overflow)
         output.result.retyped = {name: new_type.name for name in floats if name in cast.changed}
     tensors = finish(given, tensors, renamed, output, skip_unsupported)
-    output.result.skipped |= plain_values_left_out(given, include, [*exclude, *drop])
+    output.result.skipped |= plain_values_left_out(given, tensors, include, [*exclude, *drop])
     return output.write(tensors, Runner(executor, progress), dry_run)
 
 
@@ -174,10 +174,13 @@ def finish(
     return tensors
 
 
-def plain_values_left_out(given: Input, include: Patterns, exclude: Patterns) -> dict[str, str]:
-    """Return the numbers and text of a PyTorch file that the user has not left out already."""
+def plain_values_left_out(
+    given: Input, written: TensorSet, include: Patterns, exclude: Patterns
+) -> dict[str, str]:
+    """Return the numbers and text that are lost, though no pattern leaves them out."""
     try:
-        names = list(given.plain_values() or ())
+        holder = given.state if given.state and STRUCTURE_NAME not in written.specs else given
+        names = list(holder.plain_values() or ())
     except UnimplementedError:
         return {"all that is no tensor": _NO_TENSOR}
     wanted = matching(names, include, required=False) if include else set(names)

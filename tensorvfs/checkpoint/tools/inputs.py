@@ -170,10 +170,6 @@ class _Scoped(TensorSet):
         if self._stored:
             self._specs = {part.named(name): spec for name, spec in self._stored.specs.items()}
 
-    @property
-    def specs(self) -> Mapping[str, Spec]:
-        return self._specs
-
     def nbytes(self, name: str) -> int:
         return self._stored.nbytes(name[self._start :]) if self._stored else 0
 

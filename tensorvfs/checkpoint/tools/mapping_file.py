@@ -136,7 +136,7 @@ def _line_pairs(text: str) -> Iterator[tuple[str, str, NewName]]:
 
 
 def _by_separators(line: str) -> tuple[list[str], str]:
-    """Give the names on a line, and the text of any axes."""
+    """Return the names on a line, and the text of any axes."""
     if axes := _TRAILING_AXES.search(line, max(0, len(line) - _LONGEST_AXES)):
         names = list(filter(None, _split(line[: axes.start()].strip())[1]))
         if len(names) == 2:
@@ -174,7 +174,7 @@ def _header(line: str) -> _Columns | None:
 
 
 def _split(line: str) -> tuple[str, list[str]]:
-    """Give the first separator that parts a line, and the parts."""
+    """Return the first separator that parts a line, and the parts."""
     parted = ((separator, _cells(line, separator)) for separator in ("\t", "->", *",;= "))
     return next((each for each in parted if len(each[1]) > 1), ("", []))
 

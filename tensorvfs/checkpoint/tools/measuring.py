@@ -147,7 +147,7 @@ class Statistics:
         return bool(self.examined) and not self.unexamined and is_finite
 
     def to_html(self) -> str:
-        """Give one self-contained page with a size map and histograms."""
+        """Return one self-contained page with a size map and histograms."""
         return as_page(self)
 
     __repr__ = repr_without_secrets
@@ -226,7 +226,7 @@ def _measure(result: TensorStatistics, arrays: FlatArrays, advance: Advance) -> 
 
 
 def _comparable(values: Array) -> Array:
-    """Give real numbers of a type that numpy is fast with, and that holds them exactly."""
+    """Return real numbers of a type that numpy is fast with, and that holds them exactly."""
     if values.dtype.kind == "c":
         return np.abs(values.astype(np.complex128))
     return native(values)

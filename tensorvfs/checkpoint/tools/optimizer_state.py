@@ -21,7 +21,7 @@ _KERAS_ATTRIBUTES = ({"iter", "decay"}, {"_iterations", "_variables"}, {"iterati
 def optimizer_state(
     names: Collection[str], graph: ObjectGraph | None, declared: Collection[str] | None = None
 ) -> set[str]:
-    """Give the optimizer's tensors: as the format declares, by the graph, or by naming.
+    """Return the optimizer's tensors: as the format declares, by the graph, or by naming.
 
     ``global_step`` and moving averages of weights are not counted as such.
     """

@@ -41,7 +41,7 @@ class Target(NamedTuple):
 def renamed_set(
     tensors: TensorSet, renamed: Mapping[str, str], targets: Mapping[str, Target]
 ) -> TensorSet:
-    """Give the tensors that have new names, under those and with the mapping's axes."""
+    """Return the tensors that have new names, under those and with the mapping's axes."""
     axes = {old: each.axes for old, each in targets.items() if each.axes is not None}
     permuted = Permuted(tensors, axes) if axes else tensors
     return Renamed(permuted, {new: old for old, new in renamed.items()})
@@ -50,7 +50,7 @@ def renamed_set(
 def new_names(
     names: Sequence[str], targets: Mapping[str, Target], rules: Iterable[tuple[str, str]] = ()
 ) -> dict[str, str]:
-    """Give each name's new name: by the mapping, and then by each rule in turn."""
+    """Return each name's new name: by the mapping, and then by each rule in turn."""
     renamed = {n: targets[n].name if n in targets else n for n in names if n not in DESCRIPTIONS}
     for pattern, replacement in rules:
         try:
@@ -113,7 +113,7 @@ def resolve(
 def graph_keys(
     graph: ObjectGraph, names: Iterable[str], renamed: Mapping[str, str]
 ) -> dict[str, str | None]:
-    """Give the graph's keys that change. A name that ``renamed`` lacks is dropped.
+    """Return the graph's keys that change. A name that ``renamed`` lacks is dropped.
 
     ``InvalidArgumentError`` if TensorFlow could not follow the result.
     """
@@ -153,7 +153,7 @@ class Permuted(TensorSet):
     """
 
     def __init__(self, inner: TensorSet, axes: Mapping[str, Shape]) -> None:
-        self._inner, self._specs = inner, dict(inner.specs)
+        self._inner, self._specs = inner, (specs := dict(inner.specs))
         self._axes = {name: order for name, order in axes.items() if name in self._specs}
         for name, order in self._axes.items():
             dtype, shape = self._specs[name]
@@ -162,11 +162,7 @@ class Permuted(TensorSet):
                     f"the axes {list(order)} do not permute {name!r}, of shape {list(shape)}: "
                     "give each of its axes once, counted from 0"
                 )
-            self._specs[name] = Spec(dtype, _picked(shape, order))
-
-    @property
-    def specs(self) -> Mapping[str, Spec]:
-        return self._specs
+            specs[name] = Spec(dtype, _picked(shape, order))
 
     def nbytes(self, name: str) -> int:
         return self._inner.nbytes(name)

@@ -11,7 +11,7 @@ from tensorvfs.base.secrets import hide_secrets
 
 @singledispatch
 def as_page(result: object) -> str:
-    """Give a result as HTML. ``checkpoint.report.pages`` registers a page for each kind."""
+    """Return a result as HTML. ``checkpoint.report.pages`` registers a page for each kind."""
     raise NotImplementedError(f"{type(result).__name__} has no page")
 
 

@@ -40,7 +40,7 @@ class Scope:
 
 
 def tree(source: Readable, *, include: Patterns = (), exclude: Patterns = ()) -> list[Scope]:
-    """Give up to three trees: ``weights``, ``optimizer state`` and ``other``."""
+    """Return up to three trees: ``weights``, ``optimizer state`` and ``other``."""
     given = open_input(source)
     try:
         graph = given.object_graph()

@@ -164,7 +164,7 @@ class _Check:
 
 
 def _foreign_shards(source: Source, checked: set[str], damage: list[Damage]) -> set[str]:
-    """Give the URIs of the files that seem to be another save's. One that lists itself cannot."""
+    """Return the URIs of the files that seem to be another save's. One that lists itself cannot."""
     if not damage or source.index.listing is None:
         return set()
     stored: dict[str, list[Chunk]] = defaultdict(list)

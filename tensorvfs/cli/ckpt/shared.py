@@ -51,7 +51,7 @@ job_options = together(
 
 @contextmanager
 def job(label: str, scheduler: str | None) -> Iterator[dict[str, Any]]:
-    """Give a tool's ``executor`` and ``progress`` arguments."""
+    """Yield a tool's ``executor`` and ``progress`` arguments."""
     with ExitStack() as stack:
         executor = None
         if scheduler:
@@ -98,7 +98,7 @@ def print_result(result: Any, **more: Any) -> None:
 
 
 def plain(value: Any) -> Any:
-    """Give what JSON can hold. It has no NaN or infinity, so those become text."""
+    """Return what JSON can hold. It has no NaN or infinity, so those become text."""
     if isinstance(value, float):
         return value if math.isfinite(value) else str(value)
     if isinstance(value, list | tuple):

@@ -163,7 +163,7 @@ def show(path: str, name: str, index: str | None, in_full: bool, as_json: bool) 
 
 
 def _edges(tensor: Tensor) -> Any:
-    """Give what numpy prints of a large tensor. All of it is read and checked, but not held."""
+    """Return what numpy prints of a large tensor. All of it is read and checked, but not held."""
     import numpy as np
 
     from tensorvfs.checkpoint.tensor_sets import StoredTensors

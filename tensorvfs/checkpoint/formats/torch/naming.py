@@ -242,7 +242,7 @@ def _items(record: Record) -> Iterator[tuple[Any, Any]]:
 
 
 def _unwrapped(record: Record) -> Any:
-    """Give a call's arguments; for such as ``set([...])``, the elements of the only one."""
+    """Return a call's arguments; for such as ``set([...])``, the elements of the only one."""
     is_wrapper = len(record.arguments) == 1 and type(record.arguments[0]) in (list, tuple)
     return record.arguments[0] if is_wrapper else record.arguments
 

@@ -72,7 +72,7 @@ class Unreadable:
 
 
 def storage_of(persistent_id: Any) -> Storage | Global:
-    """Give a storage, or a module's class, which the legacy layout stores with its source."""
+    """Return a storage, or a module's class, which the legacy layout stores with its source."""
     match persistent_id:
         case ("module", Global() as module, *_):
             return module
@@ -90,7 +90,7 @@ def storage_of(persistent_id: Any) -> Storage | Global:
 
 
 def tensor_of(record: Record) -> View | Unreadable | None:
-    """Give the tensor that a call would make, if it would make one."""
+    """Return the tensor that a call would make, if it would make one."""
     maker, arguments, state, is_wrapped = record.maker, record.arguments, record.state, False
     for _ in range(_MOST_WRAPPERS):
         name = _torch_name(maker)

@@ -31,7 +31,7 @@ def _framework_of(value: Any) -> str | None:
 
 
 def _placement_of(like: Any) -> Any:
-    """Give a template's device or sharding, or None for the default."""
+    """Return a template's device or sharding, or None for the default."""
     if _framework_of(like) == "torch":
         return None if like.is_meta else like.device
     # An array that JAX was free to move has to stay so.

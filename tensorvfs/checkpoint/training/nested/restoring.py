@@ -134,6 +134,8 @@ class Restorer:
         shape = tuple(shape[axis] for axis in node.get("axes", range(len(shape))))
         if node["type"] == "jax.key":
             shape = shape[:-1]
+        if hasattr(like, "placements"):
+            return self._mismatch("a DTensor in the template, which cannot be filled", path)
         if is_array(like):
             if not _can_hold(like, node, self._checkpoint[name].dtype):
                 return self._mismatch("of another kind", path)

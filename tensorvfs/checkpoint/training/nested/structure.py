@@ -38,7 +38,7 @@ def encode_structure(tree: Any) -> Array:
 
 @contextmanager
 def reading_structure(stored: Array, uri: str) -> Iterator[Any]:
-    """Give the root node. What the block then trips over in it is reported as damage."""
+    """Yield the root node. What the block then trips over in it is reported as damage."""
     try:
         document = json.loads(stored.tobytes())
         if (version := document["version"]) != _VERSION:
@@ -70,7 +70,7 @@ def name_of(path: TreePath) -> str:
 
 
 def take_apart(value: Any) -> Container | None:
-    """Give None for anything that is no container."""
+    """Return None for anything that is no container."""
     cls: Any = type(value)
     if isinstance(value, dict):
         kind = next((name for name, each in _DICTS.items() if isinstance(value, each)), "dict")
