@@ -16,12 +16,12 @@ from tensorvfs.files.listing import Entry
 
 
 def kind(entry: Entry) -> str:
-    """Give ``file`` or ``directory``. A link has the kind of what it leads to."""
+    """Return ``file`` or ``directory``. A link has the kind of what it leads to."""
     return "directory" if entry.is_directory else "file"
 
 
 def modified(entry: Entry) -> datetime | None:
-    """Give the time of the last change. A store's folders have none."""
+    """Return the time of the last change. A store's folders have none."""
     try:
         seconds = entry.statistics.mtime_nsec / 1e9
         return datetime.fromtimestamp(seconds, UTC) if seconds else None
@@ -30,7 +30,7 @@ def modified(entry: Entry) -> datetime | None:
 
 
 def as_record(entry: Entry, name: str | None = None) -> dict[str, Any]:
-    """Give what ``--json`` prints of an entry."""
+    """Return what ``--json`` prints of an entry."""
     time = modified(entry)
     return {
         "uri": entry.location.uri,
@@ -48,7 +48,7 @@ def size_text(length: int, human: bool) -> str:
 
 
 def label(entry: Entry, name: str) -> str:
-    """Give a name as it is shown: a folder's ends in a slash, and a terminal gets colours."""
+    """Return a name as it is shown: a folder's ends in a slash, and a terminal gets colours."""
     text = printable(name) + ("/" if entry.is_directory and not name.endswith("/") else "")
     if (entry.is_directory or entry.statistics.is_symlink) and wants_colour():
         return click.style(text, fg="cyan" if entry.statistics.is_symlink else "blue", bold=True)

@@ -111,7 +111,7 @@ class Walker:
         return not is_excluded
 
     def _entries(self, top: Location, folder: Folder) -> Iterator[tuple[Entry, bool]]:
-        """Give the entries that are wanted, and tell the walk which of them to enter."""
+        """Return the entries that are wanted, and tell the walk which of them to enter."""
         if folder.error:
             self.on_error(top.at(folder.path), folder.error)
         trees, folder.to_enter = set(folder.to_enter), []
@@ -134,6 +134,6 @@ class Walker:
 
 
 def folders_above(name: str) -> Iterator[str]:
-    """Give ``a/b`` and ``a`` for ``a/b/c``."""
+    """Return ``a/b`` and ``a`` for ``a/b/c``."""
     while name := name.rpartition("/")[0]:
         yield name

@@ -16,7 +16,7 @@ class Usage:
 
 
 def measure(top: Entry, max_depth: int, on_error: OnError) -> list[Usage]:
-    """Give the folders down to a depth, each after its content, so the whole comes last."""
+    """Return the folders down to a depth, each after its content, so the whole comes last."""
     if not top.is_directory:
         return [Usage(top.location, top.statistics.length, 1)]
     folders: dict[tuple[str, ...], Usage] = {(): Usage(top.location)}

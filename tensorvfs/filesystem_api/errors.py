@@ -222,7 +222,7 @@ TRANSLATED = (OpError, OSError, NotImplementedError)
 
 
 def translate(error: Exception) -> OpError:
-    """Give the ``OpError`` that stands for a built-in error, or the error itself if it is one."""
+    """Return the ``OpError`` that stands for a built-in error, or the error itself if it is one."""
     if isinstance(error, OpError):
         return error
     number = getattr(error, "errno", None)

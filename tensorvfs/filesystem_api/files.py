@@ -28,7 +28,7 @@ class RandomAccessFile(ABC):
         """
 
     def read(self, offset: int, n: int) -> bytes:
-        """Give exactly ``n`` bytes; ``OutOfRangeError`` if the end of the file cuts them short."""
+        """Return exactly ``n`` bytes; ``OutOfRangeError`` if the file ends before they do."""
         if offset < 0 or n < 0:
             raise InvalidArgumentError(f"cannot read {n} bytes at offset {offset}")
         # A length taken from a damaged file must not be allocated before it is known to exist.
@@ -79,7 +79,7 @@ class WritableFile(ABC):
         """
 
     def tell(self) -> int:
-        """Give the length of the file so far. The host counts for a plugin that does not."""
+        """Return the length of the file so far. The host counts for a plugin that does not."""
         raise UnimplementedError("this file cannot tell its position")
 
     def hold_start(self, size: int) -> bool:
@@ -131,11 +131,11 @@ class ReadOnlyMemoryRegion:
         self._view = memoryview(content).toreadonly()
 
     def data(self) -> memoryview:
-        """Give the bytes. A view that is still held keeps them alive after ``close``."""
+        """Return the bytes. A view that is still held keeps them alive after ``close``."""
         return self._view[:]
 
     def length(self) -> int:
-        """Give the number of bytes."""
+        """Return the number of bytes."""
         return len(self._view)
 
     def close(self) -> None:

@@ -91,7 +91,7 @@ class Filesystem:
         return f"{scheme}://{path}" if scheme else path
 
     def canonical_path(self, path: str) -> str:
-        """Give the one name shared by all paths that lead to the same place, through links too."""
+        """Return the one name of all paths that lead to the same place, through links too."""
         return path
 
     def is_root(self, path: str) -> bool:
@@ -105,7 +105,7 @@ class Filesystem:
         raise self._unimplemented("stat")
 
     def get_children(self, path: str) -> list[str]:
-        """Give the bare names in a directory."""
+        """Return the bare names in a directory."""
         raise self._unimplemented("get_children")
 
     def path_exists(self, path: str) -> bool:
@@ -117,7 +117,7 @@ class Filesystem:
         return True
 
     def paths_exist(self, paths: Iterable[str]) -> list[bool]:
-        """Give an answer for each path."""
+        """Return an answer for each path."""
         return [self.path_exists(path) for path in paths]
 
     def is_directory(self, path: str) -> bool:
@@ -125,7 +125,7 @@ class Filesystem:
         return self.stat(path).is_directory
 
     def get_file_size(self, path: str) -> int:
-        """Give a file's length."""
+        """Return a file's length."""
         statistics = self.stat(path)
         if statistics.is_directory:
             raise IsADirectory(f"{path} is a directory, not a file")
@@ -151,7 +151,7 @@ class Filesystem:
                 yield name, statistics
 
     def get_matching_paths(self, pattern: str) -> list[str]:
-        """Give the sorted paths that match a pattern; ``globbing`` describes the dialect."""
+        """Return the sorted paths that match a pattern; ``globbing`` describes the dialect."""
         return globbing.matching_paths(self, pattern)
 
     # Reading
@@ -165,7 +165,7 @@ class Filesystem:
         return self.new_random_access_file(path)
 
     def new_read_only_memory_region_from_file(self, path: str) -> ReadOnlyMemoryRegion:
-        """Give a whole file as memory. ``InvalidArgumentError`` if it is empty."""
+        """Return a whole file as memory. ``InvalidArgumentError`` if it is empty."""
         length = self.get_file_size(path)
         if not length:
             raise InvalidArgumentError("an empty file has no memory region")
@@ -245,7 +245,7 @@ class Filesystem:
         self.copy_file(source, target)
 
     def get_attributes(self, path: str) -> dict[str, Any]:
-        """Give what is stored with a file besides its statistics, such as its type and tags.
+        """Return what is stored with a file besides its statistics, such as its type and tags.
 
         Each value is a text, or a table of texts.
         """
@@ -327,7 +327,7 @@ class Filesystem:
         return failures | self.delete_files(unchanged)
 
     def list_unfinished_writes(self, path: str) -> list[UnfinishedWrite]:
-        """Give the staging files and open uploads directly in a directory."""
+        """Return the staging files and open uploads directly in a directory."""
         return [
             UnfinishedWrite(
                 path=paths.join(path, name), mtime_nsec=found.mtime_nsec, length=found.length
@@ -374,7 +374,7 @@ class Filesystem:
     # Transactions
 
     def start_transaction(self) -> Transaction:
-        """Give a token to stage operations in. Plain calls never join a transaction."""
+        """Return a token to stage operations in. Plain calls never join a transaction."""
         if not self.guarantees.atomic_writes:
             raise self._unimplemented("transactions, which need an atomic rename or put")
         return self._transactions.start(self)
@@ -400,7 +400,7 @@ class Filesystem:
         self._transactions.reserve(path, token)
 
     def get_transaction_for_path(self, path: str) -> Transaction:
-        """Give the transaction that reserved a path or a directory above, or ``NotFoundError``."""
+        """Return the transaction that reserved a path or a folder above, or ``NotFoundError``."""
         if paths.is_uri(path):
             raise FailedPreconditionError(f"{path} is not a path of this filesystem")
         token = self._transactions.owner(path)
@@ -409,7 +409,7 @@ class Filesystem:
         return token
 
     def get_or_start_transaction_for_path(self, path: str) -> Transaction:
-        """Give the path's transaction, starting one if needed. ``NotFoundError`` for a URI."""
+        """Return the path's transaction, starting one if needed. ``NotFoundError`` for a URI."""
         if paths.is_uri(path):
             raise NotFoundError(f"{path} is not a path of this filesystem")
         with self._transactions.lock:
@@ -436,7 +436,7 @@ class Filesystem:
     # Configuration
 
     def get_filesystem_configuration(self) -> list[OptionValue]:
-        """Give every option with its value. Secrets are hidden."""
+        """Return every option with its value. Secrets are hidden."""
         return [self.options.describe(name) for name in self.options]
 
     def set_filesystem_configuration(self, values: Mapping[str, Any]) -> None:
@@ -450,7 +450,7 @@ class Filesystem:
         self.options = self.options.updated(values)
 
     def get_filesystem_configuration_option(self, key: str) -> OptionValue:
-        """Give one option. ``NotFoundError`` for an unknown key."""
+        """Return one option. ``NotFoundError`` for an unknown key."""
         if key not in self.options:
             raise NotFoundError(describe_unknown(key, self.options))
         return self.options.describe(key)
@@ -460,7 +460,7 @@ class Filesystem:
         self.set_filesystem_configuration({key: value})
 
     def get_filesystem_configuration_keys(self) -> list[str]:
-        """Give the names of the options."""
+        """Return the names of the options."""
         return list(self.options)
 
     def _unimplemented(self, what: str) -> UnimplementedError:

@@ -33,7 +33,7 @@ _CLASS_MEMBER = re.compile(r"\\?(.)(?:-\\?(.))?", re.DOTALL)
 
 
 def escape(text: str) -> str:
-    """Give the pattern that matches just this text."""
+    """Return the pattern that matches just this text."""
     return re.sub(r"[*?[\\]", r"\\\g<0>", text)
 
 
@@ -87,7 +87,7 @@ class NamePattern:
 
 
 def matching_paths(filesystem: Filesystem, pattern: str) -> list[str]:
-    """Give the sorted paths that match a pattern."""
+    """Return the sorted paths that match a pattern."""
     start, levels = "", pattern.rstrip("/").split("/")
     if pattern.startswith("/"):
         start, levels = "/", levels[1:]

@@ -143,7 +143,7 @@ class Option:
             raise self._refusal(text, expected) from None
 
     def _shown(self, value: Any) -> Any:
-        """Give the value as it may be printed."""
+        """Return the value as it may be printed."""
         if value is not None and (self.secret or looks_secret(self)):
             return HIDDEN
         if isinstance(value, list | tuple):
@@ -198,7 +198,7 @@ class Options(Mapping[str, Any]):
         return copy
 
     def describe(self, name: str) -> OptionValue:
-        """Give one option for a listing."""
+        """Return one option for a listing."""
         option = self.declared[name]
         value = option._shown(self[name])
         return OptionValue(name, value, option.description, option.per_file, self._sources[name])

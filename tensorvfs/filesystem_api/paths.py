@@ -68,12 +68,12 @@ def unfold(path: str) -> tuple[str, str]:
 
 
 def staging_path(path: str) -> str:
-    """Give a fresh name beside ``path`` for content that is not published yet."""
+    """Return a fresh name beside ``path`` for content that is not published yet."""
     return join(split(path)[0], f".tvfs-{staging_tag(path)}{os.urandom(5).hex()}.tmp")
 
 
 def staging_tag(path: str) -> str:
-    """Give what a file shares with its staging names, by which its next writer can find those.
+    """Return what a file shares with its staging names, by which its next writer can find those.
 
     Names that differ only in the digits of their extension, as shards do, have one tag.
     """

@@ -15,7 +15,7 @@ class RemoteFilesystem(Filesystem):
 
     @staticmethod
     def split_host(path: str) -> tuple[str, str]:
-        """Give the host, with any user and port as they were typed, and the absolute path on it."""
+        """Return the host, with any user and port as typed, and the absolute path on it."""
         host, name = paths.unfold(path)
         return host, f"/{name}"
 

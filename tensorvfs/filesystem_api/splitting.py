@@ -23,7 +23,7 @@ def read_in_parallel(
         return read_into(offset, buffer)
 
     def read_piece(low: int) -> int:
-        """Give where the file ends, if that is within this piece."""
+        """Return where the file ends, if that is within this piece."""
         piece = buffer[low : low + hints.piece_size]
         count = read_into(offset + low, piece)
         return low + count if count < len(piece) else len(buffer)

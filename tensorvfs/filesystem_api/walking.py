@@ -33,7 +33,7 @@ class Folder:
     """The names that the walk goes into next. It leaves out links, and the caller may change it."""
 
     def name_of(self, name: str) -> str:
-        """Give an entry's path below the top."""
+        """Return an entry's path below the top."""
         return paths.join(self.name, name)
 
     def is_loop(self, name: str) -> bool:
@@ -52,7 +52,7 @@ class Folder:
 def walk(
     filesystem: Filesystem, top: str, *, prefix: str = "", at_once: bool = False
 ) -> Iterator[Folder]:
-    """Give ``top`` and then, depth first, a folder for each name that is left in ``to_enter``.
+    """Return ``top`` and then, depth first, a folder for each name that is left in ``to_enter``.
 
     ``prefix`` narrows the top's entries. With ``at_once``, a folder's entries are all that lies
     below it, from one recursive scan.

@@ -63,7 +63,7 @@ class FilesystemWrapper(Filesystem):
             cls.keeps_content = False
 
     def around(self, operation: str, *paths: str) -> AbstractContextManager[object]:
-        """Give the context that a forwarded operation runs in."""
+        """Return the context that a forwarded operation runs in."""
         return nullcontext()
 
     def inner_path(self, path: str) -> str:
@@ -75,11 +75,11 @@ class FilesystemWrapper(Filesystem):
         return path
 
     def wrap_reader(self, path: str, file: RandomAccessFile) -> RandomAccessFile:
-        """Give the file that callers read."""
+        """Return the file that callers read."""
         return file
 
     def wrap_writer(self, path: str, file: WritableFile) -> WritableFile:
-        """Give the file that callers write."""
+        """Return the file that callers write."""
         return file
 
     def implements(self, operation: str) -> bool:

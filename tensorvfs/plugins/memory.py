@@ -252,7 +252,7 @@ class MemoryFilesystem(Filesystem):
         return node
 
     def _replaceable(self, path: str) -> _File | None:
-        """Give the file that a write would replace, raising if none may be written here."""
+        """Return the file that a write would replace, raising if none may be written here."""
         self._directory(paths.split(path)[0])
         return self._file(path) if self.path_exists(path) else None
 

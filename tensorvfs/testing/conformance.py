@@ -60,7 +60,7 @@ def check_filesystem(
 
 
 def select_checks(topics: Iterable[str] | None, rules: Iterable[str] | None) -> list[Check]:
-    """Give the checks of some topics that some names select. None stands for all."""
+    """Return the checks of some topics that some names select. None stands for all."""
     names = list(TOPICS if topics is None else topics)
     if unknown := [name for name in names if name not in TOPICS]:
         raise InvalidArgumentError(f"no topic {unknown[0]!r}; there are {', '.join(TOPICS)}")

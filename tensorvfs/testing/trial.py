@@ -137,7 +137,7 @@ class Trial:
         return top
 
     def new_file(self, content: bytes | None = None) -> str:
-        """Give a fresh name, with a file there if it has content."""
+        """Return a fresh name, with a file there if it has content."""
         self._folders += 1
         path = paths.join(self._scratch, f"{self._folders}.bin")
         if content is not None:
@@ -164,7 +164,7 @@ class Trial:
         return True
 
     def read(self, path: str) -> bytes | None:
-        """Give the head of a file, or None if it is missing."""
+        """Return the head of a file, or None if it is missing."""
         try:
             with self.filesystem.new_random_access_file(path) as file:
                 return read_head(file)
@@ -172,7 +172,7 @@ class Trial:
             return None
 
     def tree(self, top: str) -> dict[str, bytes | None]:
-        """Give every file under a directory, by relative name."""
+        """Return every file under a directory, by relative name."""
         try:
             entries = list(self.filesystem.scan(top, recursive=True))
         except NotFoundError:

@@ -17,7 +17,7 @@ import tensorvfs as tv
 from tensorvfs.base import checksums
 from tensorvfs.cli.main import tvfs
 from tensorvfs.errors import AbortedError
-from tensorvfs.filesystem_api import FilesystemWrapper
+from tensorvfs.filesystem_api import CopyDetails, FilesystemWrapper
 from tensorvfs.plugins.s3.client import S3Client
 from tests.cloud.conftest import LARGE, PART, everywhere, on
 from tests.servers.programs import BUCKET
@@ -78,12 +78,35 @@ def test_an_upload_stores_a_crc_of_the_whole(cloud, content, condition):
     assert stored(cloud, "a") & checksums.CRCS
 
 
+@SIZES
+@everywhere
+def test_so_does_one_that_is_staged_unless_it_is_empty(cloud, content):
+    with cloud.fs.new_atomic_file(cloud.path("a")) as file:
+        file.append(content)
+        file.stage()
+    assert stored(cloud, "a") & checksums.CRCS or not content
+
+
 @everywhere
 def test_so_does_one_whose_first_part_goes_last(cloud):
     with cloud.fs.new_atomic_file(cloud.path("a")) as file:
         assert file.hold_start(4)
         file.append(LARGE)
         file.rewrite_start(b"head")
+    assert stored(cloud, "a") & checksums.CRCS
+
+
+@on("minio", "gcs")
+def test_so_does_one_that_is_resumed(cloud):
+    tokens = []
+    with cloud.fs.start_copy(cloud.path("a"), CopyDetails(on_token=tokens.append)) as file:
+        file.append(LARGE[: 2 * PART])
+        file.stage()
+        file.abort()
+    resumed = CopyDetails(token=tokens[-1])
+    with cloud.requests() as made, cloud.fs.start_copy(cloud.path("a"), resumed) as file:
+        file.append(LARGE)
+    assert sum(each.is_part for each in made) == 1
     assert stored(cloud, "a") & checksums.CRCS
 
 

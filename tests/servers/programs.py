@@ -20,10 +20,20 @@ BUCKET = "bucket"
 ACCESS_KEY, SECRET_KEY = SWITCHES["AWS_ACCESS_KEY_ID"], SWITCHES["AWS_SECRET_ACCESS_KEY"]
 
 _MOTO = """
-import sys
+import io, sys, threading
 from moto.moto_server.werkzeug_app import create_backend_app
 from werkzeug.serving import run_simple
-run_simple("127.0.0.1", int(sys.argv[1]), create_backend_app("s3"), threaded=True)
+moto, lock = create_backend_app("s3"), threading.Lock()
+
+def one_change_at_a_time(environ, start_response):  # moto checks a condition, and writes later.
+    if environ["REQUEST_METHOD"] in ("GET", "HEAD"):
+        return moto(environ, start_response)
+    length = int(environ.get("CONTENT_LENGTH") or (-1 if "wsgi.input_terminated" in environ else 0))
+    environ["wsgi.input"] = io.BytesIO(environ["wsgi.input"].read(length))
+    with lock:
+        return moto(environ, start_response)
+
+run_simple("127.0.0.1", int(sys.argv[1]), one_change_at_a_time, threaded=True)
 """
 _GCS_EMULATOR = """
 import sys, threading

@@ -45,14 +45,14 @@ class Accounts:
         self._accounts: dict[str, Account] = {}
 
     def of(self, bucket: str) -> Account:
-        """Give the account of ``container`` or ``container@host``."""
+        """Return the account of ``container`` or ``container@host``."""
         host = self.other_host(bucket)
         if host not in self._accounts:
             self._accounts.setdefault(host, self._at(host) if host else self._configured())
         return self._accounts[host]
 
     def other_host(self, bucket: str) -> str:
-        """Give the host that a bucket names, in one spelling; none for the configured account."""
+        """Return the host that a bucket names, in one spelling; none for the configured account."""
         if "@" not in bucket:
             return ""
         name, endpoint = account_at(bucket.partition("@")[2])

@@ -19,7 +19,7 @@ _VERSION = re.compile(r"(?<=[^/])\?versionid=([^/]+)\Z")
 
 
 def account_at(host: str) -> tuple[str, str]:
-    """Give the name and the blob endpoint of the account that a URI names after its ``@``."""
+    """Return the name and the blob endpoint of the account that a URI names after its ``@``."""
     match = ACCOUNT_HOST.fullmatch(host.lower())
     if not match:
         raise InvalidArgumentError(
@@ -34,13 +34,13 @@ def container_of(bucket: str) -> str:
 
 
 def split_version(key: Key) -> tuple[str, str]:
-    """Give a blob's name, and any version that is asked for with adlfs's ``name?versionid=ID``."""
+    """Return a blob's name, and any version asked for with adlfs's ``name?versionid=ID``."""
     match = _VERSION.search(key.name)
     return (key.name[: match.start()], unquote(match[1])) if match else (key.name, "")
 
 
 def url_target(key: Key, query: str = "") -> str:
-    """Give the path and query of a blob or container below its account's endpoint."""
+    """Return the path and query of a blob or container below its account's endpoint."""
     name, version = split_version(key)
     if _RESPELLED.search(name):
         raise InvalidArgumentError(

@@ -58,12 +58,12 @@ def fetch_tags(client: StoreClient, key: Key, blob: Response) -> dict[str, str]:
 
 
 def scope_header(attributes: Attributes) -> dict[str, str]:
-    """Give the encryption scope, which each block has to name too."""
+    """Return the encryption scope, which each block has to name too."""
     return {_SCOPE: attributes.kms_key_id} if attributes.kms_key_id else {}
 
 
 def storage_headers(attributes: Attributes) -> dict[str, str]:
-    """Give all but the content's headers, which a copy takes over from its source."""
+    """Return all but the content's headers, which a copy takes over from its source."""
     metadata = dict(attributes.metadata)
     if attributes.original_mtime_nsec is not None:
         metadata[file_times.MTIME] = file_times.format_rfc3339(attributes.original_mtime_nsec)

@@ -64,7 +64,7 @@ def encoded(block_id: bytes) -> str:
 
 
 def block_list(client: AzureClient, key: Key, kind: str) -> tuple[list[Block], str]:
-    """Give the ``committed`` or the ``uncommitted`` blocks, and the version of the blob."""
+    """Return the ``committed`` or the ``uncommitted`` blocks, and the version of the blob."""
     request = StoreRequest("GET", key, {"comp": "blocklist", "blocklisttype": kind})
     response = client.call(request, accept=(404,))
     if not response.is_ok:
@@ -78,7 +78,7 @@ def block_list(client: AzureClient, key: Key, kind: str) -> tuple[list[Block], s
 
 
 def unfinished_blobs(client: AzureClient, directory: Key) -> list[UnfinishedWrite]:
-    """Give the blobs in a directory that consist of our uncommitted blocks alone."""
+    """Return the blobs in a directory that consist of our uncommitted blocks alone."""
 
     def describe(key: Key) -> UnfinishedWrite | None:
         blocks, _ = block_list(client, key, "uncommitted")

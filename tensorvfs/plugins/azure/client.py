@@ -63,7 +63,7 @@ class AzureClient(StoreClient):
         return headers
 
     def look(self, key: Key) -> Response:
-        """Give a blob's headers, or the answer that it is missing."""
+        """Return a blob's headers, or the answer that it is missing."""
         return self.call(StoreRequest("HEAD", key), accept=(404,))
 
     def secrets(self) -> Iterable[str | None]:

@@ -52,7 +52,7 @@ class Credential:
         return Grant()
 
     def grant_reading(self, key: Key) -> Grant:
-        """Give what the server shows when it fetches a blob for a copy."""
+        """Return what the server shows when it fetches a blob for a copy."""
         return self.grant(key.bucket)
 
     def distrust(self) -> bool:

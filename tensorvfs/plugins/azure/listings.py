@@ -31,13 +31,13 @@ def is_folder(blob: Response) -> bool:
 
 
 def folder_blob(marker: Key) -> Key | None:
-    """Give the blob that can stand for a marker. A folder with an empty name has none."""
+    """Return the blob that can stand for a marker. A folder with an empty name has none."""
     blob = Key(marker.bucket, marker.name.removesuffix("/"))
     return blob if blob.can_be_file and blob != marker else None
 
 
 def documents(client: StoreClient, prefix: Key, query: dict[str, str]) -> Iterator[Element]:
-    """Give the pages of a list of blobs or, with no bucket, of containers."""
+    """Return the pages of a list of blobs or, with no bucket, of containers."""
     query = {"comp": "list", **query}
     query |= {"restype": "container"} if prefix.bucket else {}
     query |= {"prefix": prefix.name} if prefix.name else {}

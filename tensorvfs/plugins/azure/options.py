@@ -28,7 +28,12 @@ OPTIONS = (
     _text("client_secret", "The secret of a service principal.", "CLIENT_SECRET", secret=True),
     Option("anonymous", bool, False, "Send no credentials, for public containers."),
     Option("storage_options", dict, None, "The same settings as adlfs names them.", secret=True),
-    Option("atomic_put", bool, False, "No effect: a blob is always stored whole or not at all."),
+    Option(
+        "atomic_put",
+        bool,
+        False,
+        "Always so here. Config files from when adlfs served az:// set it.",
+    ),
     *attribute_options(
         kms_key_id="The encryption scope of new blobs.",
         storage_class="The access tier of new blobs: Hot, Cool, Cold or Archive.",

@@ -44,6 +44,6 @@ def falls_back_to_anonymous(options: Options) -> bool:
 
 
 def default_credential_arguments(options: Options) -> dict[str, Any]:
-    """Give what adlfs does not know itself, and so passes to ``DefaultAzureCredential``."""
+    """Return what adlfs does not know itself, and so passes to ``DefaultAzureCredential``."""
     known = {*_OPTIONS, *_OTHERS.split()}
     return {name: each for name, each in options["storage_options"].items() if name not in known}

@@ -57,7 +57,7 @@ class AzureStore(Store):
         return True
 
     def canonical_bucket(self, bucket: str) -> str:
-        """Give the one name of a container that URIs can spell in several ways."""
+        """Return the one name of a container that URIs can spell in several ways."""
         host = self.client.accounts.other_host(bucket)
         return container_of(bucket) + (host and f"@{host}")
 

@@ -48,7 +48,7 @@ class GCSAccount(PerProcess):
         self._found: Any = None  # It holds a lock.
 
     def token(self) -> str:
-        """Give an access token that has not expired."""
+        """Return an access token that has not expired."""
         token = self._given_token or self._fresh_token()
         if not token.isprintable():
             raise UnauthenticatedError("the access token holds a line break or control character")

@@ -35,14 +35,14 @@ def read(resource: Mapping[str, Any]) -> Attributes:
 
 
 def original_mtime(metadata: Mapping[str, str]) -> int | None:
-    """Give the time that we, rclone or Google's tools stored for the file."""
+    """Return the time that we, rclone or Google's tools stored for the file."""
     precise = file_times.parse_rfc3339(metadata.get(file_times.MTIME, ""))
     coarse = file_times.parse_seconds(metadata.get(file_times.GSUTIL_MTIME, ""))
     return coarse if precise is None else precise
 
 
 def resource_fields(attributes: Attributes, write_id: str | None = None) -> dict[str, Any]:
-    """Give what a request of the JSON API holds in its body."""
+    """Return what a request of the JSON API holds in its body."""
     fields = {
         "contentType": attributes.content_type,
         "storageClass": attributes.storage_class,
@@ -55,7 +55,7 @@ def resource_fields(attributes: Attributes, write_id: str | None = None) -> dict
 def parameters(
     attributes: Attributes, key: str = "kmsKeyName", acl: str = "predefinedAcl"
 ) -> dict[str, str]:
-    """Give what such a request holds in its query, under the names that its kind has for them."""
+    """Return what such a request holds in its query, under the names that its kind has for them."""
     in_camel_case = re.sub(r"-(\w)", lambda match: match[1].upper(), attributes.acl or "")
     query = {key: attributes.kms_key_id, acl: in_camel_case}
     return {name: value for name, value in query.items() if value}

@@ -22,7 +22,7 @@ API = "/storage/v1"
 
 
 def resource(key: Key) -> str:
-    """Give the path of an object below the API's, or of a bucket's collection of objects."""
+    """Return the path of an object below the API's, or of a bucket's collection of objects."""
     return f"/b/{key.bucket}/o" + (f"/{quote(key.name, safe='')}" if key.name else "")
 
 

@@ -19,7 +19,7 @@ JSON = {"Content-Type": "application/json; charset=UTF-8"}
 
 
 def describe(client: GCSClient, key: Key) -> dict[str, Any] | None:
-    """Give an object's resource, or None if it is missing."""
+    """Return an object's resource, or None if it is missing."""
     response = client.call(StoreRequest("GET", key, path=API + resource(key)), accept=(404,))
     return client.read_json(response, "size", "generation", "updated") if response.is_ok else None
 
@@ -73,7 +73,7 @@ def _preconditions(condition: Condition) -> dict[str, str]:
 
 
 def outcome(client: GCSClient, key: Key, condition: Condition, response: Response) -> str:
-    """Give the version that a publishing request made, or raise why it made none."""
+    """Return the version that a publishing request made, or raise why it made none."""
     if response.is_ok:
         return str(client.read_json(response, "generation")["generation"])
     with suppress(PermissionDeniedError):  # A retry, ours or a proxy's, may have met its own work.

@@ -67,7 +67,7 @@ class ParallelUpload(MultipartUpload):
         super().__init__(client, uploaded, headers, upload_id)
         self.token = f"{paths.split(uploaded.name)[1] if is_staged else ''} {self._id}"
 
-    def _checksum(self, data: Bytes, crc: str) -> tuple[dict[str, str], dict[str, str]]:
+    def _checksum(self, data: Bytes, crc: str | None) -> tuple[dict[str, str], dict[str, str]]:
         return hash_header(crc), {}
 
     def complete(self) -> str:

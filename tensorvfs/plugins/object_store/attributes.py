@@ -54,7 +54,7 @@ class Attributes:
 
     @classmethod
     def of_copy(cls, details: CopyDetails) -> Attributes:
-        """Give what a copy keeps. From another service, that is what any store can hold."""
+        """Return what a copy keeps. From another service, that is what any store can hold."""
         source = details.attributes
         kept = cls(
             content_type=source.get("content_type"),
@@ -79,7 +79,7 @@ class Attributes:
         )
 
     def over(self, kept: Attributes, name: str) -> Attributes:
-        """Give an object's attributes: these where they are set, else those that it keeps."""
+        """Return an object's attributes: these where they are set, else those that it keeps."""
         chosen = {each: value for each in _TEXT_OPTIONS if (value := getattr(self, each))}
         if self.server_side_encryption not in (None, kept.server_side_encryption):
             chosen.setdefault("kms_key_id", None)  # It belongs to the other kind of encryption.
@@ -97,19 +97,19 @@ class Attributes:
         return replace(self, storage_class=None) if self.storage_class in _OFFLINE else self
 
     def without_file_time(self) -> Attributes:
-        """Give what an object keeps when it is appended to, which makes that time wrong."""
+        """Return what an object keeps when it is appended to, which makes that time wrong."""
         metadata = {k: v for k, v in self.metadata.items() if k not in file_times.NAMES}
         return replace(self, metadata=metadata)
 
     def shown(self) -> dict[str, Any]:
-        """Give those that are set, as ``Filesystem.get_attributes`` does."""
+        """Return those that are set, as ``Filesystem.get_attributes`` does."""
         fields = asdict(self)
         fields |= {name.replace("-", "_"): text for name, text in fields.pop("headers").items()}
         return {name: value for name, value in fields.items() if value}
 
 
 def attribute_options(**descriptions: str) -> tuple[Option, ...]:
-    """Give the options for what every store keeps, and for the other attributes of one."""
+    """Return the options for what every store keeps, and for the other attributes of one."""
     return (
         *(Option(name, str, None, description) for name, description in descriptions.items()),
         Option("content_type", str, None, "The type of new objects, instead of a guess by name."),

@@ -87,7 +87,7 @@ class PartBuffer:
         self._content[: len(data)] = data
 
     def content(self) -> memoryview | bytes:
-        """Give the bytes so far, which are valid until ``release``."""
+        """Return the bytes so far, which are valid until ``release``."""
         if isinstance(self._content, bytearray):
             return bytes(self._content)
         return self._content[: self._length]

@@ -79,7 +79,7 @@ class StoreClient(Client[StoreRequest]):
         )
 
     def malformed(self, what: str) -> OpError:
-        """Give the error for an answer that is not the service's."""
+        """Return the error for an answer that is not the service's."""
         return errors.InternalError(
             f"the server's answer is not {what}; check {self._endpoint_option}"
         )

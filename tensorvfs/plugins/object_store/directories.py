@@ -55,7 +55,7 @@ def _is_top_of_grant(store: Store, key: Key, denial: OpError) -> bool:
 
 
 def refusal(session: StoreSession, key: Key) -> OpError:
-    """Give the error for a directory that was listed, and does not exist."""
+    """Return the error for a directory that was listed, and does not exist."""
     if key.can_be_file and file_named(session, key):
         return NotADirectory("it is a file, not a directory")
     return NotFoundError("no such file or directory")

@@ -17,7 +17,7 @@ _FRACTION = re.compile(r"\.([0-9]+)")
 
 
 def format_seconds(nanoseconds: int) -> str:
-    """Give the form for S3, as in ``1700000000.25``."""
+    """Return the form for S3, as in ``1700000000.25``."""
     return f"{Decimal(nanoseconds).scaleb(-9).normalize():f}"
 
 
@@ -26,7 +26,7 @@ def parse_seconds(text: str) -> int | None:
 
 
 def format_rfc3339(nanoseconds: int) -> str:
-    """Give the form for GCS and Azure, as in ``2023-11-14T22:13:20.250000000Z``."""
+    """Return the form for GCS and Azure, as in ``2023-11-14T22:13:20.250000000Z``."""
     seconds, fraction = divmod(nanoseconds, _SECOND)
     return f"{_EPOCH + timedelta(seconds=seconds):%Y-%m-%dT%H:%M:%S}.{fraction:09d}Z"
 

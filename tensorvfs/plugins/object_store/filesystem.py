@@ -34,13 +34,18 @@ from tensorvfs.filesystem_api.errors import (
     PermissionDeniedError,
 )
 from tensorvfs.filesystem_api.trees import check_directory_move
-from tensorvfs.plugins.object_store import copy_writer, directories, trees
+from tensorvfs.plugins.object_store import directories, trees
 from tensorvfs.plugins.object_store.attributes import Attributes
 from tensorvfs.plugins.object_store.directories import DIRECTORY
 from tensorvfs.plugins.object_store.reader import ObjectReader
 from tensorvfs.plugins.object_store.session import StoreSession
 from tensorvfs.plugins.object_store.store import Condition, Key, Store
-from tensorvfs.plugins.object_store.writer import AtomicObjectWriter, ObjectWriter
+from tensorvfs.plugins.object_store.writer import (
+    AtomicObjectWriter,
+    CopyWriter,
+    ObjectWriter,
+    discard_copy,
+)
 
 
 class ObjectStoreFilesystem(Filesystem):
@@ -216,10 +221,10 @@ class ObjectStoreFilesystem(Filesystem):
 
     def start_copy(self, path: str, details: CopyDetails) -> WritableFile:
         key = self._creatable(path, details.if_absent)
-        return copy_writer.CopyWriter(self._session, key, details)
+        return CopyWriter(self._session, key, details)
 
     def discard_copy(self, path: str, token: str) -> None:
-        copy_writer.discard_copy(self._session.store, Key.of(path), token)
+        discard_copy(self._session.store, Key.of(path), token)
 
     def _creatable(self, path: str, if_absent: bool) -> Key:
         try:
@@ -230,7 +235,7 @@ class ObjectStoreFilesystem(Filesystem):
             raise
 
     def _writable(self, path: str) -> Key:
-        """Give the key for a new file, refusing to hide a directory behind it."""
+        """Return the key for a new file, refusing to hide a directory behind it."""
         key, store = Key.of(path), self._session.store
         if not key.can_be_file:
             raise IsADirectory("a bucket, or a name that ends in '/', is a directory")

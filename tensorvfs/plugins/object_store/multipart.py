@@ -8,7 +8,7 @@ from abc import abstractmethod
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from datetime import datetime
-from typing import ClassVar, Self
+from typing import Self
 from urllib.parse import unquote_plus
 from xml.etree import ElementTree
 from xml.etree.ElementTree import Element
@@ -31,7 +31,7 @@ _ORIGINALS = {stand_in: code for code, stand_in in _STAND_INS.items()}
 
 
 def parse_xml(body: bytes) -> Element | None:
-    """Give a document with its namespace dropped, or None if it is not XML."""
+    """Return a document with its namespace dropped, or None if it is not XML."""
     body = body.lstrip()  # A slow answer is padded at its start.
     try:
         root = ElementTree.fromstring(body)
@@ -56,7 +56,7 @@ def _stand_in(match: re.Match[bytes]) -> bytes:
 
 
 def read_xml(client: StoreClient, response: Response, *tags: str) -> Element:
-    """Give an answer's document, which must be of one of the kinds named."""
+    """Return an answer's document, which must be of one of the kinds named."""
     root = parse_xml(response.body)
     if root is None or root.tag not in tags:
         raise client.malformed(f"a {tags[0]}")
@@ -75,7 +75,7 @@ def read_xml_error(response: Response) -> Element | None:
 
 
 def write_xml(tag: str, child: str, rows: list[Mapping[str, str]], **fields: str) -> bytes:
-    """Give a document with one ``child`` for each row."""
+    """Return a document with one ``child`` for each row."""
     root = Element(tag)
     for row in rows:
         element = ElementTree.SubElement(root, child)
@@ -87,7 +87,7 @@ def write_xml(tag: str, child: str, rows: list[Mapping[str, str]], **fields: str
 
 
 def name_decoder(listing: Element) -> Callable[[str], str]:
-    """Give what decodes a listing's names. They come encoded since XML cannot hold all of them."""
+    """Return the decoder of a listing's names, which are encoded since XML cannot hold all."""
     return unquote_plus if listing.findtext("EncodingType") == "url" else str
 
 
@@ -99,8 +99,10 @@ def nanoseconds(timestamp: str) -> int:
 class MultipartUpload(Upload):
     """An open upload. A backend adds its checksum and its way to complete."""
 
-    crc: ClassVar[str]
-    """The algorithm that the service can combine into a checksum of the whole."""
+    @property
+    @abstractmethod
+    def crc(self) -> str | None:
+        """The CRC that parts are sent with, and that combines into a checksum of the whole."""
 
     def __init__(
         self, client: StoreClient, key: Key, headers: dict[str, str], upload_id: str | None = None
@@ -133,19 +135,22 @@ class MultipartUpload(Upload):
         return self if self._stored else None
 
     @abstractmethod
-    def _checksum(self, data: Bytes, crc: str) -> tuple[dict[str, str], dict[str, str]]:
+    def _checksum(self, data: Bytes, crc: str | None) -> tuple[dict[str, str], dict[str, str]]:
         """Return a part's checksum as headers, and as the fields that completing repeats."""
 
     def _whole_crc(self) -> str | None:
         """Return the object's CRC, if that of every part is known."""
-        if self._crcs.keys() != self._parts.keys():
+        if not self.crc or self._crcs.keys() != self._parts.keys():
             return None
+        if not any(length for _, length in self._crcs.values()):
+            return None  # MinIO computes none of an empty upload, and would refuse ours.
         return checksums.combine(self.crc, (self._crcs[number] for number in sorted(self._crcs)))
 
     def put_part(self, index: int, data: Bytes) -> None:
         number = self._copied_parts + index + 1
-        crc = checksums.compute(self.crc, data)
-        self._crcs[number] = crc, len(data)
+        algorithm = self.crc
+        if crc := algorithm and checksums.compute(algorithm, data):
+            self._crcs[number] = crc, len(data)
         headers, fields = self._checksum(data, crc)
         stored = self._stored.get(number)
         if stored is not None and _holds(stored, data, fields):
@@ -201,7 +206,7 @@ def abort_upload(client: StoreClient, key: Key, upload_id: str) -> None:
 
 
 def open_uploads(client: StoreClient, directory: Key) -> list[UnfinishedWrite]:
-    """Give the uploads directly in a directory, each with the time of its latest part."""
+    """Return the uploads directly in a directory, each with the time of its latest part."""
 
     def describe(upload: tuple[Key, str, int]) -> UnfinishedWrite:
         key, upload_id, latest = upload

@@ -45,17 +45,17 @@ _COMMON = (
 
 
 def common_options(**environment: tuple[str | EnvironmentVariable, ...]) -> tuple[Option, ...]:
-    """Give the shared options, with the variables that one service's users set for them."""
+    """Return the shared options, with the variables that one service's users set for them."""
     return tuple(replace(each, environment=environment.get(each.name, ())) for each in _COMMON)
 
 
 def scaled(factor: float, kind: type = float) -> Callable[[str], object]:
-    """Give the conversion of a variable that counts in another unit."""
+    """Return the conversion of a variable that counts in another unit."""
     return lambda text: kind(float(text) * factor)
 
 
 def checked_endpoint(text: str | None) -> str | None:
-    """Give an endpoint as a whole URL."""
+    """Return an endpoint as a whole URL."""
     if not text:
         return None
     url = text.strip().rstrip("/") if "://" in text else f"https://{text.strip().rstrip('/')}"

@@ -45,7 +45,7 @@ class StoreSession:
         return found
 
     def attributes(self, key: Key, kept: Attributes) -> Attributes:
-        """Give what an object is written with: the options, over what it keeps."""
+        """Return what an object is written with: the options, over what it keeps."""
         return self._attributes.over(kept, key.name)
 
     def mark(self, directory: Key) -> None:

@@ -44,7 +44,7 @@ class PartLimits(NamedTuple):
 
 
 def equal_part_size(wanted: int, base_length: int) -> int:
-    """Give the one size of all parts. It is the same for the base without its incomplete part."""
+    """Return the one size of all parts. It is the same for the base without its incomplete part."""
     size = max(wanted, _SMALLEST_EQUAL_PART)
     while base_length >= size * MOST_BASE_PARTS and size * 2 <= LARGEST_PART:
         size *= 2
@@ -125,7 +125,7 @@ class Condition:
 
 
 def replaced() -> OpError:
-    """Give the error for a pinned version that is gone."""
+    """Return the error for a pinned version that is gone."""
     return AbortedError("the object was replaced or deleted while it was being read")
 
 
@@ -192,7 +192,7 @@ class Store(ABC):
 
     @abstractmethod
     def buckets(self) -> list[str]:
-        """Give the names of the account's buckets."""
+        """Return the names of the account's buckets."""
 
     @abstractmethod
     def head(self, key: Key) -> FileStatistics | None:
@@ -266,7 +266,7 @@ class Store(ABC):
 
     @abstractmethod
     def open_uploads(self, directory: Key) -> list[UnfinishedWrite]:
-        """Give the unfinished uploads directly in a directory."""
+        """Return the unfinished uploads directly in a directory."""
 
     @abstractmethod
     def abort_upload(self, key: Key, upload_id: str) -> None:

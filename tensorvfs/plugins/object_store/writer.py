@@ -13,7 +13,7 @@ from tensorvfs.base.drops import finish_dropped
 from tensorvfs.base.exits import after_exit_handlers
 from tensorvfs.base.forks import Origin
 from tensorvfs.base.threads import Job
-from tensorvfs.filesystem_api import FileStatistics, WritableFile
+from tensorvfs.filesystem_api import CopyDetails, FileStatistics, WritableFile
 from tensorvfs.filesystem_api.errors import (
     CancelledError,
     FailedPreconditionError,
@@ -30,6 +30,7 @@ from tensorvfs.plugins.object_store.store import (
     Condition,
     Key,
     PartLimits,
+    Store,
     Upload,
     equal_part_size,
     replaced,
@@ -42,7 +43,7 @@ _UPLOADING: weakref.WeakSet[WritableFile] = weakref.WeakSet()
 
 
 def part_size(first: int, index: int, limits: PartLimits) -> int:
-    """Give a part's size. It grows so that 5 TiB fit within the limit on parts."""
+    """Return a part's size. It grows so that 5 TiB fit within the limit on parts."""
     if index >= limits.most_parts - limits.most_base_parts:
         raise ResourceExhaustedError(
             "the file has more parts than an object can; raise the option part_size"
@@ -279,7 +280,7 @@ class ObjectWriter(AtomicObjectWriter):
         super().append(data)
 
     def _reusable_length(self) -> int:
-        """Give how much of what is stored can be parts that the server copies."""
+        """Return how much of what is stored can be parts that the server copies."""
         if self._has_equal_parts:
             size = equal_part_size(self._session.options["part_size"], self._length)
             return self._length // size * size
@@ -318,6 +319,43 @@ class ObjectWriter(AtomicObjectWriter):
         if self._condition or self._base:
             self._condition = Condition(version=version, attributes=self._condition.attributes)
         return version
+
+
+class CopyWriter(AtomicObjectWriter):
+    """A copy of a file from elsewhere, which keeps its attributes and may be resumed.
+
+    Its token is the write id, a space, and the upload's own token.
+    """
+
+    def __init__(self, session: StoreSession, key: Key, details: CopyDetails) -> None:
+        self._details = details
+        kept = Attributes.of_copy(details)
+        super().__init__(session, key, Condition(details.if_absent, attributes=kept))
+
+    def _start_upload(self, *, is_one_part: bool) -> Upload:
+        upload = None
+        if self._details.token:
+            write_id, _, token = self._details.token.partition(" ")
+            self._condition = replace(self._condition, write_id=write_id)
+            upload = self._session.store.resume_upload(self._key, self._condition, token)
+        upload = upload or super()._start_upload(is_one_part=is_one_part)
+        if self._details.on_token and upload.token:
+            self._details.on_token(f"{self._condition.write_id} {upload.token}")
+        return upload
+
+    def _publish(self) -> str:
+        if self._details.token and not self._upload:  # With larger parts, it is one request now.
+            discard_copy(self._session.store, self._key, self._details.token)
+        return super()._publish()
+
+    def _discard(self, upload: Upload) -> None:
+        if not (self._details.on_token and upload.token):
+            upload.abort()
+
+
+def discard_copy(store: Store, key: Key, token: str) -> None:
+    if upload := store.resume_upload(key, Condition(), token.partition(" ")[2]):
+        upload.abort()
 
 
 def _abort_open_uploads() -> None:

@@ -69,7 +69,7 @@ class S3Account(PerProcess):
         self._resolvers: dict[str | None, Any] = {}
 
     def address(self, bucket: str, region: str | None = None) -> Address:
-        """Give a bucket's address, in a region that is not the configured one if that is given."""
+        """Return a bucket's address, in the region given or else the configured one."""
         if (bucket, region) not in self._addresses:
             with self._lock, self._afresh_after_failure(), _explained():
                 found = self._plain_address(bucket, region) or self._resolve(bucket, region)
@@ -77,7 +77,7 @@ class S3Account(PerProcess):
         return self._addresses[bucket, region]
 
     def keys(self) -> ReadOnlyCredentials:
-        """Give keys that have not expired, as far as is known."""
+        """Return keys that have not expired, as far as is known."""
         try:
             with _explained():
                 keys = (self._credentials or self._find_credentials()).get_frozen_credentials()
@@ -181,7 +181,7 @@ class S3Account(PerProcess):
         )
 
     def _make_resolver(self, region: str | None) -> Any:
-        """Give a client that works out where a call would go, and sends nothing."""
+        """Return a client that works out where a call would go, and sends nothing."""
 
         def stop(params: dict[str, Any], context: dict[str, Any], **_: object) -> None:
             raise _Resolved(params["url"], context)
@@ -203,7 +203,7 @@ class S3Account(PerProcess):
 def sign(
     keys: ReadOnlyCredentials, address: Address, method: str, url: str, headers: dict[str, str]
 ) -> dict[str, str]:
-    """Give the headers with a signature."""
+    """Return the headers with a signature."""
     request = AWSRequest(method, url, headers)
     request.context["client_config"] = _UNSIGNED_BODY
     S3SigV4Auth(keys, address.service, address.region).add_auth(request)

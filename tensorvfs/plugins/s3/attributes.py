@@ -38,7 +38,7 @@ def read(response: Response, tags: dict[str, str]) -> Attributes:
 
 
 def fetch_tags(client: StoreClient, key: Key, *, is_tagged: bool) -> dict[str, str]:
-    """Give an object's tags. Unless it is known to have some, a refusal counts as none."""
+    """Return an object's tags. Unless it is known to have some, a refusal counts as none."""
     request = StoreRequest("GET", key, {"tagging": ""})
     response = client.call(request, accept=(404,) if is_tagged else (400, 403, 404, 405, 501))
     tags = read_xml(client, response, "Tagging").iter("Tag") if response.is_ok else ()
@@ -46,7 +46,7 @@ def fetch_tags(client: StoreClient, key: Key, *, is_tagged: bool) -> dict[str, s
 
 
 def storage_headers(attributes: Attributes) -> dict[str, str]:
-    """Give what the server never takes over from the source of a copy."""
+    """Return what the server never takes over from the source of a copy."""
     encryption = attributes.server_side_encryption or (attributes.kms_key_id and "aws:kms")
     headers = {
         _ENCRYPTION: encryption,
@@ -58,7 +58,7 @@ def storage_headers(attributes: Attributes) -> dict[str, str]:
 
 
 def content_headers(attributes: Attributes) -> dict[str, str]:
-    """Give the type, the metadata and the like."""
+    """Return the type, the metadata and the like."""
     headers = {_METADATA + name: value for name, value in attributes.metadata.items()}
     if attributes.original_mtime_nsec is not None:
         headers[MTIME] = file_times.format_seconds(attributes.original_mtime_nsec)

@@ -96,8 +96,8 @@ class S3Client(StoreClient):
             return send(None)
         value = "*" if condition.absent else quoted(condition.version)
         bare = value.strip('"') or value
-        if self.is_amazon(request.key.bucket):
-            return send(value)
+        if self.is_amazon(request.key.bucket) and request.method != "DELETE":
+            return send(value)  # Nobody has looked, so the condition must not be dropped.
         response = send(bare if self._wants_bare_etags else value, 501)
         if response.status == 501:
             if (response := send(None)).is_ok:

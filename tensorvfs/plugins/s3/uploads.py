@@ -89,8 +89,6 @@ def copy_ranges(length: int, wanted_size: int, *, is_extended: bool) -> list[tup
 
 
 class S3Upload(MultipartUpload):
-    crc = "crc32"
-
     def __init__(
         self,
         client: S3Client,
@@ -107,15 +105,15 @@ class S3Upload(MultipartUpload):
             headers |= {"x-amz-checksum-algorithm": "CRC32", **_OF_THE_WHOLE}
         super().__init__(client, key, headers, upload_id)
 
-    def _checksum(self, data: Bytes, crc: str) -> tuple[dict[str, str], dict[str, str]]:
-        if self._has_crcs:
+    def _checksum(self, data: Bytes, crc: str | None) -> tuple[dict[str, str], dict[str, str]]:
+        if crc:
             return {_CRC32: checksums.to_base64(crc)}, {"ChecksumCRC32": checksums.to_base64(crc)}
         return {} if self._kind == "none" else md5_header(data), {}
 
     @property
-    def _has_crcs(self) -> bool:
-        """False too from the moment that the store has refused one."""
-        return self._kind == self._s3.checksum == "crc32"
+    def crc(self) -> str | None:
+        """None too from the moment that the store has refused one."""
+        return "crc32" if self._kind == self._s3.checksum == "crc32" else None
 
     def copy_from(self, source: Key, pinned: FileStatistics, ranges: list[tuple[int, int]]) -> None:
         """Have the server copy the first parts from an object."""
@@ -148,7 +146,7 @@ class S3Upload(MultipartUpload):
 
     def complete(self) -> str:
         headers = {}
-        if not self._has_crcs:
+        if not self.crc:
             self._parts = {number: {"ETag": part["ETag"]} for number, part in self._parts.items()}
         elif self._is_checked_whole and (crc := self._whole_crc()):
             headers = {_CRC32: checksums.to_base64(crc), **_OF_THE_WHOLE}

@@ -43,7 +43,7 @@ class _Defaults(Filesystem):
 
 
 def _outcome(filesystem: Filesystem, operation: str, *arguments: Any) -> object:
-    """Give what a call returns or raises, in a form that can be compared."""
+    """Return what a call returns or raises, in a form that can be compared."""
     try:
         result = getattr(filesystem, operation)(*arguments)
         if isinstance(result, Iterator):

@@ -165,7 +165,7 @@ def publishes_in_one_step(trial: Trial) -> None:
 
 @contextmanager
 def _started(trial: Trial, *, is_second: bool = False) -> Iterator[Transaction]:
-    """Give a token, and see to it that a failed check leaves none open."""
+    """Return a token, and see to it that a failed check leaves none open."""
     try:
         token = trial.filesystem.start_transaction()
     except FailedPreconditionError:
