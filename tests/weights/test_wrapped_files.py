@@ -1,5 +1,6 @@
 """Weights that lie behind something else: a user block, an archive, a link or an encoding."""
 
+import gzip
 import tarfile
 import zipfile
 
@@ -10,6 +11,7 @@ import pytest
 import tensorvfs as tv
 from tensorvfs import errors
 from tensorvfs.checkpoint import tools
+from tests.support.stores import read
 from tests.weights.samples import FIXTURES
 
 VALUES = np.arange(600.0).reshape(20, 30)
@@ -63,4 +65,15 @@ def test_a_shard_that_links_to_nothing_is_called_so(tmp_path):
     (shard := tmp_path / "model.data-00000-of-00001").unlink()
     shard.symlink_to("../blobs/0123")
     with pytest.raises(errors.NotFoundError, match="symbolic link whose target is missing"):
+        tv.load_checkpoint(prefix).read()
+
+
+@pytest.mark.parametrize("name", ["m.safetensors", "m.index", "m.data-00000-of-00001"])
+def test_a_file_that_its_store_keeps_compressed_is_called_so(name, gcs_root, gcs_server):
+    prefix = f"{gcs_root}/{name if name.endswith('safetensors') else 'm'}"
+    tv.save_checkpoint(prefix, {"w": VALUES})
+    bucket, key = f"{gcs_root}/{name}".removeprefix("gs://").split("/", 1)
+    stored = gzip.compress(read(f"{gcs_root}/{name}"))
+    gcs_server.put(bucket, key, stored, {"contentEncoding": "gzip"})
+    with pytest.raises(errors.UnimplementedError, match=f"{name}: .*Content-Encoding: gzip"):
         tv.load_checkpoint(prefix).read()
