@@ -91,11 +91,11 @@ def verify(
     given = open_contents(source, may_be_damaged=True)
     include, exclude = as_list(include), as_list(exclude)
     if any(part.error and not part.scope for part in given.parts):
-        include = []  # It may mean tensors of the model, which cannot be listed.
+        include = exclude = []  # They may mean tensors of the model, which cannot be listed.
     chosen = set(given.select(include, exclude))
     result = Verification(given.uri)
     checks: list[tuple[Part, _Check]] = []
-    for part in given.covered(chosen | {""}, is_everything=not (include or exclude)):
+    for part in given.covered(chosen, is_everything=not (include or exclude)):
         if error := part.error:
             result.damage.append(Damage(_kind(error), error.uri or part.uri, error.message))
         elif part.opened:
