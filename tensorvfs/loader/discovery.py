@@ -76,6 +76,12 @@ def fsspec_backend(scheme: str) -> Provider | None:
     return Provider("fsspec", partial(bridge.filesystem_class, scheme), bridge.FSSPEC_VERSION)
 
 
+def with_s3_settings(options: Options, s3: Options) -> Options:
+    """Return the options of fsspec's ``s3a://``, which shares the account of ``s3://``."""
+    merged: Options = resolve_name(f"{_FSSPEC}.s3a:with_s3_settings")(options, s3)
+    return merged
+
+
 def _shipped(names: dict[str, str]) -> dict[str, Provider]:
     return {
         scheme: Provider("built-in", partial(resolve_name, name)) for scheme, name in names.items()

@@ -183,6 +183,8 @@ class Registry:
         options = self.configuration().options(scope, declared, self.schemes, family)
         if overrides:
             options = overridden(options, overrides)
+        if scope.scheme == "s3a" and not self.origin("s3a") and self.origin("s3") == "built-in":
+            options = discovery.with_s3_settings(options, self.options(scope._replace(scheme="s3")))
         return factory.without_inherited(options) if isinstance(factory, Layered) else options
 
     def _served_as(self, scheme: str) -> str:

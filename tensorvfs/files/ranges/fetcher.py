@@ -11,10 +11,13 @@ from tensorvfs.base.threads import run_all
 from tensorvfs.errors import DataLossError
 from tensorvfs.files.ranges.open_files import OpenFile, OpenFiles
 from tensorvfs.files.ranges.planner import MergedRead, Range, SplitRead, plan_reads
+from tensorvfs.filesystem_api.splitting import reads_are_cheap
 
 DISCARD = memoryview(b"")
 """As a destination: only the checksum is wanted."""
 _SCRATCH_BYTES = 96 << 20
+_IN_PLACE_STEP = 2 << 20
+"""A huge page. It is still in the shared cache for its CRC, and costs Python fewer calls."""
 _WORTH_THREADS = 256 << 10
 
 
@@ -83,10 +86,12 @@ class Fetch:
     def _read_split(self, opened: OpenFile, read: SplitRead) -> None:
         buffer, crc = self._into[read.member], 0
         origin = self._ranges[read.member].offset
+        step = self._hints.piece_size
         if buffer is not DISCARD:
+            step = max(step, _IN_PLACE_STEP) if reads_are_cheap(self._hints) else step
             prefault_tail(buffer, read.offset - origin, read.offset - origin + read.size)
-        for offset in range(read.offset, read.offset + read.size, self._hints.piece_size):
-            size = min(self._hints.piece_size, read.offset + read.size - offset)
+        for offset in range(read.offset, read.offset + read.size, step):
+            size = min(step, read.offset + read.size - offset)
             start = offset - origin
             piece = self._borrow(size) if buffer is DISCARD else buffer[start : start + size]
             self._fill(opened, read.file, offset, piece)

@@ -22,11 +22,14 @@ def filesystem_class(protocol: str) -> type[FsspecFilesystem]:
     """Give the plugin for a protocol. If its package is missing, fsspec's error names it."""
     backend = fsspec.get_filesystem_class(protocol)
     dialect = dialect_of(backend)
+    base = FsspecFilesystem
+    if backend.__name__ == "HfFileSystem":
+        from tensorvfs.plugins.fsspec.hub import HubFilesystem as base
     members = {
         "protocol": protocol,
         "backend_class": backend,
         "dialect": dialect,
-        "declared_options": (*FsspecFilesystem.declared_options, *dialect.declared_options),
+        "declared_options": (*base.declared_options, *dialect.declared_options),
         "__module__": __name__,
     }
-    return type(backend.__name__, (FsspecFilesystem,), members)
+    return type(backend.__name__, (base,), members)

@@ -1,0 +1,69 @@
+"""``s3a://`` goes through s3fs to the store that ``s3://`` is set up for."""
+
+import pytest
+
+import tensorvfs as tv
+from tensorvfs.errors import OpError
+from tests.servers.programs import ACCESS_KEY, BUCKET, SECRET_KEY
+from tests.support.stores import read, write
+
+pytest.importorskip("s3fs")
+
+
+@pytest.fixture(autouse=True)
+def only_options(monkeypatch, forgets_settings):
+    monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "not-the-secret")
+    for scheme in ("s3", "gs", "s3a"):
+        tv.resolve(f"{scheme}://{BUCKET}")
+    yield
+    tv.unregister_filesystem("s3a")
+
+
+def settings(uri="s3a://bucket"):
+    return tv.resolve(uri)[0].options["storage_options"]
+
+
+@pytest.mark.parametrize("scope", ["s3", f"s3://{BUCKET}"])
+def test_it_shares_the_endpoint_and_keys(minio_server, scope):
+    keys = {"access_key_id": ACCESS_KEY, "secret_access_key": SECRET_KEY}
+    tv.configure(scope, endpoint=minio_server.endpoint, **keys)
+    with tv.open(f"s3a://{BUCKET}/through-s3fs", "wb") as file:
+        file.write(b"one")
+    assert read(f"s3://{BUCKET}/through-s3fs") == b"one"
+    write(f"s3://{BUCKET}/shared/ours", b"two")
+    assert read(f"s3a://{BUCKET}/shared/ours") == b"two"
+    assert SECRET_KEY not in repr(tv.resolve(f"s3a://{BUCKET}")[0].get_filesystem_configuration())
+    tv.configure(scope, secret_access_key="wrong")
+    with pytest.raises(OpError):
+        read(f"s3a://{BUCKET}/shared/ours")
+
+
+def test_it_takes_a_profile_and_what_our_client_lacks(minio_server, tmp_path, monkeypatch):
+    keys = f"aws_access_key_id = {ACCESS_KEY}\naws_secret_access_key = {SECRET_KEY}"
+    (tmp_path / "config").write_text(f"[profile lab]\n{keys}")
+    monkeypatch.setenv("AWS_CONFIG_FILE", str(tmp_path / "config"))
+    tv.configure("s3", endpoint=minio_server.endpoint, profile="lab")
+    tv.configure("s3a", storage_options={"s3_additional_kwargs": {"CacheControl": "no-store"}})
+    with tv.open(f"s3a://{BUCKET}/uncached", "wb") as file:
+        file.write(b"x")
+    found = minio_server.client.head_object(Bucket=BUCKET, Key="uncached")
+    assert found["CacheControl"] == "no-store"
+
+
+def test_its_own_credentials_are_not_mixed_with_those():
+    tv.configure("s3", endpoint="localhost:1", profile="lab", region="auto", verify_tls=False)
+    tv.configure("s3a", storage_options={"anon": True, "client_kwargs": {"region_name": "own"}})
+    assert settings() == {
+        "anon": True,
+        "endpoint_url": "https://localhost:1",
+        "client_kwargs": {"region_name": "own", "verify": False},
+    }
+
+
+@pytest.mark.parametrize("nested", [False, True])
+def test_no_key_goes_to_an_endpoint_of_its_own(nested):
+    own = {"endpoint_url": "http://localhost:2"}
+    own = {"client_kwargs": own} if nested else own
+    tv.configure("s3", access_key_id="id", secret_access_key="secret")
+    tv.configure("s3a", storage_options=own)
+    assert settings() == own
