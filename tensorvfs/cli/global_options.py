@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 from collections.abc import Callable
 from functools import partial, wraps
 from typing import Any
@@ -39,6 +40,13 @@ class _GlobalOption(click.Option):
 def given_global_options(context: click.Context) -> list[str]:
     """Give the global options of this command line, as words that parse to the same."""
     return list(context.meta.get(_GIVEN, ()))
+
+
+def apply_inherited_options(words: list[str]) -> None:
+    """In a program under ``tvfs run``, act on the global options as any of our commands would."""
+    context = add_global_options(click.Command("run")).make_context("tvfs run", words)
+    atexit.register(context.close)
+    apply_global_options(context)
 
 
 def add_global_options(command: click.Command) -> click.Command:

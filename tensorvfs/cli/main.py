@@ -19,6 +19,7 @@ from tensorvfs.base.commands import is_command
 from tensorvfs.base.secrets import hide_secrets
 from tensorvfs.cli.global_options import add_global_options
 from tensorvfs.cli.lazy_group import LazyGroup
+from tensorvfs.cli.outcome import print_failure_as_json
 from tensorvfs.cli.output import prepare_streams, print_error
 
 _FILE_COMMANDS = {
@@ -40,6 +41,7 @@ _COMMANDS = {
     "plugins": "tensorvfs.cli.plugins:plugins",
     "options": "tensorvfs.cli.options:options",
 }
+_WANTS_JSON = "tensorvfs.json"
 _CLOSED_PIPE_STATUS = 141  # What a shell shows for a program that SIGPIPE ended.
 _STOP_SIGNALS = [
     getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, name)
@@ -47,7 +49,7 @@ _STOP_SIGNALS = [
 
 
 @contextmanager
-def _one_line_errors() -> Iterator[None]:
+def _one_line_errors(context: click.Context) -> Iterator[None]:
     try:
         try:
             yield
@@ -57,6 +59,8 @@ def _one_line_errors() -> Iterator[None]:
         _drop_output()
         raise click.exceptions.Exit(_CLOSED_PIPE_STATUS) from None
     except click.UsageError as error:  # It quotes what was typed.
+        if context.meta[_WANTS_JSON]:
+            print_failure_as_json(error, error.format_message())
         if (shown := hide_secrets(error.format_message())) == error.format_message():
             raise
         raise click.UsageError(shown, error.ctx) from None
@@ -73,13 +77,14 @@ def _drop_output() -> None:
 
 class _Root(LazyGroup):
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        with _one_line_errors():
+        ctx.meta[_WANTS_JSON] = "--json" in args
+        with _one_line_errors(ctx):
             return super().parse_args(ctx, args)
 
     def invoke(self, ctx: click.Context) -> Any:
         token = is_command.set(True)
         try:
-            with _one_line_errors():
+            with _one_line_errors(ctx):
                 return super().invoke(ctx)
         finally:
             is_command.reset(token)

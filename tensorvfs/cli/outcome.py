@@ -49,6 +49,10 @@ def command_outcome(context: click.Context, *, can_answer: bool = True) -> Itera
     report = _Report(sys.stdout)
     try:
         with redirect_stdout(sys.stdout if _name(context) in _VERBATIM else report):
+            if not can_answer and _name(context) in _QUESTIONS:
+                from tensorvfs.loader.config_file import read_config
+
+                read_config()  # If it is missing, that must not pass for the answer.
             yield
     except (click.ClickException, click.exceptions.Exit, click.Abort, BrokenPipeError):
         raise
@@ -63,9 +67,12 @@ def command_outcome(context: click.Context, *, can_answer: bool = True) -> Itera
         else:
             raise
         if context.params.get("as_json") and report.is_empty:
-            text = hide_secrets(message or str(error))
-            print_json({"ok": False, "error": type(error).__name__, "message": text})
+            print_failure_as_json(error, message or str(error))
         raise click.exceptions.Exit(exit_status([error if can_answer else OpError()])) from None
+
+
+def print_failure_as_json(error: Exception, message: str) -> None:
+    print_json({"ok": False, "error": type(error).__name__, "message": hide_secrets(message)})
 
 
 def exit_status(errors: Iterable[Exception]) -> int:

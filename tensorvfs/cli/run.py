@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import atexit
 import json
 import os
 import signal
@@ -11,8 +10,6 @@ import sys
 import click
 
 from tensorvfs.cli.global_options import (
-    add_global_options,
-    apply_global_options,
     given_global_options,
 )
 from tensorvfs.cli.output import print_error
@@ -50,14 +47,6 @@ def run(context: click.Context, command: tuple[str, ...]) -> None:
         is_missing = isinstance(error, FileNotFoundError | ValueError)  # Or the name is empty.
         print_error(f"run {command[0]}: {'command not found' if is_missing else error}")
         context.exit(_NOT_FOUND_STATUS if is_missing else _CANNOT_RUN_STATUS)
-
-
-def apply_inherited_options() -> None:
-    """In the program, act on the options that ``run`` was given as any of our commands would."""
-    parser = add_global_options(click.Command("run"))
-    context = parser.make_context("tvfs run", _inherited_options())
-    atexit.register(context.close)
-    apply_global_options(context)
 
 
 def _inherited_options() -> list[str]:

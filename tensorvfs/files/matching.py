@@ -18,6 +18,7 @@ from tensorvfs.filesystem_api.errors import (
     FailedPreconditionError,
     InvalidArgumentError,
     IsADirectory,
+    NoSuchBucket,
     NotFoundError,
     OpError,
 )
@@ -58,6 +59,8 @@ def expand(text: str, on_error: OnError = raise_error) -> Matches:
     try:
         named = Entry(location, describe(location), location.name, is_named=True)
         return Matches(text, [named], False)
+    except NoSuchBucket:
+        raise
     except _NO_SUCH_NAME:
         if not has_wildcard(location.path):
             raise

@@ -86,7 +86,7 @@ class Mode:
             writer = BinaryWriter(raw, self._buffer_size)
         else:
             writer = UnbufferedWriter(raw)
-        unclosed.watch(writer, raw, is_held_back=is_held_back, needs_close=atomic)
+        unclosed.watch(writer, raw, needs_close=atomic)
         return writer
 
     def _labelled(self, text: io.TextIOWrapper[Any]) -> IO[Any]:
@@ -149,9 +149,9 @@ def open(
         if atomic:
             raise ValueError("atomic applies only to writing")
         return parsed.reader(location, name)
-    is_held_back = atomic or location.filesystem.guarantees.atomic_put
+    is_held_back = atomic or not flush_is_visible(location.filesystem)
     if parsed.action == "x":
-        file = _create(location, is_held_back)
+        file = _create(location, atomic or location.filesystem.guarantees.atomic_put)
     elif parsed.action == "a":
         file = (
             append_atomically(location, location.filesystem.new_atomic_file)

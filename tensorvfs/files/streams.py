@@ -180,6 +180,12 @@ class _Writer(_Stream):
         else:
             self.close()
 
+    def _leave_to_parent(self) -> None:
+        if not self._raw.is_held_back:
+            with suppress(*TRANSLATED):  # The child may have written to it, as to a log.
+                self.flush()
+        self.abort()
+
     def __del__(self) -> None:
         if not self._raw.closed:  # Python may be shutting down, and have cleared this module.
             unclosed.dropped(self)

@@ -31,13 +31,16 @@ class _Inner(Protocol):
     def has_failed(self) -> bool:
         """Whether a write has raised, so that the program knows of the loss."""
 
+    @property
+    def is_held_back(self) -> bool:
+        """Whether the old content stays until the close."""
+
 
 @dataclass
 class _Watch:
     file: weakref.ref[Any]
     inner: _Inner
     """Held here, so that the garbage collector does not finalize it together with the file."""
-    is_held_back: bool
     needs_close: bool
     opener: CodeType | None
     origin: Origin = field(default_factory=Origin)
@@ -49,16 +52,14 @@ _setting_trace = ForkSafeLock()
 """Python 3.11 refuses two calls of ``settrace`` at once, even on different threads."""
 
 
-def watch(file: Any, inner: _Inner, *, is_held_back: bool, needs_close: bool = False) -> None:
+def watch(file: Any, inner: _Inner, *, needs_close: bool = False) -> None:
     """Finish a file at exit, or when its ``__del__`` calls ``dropped``, unless ``forget`` is first.
 
-    The file is a context manager with a ``name``. With ``is_held_back`` it appears only at its
-    close. With ``needs_close`` only the program's own close may publish it.
+    The file is a context manager with a ``name`` and ``_leave_to_parent()``, for a forked child.
+    With ``needs_close`` only the program's own close may publish it.
     """
     opener = _user_frame()
-    _watches[id(file)] = _Watch(
-        weakref.ref(file), inner, is_held_back, needs_close, opener and opener.f_code
-    )
+    _watches[id(file)] = _Watch(weakref.ref(file), inner, needs_close, opener and opener.f_code)
 
 
 def forget(file: object) -> None:
@@ -77,14 +78,12 @@ def dropped(file: Any) -> None:
     if not (watched := _watches.pop(id(file), None)):
         return
     if not watched.origin.is_here():  # A close could store a stale copy over the parent's file.
-        if not watched.is_held_back:
-            with suppress(*TRANSLATED):  # The child may have written to it, as to a log.
-                file.flush()
+        file._leave_to_parent()
     elif watched.file() is None:  # The collector clears weak references before it finalizes.
         _collected.append((file, watched))
         if _finish_collected not in gc.callbacks:
             gc.callbacks.append(_finish_collected)
-    elif watched.is_held_back and (frame := _user_frame()) and frame.f_code is watched.opener:
+    elif watched.inner.is_held_back and (frame := _user_frame()) and frame.f_code is watched.opener:
         _after_instruction(frame, partial(_finish, file, watched))
     else:
         _finish(file, watched, is_failing=False)
@@ -93,7 +92,7 @@ def dropped(file: Any) -> None:
 def _finish(file: Any, watched: _Watch, is_failing: bool, *, may_be_wrapped: bool = False) -> None:
     if watched.inner.has_failed:
         finish_dropped(partial(_abandon, file))
-    elif watched.needs_close or (is_failing and watched.is_held_back):
+    elif watched.needs_close or (is_failing and watched.inner.is_held_back):
         finish_dropped(partial(_abandon, file))
         _warn(f"{file.name} was never closed, so what was written to it is discarded")
     else:
@@ -185,8 +184,12 @@ def _finish_all() -> None:
     _finish_collected()
     while _watches:
         watched = _watches.popitem()[1]
-        if watched.origin.is_here() and (file := watched.file()) is not None:
+        if (file := watched.file()) is None:
+            continue
+        if watched.origin.is_here():
             _finish(file, watched, is_failing, may_be_wrapped=True)
+        else:
+            file._leave_to_parent()
 
 
 after_exit_handlers(_finish_all, first=True)

@@ -169,7 +169,10 @@ class GFile:
             self.close()
         else:
             with suppress(OpError):  # This must not hide the error that led here.
-                self._finish(publish=not (self._writer and self._writer.keeps_old_content))
+                self._finish(publish=not (self._writer and self._writer.is_held_back))
+
+    def _leave_to_parent(self) -> None:
+        self._is_closed, self._writer = True, None
 
     def __del__(self) -> None:
         if self._writer:
@@ -208,7 +211,7 @@ class GFile:
                 self._writer = ReadingAppender(location)
             else:
                 self._writer = WorkingCopy(location, truncates=self._action == "w+")
-            unclosed.watch(self, self._writer, is_held_back=self._writer.keeps_old_content)
+            unclosed.watch(self, self._writer)
         return self._writer
 
     def _open_size(self) -> int:

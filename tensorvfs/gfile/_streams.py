@@ -30,7 +30,7 @@ class DeferredWriter:
         filesystem, path = location.filesystem, location.path
         self._location = anchored(location)
         self._is_staged = False
-        self.keeps_old_content = not appends
+        self.is_held_back = not appends
         if appends:
             self._start(filesystem.new_appendable_file(path))
             return
@@ -74,7 +74,7 @@ class DeferredWriter:
             self._stream.flush()
         elif self._is_dirty:
             self._stream.sync()
-        self._is_dirty = self.keeps_old_content = False
+        self._is_dirty = self.is_held_back = False
 
     def close(self) -> None:
         self._stream.close()
@@ -120,7 +120,7 @@ class ReadingAppender(DeferredWriter):
 class WorkingCopy:
     """Modes ``r+`` and ``w+``. The tables cannot write by position, so a local copy is edited."""
 
-    keeps_old_content = True
+    is_held_back = True
     has_failed = False
 
     def __init__(self, location: Location, truncates: bool) -> None:

@@ -18,9 +18,9 @@ Resolver: TypeAlias = Callable[[str, Mapping[str, Any]], tuple[Filesystem, str]]
 
 _BUILT_IN = {
     "cache": "tensorvfs.plugins.layers.cache:CacheLayer",
-    "read_only": "tensorvfs.plugins.layers.read_only:ReadOnlyLayer",
+    "read_only": "tensorvfs.plugins.layers.views:ReadOnlyLayer",
 }
-_ROOTED = "tensorvfs.plugins.layers.rooted:RootedLayer"
+_ROOTED = "tensorvfs.plugins.layers.views:RootedLayer"
 _NAMES_AN_ACCOUNT = re.compile("profile|anonymous|credential|role")
 
 

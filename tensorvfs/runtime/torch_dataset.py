@@ -7,6 +7,7 @@ import os
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import islice
 from operator import index
 from typing import Any
@@ -14,10 +15,13 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, IterableDataset, default_collate, get_worker_info
 
+from tensorvfs.base.threads import map_all
 from tensorvfs.errors import FailedPreconditionError, InvalidArgumentError
+from tensorvfs.files.allowances import files_at_once
+from tensorvfs.files.location import Location
 from tensorvfs.files.opening import anchored
 from tensorvfs.loader.registry import default_registry
-from tensorvfs.records import reader
+from tensorvfs.records.opening import Sources, find_files
 from tensorvfs.records.sharding import Position, Sharding
 
 _STATE_VERSION = 1
@@ -46,7 +50,7 @@ class RecordDataset(IterableDataset):  # type: ignore[misc]
 
     def __init__(
         self,
-        uris: reader.Sources,
+        uris: Sources,
         transform: Callable[[bytes], Any] | None = None,
         *,
         shuffle_buffer: int = 0,
@@ -58,7 +62,7 @@ class RecordDataset(IterableDataset):  # type: ignore[misc]
     ) -> None:
         if isinstance(shuffle_buffer, bool) or shuffle_buffer < 0:
             raise InvalidArgumentError(f"shuffle_buffer counts records; not {shuffle_buffer!r}")
-        if not (files := reader.find_files(uris)):
+        if not (files := find_files(uris)):
             raise InvalidArgumentError("a dataset needs at least one file")
         self._transform = transform
         self._sharding = Sharding(
@@ -135,6 +139,7 @@ class RecordDataset(IterableDataset):  # type: ignore[misc]
             raise FailedPreconditionError(f"the position is not known: {_WORKERS_ADVICE}")
         return {
             **self._identity(),
+            "lengths": self._lengths,
             "epoch": self._progress.epoch,
             "positions": list(map(list, self._progress.positions)),
             "next_worker": self._progress.next_worker,
@@ -148,6 +153,8 @@ class RecordDataset(IterableDataset):  # type: ignore[misc]
                     f"the state is of another dataset: it has {name} = {state.get(name)!r}, "
                     f"and this one {value!r}"
                 )
+        if "lengths" in state and state["lengths"] != self._lengths:
+            raise InvalidArgumentError("the dataset's files have changed since the state was taken")
         positions = [Position(*map(int, position)) for position in state["positions"]]
         self._progress = _Progress(int(state["epoch"]), positions, int(state["next_worker"]))
         self._resumes = True
@@ -155,6 +162,13 @@ class RecordDataset(IterableDataset):  # type: ignore[misc]
         self._was_loaded_in_worker = get_worker_info() is not None
         if not self._was_loaded_in_worker:
             self._was_read_elsewhere.fill_(False)
+
+    @cached_property
+    def _lengths(self) -> str:
+        """A digest of the files' lengths, which unlike their versions survive a move."""
+        files = list(map(Location.of, self._sharding.uris))
+        found = map_all(Location.stat, files, files_at_once(files[0].filesystem))
+        return hashlib.sha256(repr([each.length for each in found]).encode()).hexdigest()[:16]
 
     def _identity(self) -> dict[str, Any]:
         names = ("shuffle_buffer", "seed", "rank", "world_size")

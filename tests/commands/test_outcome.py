@@ -95,3 +95,13 @@ def test_json_stays_json_when_its_secrets_are_hidden():
 def test_a_mistyped_bucket_is_no_answer(tvfs, s3_root, command):
     tvfs(*command.split(), f"{s3_root}/missing", status=1)
     assert "does not exist" in tvfs(*command.split(), "s3://mistyped/run", status=3).stderr
+    tvfs(*command.split(), "s3://mistyped/*", status=3)
+
+
+def test_a_missing_config_file_is_no_answer(tvfs, tmp_path, monkeypatch):
+    monkeypatch.setenv("TENSORVFS_CONFIG", str(tmp_path / "gone.toml"))
+    assert "gone.toml" in tvfs("stat", "s3://bucket/a", status=3).stderr
+
+
+def test_wrong_usage_prints_json_too(tvfs):
+    assert "Missing argument" in tvfs("ckpt", "verify", "--json", status=2).json["message"]

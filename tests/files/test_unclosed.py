@@ -143,3 +143,21 @@ def test_a_failure_that_the_program_saw_is_its_own_affair():
     program = "file = tv.open('full://a', 'w')\ntry: file.sync()\nexcept Exception: print('seen')"
     done = run(FULL + program, "")
     assert (done.returncode, done.stdout, done.stderr) == (0, "seen\n", "")
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs fork")
+def test_a_forked_child_adds_to_a_log_and_leaves_the_rest_to_its_parent(local_root):
+    program = """
+log, held = tv.open(f"{root}/log", "a"), tv.gfile.GFile(f"{root}/held", "w")
+tv.kept = log, held  # Which makes them outlive the modules.
+held.write("once")
+if not os.fork():
+    log.write("child ")
+    sys.exit()
+os.wait()
+assert tv.gfile.listdir(root) == ["log"]
+log.write("parent")
+"""
+    done = run(program, local_root)
+    assert (done.returncode, done.stderr) == (0, "")
+    assert (read(f"{local_root}/log"), read(f"{local_root}/held")) == (b"child parent", b"once")

@@ -140,3 +140,11 @@ def test_a_copy_over_a_private_file_keeps_it_private(server, local_root, memory_
     write(f"{memory_root}/a", b"new")
     tv.gfile.copy(f"{memory_root}/a", f"{server.uri}/a", overwrite=True)
     assert (read(target), stat.S_IMODE(os.stat(target).st_mode)) == (b"new", 0o600)
+
+
+def test_an_exception_leaves_the_old_file(server, local_root):
+    write(f"{local_root}/a", b"old")
+    with pytest.raises(KeyError), tv.open(f"{server.uri}/a", "w") as file:
+        file.write("half")
+        raise KeyError
+    assert contents(local_root) == {"a": b"old"}

@@ -175,3 +175,14 @@ def test_a_state_past_the_end_of_rewritten_files_is_refused(local_root, shuffle_
     write(f"{local_root}/part", framed([b"2"] * 9))
     with pytest.raises(errors.InvalidArgumentError, match="have changed"):
         list(dataset)
+
+
+def test_a_state_is_refused_once_a_file_is_rewritten(shuffled, local_root):
+    dataset = shuffled()
+    next(iter(dataset))
+    state = dataset.state_dict()
+    write(f"{local_root}/part-0", framed([b"1"] * 100))
+    with pytest.raises(errors.InvalidArgumentError, match="files have changed"):
+        shuffled().load_state_dict(state)
+    del state["lengths"]  # As release 0.2 stored it.
+    shuffled().load_state_dict(state)

@@ -18,9 +18,11 @@ OPTIONS_VARIABLE = "_TVFS_RUN_OPTIONS"
 
 def _apply_options() -> None:
     if os.environ.get(OPTIONS_VARIABLE):
-        from tensorvfs.cli.run import apply_inherited_options
+        import json
 
-        apply_inherited_options()
+        from tensorvfs.cli.global_options import apply_inherited_options
+
+        apply_inherited_options(json.loads(os.environ[OPTIONS_VARIABLE]))
 
 
 def _install() -> None:

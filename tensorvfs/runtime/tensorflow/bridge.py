@@ -5,9 +5,12 @@ from __future__ import annotations
 import atexit
 import ctypes
 import gc
+import sys
+import threading
 import time
 from contextlib import suppress
 from ctypes import c_char_p, c_int, c_size_t, c_void_p
+from importlib import import_module
 from inspect import signature
 from pathlib import Path
 from types import ModuleType
@@ -28,11 +31,17 @@ from tensorvfs.runtime.tensorflow.guards import (
     warn_of_local_folder,
 )
 from tensorvfs.runtime.tensorflow.operations import Operations
-from tensorvfs.runtime.tensorflow.signals import HeldSignals
 
 _STATUS_LIBRARIES = ("libtensorflow_framework.*", "python/_pywrap_tensorflow_internal.pyd")
 _Outcome = ctypes.c_uint64 * 2
 """The shim's struct: the result, and whether the work is done."""
+# The public module wraps each call in enum look-ups that cost more than a small append does.
+_signal = import_module("_signal")
+_SIGNALS = [
+    getattr(_signal, name)
+    for name in ("SIGINT", "SIGTERM", "SIGHUP", "SIGALRM", "SIGUSR1", "SIGUSR2")
+    if hasattr(_signal, name)
+]
 
 
 class Bridge:
@@ -97,7 +106,7 @@ class Bridge:
         return address
 
     def _serve(self, outcome: int, slot: int, *words: int) -> None:
-        with HeldSignals():
+        with _HeldSignals():
             _Outcome.from_address(outcome)[:] = [self._carry_out(slot, words), True]
 
     def _carry_out(self, slot: int, words: tuple[int, ...]) -> int:
@@ -131,6 +140,40 @@ class Bridge:
                 if kind in type(candidate).__mro__:  # isinstance would wake lazy proxies.
                     with suppress(self._tf.errors.OpError, RuntimeError):  # Closed already.
                         getattr(candidate, method)()
+
+
+class _HeldSignals:
+    """Holds Python's signal handlers back while TensorFlow is inside a plugin, and then runs them.
+
+    Their exceptions, such as ``KeyboardInterrupt``, cannot pass through TensorFlow, and would leave
+    a write half done. With TensorFlow's own filesystems, too, a handler runs after the call.
+    """
+
+    def __init__(self) -> None:
+        self._handlers: dict[int, Any] = {}
+        self._arrived: list[int] = []
+        self._is_holding = False
+
+    def __enter__(self) -> None:
+        if threading.get_ident() == threading.main_thread().ident:
+            for number in _SIGNALS:
+                if callable(handler := _signal.getsignal(number)):
+                    self._handlers[number] = handler
+                    _signal.signal(number, self._on_signal)
+            self._is_holding = True
+
+    def __exit__(self, *exception: object) -> None:
+        self._is_holding = False
+        for number, handler in self._handlers.items():
+            _signal.signal(number, handler)
+        for number in self._arrived:
+            self._handlers[number](number, sys._getframe())
+
+    def _on_signal(self, number: int, frame: object) -> None:
+        if self._is_holding:
+            self._arrived.append(number)
+        else:
+            self._handlers[number](number, frame)
 
 
 def _find_set_status(folder: Path) -> Any:
