@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from tensorvfs import filesystem_api
 
 if TYPE_CHECKING:
-    from tensorvfs import errors, format_api, gfile, metrics, records, runtime
+    from tensorvfs import errors, format_api, gfile, metrics, records, runtime, transfer
     from tensorvfs.checkpoint.checkpoint import Checkpoint, load_checkpoint
     from tensorvfs.checkpoint.compat import list_variables, load_variable
     from tensorvfs.checkpoint.formats.registry import register_format
@@ -21,8 +21,8 @@ if TYPE_CHECKING:
     from tensorvfs.checkpoint.tensor import Tensor
     from tensorvfs.checkpoint.training.directory import CheckpointDirectory
     from tensorvfs.checkpoint.training.nested.state import load_state, save_state
-    from tensorvfs.checkpoint.writing.coordinator import CheckpointCoordinator
-    from tensorvfs.checkpoint.writing.writer import CheckpointWriter, save_checkpoint
+    from tensorvfs.checkpoint.writing.saving import save_checkpoint
+    from tensorvfs.checkpoint.writing.streaming import CheckpointCoordinator, CheckpointWriter
     from tensorvfs.files.opening import open
     from tensorvfs.files.transaction import transaction
     from tensorvfs.loader.default import (
@@ -68,20 +68,21 @@ __all__ = [
     "save_checkpoint",
     "save_state",
     "transaction",
+    "transfer",
     "unregister_filesystem",
 ]
 
 # Each name is imported on first use, so that a program pays only for what it calls.
 _HOMES = {
     "checkpoint.compat": "list_variables load_variable",
-    "checkpoint.writing.coordinator": "CheckpointCoordinator",
+    "checkpoint.writing.streaming": "CheckpointCoordinator CheckpointWriter",
     "checkpoint.training.directory": "CheckpointDirectory",
     "checkpoint.training.nested.state": "load_state save_state",
     "checkpoint.latest": "checkpoints_iterator get_checkpoint_state latest_checkpoint",
     "checkpoint.checkpoint": "Checkpoint load_checkpoint",
     "checkpoint.formats.registry": "register_format",
     "checkpoint.tensor": "Tensor",
-    "checkpoint.writing.writer": "CheckpointWriter save_checkpoint",
+    "checkpoint.writing.saving": "save_checkpoint",
     "files.opening": "open",
     "files.transaction": "transaction",
     "loader.default": """configure flush_caches layered load_plugin register_filesystem resolve
@@ -96,6 +97,7 @@ _SUBMODULES = (
     "metrics",
     "records",
     "runtime",
+    "transfer",
 )
 
 if not TYPE_CHECKING:

@@ -1,7 +1,9 @@
 """All that the author of a checkpoint format needs. See docs/writing-a-format.md."""
 
 from tensorvfs.checkpoint.formats.contract import Format, Index, Match
+from tensorvfs.checkpoint.formats.layout import Layout, Owner
 from tensorvfs.checkpoint.formats.probe import Probe
+from tensorvfs.checkpoint.formats.writer import Piece, Writer
 from tensorvfs.checkpoint.model.boxes import Box
 from tensorvfs.checkpoint.model.chunks import Checksum, Chunk, Codec, Spec
 from tensorvfs.checkpoint.model.dtypes import dtype_named
@@ -14,9 +16,13 @@ __all__ = [
     "Codec",
     "Format",
     "Index",
+    "Layout",
     "Malformed",
     "Match",
+    "Owner",
+    "Piece",
     "Probe",
     "Spec",
+    "Writer",
     "dtype_named",
 ]

@@ -8,12 +8,14 @@ in it, or its model in another format.
 from __future__ import annotations
 
 import os
-from collections.abc import Container, Mapping
+import re
+from collections.abc import Collection, Container, Mapping
 
 from tensorvfs.checkpoint import prefixes
 from tensorvfs.checkpoint.formats import foreign, registry
 from tensorvfs.checkpoint.formats.probe import (
     Probe,
+    broken_link,
     listing,
     location_of,
     look,
@@ -22,19 +24,28 @@ from tensorvfs.checkpoint.formats.probe import (
     probe_in,
 )
 from tensorvfs.checkpoint.formats.registry import V2, Found
-from tensorvfs.checkpoint.formats.shard_names import LISTING_SUFFIX, SAFETENSORS_SUFFIX, listing_of
-from tensorvfs.checkpoint.formats.tensorflow.file_names import INDEX_SUFFIX, STATE_NAME
+from tensorvfs.checkpoint.formats.tensorflow.layout import INDEX_SUFFIX, STATE_NAME, V2_LAYOUT
 from tensorvfs.checkpoint.formats.tensorflow.v2 import COMPANION
+from tensorvfs.checkpoint.formats.weight_map import WEIGHT_MAP, is_numbered_shard
 from tensorvfs.checkpoint.latest import find_latest, require_store
-from tensorvfs.checkpoint.model.faults import data_loss
-from tensorvfs.checkpoint.model_folders import find_model
+from tensorvfs.checkpoint.model.names import is_training_file
+from tensorvfs.checkpoint.survey import Survey
 from tensorvfs.errors import NotFoundError, OpError, PermissionDeniedError
 from tensorvfs.files.location import Location
 from tensorvfs.filesystem_api import FileStatistics, globbing
 from tensorvfs.filesystem_api.paths import PathLike
+from tensorvfs.loader.uris import uri_text
 
 SAVED_MODEL_FILES = ("saved_model.pb", "saved_model.pbtxt")
 VARIABLES = "variables"
+_USUAL_NAMES = [
+    *(f"{stem}.safetensors" for stem in ("model", "diffusion_pytorch_model", "adapter_model")),
+    *(f"{stem}.bin" for stem in ("pytorch_model", "diffusion_pytorch_model", "adapter_model")),
+    "tf_model.h5",
+    "model.weights.h5",
+]
+"""Hugging Face's in the order that its loaders prefer them, then that of an unzipped .keras."""
+_VARIANT = re.compile(r"\.[^.]+(?=\.(?:safetensors|bin)\Z)")
 
 
 def find_checkpoint(path: PathLike | Location) -> Found:
@@ -43,7 +54,7 @@ def find_checkpoint(path: PathLike | Location) -> Found:
     if location.name:
         location = location.at(location.path.rstrip("/"))
     # A prefix and a folder may share a name. A trailing slash asks for the folder.
-    wants_folder = not isinstance(path, Location) and os.fsdecode(path).endswith(("/", os.sep))
+    wants_folder = not isinstance(path, Location) and uri_text(path).endswith(("/", os.sep))
     probe = probe_at(location, is_likely=not wants_folder and registry.is_claimed(location.name))
     if probe.name and not (wants_folder and probe.is_folder) and (found := _detect(probe)):
         return found
@@ -88,8 +99,8 @@ def _behind_file(file: Probe) -> Found:
         raise _not_found(location)
     if is_state and (found := find_latest(location.parent, file.name)):
         return found
-    fault = foreign.unknown_format(file.name, file.head)
-    raise data_loss(str(fault), fault, "load_checkpoint", location.uri)
+    with file.naming_faults():
+        raise foreign.refusal(file)
 
 
 def _by_known_names(folder: Location, listed: Container[str] | None = None) -> Found | None:
@@ -114,19 +125,77 @@ def _in_folder(folder: Location) -> Found:
     if VARIABLES in entries and any(name in entries for name in SAVED_MODEL_FILES):
         return _in_folder(folder.child(VARIABLES))
     # Any file might be a V1 checkpoint, but probing a model's shards would cost a request each.
-    unclaimed = {name: each for name, each in entries.items() if not listing_of(name)}
-    if found := _only_one(folder, unclaimed, folder) or find_model(folder, entries):
+    unclaimed = {name: each for name, each in entries.items() if not is_numbered_shard(name)}
+    if found := _only_one(folder, unclaimed, folder) or _model_in(folder, entries):
         return found
     if not entries and not look(folder):
         raise _error(folder, "the SavedModel has no such folder, so it stores no variables")
     if kind := foreign.identify_folder(entries):
         raise _error(folder, f"not a format that tensorvfs reads: the folder is {kind}")
-    if index := next(filter(None, map(listing_of, entries)), None):
+    if shard := next(filter(is_numbered_shard, sorted(entries)), None):
         if listing(folder).keys() != entries.keys():
             raise overtaken(folder)
-        raise _error(folder, f"its shards are there, but {index} is missing")
+        raise _error(folder, f"it holds shards such as {shard}, but their JSON index is missing")
     held = prefixes.name_list(sorted(entries)) or "nothing"
     raise _error(folder, f"the folder has no TensorFlow checkpoint or other model; it holds {held}")
+
+
+def deciding_file(names: Collection[str]) -> str | None:
+    """Tell by names alone which of a folder's files it opens as, if one plainly comes first."""
+    for name in (STATE_NAME, *SAVED_MODEL_FILES):
+        if name in names:
+            return name
+    with_data = {owner.checkpoint + INDEX_SUFFIX for n in names if (owner := V2_LAYOUT.owner(n))}
+    found = list(with_data.intersection(names)) or _usual_models(names)
+    return found[0] if len(found) == 1 else None
+
+
+def _usual_models(files: Collection[str]) -> list[str]:
+    """Return the file of the first usual name that is there; failing that, its variants."""
+    models = {
+        WEIGHT_MAP.checkpoint_name(name): name for name in files if WEIGHT_MAP.is_manifest(name)
+    }
+    models |= {name: name for name in files if not name.endswith(".json")}
+    if usual := next((name for name in _USUAL_NAMES if name in models), None):
+        return [models[usual]]
+    variants: dict[str, list[str]] = {}
+    for name, file in sorted(models.items()):
+        if not is_numbered_shard(name):
+            variants.setdefault(_VARIANT.sub("", name), []).append(file)
+    return next((variants[name] for name in _USUAL_NAMES if name in variants), [])
+
+
+def _model_in(folder: Location, entries: Mapping[str, FileStatistics]) -> Found | None:
+    """Find the model under its usual name, or else the only one."""
+    survey = Survey(folder, entries=entries)
+    names = usual = _usual_models(survey.files)
+    if not usual:
+        manifests = {
+            shard: manifest
+            for layout in registry.layouts()
+            if layout is not V2_LAYOUT
+            for shard, manifest in survey.listed_by_manifests(layout, but="").items()
+        }
+        singles = (
+            name
+            for name in survey.files.keys() - manifests.keys()
+            if registry.is_claimed(name) and not (name.startswith(".") or is_numbered_shard(name))
+            if not is_training_file(name)
+        )
+        models = {WEIGHT_MAP.checkpoint_name(name): name for name in manifests.values()}
+        names = sorted({*(models | {name: name for name in singles}).values()})
+    if len(names) > 1:
+        raise prefixes.several(folder, names)
+    if not names:
+        return None
+    probe = probe_at(folder.child(names[0]), is_likely=True)
+    found = registry.detect(probe)
+    if not (found or probe.is_file or listing(folder, probe.name).get(probe.name)):
+        raise overtaken(folder)
+    if usual and not found:  # Such as the pointer that a clone without Git LFS leaves.
+        with probe.naming_faults():
+            raise foreign.refusal(probe)
+    return found
 
 
 def _by_pattern(location: Location) -> Found | None:
@@ -152,9 +221,12 @@ def _not_found(location: Location) -> OpError:
     folder, companion = location.parent, COMPANION.fullmatch(location.name)
     prefix, entries = companion[1] if companion else location.name, listing(folder)
     # A model that goes from shards to one file, or back, can slip between the looks for the two.
-    layouts = filter(entries.__contains__, (prefix, prefix + LISTING_SUFFIX))
-    if prefix.endswith(SAFETENSORS_SUFFIX) and any(look(folder.child(name)) for name in layouts):
+    forms = filter(entries.__contains__, (prefix, *WEIGHT_MAP.manifest_names(prefix)))
+    if registry.is_claimed(prefix) and any(look(folder.child(name)) for name in forms):
         return overtaken(location)
+    for name in filter(entries.__contains__, (location.name, prefix + INDEX_SUFFIX)):
+        if error := broken_link(folder.child(name)):
+            return error
     if any(name.startswith(f"{prefix}.data-") for name in entries):
         return _error(
             folder.child(prefix), f"its data is there, but {prefix}{INDEX_SUFFIX} is missing"

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ntpath
 import os
+import re
 import time
 import warnings
 from collections.abc import Callable, Iterator
@@ -13,7 +14,7 @@ from dataclasses import replace
 from tensorvfs.checkpoint import prefixes
 from tensorvfs.checkpoint.formats import foreign
 from tensorvfs.checkpoint.formats.registry import Found
-from tensorvfs.checkpoint.formats.tensorflow.file_names import STATE_NAME
+from tensorvfs.checkpoint.formats.tensorflow.layout import STATE_NAME
 from tensorvfs.checkpoint.formats.tensorflow.state import (
     MAX_STATE_BYTES,
     CheckpointState,
@@ -37,6 +38,7 @@ from tensorvfs.loader.discovery import ALIASES, SYNONYMS
 
 _POLL_SECONDS = 1.0
 _REREADS = 5
+_NUMBERED = re.compile(r"(.+)-([0-9]+)")
 
 
 class _DanglingStateError(NotFoundError):
@@ -44,9 +46,10 @@ class _DanglingStateError(NotFoundError):
 
 
 def latest_checkpoint(checkpoint_dir: PathLike, latest_filename: str | None = None) -> str | None:
-    """Give the prefix that a folder's state file calls the latest, or None without a state file.
+    """Return the prefix that a folder's state file calls the latest, or None on a new run.
 
-    A state file that is damaged or names a missing checkpoint raises, and so does a store that
+    Without a state file, the highest of a series such as ``ckpt-1``, ``ckpt-2`` is the latest. A
+    state file that is damaged or names a missing checkpoint raises, and so does a store that
     cannot be read, so that no job starts from scratch unawares.
     """
     folder = Location.of(checkpoint_dir)
@@ -56,6 +59,11 @@ def latest_checkpoint(checkpoint_dir: PathLike, latest_filename: str | None = No
     names = []
     with suppress(PermissionDeniedError):
         names = prefixes.checkpoints_among(folder, prefixes.listing(folder))
+    numbered = [match for each in names if (match := _NUMBERED.fullmatch(each))]
+    if latest_filename is None and len({match[1] for match in numbered}) == 1:
+        return folder.child(max(numbered, key=lambda match: int(match[2]))[0]).uri
+    if latest_filename is None and numbered:
+        raise prefixes.several(folder, names)
     if names:
         warnings.warn(
             f"{folder} has no state file named {name!r}, so no checkpoint counts as the "

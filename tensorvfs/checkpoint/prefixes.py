@@ -2,18 +2,16 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Mapping
-from contextlib import suppress
 
 from tensorvfs.base.threads import run_all
 from tensorvfs.checkpoint.formats import probe as probes
 from tensorvfs.checkpoint.formats import registry
 from tensorvfs.checkpoint.formats.contract import Match
 from tensorvfs.checkpoint.formats.registry import V1, V2, Found
-from tensorvfs.checkpoint.formats.tensorflow import file_names, table, v1
-from tensorvfs.checkpoint.formats.tensorflow.file_names import INDEX_SUFFIX, STATE_NAME
-from tensorvfs.errors import FailedPreconditionError, InvalidArgumentError, PermissionDeniedError
+from tensorvfs.checkpoint.formats.tensorflow import layout, table, v1
+from tensorvfs.checkpoint.formats.tensorflow.layout import INDEX_SUFFIX, STATE_NAME
+from tensorvfs.errors import InvalidArgumentError, PermissionDeniedError
 from tensorvfs.files.location import Location
 from tensorvfs.filesystem_api import FileStatistics
 
@@ -22,11 +20,6 @@ ABSENT, look, listing = probes.ABSENT, probes.look, probes.listing
 _MOST_FILES_PROBED = 256
 _MOST_NAMES_SHOWN = 20
 _OTHER_SUFFIXES = (".meta", ".pb", ".pbtxt", ".json", ".txt", ".py", ".md", ".csv", ".png", ".jpg")
-_MISLEADING_ENDING = re.compile(
-    r"\.(?:index|meta|data-\d+-of-\d+|safetensors|npz|npy|h5|hdf5|keras|pt|pth|bin|onnx|pb|tflite"
-    r"|gguf|pkl|index\.json|weights\.json)\Z",
-    re.IGNORECASE,
-)
 
 
 def find_at_prefix(prefix: Location) -> Found | None:
@@ -47,43 +40,16 @@ def find_at_prefix(prefix: Location) -> Found | None:
     return Found(V1, match) if match else None
 
 
-def require_plain_name(prefix: Location) -> None:
-    """Refuse to make a prefix that reads as another format, or as one file of a checkpoint."""
-    if match := _MISLEADING_ENDING.search(prefix.name):
-        raise InvalidArgumentError(
-            f"a checkpoint's prefix should not end in {match[0]}: leave that out, or for another "
-            "format use 'tvfs ckpt convert', which writes .safetensors and .npz",
-            uri=prefix.uri,
-        )
-
-
-def require_unhidden(prefix: Location) -> None:
-    """Refuse a V2 prefix under which readers would go on finding a file of another format."""
-    found = None
-    if registry.is_claimed(prefix.name):  # Under any other name, V2 is tried first.
-        with suppress(PermissionDeniedError):
-            found = registry.detect(probes.probe_at(prefix, is_likely=True))
-    if found:
-        found.close()
-        if found.format not in (V1, V2):
-            raise hidden_by(f"a model in the {found.format.name} format", prefix)
-
-
-def hidden_by(what: str, target: Location) -> FailedPreconditionError:
-    message = f"{what} has this name, and would still be opened; delete it, or choose another name"
-    return FailedPreconditionError(message, uri=target.uri)
-
-
 def checkpoints_among(folder: Location, entries: Mapping[str, FileStatistics]) -> list[str]:
     """Give the name of each checkpoint among a folder's entries."""
     names: set[str] = set()
     unknown: dict[str, str] = {}
     for name, statistics in entries.items():
-        if statistics.is_directory or file_names.parse_shard(name) or name.startswith("._"):
+        if statistics.is_directory or layout.parse_shard(name) or name.startswith("._"):
             continue  # macOS leaves a ._ twin beside each file that it archives.
         if name.endswith(INDEX_SUFFIX):
             names.add(name.removesuffix(INDEX_SUFFIX))
-        elif shard := file_names.parse_v1_shard(name):
+        elif shard := layout.parse_v1_shard(name):
             unknown.setdefault(v1.pattern(shard.prefix, shard.shard_count), name)
         elif name != STATE_NAME and not name.endswith(_OTHER_SUFFIXES):
             unknown[name] = name

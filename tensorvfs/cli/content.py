@@ -19,7 +19,7 @@ from tensorvfs.files.allowances import StreamingMemory, files_at_once
 from tensorvfs.files.listing import Entry
 from tensorvfs.files.matching import files_named
 from tensorvfs.files.ranges.streaming import stream
-from tensorvfs.transfer import checksums
+from tensorvfs.transfer import proofs
 
 
 @click.command()
@@ -69,7 +69,7 @@ def write_to_stdout(uris: Iterable[str], offset: int = 0, length: int | None = N
 @click.option(
     "-a",
     "--algorithm",
-    type=click.Choice(checksums.ALGORITHMS),
+    type=click.Choice(["crc32c", "md5", "sha1", "sha256"]),
     default="crc32c",
     show_default=True,
 )
@@ -102,7 +102,7 @@ def checksum(uris: tuple[str, ...], algorithm: str, recursive: bool, as_json: bo
 
         def take(entry: Entry) -> None:
             with journal.attempt(entry.location), memory.held_for(entry.statistics.length):
-                sums[entry] = checksums.checksum(entry, algorithm, advance)
+                sums[entry] = proofs.checksum(entry, algorithm, advance)
 
         with byte_progress("Reading") as report:
             run_all(take, entries, files_at_once(*filesystems), cancellation)

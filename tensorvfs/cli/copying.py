@@ -1,26 +1,27 @@
-"""``tvfs cp``, ``mv`` and ``sync``."""
+"""``tvfs cp``, ``mv``, ``sync`` and ``diff``."""
 
 from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import asdict
+from typing import Any
 
 import click
 
-from tensorvfs.cli.arguments import URI, recursive_option
+from tensorvfs import transfer
+from tensorvfs.cli.arguments import URI, json_option, recursive_option
 from tensorvfs.cli.content import write_to_stdout
+from tensorvfs.cli.outcome import NO
+from tensorvfs.cli.output import counted, print_json, printable
 from tensorvfs.cli.progress import byte_progress
-from tensorvfs.cli.reporting import changing, reporting_options
+from tensorvfs.cli.reporting import changing, looking, reporting_options
 from tensorvfs.errors import FailedPreconditionError
 from tensorvfs.files.copying import write_file
 from tensorvfs.files.journal import Change, Journal
 from tensorvfs.files.location import Location
-from tensorvfs.transfer.copy_plan import plan_copy, plan_move
-from tensorvfs.transfer.destinations import look_at, names_folder
-from tensorvfs.transfer.executor import carry_out
-from tensorvfs.transfer.staging import make_room
-from tensorvfs.transfer.sync_plan import plan_sync
+from tensorvfs.transfer.destinations import look_at, make_room, names_folder
 
 _STDIN_CHUNK_BYTES = 1 << 20
 
@@ -37,6 +38,12 @@ _exclude = click.option(
 )
 _preserve = click.option(
     "--preserve", is_flag=True, help="Carry each file's own time, in a store as rclone does."
+)
+_checksum = click.option(
+    "-c",
+    "--checksum",
+    is_flag=True,
+    help="Compare every file anew, and download those that have no stored checksum.",
 )
 _include = click.option(
     "--include",
@@ -55,8 +62,10 @@ def _split(names: tuple[str, ...]) -> tuple[list[str], str]:
 
 @contextmanager
 def _working(
-    label: str, subject: str, reporting: dict[str, bool]
+    label: str, subject: str, flags: dict[str, Any]
 ) -> Iterator[tuple[Journal, Callable[[int, int | None], None]]]:
+    """Take the flags that are about reporting out of a command's, and report as they say."""
+    reporting = {name: flags.pop(name) for name in ("dry_run", "verbose", "quiet", "as_json")}
     is_shown = not (reporting["quiet"] or reporting["dry_run"])
     with changing(subject, **reporting) as journal, byte_progress(label, is_shown) as report:
         yield journal, report
@@ -71,16 +80,7 @@ def _working(
 @_exclude
 @_jobs
 @reporting_options
-def cp(
-    names: tuple[str, ...],
-    recursive: bool,
-    no_clobber: bool,
-    preserve: bool,
-    include: tuple[str, ...],
-    exclude: tuple[str, ...],
-    jobs: int | None,
-    **reporting: bool,
-) -> None:
+def cp(names: tuple[str, ...], **flags: Any) -> None:
     """Copy files and folders between any two places.
 
     Sources go into the target if it is a folder or ends in a slash. FOLDER/. stands for a
@@ -95,28 +95,18 @@ def cp(
     """
     sources, target = _split(names)
     if target == "-":
-        if "-" in sources or recursive or reporting["dry_run"] or reporting["as_json"]:
+        if "-" in sources or flags["recursive"] or flags["dry_run"] or flags["as_json"]:
             raise click.UsageError(
                 "Only files go to standard output: no -, -r, --dry-run or --json."
             )
         return write_to_stdout(sources)
     if "-" in sources and len(sources) > 1:
         raise click.UsageError("Standard input cannot be one of several sources.")
-    with _working("Copying", target, reporting) as (journal, report):
+    with _working("Copying", target, flags) as (journal, report):
         if sources == ["-"]:
-            _copy_stdin(target, journal, no_clobber, report)
+            _copy_stdin(target, journal, flags["no_clobber"], report)
         else:
-            plan = plan_copy(
-                sources,
-                target,
-                journal,
-                recursive=recursive,
-                no_clobber=no_clobber,
-                exclude=exclude,
-                include=include,
-                preserve=preserve,
-            )
-            carry_out(plan, jobs=jobs, on_progress=report)
+            transfer.copy(sources, target, progress=report, _journal=journal, **flags)
 
 
 def _copy_stdin(
@@ -149,10 +139,10 @@ def _copy_stdin(
 @_jobs
 @click.option("-r", "-R", "--recursive", is_flag=True, hidden=True, expose_value=False)
 @reporting_options
-def mv(names: tuple[str, ...], no_clobber: bool, jobs: int | None, **reporting: bool) -> None:
+def mv(names: tuple[str, ...], **flags: Any) -> None:
     """Move files and folders between any two places.
 
-    A source is deleted only once its copy is durable, and only if it has not changed meanwhile.
+    A source is deleted only once its copy is checked and durable, and only if it is unchanged.
 
     \b
     Examples:
@@ -162,51 +152,67 @@ def mv(names: tuple[str, ...], no_clobber: bool, jobs: int | None, **reporting: 
     sources, target = _split(names)
     if "-" in (*sources, target):
         raise click.UsageError("Standard input and output cannot be moved; use cp.")
-    with _working("Moving", target, reporting) as (journal, report):
-        plan = plan_move(sources, target, journal, no_clobber=no_clobber)
-        carry_out(plan, jobs=jobs, on_progress=report)
+    with _working("Moving", target, flags) as (journal, report):
+        transfer.move(sources, target, progress=report, _journal=journal, **flags)
 
 
 @click.command()
 @click.argument("source", type=URI)
 @click.argument("target", type=URI)
 @click.option("--delete", is_flag=True, help="Delete from the target what the source lacks.")
-@click.option("-c", "--checksum", is_flag=True, help="Compare content, not times.")
+@click.option("-u", "--update", is_flag=True, help="Keep targets that are newer than their source.")
+@_checksum
 @_preserve
 @_include
 @_exclude
 @_jobs
 @reporting_options
-def sync(
-    source: str,
-    target: str,
-    delete: bool,
-    checksum: bool,
-    preserve: bool,
-    include: tuple[str, ...],
-    exclude: tuple[str, ...],
-    jobs: int | None,
-    **reporting: bool,
-) -> None:
+def sync(source: str, target: str, **flags: Any) -> None:
     """Make one folder hold what another does.
 
-    A file is copied if it is missing, differs in size, or is newer than its copy, so a second run
-    does only what is left. --delete spares what is excluded, and waits for a run with no failure.
+    A file is skipped only if an earlier run found these very versions equal, or if their checksums
+    agree. --delete spares what is excluded, and waits for a run with no failure.
 
     \b
     Examples:
       tvfs sync runs s3://bucket/runs --exclude '*.tmp'
       tvfs sync s3://bucket/runs runs --delete --dry-run
     """
-    with _working("Syncing", source, reporting) as (journal, report):
-        plan = plan_sync(
-            source,
-            target,
-            journal,
-            delete=delete,
-            by_checksum=checksum,
-            exclude=exclude,
-            include=include,
-            preserve=preserve,
-        )
-        carry_out(plan, jobs=jobs, on_progress=report)
+    with _working("Syncing", source, flags) as (journal, report):
+        transfer.sync(source, target, progress=report, _journal=journal, **flags)
+
+
+@click.command()
+@click.argument("first", type=URI)
+@click.argument("second", type=URI)
+@_checksum
+@_include
+@_exclude
+@_jobs
+@json_option
+def diff(first: str, second: str, as_json: bool, **flags: Any) -> None:
+    """Compare two folders, or two files, on any schemes.
+
+    It goes by stored checksums where there are any, and reads the rest. The exit status is 1 if
+    anything differs or is missing, and 3 if some file could not be compared.
+
+    \b
+    Example:
+      tvfs diff runs s3://bucket/runs --exclude '*.tmp'
+    """
+    with looking() as journal:
+        with byte_progress("Comparing") as report:
+            found = transfer.diff(first, second, progress=report, _journal=journal, **flags)
+        failed = sorted(str(each.subject) for each in journal.failures)
+        if as_json:
+            print_json({"ok": found.ok and not failed, **asdict(found), "failed": failed})
+        else:
+            for label, names in (
+                ("differs", found.different),
+                (f"only in {first}", found.only_in_first),
+                (f"only in {second}", found.only_in_second),
+            ):
+                for name in names:
+                    print(printable(f"{label}: {name}"))
+            print(f"{counted(found.equal, 'file')} equal")
+    sys.exit(0 if found.ok else NO)

@@ -26,7 +26,7 @@ _FILE_COMMANDS = {
     "listing": "ls tree stat",
     "searching": "du find",
     "content": "cat checksum",
-    "copying": "cp mv sync",
+    "copying": "cp mv sync diff",
     "folders": "rm mkdir",
 }
 _COMMANDS = {

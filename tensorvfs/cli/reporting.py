@@ -62,7 +62,7 @@ def changing(
             print(printable(f"{verb} {event.subject}{arrow}"), flush=not dry_run)
 
     repeats: Counter[str] = Counter()
-    journal = Journal(dry_run, listen)
+    journal = Journal(dry_run, listen, keeps_changes=as_json)
     start = time.monotonic()
     try:
         yield journal
@@ -70,10 +70,10 @@ def changing(
         journal.fail(subject, error)
     if as_json:
         print_json(_as_json(journal))
-    elif not quiet and (journal.changes or journal.skipped or not journal.failures):
+    elif not quiet and (journal.totals or journal.skipped or not journal.failures):
         click.echo(_summary(journal, time.monotonic() - start))
     if journal.failures:
-        if len(journal.failures) > 1 or journal.changes or journal.skipped:
+        if len(journal.failures) > 1 or journal.totals or journal.skipped:
             print_error(_name_failures(journal.failures))
         raise click.exceptions.Exit(exit_status(each.error for each in journal.failures))
 
@@ -89,10 +89,11 @@ def _print_trouble(event: Change | Failure | str) -> None:
 def _summary(journal: Journal, seconds: float) -> str:
     parts = []
     for action, past in _PAST.items():
-        lengths = [change.length for change in journal.changes if change.action == action]
-        files = [length for length in lengths if length is not None]
-        things = [f"{counted(len(files), 'file')} ({human_size(sum(files))})"] if files else []
-        if folders := len(lengths) - len(files):
+        files, size, folders = (
+            journal.totals[action, each] for each in ("files", "bytes", "folders")
+        )
+        things = [f"{counted(files, 'file')} ({human_size(size)})"] if files else []
+        if folders:
             things.append(counted(folders, "folder"))
         if things:
             parts.append(f"{f'would {action}' if journal.dry_run else past} {' and '.join(things)}")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -35,7 +36,11 @@ class Journal:
 
     dry_run: bool = False
     listener: Callable[[Change | Failure | str], None] = lambda event: None
+    keeps_changes: bool = True
+    """Otherwise only their totals are kept, in memory that does not grow."""
     changes: list[Change] = field(default_factory=list)
+    totals: Counter[tuple[str, str]] = field(default_factory=Counter)
+    """By action, the number of ``files``, ``bytes`` and ``folders``."""
     failures: list[Failure] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     skipped: int = 0
@@ -44,7 +49,10 @@ class Journal:
 
     def record(self, change: Change) -> None:
         with self._lock:
-            self.changes.append(change)
+            if self.keeps_changes:
+                self.changes.append(change)
+            self.totals[change.action, "folders" if change.length is None else "files"] += 1
+            self.totals[change.action, "bytes"] += change.length or 0
             self.listener(change)
 
     def fail(self, subject: Location | str, error: OpError) -> None:

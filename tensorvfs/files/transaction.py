@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from typing import IO, Any, cast
 
 from tensorvfs.base.forks import Origin
 from tensorvfs.files import unclosed
-from tensorvfs.files.copying import refuse_existing
+from tensorvfs.files.copying import CopyOptions, copy_file, refuse_existing
 from tensorvfs.files.location import Location
 from tensorvfs.files.opening import Mode, anchored, append_atomically
-from tensorvfs.files.ranges.streaming import stream
 from tensorvfs.files.streams import BinaryWriter
 from tensorvfs.filesystem_api import Transaction
 from tensorvfs.filesystem_api.errors import FailedPreconditionError, InvalidArgumentError
@@ -90,13 +89,7 @@ class FileTransaction:
         if origin.filesystem is destination.filesystem:
             self._token.copy_file(self._locate(source).path, destination.path)
         else:
-            with (
-                origin.filesystem.new_random_access_file(origin.path) as reader,
-                closing(stream(reader, origin.filesystem.read_hints)) as pieces,
-                self._token.new_writable_file(destination.path) as writer,
-            ):
-                for piece in pieces:
-                    writer.append(piece)
+            copy_file(origin, destination, CopyOptions(create=self._token.new_writable_file))
         self._changed.add(destination.path)
 
     def rename(self, source: PathLike, target: PathLike) -> None:

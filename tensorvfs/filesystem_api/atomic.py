@@ -81,6 +81,7 @@ class PutFile(WritableFile):
 
     def close(self) -> None:
         self._file.close()
+        self.published = self._file.published
 
     def abort(self) -> None:
         self._file.abort()

@@ -10,3 +10,10 @@ def is_same_version(one: FileStatistics, other: FileStatistics) -> bool:
     if one.version is not None and other.version is not None:
         return one.version == other.version
     return (one.length, one.mtime_nsec) == (other.length, other.mtime_nsec)
+
+
+def is_same_content(one: FileStatistics, other: FileStatistics) -> bool:
+    """As ``is_same_version``, but on a disk a rename, a link or a chmod does not count."""
+    if one.ctime_nsec is None or other.ctime_nsec is None:
+        return is_same_version(one, other)
+    return (one.length, one.mtime_nsec) == (other.length, other.mtime_nsec)

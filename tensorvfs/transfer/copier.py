@@ -4,38 +4,49 @@ from __future__ import annotations
 
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
-from functools import partial
 from typing import TypeVar
 
 from tensorvfs.base.threads import Cancellation, run_all
 from tensorvfs.files.allowances import StreamingMemory
-from tensorvfs.files.copying import OnProgress, is_native, is_same, may_be_its_source
+from tensorvfs.files.copying import (
+    ATTEMPTS,
+    Copied,
+    CopyOptions,
+    OnProgress,
+    copy_file,
+    is_native,
+    is_same,
+    may_be_its_source,
+    own_mtime,
+    set_time,
+)
 from tensorvfs.files.journal import Change
 from tensorvfs.files.listing import Entry
 from tensorvfs.files.location import Location
+from tensorvfs.files.resumption import ResumeRecord, is_interruption
 from tensorvfs.filesystem_api import FileStatistics
 from tensorvfs.filesystem_api.errors import (
     AbortedError,
     AlreadyExistsError,
+    FailedPreconditionError,
     InvalidArgumentError,
     NotFoundError,
     OpError,
+    PermissionDeniedError,
 )
+from tensorvfs.filesystem_api.permissions import no_wider_than
 from tensorvfs.filesystem_api.splitting import reads_are_cheap
 from tensorvfs.filesystem_api.versions import is_same_version
-from tensorvfs.transfer.checksums import checksum
-from tensorvfs.transfer.freshness import BRIEF_COPY_SECONDS, own_mtime
+from tensorvfs.transfer import proofs
+from tensorvfs.transfer.destinations import is_store, make_room
 from tensorvfs.transfer.plan import Plan, Step
-from tensorvfs.transfer.resumption import ResumeRecord, is_interruption
-from tensorvfs.transfer.staging import StagedCopy, Staging, make_room
 
 Item = TypeVar("Item")
 
-ATTEMPTS = 3
-"""How often a source that changes under its copy is tried."""
+_BRIEF_COPY_SECONDS = 1.0
 
 
 class Copier:
@@ -43,6 +54,9 @@ class Copier:
         self.plan = plan
         self.copied: dict[Location, Entry] = {}
         """The versions of the sources that now have a copy."""
+        self._record = proofs.Record("with times" if plan.preserves else "")
+        is_tree = any(step.is_in_tree for step in plan.steps.values())
+        self._keeps_record = is_tree and not (plan.moves or plan.journal.dry_run)
         self._threads = threads
         self._slots = threading.Semaphore(threads)
         self._cancellation, self._memory = Cancellation(), StreamingMemory()
@@ -50,8 +64,14 @@ class Copier:
         self._on_progress = on_progress
         self._lock = threading.Lock()
         self._shown: dict[Location, int] = {}
+        for target, step in plan.steps.items():
+            if step.need == "compare" and self._is_on_record(step):
+                plan.steps[target] = replace(step, need="skip")
         self._done, self._total = 0, sum(map(bytes_to_move, plan.steps.values()))
         on_progress(0, self._total)
+
+    def close(self) -> None:
+        self._record.close()
 
     def each(self, work: Callable[[Item], object], items: Iterable[Item]) -> None:
         """Work on items at once. A failure keeps the rest of these from starting, and no others."""
@@ -70,111 +90,114 @@ class Copier:
 
     def take(self, step: Step, *, is_durable: bool = False) -> None:
         """Do what a step needs, and note it."""
-        if self.is_current(step):
+        if step.need == "keep" or self.is_equal(step):
             self.skip(step)
         elif self.plan.journal.dry_run:
-            self.record(step)
+            self.note(step)
         elif step.is_rename:
-            self._make_room(step.target)
+            self.make_folder(step.target.parent)
             filesystem, is_tree = step.target.filesystem, step.source.is_real_directory
             rename = filesystem.rename_dir if is_tree else filesystem.rename_file
             rename(step.source.location.path, step.target.path)
-            self.record(step)
-        elif not self.plan.no_clobber and may_be_its_source(step.source.location, step.target):
-            if self.plan.moves:
-                raise InvalidArgumentError(
-                    f"{step.target} has its time and bytes, and may be another name for it",
-                    uri=step.source.location.uri,
-                )
-            self.record(step, step.source.statistics)
+            self.note(step)
         else:
+            self.refuse_alias([step])
             try:
-                self.record(step, self.copy(step, is_durable=is_durable))
+                self.note(step, self._copy(step, is_durable))
             except AlreadyExistsError:
                 if not self.plan.no_clobber:
                     raise
                 self.skip(step)
 
-    def is_current(self, step: Step) -> bool:
-        """Tell whether a target can stay, reading both sides if need be."""
-        if step.need != "compare" or step.old is None:
+    def is_equal(self, step: Step) -> bool:
+        """Tell whether there is proof that a step's target equals its source."""
+        if step.need != "compare" or step.old is None or step.old.is_special:
             return step.need == "skip"
-        source = step.source.statistics
-        if source.length != step.old.length or step.old.is_special:
-            return False
-        # An error means that one has changed since it was listed.
-        with self._working(source.length), suppress(NotFoundError, AbortedError):
-            ours, theirs = (
-                checksum(entry, on_bytes=lambda _: self._cancellation.check())
-                for entry in (step.source, Entry(step.target, step.old, step.source.name))
-            )
-            if ours == theirs and not (self.plan.journal.dry_run or self.plan.no_clobber):
-                self._set_time(step, source)
-            return ours == theirs
+        if self._is_on_record(step):
+            return True
+        source, target = step.source, Entry(step.target, step.old, step.source.name)
+        are_still = self.may_remember([step]) and proofs.stands_still(target)
+        # An error means that one has changed since it was listed, or that we may only write.
+        unknowable = (NotFoundError, AbortedError, PermissionDeniedError, FailedPreconditionError)
+        with self._working(source.statistics.length), suppress(*unknowable):
+            may_download = self.plan.compares_content
+            is_equal = proofs.are_equal(source, target, self._heed, may_download=may_download)
+            if is_equal is None:
+                is_equal = may_be_its_source(source.location, step.target)
+            if not is_equal:
+                return False
+            if self.plan.preserves and not self._has_time(step):
+                return False
+            if are_still:
+                self.remember(step, source.statistics, step.old)
+            return True
         return False
 
-    def copy(self, step: Step, *, is_durable: bool = False) -> FileStatistics:
-        """Copy a file until the copy is of its present version, and give that version."""
-        staging = Staging(is_durable or self.plan.moves, self.plan.no_clobber)
-        source, lengths = step.source.location, []
-        for attempts_left in reversed(range(ATTEMPTS)):
-            started = time.monotonic()
-            try:
-                with self.staged(step, staging) as copy:
-                    if step.source.statistics.is_special:  # A pipe cannot be read again.
-                        self.publish(step, copy)
-                        return copy.version
-                    lengths.append(copy.version.length)
-                    newer = _newer_version(source, copy.version, started)
-                    if newer and not attempts_left and _only_grows([*lengths, newer.length]):
-                        self.plan.journal.warn(f"{source}: it is growing, so its copy is shorter")
-                        self.publish(step, copy)
-                        return copy.version
-                    if not newer:
-                        self.publish(step, copy)
-                        staging = replace(staging, if_absent=False)
-                        newer = _newer_version(source, copy.version, started)
-                    if not newer or is_same(source, step.target):  # A link may now lead to it.
-                        return copy.version
-            except AbortedError:  # The listing was old, or the source changed under a read.
-                if not attempts_left:
-                    raise
-                newer = source.stat()
-            step = replace(step, source=replace(step.source, statistics=newer))
-        raise AbortedError("it kept changing while it was copied", uri=source.uri)
+    def refuse_alias(self, steps: Sequence[Step]) -> None:
+        """Raise if a move would delete files that may be their own targets."""
+        if self.plan.moves and all(may_be_its_source(s.source.location, s.target) for s in steps):
+            raise InvalidArgumentError(
+                f"{steps[0].target} has its time and bytes, and may be another name for it",
+                uri=steps[0].source.location.uri,
+            )
+
+    def may_remember(self, steps: Iterable[Step]) -> bool:
+        """Tell whether these sources, if they are read from now on, can be put on record."""
+        return self._keeps_record and all(proofs.stands_still(step.source) for step in steps)
 
     @contextmanager
-    def staged(self, step: Step, staging: Staging) -> Iterator[StagedCopy]:
-        """Yield a copy that is discarded unless the block publishes it."""
-        copy, record, is_interrupted = None, ResumeRecord(step.target), False
-        staging = replace(staging, preserves=self.plan.preserves)
+    def copying(self, step: Step, target: Location) -> Iterator[CopyOptions]:
+        """Wait for a turn to copy a step's file to a target, and yield the options for that."""
+        resume, is_interrupted = ResumeRecord(target), False
+        length = 0 if is_native(step.source.location, target) else step.source.statistics.length
+        step.source.require_readable()
         try:
-            length = step.source.statistics.length
-            with self._working(0 if is_native(step.source.location, step.target) else length):
-                self._make_room(step.target)
-                copy = staging.stage(step, partial(self._show, step), record)
-            yield copy
+            with self._working(length):
+                self.make_folder(target.parent)
+                yield CopyOptions(
+                    durable=self.plan.moves,
+                    mtime_nsec=self.time_for(step),
+                    report=lambda done, total: self._show(step, done),
+                    resume=resume,
+                )
         except BaseException as error:
             is_interrupted = is_interruption(error)
             raise
         finally:
-            if copy:
-                copy.discard()
-            record.close(keep=is_interrupted)
-            if record.token:
+            resume.close(keep=is_interrupted)
+            if resume.token:
                 self.plan.journal.warn(
                     f"{step.target}: the part that was copied is kept; run the command again to "
                     "resume, or 'tvfs ckpt gc --older-than 0s' to remove it"
                 )
 
-    def publish(self, step: Step, copy: StagedCopy) -> None:
-        with self._working(copy.streamed_length):
-            copy.publish()
-        self._set_time(step, copy.version)
+    def time_for(self, step: Step) -> int | None:
+        """Return the time that a copy is to bear. ``cp`` within a disk gives none, as GNU's."""
+        plan, source, filesystem = self.plan, step.source, step.target.filesystem
+        if step.old and step.old.is_special:
+            return None
+        if plan.preserves:
+            is_complete = source.is_named or not is_store(source.location.filesystem)
+            return own_mtime(source.statistics if is_complete else source.location.stat()) or None
+        is_plain_cp = not (plan.mirrors or plan.moves) and filesystem is source.location.filesystem
+        if is_plain_cp or not filesystem.implements("set_mtime"):
+            return None
+        return source.statistics.mtime_nsec or None
 
-    def record(self, step: Step, copied: FileStatistics | None = None) -> None:
+    def make_folder(self, folder: Location) -> None:
+        """Create a folder and those above it, each as private as its source."""
+        if folder not in self._prepared:
+            source = self.plan.folders.get(folder)
+            if source and folder.parent != folder:
+                self.make_folder(folder.parent)
+            with no_wider_than(source.statistics if source else None):
+                make_room(folder.child("file"))
+            self._prepared.add(folder)
+
+    def note(self, step: Step, copied: FileStatistics | None = None) -> None:
         """Note a step as done. ``copied`` is the source's version, unless it was renamed."""
         if copied:
+            copied = replace(copied, is_symlink=step.source.statistics.is_symlink)
             self.copied[step.source.location] = replace(step.source, statistics=copied)
         length = None if step.source.is_directory else (copied or step.source.statistics).length
         self.plan.journal.record(
@@ -187,18 +210,98 @@ class Copier:
         self.plan.left_behind.append(step.source.location)
         self._show(step, bytes_to_move(step))
 
-    def _set_time(self, step: Step, source: FileStatistics) -> None:
-        """Give a copy its source's time. Only ``cp`` within a filesystem does not, as GNU's."""
-        filesystem = step.target.filesystem
-        is_plain_cp = not (self.plan.mirrors or self.plan.moves or self.plan.preserves)
-        if (is_plain_cp and filesystem is step.source.location.filesystem) or (
-            step.old and step.old.is_special
-        ):
-            return
-        mtime = own_mtime(source) if self.plan.preserves else source.mtime_nsec
-        if mtime and filesystem.implements("set_mtime"):
-            with suppress(OpError):  # Some mounts refuse, and the copy is good without it.
-                filesystem.set_mtime(step.target.path, mtime)
+    def remember(self, step: Step, source: FileStatistics, target: FileStatistics) -> None:
+        """Put on record for the next sync that these versions of a step's files are equal."""
+        self._record.add(Entry(step.source.location, source, ""), Entry(step.target, target, ""))
+
+    def _copy(self, step: Step, is_durable: bool) -> FileStatistics:
+        """Copy a file until the copy is of its present version, and return that version."""
+        source, if_absent = step.source.location, self.plan.no_clobber
+        is_link = bool(step.old and step.old.is_symlink)
+        if is_link and not (if_absent or step.target.filesystem.guarantees.atomic_rename):
+            step.target.filesystem.delete_file(step.target.path)
+        lengths: list[int] = []
+        is_cut = False
+
+        def confirm(version: FileStatistics) -> None:
+            nonlocal is_cut
+            lengths.append(version.length)
+            if newer := _newer_version(source, version, started):
+                if attempts_left or not _only_grows([*lengths, newer.length]):
+                    raise AbortedError("it kept changing while it was copied", uri=source.uri)
+                self._require_continuation(step, newer)
+                self.plan.journal.warn(f"{source}: it is growing, so its copy is shorter")
+                is_cut = True
+
+        for attempts_left in reversed(range(ATTEMPTS)):
+            started, is_still = time.monotonic(), self.may_remember([step])
+            try:
+                with self.copying(step, step.target) as options:
+                    options = replace(
+                        options,
+                        durable=options.durable or is_durable,
+                        if_absent=if_absent,
+                        replace_link=is_link,
+                        confirm=None
+                        if step.old and step.old.is_special and not is_link
+                        else confirm,
+                    )
+                    copied = copy_file(source, step.target, options, step.source.statistics)
+            except AbortedError:  # The listing was old, or the source changed under the copy.
+                if not attempts_left:
+                    raise
+                newer: FileStatistics | None = source.stat()
+            else:
+                if_absent = False
+                if is_cut or copied.source.is_special or is_same(source, step.target):
+                    return copied.source
+                # A copy on the server is of whatever version was there by then.
+                is_unpinned = is_native(source, step.target) and (
+                    self.plan.mirrors or self.plan.moves
+                )
+                if not (
+                    newer := _newer_version(source, copied.source, 0 if is_unpinned else started)
+                ):
+                    if is_still and is_same_version(copied.source, step.source.statistics):
+                        self._remember_copy(step, copied)
+                    return copied.source
+            assert newer
+            step = replace(step, source=replace(step.source, statistics=newer))
+        raise AbortedError("it kept changing while it was copied", uri=source.uri)
+
+    def _remember_copy(self, step: Step, copied: Copied) -> None:
+        if self.plan.mirrors or copied.target:  # Only a sync spends a request on it.
+            with suppress(OpError):  # The copy is good without it.
+                self.remember(step, copied.source, copied.target or step.target.stat())
+
+    def _require_continuation(self, step: Step, source: FileStatistics) -> None:
+        """A log grows from its copy. A file that is being written anew would leave a fragment."""
+        if old := step.target.stat_if_exists():
+            ends = replace(step.source, statistics=source), Entry(step.target, old, "")
+            if not proofs.are_equal(*ends, self._heed, may_download=True, is_prefix=True):
+                raise FailedPreconditionError(
+                    "it is still being written, and does not continue its old copy, which stays",
+                    uri=step.source.location.uri,
+                )
+
+    def _is_on_record(self, step: Step) -> bool:
+        if not step.old or self.plan.compares_content:
+            return False
+        return self._record.has(step.source, Entry(step.target, step.old, ""))
+
+    def _has_time(self, step: Step) -> bool:
+        """For ``--preserve``, tell whether an equal target has its source's time, or can get it."""
+        time, target = self.time_for(step), step.target
+        if not time or (is_native(step.source.location, target) and is_store(target.filesystem)):
+            return True  # A copy on the server would only keep the metadata that there is.
+        if not target.filesystem.implements("set_mtime"):
+            found = target.stat().original_mtime_nsec
+            return not target.filesystem.implements("start_copy") or (
+                found is not None and abs(found - time) < 1000
+            )
+        if step.old and step.old.mtime_nsec != time and not self.plan.journal.dry_run:
+            set_time(target, time)
+        return True
 
     @contextmanager
     def _working(self, streamed_length: int) -> Iterator[None]:
@@ -206,10 +309,8 @@ class Copier:
             self._cancellation.check()
             yield
 
-    def _make_room(self, target: Location) -> None:
-        if target.parent not in self._prepared:
-            make_room(target)
-            self._prepared.add(target.parent)
+    def _heed(self, count: int) -> None:
+        self._cancellation.check()
 
     def _show(self, step: Step, done: int) -> None:
         self._cancellation.check()
@@ -221,7 +322,7 @@ class Copier:
 
 
 def bytes_to_move(step: Step) -> int:
-    return 0 if step.is_rename or step.need == "skip" else step.source.statistics.length
+    return step.source.statistics.length if step.writes and not step.is_rename else 0
 
 
 def _newer_version(
@@ -230,8 +331,8 @@ def _newer_version(
     """Describe a source if it has been changed or replaced."""
     filesystem = source.filesystem
     # A store serves one whole version, so a look after each small file would only cost a request.
-    is_store = filesystem.guarantees.pinned_reads and not reads_are_cheap(filesystem.read_hints)
-    if is_store and time.monotonic() - started < BRIEF_COPY_SECONDS:
+    is_pinned = filesystem.guarantees.pinned_reads and not reads_are_cheap(filesystem.read_hints)
+    if is_pinned and time.monotonic() - started < _BRIEF_COPY_SECONDS:
         return None
     now = source.stat_if_exists()
     return None if now is None or is_same_version(now, copied) else now
@@ -239,4 +340,5 @@ def _newer_version(
 
 def _only_grows(lengths: list[int]) -> bool:
     """Tell a log, which would never be copied if it had to stand still."""
-    return lengths == sorted(lengths) and lengths[-1] > lengths[-2] and lengths[-2] > lengths[0]
+    is_rising = lengths == sorted(lengths) and len(lengths) > 2
+    return is_rising and lengths[-1] > lengths[-2] > lengths[0]

@@ -11,13 +11,17 @@ from tensorvfs.files.matching import locate
 from tensorvfs.files.patterns import Exclusions
 from tensorvfs.filesystem_api import FileStatistics, paths
 from tensorvfs.filesystem_api.errors import FailedPreconditionError, IsADirectory
-from tensorvfs.transfer.destinations import Pair, pair_up, refuse_alias, target_folder_exists
-from tensorvfs.transfer.occupants import Occupants
+from tensorvfs.transfer.destinations import (
+    Occupants,
+    Pair,
+    is_store,
+    pair_up,
+    refuse_alias,
+    target_folder_exists,
+)
 from tensorvfs.transfer.overlaps import protect_sources
-from tensorvfs.transfer.own_times import look_up_own_times
 from tensorvfs.transfer.plan import Plan, Step
 from tensorvfs.transfer.removal import refuse_root
-from tensorvfs.transfer.staging import is_store
 
 
 def plan_copy(
@@ -50,8 +54,6 @@ def plan_copy(
                 _add_tree(plan, pair, occupants, renames=False)
             else:
                 _add_one(plan, pair, occupants, renames=False)
-    if preserve:
-        look_up_own_times(plan, judges=False)
     plan.warn_if_emptied()
     return protect_sources(plan)
 
@@ -87,7 +89,7 @@ def _add_one(plan: Plan, pair: Pair, occupants: Occupants, renames: bool) -> Non
     is_typed_link = is_disk_like and not pair.name and target.canonical() != target.anchored()
     if is_typed_link and not (renames or (old and old.is_special)):
         target = target.canonical()
-    plan.add(Step(pair.source, target, "skip" if old and plan.no_clobber else "copy", old, renames))
+    plan.add(Step(pair.source, target, "keep" if old and plan.no_clobber else "copy", old, renames))
 
 
 def _add_tree(plan: Plan, pair: Pair, occupants: Occupants, renames: bool) -> None:
@@ -123,7 +125,7 @@ def _add_tree(plan: Plan, pair: Pair, occupants: Occupants, renames: bool) -> No
             plan.journal.fail(entry.location, IsADirectory("a folder is in the way", uri=place))
         else:
             target, is_kept = pair.target.child(entry.name), old and plan.no_clobber
-            plan.add(Step(entry, target, "skip" if is_kept else "copy", old, renames, filters))
+            plan.add(Step(entry, target, "keep" if is_kept else "copy", old, renames, filters))
     unblocked = [each for each in entries if blocked.isdisjoint(folders_above(each.name))]
     plan.add_empty_folders(pair, unblocked, {*taken, *blocked, ""} if exists else set())
     if plan.moves:

@@ -1,23 +1,27 @@
-"""Where each source of a copy or move goes, and the targets that are refused."""
+"""Where each source of a copy or move goes, what stands there, and the targets that are refused."""
 
 from __future__ import annotations
 
 import ntpath
 import os
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 
 from tensorvfs.files.copying import is_same, write_file
 from tensorvfs.files.journal import Journal
 from tensorvfs.files.listing import Entry
 from tensorvfs.files.location import Location
-from tensorvfs.files.matching import ends_in_dots, expand_all, locate
-from tensorvfs.filesystem_api import FileStatistics, FilesystemWrapper, paths
+from tensorvfs.files.matching import describe, ends_in_dots, expand_all, locate
+from tensorvfs.filesystem_api import FileStatistics, Filesystem, FilesystemWrapper, paths
 from tensorvfs.filesystem_api.errors import (
+    FailedPreconditionError,
     InvalidArgumentError,
     IsADirectory,
     NotADirectory,
+    NotFoundError,
     PermissionDeniedError,
+    UnimplementedError,
 )
 
 
@@ -157,3 +161,70 @@ def is_alias(source: Location, target: Location) -> bool:
         return source.child(probe.name).stat_if_exists() is not None
     finally:
         probe.filesystem.delete_file(probe.path)
+
+
+class Occupants:
+    """Looks below the target that was typed. That may be a link; nothing under it is followed."""
+
+    def __init__(self, top: Location, *, looks_at_stores: bool) -> None:
+        self._top = top
+        self._looks_at_stores = looks_at_stores
+        self._children: dict[str, set[str] | None] = {}
+
+    def find(self, name: str) -> FileStatistics | None:
+        """Describe what has a relative name, or for "" the top. Raises if a link lies above it."""
+        if not name:
+            found = look_at(self._top)
+            return found and replace(found, is_symlink=False)
+        if is_store(self._top.filesystem) and not self._looks_at_stores:
+            return None
+        folder, _, bare = name.rpartition("/")
+        if folder not in self._children:
+            self._children[folder] = self._list(folder)
+        children = self._children[folder]
+        return occupant_of(self._top.child(name)) if children is None or bare in children else None
+
+    def find_folder(self, name: str) -> FileStatistics | None:
+        """As ``find``, for a name under which files are to go, and so cannot be a link's."""
+        found = self.find(name)
+        if found and found.is_symlink:
+            raise FailedPreconditionError(
+                "a link is in the way of a folder; to write through it, name it as the target",
+                uri=self._top.child(name).uri,
+            )
+        return found
+
+    def _list(self, name: str) -> set[str] | None:
+        """Give None if the names cannot be had at once."""
+        folder = self._top.child(name) if name else self._top
+        if is_store(folder.filesystem):
+            return None
+        if not ((found := self.find_folder(name)) and found.is_directory):
+            return set()
+        try:
+            return set(folder.filesystem.get_children(folder.path))
+        except (PermissionDeniedError, UnimplementedError):
+            return None
+
+
+def occupant_of(target: Location) -> FileStatistics | None:
+    """Describe a target as itself, even if it is a link that leads nowhere."""
+    with suppress(NotFoundError, PermissionDeniedError):
+        return describe(target)
+    return None
+
+
+def is_store(filesystem: Filesystem) -> bool:
+    """Tell one where a name is only a key, so that nothing can be in a file's way."""
+    return filesystem.guarantees.atomic_put and not filesystem.guarantees.real_directories
+
+
+def has_folders(filesystem: Filesystem) -> bool:
+    return filesystem.implements("create_dir") or filesystem.implements("recursively_create_dir")
+
+
+def make_room(target: Location) -> None:
+    """Create the folders above a new file, unless the file alone brings them about."""
+    filesystem = target.filesystem
+    if target.parent.path and has_folders(filesystem) and not is_store(filesystem):
+        filesystem.recursively_create_dir(target.parent.path)

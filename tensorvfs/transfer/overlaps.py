@@ -2,20 +2,25 @@
 
 from __future__ import annotations
 
+import os
+import unicodedata
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import cache
 
+from tensorvfs.files.copying import write_file
 from tensorvfs.files.listing import Entry, folders_above
 from tensorvfs.files.location import Location
 from tensorvfs.filesystem_api import paths
-from tensorvfs.filesystem_api.errors import FailedPreconditionError
-from tensorvfs.transfer.destinations import is_alias, lies_within, look_at, unwrapped
+from tensorvfs.filesystem_api.errors import AlreadyExistsError, FailedPreconditionError, OpError
+from tensorvfs.transfer.destinations import is_alias, is_store, lies_within, look_at, unwrapped
 from tensorvfs.transfer.plan import Plan, Step
 
 
 def protect_sources(plan: Plan) -> Plan:
     """Raise if a step would replace a source, and take what the sources need off the extras."""
+    _refuse_twins(plan)
     disk = unwrapped(plan.target).filesystem
     named = [step.source for step in plan.steps.values() if not step.is_in_tree]
     named += [top for top, _ in plan.trees]
@@ -39,10 +44,10 @@ def protect_sources(plan: Plan) -> Plan:
         replaces_nothing = (
             step.old.is_directory and not is_link if step.old else disk.guarantees.real_directories
         )
-        if step.need == "skip" or replaces_nothing:
+        if not step.writes or replaces_nothing:
             continue
         if not plan.moves and _is_onto_itself(step, sources):
-            plan.steps[step.target] = replace(step, need="skip")
+            plan.steps[step.target] = replace(step, need="keep")
         elif reader := sources.reader_of(step.target, is_link, step.source):
             raise _refusal(f"{step.source.location} would replace", step.target, reader)
     for obstacle in plan.obstacles:
@@ -51,6 +56,47 @@ def protect_sources(plan: Plan) -> Plan:
             raise _refusal("making room would delete", place, reader)
     plan.extras = list(_unread(plan, sources))
     return plan
+
+
+def _refuse_twins(plan: Plan) -> None:
+    """Take out the steps whose names are one file at the target, as on a disk that ignores case."""
+    if is_store(plan.target.filesystem) or plan.journal.dry_run:
+        return
+    alike = defaultdict(list)
+    for step in plan.steps.values():
+        alike[unicodedata.normalize("NFD", step.target.path).casefold()].append(step)
+    for steps in (each for each in alike.values() if each[1:]):
+        twins = {
+            step.target: other.source.location
+            for step in steps
+            for other in steps
+            if other is not step and _are_one_name(step.target, other.target)
+        }
+        for target, other in twins.items():
+            source = plan.steps.pop(target).source.location
+            message = f"at the target it would be one file with {other}, so neither is copied"
+            plan.journal.fail(source, AlreadyExistsError(message, uri=source.uri))
+
+
+def _are_one_name(one: Location, other: Location) -> bool:
+    """Only trying tells, since a disk or even a folder may have rules of its own."""
+    parts = one.path.split("/"), other.path.split("/")
+    depth = next(n for n, (ours, theirs) in enumerate(zip(*parts, strict=True)) if ours != theirs)
+    folder = one
+    for _ in parts[0][depth:]:
+        folder = folder.parent
+    while folder.name and not look_at(folder):
+        folder = folder.parent
+    start = f".tvfs-{os.urandom(4).hex()}-"
+    probe, twin = (folder.child(start + each[depth]) for each in parts)
+    try:
+        write_file(probe, [])
+    except OpError:  # The name is too long for that. Without an answer, nothing is risked.
+        return True
+    try:
+        return twin.stat_if_exists() is not None
+    finally:
+        probe.filesystem.delete_file(probe.path)
 
 
 def _archives_around(sources: list[Entry]) -> list[Entry]:
@@ -67,7 +113,7 @@ def _refuse_aliased_sources(plan: Plan) -> None:
     replaced = (
         step.target
         for step in steps
-        if step.need != "skip" and _bare_path(step.target) != _bare_path(step.source.location)
+        if step.writes and _bare_path(step.target) != _bare_path(step.source.location)
     )
     apart = {unwrapped(plan.target).filesystem}  # Its own overlaps show in the names.
     for victim in (*replaced, *(each.location for each in (*plan.extras, *plan.obstacles))):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Set
 from dataclasses import dataclass, field
+from typing import Literal, TypeAlias
 
 from tensorvfs.files.journal import Journal
 from tensorvfs.files.listing import Entry, Walker, folders_above
@@ -12,7 +13,9 @@ from tensorvfs.files.patterns import Exclusions
 from tensorvfs.filesystem_api import FileStatistics
 from tensorvfs.filesystem_api.errors import AlreadyExistsError, InvalidArgumentError
 from tensorvfs.transfer.destinations import Pair, place_under
-from tensorvfs.transfer.freshness import Need
+
+Need: TypeAlias = Literal["copy", "compare", "skip", "keep"]
+"""A target is skipped on proof that it equals its source, and kept because the user said so."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,6 +30,10 @@ class Step:
     is_rename: bool = False
     filters: Exclusions | None = None
     """Those of the source's tree, if a tree was asked for."""
+
+    @property
+    def writes(self) -> bool:
+        return self.need in ("copy", "compare")
 
     @property
     def is_in_tree(self) -> bool:
@@ -46,6 +53,10 @@ class Plan:
     no_clobber: bool = False
     mirrors: bool = False
     """It is a sync, which later runs will compare with."""
+    compares_content: bool = False
+    """Nothing counts as proof but checksums, even if a file has to be downloaded for one."""
+    updates: bool = False
+    """Targets that are newer than their sources are kept."""
     preserves: bool = False
     """Copies get their sources' own times, through stores too."""
     is_filtered: bool = False
@@ -58,7 +69,7 @@ class Plan:
     trees: list[tuple[Entry, list[Entry]]] = field(default_factory=list)
     """Each source folder, with all that was found in it."""
     folders: dict[Location, Entry] = field(default_factory=dict)
-    """The source folders of a sync, by target."""
+    """The source folders, by target."""
     unmatched: list[Entry] = field(default_factory=list)
     """What the target of a sync holds and the source lacks."""
     extras: list[Entry] = field(default_factory=list)
@@ -116,6 +127,8 @@ class Plan:
         if filters:
             entries = _without_unwanted_folders(entries, filters)
         self.trees.append((pair.source, entries))
+        self.folders[pair.target] = pair.source
+        self.folders |= {pair.target.child(e.name): e for e in entries if e.is_directory}
         return entries
 
 

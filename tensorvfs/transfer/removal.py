@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
-from contextlib import suppress
-from itertools import groupby
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from functools import partial
+from itertools import compress, groupby, islice
 
 from tensorvfs.base.threads import Cancellation, run_all
 from tensorvfs.files.allowances import files_at_once
@@ -12,14 +14,18 @@ from tensorvfs.files.journal import Change, Journal
 from tensorvfs.files.listing import Entry, Walker
 from tensorvfs.files.location import Location
 from tensorvfs.files.matching import ends_in_dots, expand
-from tensorvfs.filesystem_api import Filesystem
+from tensorvfs.filesystem_api import FileStatistics, Filesystem
 from tensorvfs.filesystem_api.errors import (
+    AbortedError,
     FailedPreconditionError,
     IsADirectory,
+    NoSuchBucket,
     NotFoundError,
     OpError,
 )
-from tensorvfs.transfer.manifests import is_manifest, is_pointer, manifest_of
+from tensorvfs.filesystem_api.versions import is_same_content
+
+_BATCH = 4000
 
 
 def remove(
@@ -33,9 +39,8 @@ def remove(
 ) -> None:
     """Delete files, patterns and trees. With ``itemize`` the journal names all within a tree."""
     files: dict[Location, Entry] = {}
-    excused = [NotFoundError] if missing_ok else []
     for name in names:
-        with journal.attempt(name), suppress(*excused):
+        with journal.attempt(name), _excusing_absence(missing_ok):
             if ends_in_dots(name):
                 raise FailedPreconditionError("refusing to delete . or ..", uri=name)
             for entry in expand(name, journal.fail).selected(recursive):
@@ -51,6 +56,15 @@ def remove(
     delete_entries(list(files.values()), journal)
 
 
+@contextmanager
+def _excusing_absence(is_excused: bool) -> Iterator[None]:
+    try:
+        yield
+    except NotFoundError as error:
+        if isinstance(error, NoSuchBucket) or not is_excused:  # A bucket's name is mistyped.
+            raise
+
+
 def refuse_root(location: Location, advice: str) -> None:
     """Raise for the top of a disk or a whole bucket."""
     if location.filesystem.is_root(location.path):
@@ -58,47 +72,90 @@ def refuse_root(location: Location, advice: str) -> None:
 
 
 def _remove_tree(top: Entry, journal: Journal, itemize: bool) -> None:
-    location = top.location
-    content = list(Walker(journal.fail).walk(location)) if itemize or journal.dry_run else []
-    if not journal.dry_run:
-        location.filesystem.delete_recursively(location.path)
-    for entry in [*reversed(content), top]:
-        journal.record(_deletion(entry))
+    """Files go as their listing arrives, so that memory does not grow with their number."""
+    location, folders, failed_before = top.location, [top], len(journal.failures)
+    entries = Walker(journal.fail).walk(location) if itemize or journal.dry_run else iter(())
+    while batch := list(islice(entries, _BATCH)):
+        folders += (each for each in batch if each.is_real_directory)
+        _delete_files([each for each in batch if not each.is_real_directory], journal)
+    if len(journal.failures) == failed_before:
+        if not journal.dry_run:
+            # In a store, a folder may have gone with its content.
+            with suppress(*[NotFoundError] * itemize):
+                location.filesystem.delete_recursively(location.path)
+        for folder in reversed(folders):
+            journal.record(deletion(folder))
 
 
-def delete_entries(entries: Sequence[Entry], journal: Journal, *, record: bool = True) -> None:
-    """Delete files in batches, then folders from the deepest up. Nothing unlisted is touched."""
-    undeleted: set[Location] = set()
+def _delete_files(
+    files: list[Entry], journal: Journal, *, record: bool = True, as_listed: bool = False
+) -> list[Location]:
+    """Delete files of one filesystem, and return those that stay."""
+    failures: dict[str, OpError] = {}
+    if files and not journal.dry_run:
+        filesystem = files[0].location.filesystem
+        listed = {entry.location.path: entry.statistics for entry in files}
+        failures = (
+            _delete_as_listed(filesystem, listed) if as_listed else filesystem.delete_files(listed)
+        )
+    for entry in files:
+        if error := failures.get(entry.location.path):
+            journal.fail(entry.location, error)
+        elif record:
+            journal.record(deletion(entry))
+    return [entry.location for entry in files if entry.location.path in failures]
 
-    def deleted(entry: Entry) -> None:
-        if record:
-            journal.record(_deletion(entry))
 
-    def delete_files(filesystem: Filesystem, files: list[Entry]) -> None:
-        paths = [entry.location.path for entry in files]
-        failures = filesystem.delete_files(paths) if files and not journal.dry_run else {}
-        for entry in files:
-            if error := failures.get(entry.location.path):
-                journal.fail(entry.location, error)
-                undeleted.add(entry.location)
-            else:
-                deleted(entry)
+def delete_entries(
+    entries: Sequence[Entry], journal: Journal, *, record: bool = True, as_listed: bool = False
+) -> None:
+    """Delete files in batches, then folders from the deepest up. Nothing unlisted is touched.
+
+    With ``as_listed``, a file that is no longer the version listed stays, as a failure.
+    """
+    delete_files = partial(_delete_files, journal=journal, record=record, as_listed=as_listed)
 
     def delete_folder(entry: Entry) -> None:
         with journal.attempt(entry.location):
             if not journal.dry_run:
                 _delete_empty_folder(entry.location)
-            deleted(entry)
+            if record:
+                journal.record(deletion(entry))
 
     for filesystem in dict.fromkeys(entry.location.filesystem for entry in entries):
         own = [entry for entry in entries if entry.location.filesystem is filesystem]
         files = [entry for entry in own if not entry.is_real_directory]
-        # What names others goes first, so that a stop leaves litter, not a checkpoint with holes.
-        for _, rank in groupby(sorted(files, key=_rank), _rank):
-            delete_files(filesystem, [e for e in rank if manifest_of(e.location) not in undeleted])
+        if files[1:]:
+            from tensorvfs.transfer.roles import files_that_go_with, rank
+
+            # What names others goes first, so a stop leaves litter, not a checkpoint with holes.
+            undeleted: list[Location] = []
+            for _, group in groupby(sorted(files, key=rank), rank):
+                needed = files_that_go_with(undeleted, [])
+                undeleted += delete_files([each for each in group if each.location not in needed])
+        else:
+            delete_files(files)
         folders = [entry for entry in own if entry.is_real_directory]
         for _, level in groupby(sorted(folders, key=_depth, reverse=True), _depth):
             run_all(delete_folder, level, files_at_once(filesystem), Cancellation())
+
+
+def _delete_as_listed(
+    filesystem: Filesystem, listed: Mapping[str, FileStatistics]
+) -> dict[str, OpError]:
+    links = [path for path, each in listed.items() if each.is_symlink]  # They hold no content.
+    files = {path: each for path, each in listed.items() if not each.is_symlink}
+    failures = filesystem.delete_unchanged_files(files) | filesystem.delete_files(links)
+    names_by_version = Counter(each.version for each in files.values())
+    rest = [path for path in files if path not in failures]
+    for path in compress(rest, filesystem.paths_exist(rest)):
+        # Deleting one hard link changes the version of the others, but not their time.
+        then, now = files[path], filesystem.stat(path)
+        if then.ctime_nsec and names_by_version[then.version] > 1 and is_same_content(then, now):
+            failures |= filesystem.delete_unchanged_files({path: now})
+        elif not now.is_directory:  # In a store, a folder may share the name.
+            failures[path] = AbortedError("it has changed since it was listed, so it is kept")
+    return failures
 
 
 def _delete_empty_folder(folder: Location) -> None:
@@ -114,15 +171,10 @@ def _delete_empty_folder(folder: Location) -> None:
         raise
 
 
-def _rank(file: Entry) -> int:
-    name = file.location.name
-    return 0 if is_pointer(name) else 1 if is_manifest(name) else 2
-
-
 def _depth(entry: Entry) -> int:
     return entry.location.path.rstrip("/").count("/")
 
 
-def _deletion(entry: Entry) -> Change:
+def deletion(entry: Entry) -> Change:
     length = None if entry.is_real_directory else entry.statistics.length
     return Change("delete", entry.location, length=length)

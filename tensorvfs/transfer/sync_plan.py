@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence, Set
-from contextlib import suppress
+from collections.abc import Sequence, Set
 
 from tensorvfs.files.journal import Journal
 from tensorvfs.files.listing import Entry, Walker, folders_above
@@ -14,14 +13,10 @@ from tensorvfs.filesystem_api.errors import (
     FailedPreconditionError,
     InvalidArgumentError,
     NotADirectory,
-    NotFoundError,
 )
-from tensorvfs.transfer import manifests
 from tensorvfs.transfer.destinations import Pair, lies_within, refuse_overlap, target_folder_exists
-from tensorvfs.transfer.freshness import Need, judge
 from tensorvfs.transfer.overlaps import protect_sources
-from tensorvfs.transfer.own_times import look_up_own_times
-from tensorvfs.transfer.plan import Plan, Step
+from tensorvfs.transfer.plan import Need, Plan, Step
 
 
 def plan_sync(
@@ -31,6 +26,7 @@ def plan_sync(
     *,
     delete: bool = False,
     by_checksum: bool = False,
+    update: bool = False,
     exclude: Sequence[str] = (),
     include: Sequence[str] = (),
     preserve: bool = False,
@@ -38,14 +34,19 @@ def plan_sync(
     """Plan ``sync``. What is excluded is neither copied nor deleted."""
     pair = _checked_pair(locate(source), locate(target), delete)
     plan = Plan(
-        journal, pair.target, Exclusions(exclude, include), mirrors=True, preserves=preserve
+        journal,
+        pair.target,
+        Exclusions(exclude, include),
+        mirrors=True,
+        compares_content=by_checksum,
+        updates=update,
+        preserves=preserve,
     )
     exists = target_folder_exists(pair)
     entries = plan.list_source(pair)
     if delete and journal.failures:  # What looks extra may be the only copy that is left.
         journal.warn("nothing is deleted, since the source could not all be listed")
         delete = False
-    plan.folders = {pair.target.child(each.name): each for each in entries if each.is_directory}
     walker = Walker(journal.fail, exclude=plan.exclude)
     present = {entry.name: entry for entry in walker.walk(pair.target)} if exists else {}
     wanted = {entry.name for entry in entries}
@@ -84,7 +85,7 @@ def plan_sync(
 
     for entry in entries:
         if not entry.is_directory and not _is_among(entry.name, stuck):
-            _add_file(plan, pair, entry, present.get(entry.name), by_checksum)
+            _add_file(plan, pair, entry, present.get(entry.name))
 
     lasting = {*present, ""} if exists else set()
     if not pair.target.filesystem.guarantees.real_directories:
@@ -92,8 +93,6 @@ def plan_sync(
             lasting -= {"", *folders_above(extra.name)}
     lasting |= {entry.name for entry in entries if _is_among(entry.name, stuck)}
     plan.add_empty_folders(pair, entries, lasting)
-    if preserve:
-        look_up_own_times(plan, judges=not by_checksum)
     plan.warn_if_emptied()
     return protect_sources(plan)
 
@@ -110,17 +109,16 @@ def _checked_pair(source: Location, target: Location, delete: bool) -> Pair:
     return pair
 
 
-def _needed_by_excluded(plan: Plan, excluded: Iterable[str]) -> set[str]:
-    """Give the extra files without which an excluded part of a checkpoint would be useless."""
-    staying: set[Location] = set()
-    for file in map(plan.target.child, excluded) if plan.unmatched else ():
-        if manifests.is_pointer(file.name):
-            with suppress(FailedPreconditionError, NotFoundError):  # It is a folder, or gone.
-                if latest := manifests.read_pointer(file):
-                    staying.add(file.parent.child(latest))
-        elif manifests.is_manifest(file.name) or manifests.is_data(file.name):
-            staying.add(manifests.manifest_of(file) or file)
-    needed = [each for each in plan.unmatched if manifests.manifest_of(each.location) in staying]
+def _needed_by_excluded(plan: Plan, excluded: Sequence[str]) -> set[str]:
+    """Return the extra files without which an excluded part of a checkpoint would be useless."""
+    if not (plan.unmatched and excluded):
+        return set()
+    from tensorvfs.transfer.roles import files_that_go_with
+
+    staying = files_that_go_with(
+        list(map(plan.target.child, excluded)), [each.location for each in plan.unmatched]
+    )
+    needed = [each for each in plan.unmatched if each.location in staying]
     for each in needed:
         plan.journal.warn(f"{each.location}: not deleted, since a file that is left out needs it")
     return {each.name for each in needed}
@@ -148,13 +146,13 @@ def _add_deletions(
             plan.extras.append(present.pop(name))
 
 
-def _add_file(plan: Plan, pair: Pair, entry: Entry, old: Entry | None, by_checksum: bool) -> None:
-    need: Need
+def _add_file(plan: Plan, pair: Pair, entry: Entry, old: Entry | None) -> None:
+    need: Need = "compare"
     if old is None or old.statistics.is_symlink:  # What a link leads to is not the target's own.
         need = "copy"
-    elif by_checksum and entry.statistics.length == old.statistics.length:
-        need = "compare"
-    else:
-        need = judge(entry.statistics, old.statistics)
+    elif plan.updates and old.statistics.mtime_nsec > entry.statistics.mtime_nsec:
+        need = "keep"
+    elif entry.statistics.length != old.statistics.length and not entry.statistics.content_encoding:
+        need = "copy"
     target = pair.target.child(entry.name)
     plan.add(Step(entry, target, need, old.statistics if old else None, filters=plan.exclude))

@@ -1,9 +1,10 @@
-"""Runs savers, gc and a reader one filesystem operation at a time, in an order drawn from a seed.
+"""Runs two jobs and a reader one filesystem operation at a time, in an order drawn from a seed.
 
 ``python -m tests.checkpoint.interleaving SEEDS`` runs a long campaign.
 """
 
 import hashlib
+import itertools
 import random
 import sys
 import threading
@@ -24,7 +25,11 @@ from tensorvfs.plugins import memory
 from tests.support.minimal_plugins import registered
 
 NOW = timedelta(0)
-CHANGES = {*WRITING_OPERATIONS, "close"} - {"new_atomic_file", "recursively_create_dir"}
+CHANGES = {*WRITING_OPERATIONS, "close"} - {
+    "new_atomic_file",
+    "start_copy",
+    "recursively_create_dir",
+}
 this = threading.local()
 
 
@@ -84,7 +89,7 @@ class Stepped(FilesystemWrapper):
         yield
 
     def scan(self, path, **choices):
-        return iter(sorted(super().scan(path, **choices)))
+        return iter(sorted(super().scan(path, **choices), key=lambda entry: entry[0]))
 
     def wrap_writer(self, path, file):
         return SteppedFile(self, path, file)
@@ -100,6 +105,7 @@ class SteppedFile(WritableFile):
     def close(self):
         with self._owner.around("close", self._path):
             self._file.close()
+        self.published = self._file.published
 
     def abort(self):
         if not (getattr(this, "actor", None) and this.actor.is_killed):
@@ -139,81 +145,102 @@ def value_at(path):
     return value
 
 
-class OnePrefix:
-    """Two savers replace one checkpoint again and again."""
+class Scenario:
+    """A checkpoint, and the jobs that work on it. Each job that writes has a value of its own."""
 
-    def __init__(self, folder, chance):
-        self.folder, self.path, self._chance = folder, f"{folder}/model", chance
-        self.seen = set()
+    def __init__(self, root, name, chance):
+        self.folder, self._sources = f"{root}/target", f"{root}/sources"
+        self.path, self._name, self._chance = f"{self.folder}/{name}", name, chance
+        tv.gfile.makedirs(self.folder)
 
-    def save(self, value):
-        self._chance.choice(SAVES)(self.path, value)
+    def job(self, kind, value):
+        """Prepare a job's input now, and return the work that is to be stepped."""
+        limit = self._chance.choice([None, 32])
+        if kind == "save":
+            saves = SAVES[:-1] if self._name.endswith(".safetensors") else SAVES
+            return partial(self._chance.choice(saves), self.path, value)
+        if kind == "gc":
+            return partial(tools.collect_garbage, self.folder, older_than=NOW)
+        if kind == "prune":
+            folder = tv.CheckpointDirectory(self.folder, max_to_keep=1)
+            return partial(folder.save, tensors(value), 100 + value)
+        folder = f"{self._sources}/{value}"
+        source = tv.save_checkpoint(f"{folder}/{self._name}", tensors(value), max_shard_size=limit)
+        if kind == "tool":
+            return partial(tools.convert, source, self.path, max_shard_size=limit, overwrite=True)
+        if kind == "ckpt cp":
+            return partial(tools.copy_checkpoint, source, self.path)
+        if self._name.startswith("ckpt-"):
+            self.point_at_checkpoint(folder)
+        return partial(tv.transfer.sync, folder, self.folder, delete="--delete" in kind, jobs=1)
+
+    def point_at_checkpoint(self, folder):
+        with tv.open(f"{folder}/checkpoint", "w") as file:
+            file.write(f'model_checkpoint_path: "{self._name}"\n')
 
     def exists(self):
-        return tv.gfile.exists(f"{self.path}.index")
-
-    def check_success(self, value):
-        assert value in self.seen, f"the save of {value} succeeded, but never appeared"
+        ends = (".index", "", ".index.json")
+        return any(tv.gfile.exists(self.path + each) for each in ends)
 
     def usual_files(self):
-        count = tv.load_checkpoint(self.path).num_shards
-        return [*(f"model.data-{n:05d}-of-{count:05d}" for n in range(count)), "model.index"]
+        with tv.load_checkpoint(self.path) as checkpoint:
+            return set(checkpoint._handle.source.index.files)
 
 
-class TrainingFolder:
-    """Two trainers share a folder that keeps one checkpoint."""
-
-    def __init__(self, folder, chance):
-        self.folder = self.path = folder
-        self.seen = set()
-
-    def save(self, value):
-        with suppress(errors.AlreadyExistsError):  # Both drew the same number.
-            tv.CheckpointDirectory(self.folder, max_to_keep=1).save(tensors(value))
-
-    def exists(self):
-        return tv.gfile.exists(f"{self.folder}/checkpoint")
-
-    def check_success(self, value):
-        pass  # A later checkpoint may have overtaken it.
-
-    def usual_files(self):
-        return None  # Which shards without an index are litter, only a person can say.
+WRITERS = ("save", "tool", "ckpt cp", "sync", "sync --delete")
+CASES = [
+    *(
+        (name, pair)
+        for name in ("model", "model.safetensors")
+        for pair in itertools.combinations_with_replacement((*WRITERS, "gc"), 2)
+        if pair != ("gc", "gc")
+    ),
+    *(("ckpt-1", ("prune", other)) for other in (*WRITERS, "gc", "prune")),
+]
+"""A checkpoint's name, and two kinds of job. Only training folders, which are V2, are pruned."""
 
 
-def run(scenario_type, root, seed):
-    chance = random.Random(seed)
-    scenario = scenario_type(f"{root}/{uuid.uuid4().hex}", chance)
-    tv.gfile.makedirs(scenario.folder)
-    if must_exist := chance.random() < 0.8:
-        scenario.save(0)
-    succeeded = []
+def run(root, name, pair, seed):
+    chance = random.Random(f"{seed} {name} {pair}")
+    scenario = Scenario(f"{root}/{uuid.uuid4().hex}", name, chance)
+    is_pruned = "prune" in pair
+    # To delete all else from a folder is to delete a trainer's saves too, as rm would.
+    keeps_latest = is_pruned and "sync --delete" not in pair
+    seen, history = [], []
 
-    def keep_saving(values):
-        for value in values:
+    def look():
+        if (seen and not is_pruned) or scenario.exists():
+            seen.append(value_at(scenario.path))
+        if keeps_latest:
+            value_at(scenario.folder)
+
+    if is_pruned or chance.random() < 0.8:
+        scenario.job("save", 0)()
+    if is_pruned:
+        scenario.point_at_checkpoint(scenario.folder)
+    look()
+
+    def keep_working(kind, jobs):
+        for work in jobs:
+            before = set(seen)
             with suppress(errors.AbortedError):
-                scenario.save(value)
-                succeeded.append(value)
-
-    def keep_collecting():
-        for _ in range(3):
-            tools.collect_garbage(scenario.folder, older_than=NOW)
+                work()
+                if kind in WRITERS and not is_pruned:
+                    this.actor.pause(("return",))
+                    assert seen[-1] not in before, f"{kind} succeeded, and changed nothing"
 
     def keep_reading():
         for _ in range(2):
-            # Until the first save is complete, a folder may hold no checkpoint, or two.
-            excused = errors.AbortedError if must_exist else errors.OpError
+            # Until the first save is complete, or once it is pruned, there is no checkpoint.
+            excused = errors.AbortedError if seen and not is_pruned else errors.OpError
             with suppress(excused), tv.load_checkpoint(scenario.path) as checkpoint:
                 values = np.concatenate([checkpoint["a"][:2], checkpoint["b"][1:]])
                 assert len(set(values)) == 1, f"a reader got the mix {values}"
 
-    actors = [
-        Actor("first saver", partial(keep_saving, [1, 2])),
-        Actor("second saver", partial(keep_saving, [11, 12, 13])),
-        Actor("gc", keep_collecting),
-        Actor("reader", keep_reading),
-    ]
-    history = []
+    actors = [Actor("reader", keep_reading)]
+    for first, kind in zip((1, 11), pair, strict=True):
+        jobs = [scenario.job(kind, value) for value in (first, first + 1)]
+        actors.append(Actor(f"{kind} from {first}", partial(keep_working, kind, jobs)))
     try:
         for actor in schedule(actors, chance):
             operation = actor.next
@@ -221,17 +248,17 @@ def run(scenario_type, root, seed):
             actor.step()
             if actor.failure:
                 raise actor.failure
-            if operation[0] in CHANGES and (must_exist := must_exist or scenario.exists()):
-                scenario.seen.add(value_at(scenario.path))
-        for value in succeeded:
-            scenario.check_success(value)
-        scenario.save(99)
+            if operation[0] in CHANGES:
+                look()
+        scenario.job("save", 99)()
         assert value_at(scenario.path) == 99
         tools.collect_garbage(scenario.folder, older_than=NOW)
-        if expected := scenario.usual_files():
-            assert sorted(tv.gfile.listdir(scenario.folder)) == expected
+        if not is_pruned:  # Shards that are named as other programs name them may be theirs.
+            litter = set(tv.gfile.listdir(scenario.folder)) - scenario.usual_files()
+            assert all(each.endswith("-of-00002.safetensors") for each in litter), litter
     except Exception as error:
-        raise AssertionError(f"seed {seed}: {error!r} after\n" + "\n".join(history)) from error
+        story = f"{name}, {pair}, seed {seed}: {error!r} after"
+        raise AssertionError("\n".join([story, *history])) from error
     finally:
         for actor in actors:
             actor.is_killed = True
@@ -255,22 +282,21 @@ def version_by_content(file):
 
 
 @contextmanager
-def stepped(kind, folder=""):
-    """Give a root on ``local`` disk, in ``memory``, or in memory with versions as ``etags``."""
-    inner = tv.resolve(str(folder))[0].inner if kind == "local" else memory.MemoryFilesystem()
-    touch = version_by_content if kind == "etags" else memory._File.touch
+def stepped(root, *, has_etags=False):
+    """Yield a root whose operations are stepped. ``has_etags`` gives memory versions like S3's."""
+    filesystem, path = tv.resolve(root)
+    touch = version_by_content if has_etags else memory._File.touch
     with (
-        registered("stepped", lambda options: Stepped(inner)),
+        registered("stepped", lambda options: Stepped(filesystem.inner)),
         mock.patch.object(memory._File, "touch", touch),
         mock.patch.object(tasks, "THREADS", 1),
     ):
-        yield f"stepped://{folder}" if kind == "local" else "stepped://root"
+        yield f"stepped://{path}"
 
 
 if __name__ == "__main__":
-    for scenario_type in (OnePrefix, TrainingFolder):
-        for kind in ("memory", "etags"):
-            with stepped(kind) as root:
-                for seed in range(int(sys.argv[1])):
-                    run(scenario_type, root, seed)
-            print(f"{scenario_type.__name__} on {kind}: {sys.argv[1]} interleavings, no loss")
+    for has_etags in (False, True):
+        with stepped("memory://root", has_etags=has_etags) as root:
+            for seed, (name, pair) in itertools.product(range(int(sys.argv[1])), CASES):
+                run(root, name, pair, seed)
+        print(f"{len(CASES)} pairs of jobs, {sys.argv[1]} interleavings of each: no loss")

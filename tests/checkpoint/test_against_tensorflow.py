@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 import tensorvfs as tv
 from tensorvfs.base.crc32c import crc32c, mask
 from tensorvfs.checkpoint.formats.tensorflow.messages import MESSAGES, encode_shape
-from tensorvfs.checkpoint.writing.layout import PARTITIONABLE
+from tensorvfs.checkpoint.formats.tensorflow.v2_writer import PARTITIONABLE
 from tests.checkpoint import crafting, oracle, samples
 from tests.checkpoint.oracle import assert_holds, assert_same, random_array
 

@@ -204,14 +204,22 @@ def test_a_state_file_never_leads_to_another_scheme(tmp_path, memory_root):
         assert tv.get_checkpoint_state(folder).model_checkpoint_path.startswith(str(folder))
 
 
-def test_latest_is_none_only_without_a_state_file(root):
+def test_latest_is_none_only_on_a_new_run(root):
     assert tv.latest_checkpoint(root) is None
     assert tv.latest_checkpoint(f"{root}/new") is tv.get_checkpoint_state(f"{root}/new") is None
-    save(f"{root}/ckpt-1")
-    with pytest.warns(UserWarning, match="though it holds ckpt-1"):
+    save(f"{root}/pretrained")
+    with pytest.warns(UserWarning, match="though it holds pretrained"):
         assert tv.latest_checkpoint(root) is None
+    for number in (1, 10, 9):
+        save(f"{root}/ckpt-{number}")
+    folder = tv.CheckpointDirectory(root)
+    assert tv.latest_checkpoint(root) == folder.latest_checkpoint == f"{root}/ckpt-10"
+    assert folder.checkpoints == [f"{root}/ckpt-{number}" for number in (1, 9, 10)]
+    save(f"{root}/best-3")
+    with pytest.raises(errors.InvalidArgumentError, match="could mean 5 checkpoints"):
+        tv.latest_checkpoint(root)
     state(root, "ckpt-2")
-    with pytest.raises(errors.NotFoundError, match=r"'ckpt-2'.*the folder has ckpt-1"):
+    with pytest.raises(errors.NotFoundError, match=r"'ckpt-2'.*the folder has best-3, ckpt-1"):
         tv.latest_checkpoint(root)
 
 

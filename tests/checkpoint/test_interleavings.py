@@ -1,23 +1,34 @@
-"""After every operation of two savers, gc and a reader, the checkpoint is whole."""
+"""After every operation of any two jobs and a reader, the checkpoint is whole."""
+
+import os
 
 import pytest
 
 from tests.checkpoint import interleaving
-from tests.checkpoint.interleaving import OnePrefix, TrainingFolder
+
+CASES = [pytest.param(*case, id=f"{case[0]}: {' + '.join(case[1])}") for case in interleaving.CASES]
 
 
-@pytest.mark.parametrize(
-    ("scenario", "kind", "seeds"),
-    [
-        (OnePrefix, "memory", range(100)),
-        (OnePrefix, "etags", range(100, 150)),
-        (OnePrefix, "local", range(150, 170)),
-        (TrainingFolder, "memory", range(50)),
-        (TrainingFolder, "local", range(50, 60)),
-    ],
-    ids=lambda each: getattr(each, "__name__", None),
-)
-def test_no_interleaving_loses_the_checkpoint(scenario, kind, seeds, tmp_path):
-    with interleaving.stepped(kind, tmp_path) as root:
-        for seed in seeds:
-            interleaving.run(scenario, root, seed)
+@pytest.mark.parametrize(("name", "pair"), CASES)
+def test_in_memory_and_on_disk(memory_root, local_root, name, pair):
+    for root, has_etags, seeds in [
+        (memory_root, False, range(3)),
+        (memory_root, True, range(5, 8)),
+        (local_root, False, range(9, 10)),
+    ]:
+        with interleaving.stepped(root, has_etags=has_etags) as stepped:
+            for seed in seeds:
+                interleaving.run(stepped, name, pair, seed)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("store", ["s3", "gcs", "azure"])
+@pytest.mark.parametrize("part", range(4))
+def test_in_a_store(request, store, part):
+    """Each store takes a third of the pairs, and under `make stress` all of them."""
+    cases = interleaving.CASES[part::4]
+    if not os.getenv("STRESS"):
+        cases = cases[["s3", "gcs", "azure"].index(store) :: 3]
+    with interleaving.stepped(request.getfixturevalue(f"{store}_root")) as stepped:
+        for name, pair in cases:
+            interleaving.run(stepped, name, pair, seed=10)

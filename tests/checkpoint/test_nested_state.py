@@ -12,7 +12,7 @@ import pytest
 import tensorvfs as tv
 from tensorvfs import errors
 from tensorvfs.checkpoint import tools
-from tensorvfs.checkpoint.writing import snapshots
+from tensorvfs.checkpoint.writing import inputs
 from tests.checkpoint import crafting
 from tests.stored.write_state_v1 import Moments, assert_same_tree, plain_tree
 
@@ -385,8 +385,8 @@ def test_a_background_save_waits_only_for_its_copy(memory_root, monkeypatch):
 
 def test_background_saves_reuse_their_memory_until_the_block_ends(memory_root, monkeypatch):
     sizes = []
-    monkeypatch.setattr(snapshots, "allocate", lambda size: sizes.append(size) or bytearray(size))
-    monkeypatch.setattr(snapshots, "_PIECE_BYTES", 16)
+    monkeypatch.setattr(inputs, "allocate", lambda size: sizes.append(size) or bytearray(size))
+    monkeypatch.setattr(inputs, "_SNAPSHOT_PIECE_BYTES", 16)
     others = [np.array(["a"]), np.float32(1), np.zeros((0, 2))]
     trees = [[w, *others] for w in (GRID, GRID + 1, GRID.T, GRID.T.astype("int64"))]
     with tv.CheckpointDirectory(memory_root) as folder:

@@ -145,7 +145,7 @@ def test_a_bad_index_is_an_index_error(cube, index):
 
 def test_slicing_reads_only_the_rows_asked_for(tmp_path, monkeypatch):
     # As TensorFlow writes it, with no blocks to verify.
-    monkeypatch.setattr("tensorvfs.checkpoint.writing.shard_writer.BLOCK_SIZE", 1 << 40)
+    monkeypatch.setattr("tensorvfs.checkpoint.formats.tensorflow.v2_writer.BLOCK_SIZE", 1 << 40)
     array = np.arange(200 * 20_000, dtype=np.float32).reshape(200, 20_000)
     tv.save_checkpoint(tmp_path / "model", {"w": array}, max_shard_size=5 << 20)
     tensor = tv.load_checkpoint(tmp_path / "model")["w"]

@@ -197,7 +197,7 @@ def test_a_dry_run_gives_the_plan_and_writes_nothing(tmp_path):
         ({"rename": [("absent", "")]}, "matches no tensor"),
         ({"rename": [("^step.*", "")]}, "empty"),
         ({"mapping": {"a": "b", "dense/bias": "c", "d": "e"}}, "no such tensor: 'a', 'd'"),
-        ({"num_shards": 100_000, "dry_run": True}, "at most 99,999"),
+        ({"num_shards": 100_000, "dry_run": True}, "1 to 99,999"),
         ({"drop": "absent"}, "matches no tensor"),
         ({"mapping": {"dense/bias": "plain"}}, f"--drop {GRAPH}"),
     ],

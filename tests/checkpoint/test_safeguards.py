@@ -1,6 +1,5 @@
 """Ways in which a save could go wrong without a word."""
 
-import gc
 import os
 import subprocess
 import sys
@@ -127,17 +126,21 @@ def test_a_background_failure_is_told_at_exit_and_a_forked_child_does_not_wait(t
         release.set()
     """
     ran = subprocess.run([sys.executable, "-c", program, tmp_path], capture_output=True, text=True)
-    assert ran.stdout == "0\n" and ran.stderr.count("a background save failed: disk full") == 1
+    assert ran.stdout == "0\n" and ran.stderr.count("ckpt-1 failed: disk full") == 1
+    assert ran.returncode != 0
 
 
-def test_a_background_failure_that_was_raised_is_not_told_again(tmp_path, recwarn):
+def test_a_background_failure_that_was_raised_does_not_fail_the_program(tmp_path):
     source = samples.copy_of("v2", tmp_path / "source")
     crafting.flip(f"{source}.data-00000-of-00001", 0)
-    with pytest.raises(errors.DataLossError), tv.CheckpointDirectory(tmp_path / "run") as folder:
-        folder.save(tv.load_checkpoint(source), background=True)
-    del folder
-    gc.collect()
-    assert not [each for each in recwarn if "background" in str(each.message)]
+    program = """if True:
+        import contextlib, sys, tensorvfs as tv
+        with contextlib.suppress(tv.errors.DataLossError), tv.CheckpointDirectory("run") as folder:
+            folder.save(tv.load_checkpoint(sys.argv[1]), background=True)
+    """
+    ran = subprocess.run([sys.executable, "-c", program, source], capture_output=True, cwd=tmp_path)
+    assert (ran.returncode, ran.stderr) == (0, b"")
+    assert not list(tmp_path.glob("run/*.index"))
 
 
 def test_counts_may_be_written_as_floats_and_must_be_whole(tmp_path):

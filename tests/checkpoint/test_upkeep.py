@@ -309,11 +309,11 @@ def test_a_training_folder_names_the_permission_that_it_lacks():
         tv.CheckpointDirectory("bucket://team").save(tensors(1))
 
 
-def test_a_first_save_takes_four_steps():
+def test_a_first_save_takes_five_steps():
     bucket = Policy()
     with registered("bucket", lambda options: bucket):
         tv.save_checkpoint("bucket://team/model", tensors(1))
-    assert [each[0] for each in bucket.asked] == ["scan", "new_atomic_file"] * 2
+    assert [each[0] for each in bucket.asked] == [*["scan", "new_atomic_file"] * 2, "scan"]
 
 
 def test_gc_that_may_not_list_uploads_does_the_rest_and_says_so():

@@ -5,13 +5,14 @@ import json
 import os
 from contextlib import suppress
 from datetime import timedelta
+from functools import partial
 
 import numpy as np
 import pytest
 
 import tensorvfs as tv
 from tensorvfs.checkpoint import tools
-from tensorvfs.checkpoint.writing import safetensors_file, safetensors_set
+from tensorvfs.checkpoint.formats.safetensors import writer as safetensors_file
 from tensorvfs.errors import (
     AbortedError,
     AlreadyExistsError,
@@ -101,10 +102,10 @@ def test_after_every_step_of_a_save_the_folder_holds_one_version(tmp_path, monke
         return run
 
     monkeypatch.setattr(HostedWriter, "close", looking_after(HostedWriter.close))
-    for name in ("delete_file", "delete_files"):
+    for name in ("delete_file", "delete_files", "delete_unchanged_files"):
         monkeypatch.setattr(HostedFilesystem, name, looking_after(getattr(HostedFilesystem, name)))
     tv.save_checkpoint(target, model(1), max_shard_size=LAYOUTS[new])
-    assert [each for each, _ in itertools.groupby(seen)] == [{0}, {1}][new == "whole" :]
+    assert [each for each, _ in itertools.groupby(seen)] == [{0}, {1}][old == new == "whole" :]
 
 
 def test_an_open_reader_never_gets_a_later_saves_values(root):
@@ -118,7 +119,7 @@ def test_an_open_reader_never_gets_a_later_saves_values(root):
 
 @pytest.mark.parametrize("is_first", [True, False])
 def test_of_two_racing_saves_one_wins_whole(tmp_path, monkeypatch, is_first):
-    target, index = tmp_path / "model.safetensors", safetensors_set._NewShards._index
+    target, index = tmp_path / "model.safetensors", safetensors_file.SafetensorsWriter.manifest
     if not is_first:
         tv.save_checkpoint(target, model(0), max_shard_size=40)
 
@@ -127,8 +128,8 @@ def test_of_two_racing_saves_one_wins_whole(tmp_path, monkeypatch, is_first):
         tv.save_checkpoint(target, model(2), max_shard_size=40)
         return index(*arguments)
 
-    monkeypatch.setattr(safetensors_set._NewShards, "_index", overtaken)
-    with pytest.raises(AbortedError, match="another save"):
+    monkeypatch.setattr(safetensors_file.SafetensorsWriter, "manifest", overtaken)
+    with pytest.raises(AbortedError, match=r"another writer|missing or changed"):
         tv.save_checkpoint(target, model(1), max_shard_size=40)
     assert_holds(tv.load_checkpoint(target), model(2))
     assert len(os.listdir(tmp_path)) == 4
@@ -158,15 +159,21 @@ def test_links_are_replaced_and_not_written_through(tmp_path, old, new):
     assert not any(file.is_symlink() for file in snapshot.iterdir())
 
 
-def test_a_v2_checkpoint_under_such_a_name_is_replaced_as_v2(tmp_path):
-    target = tv.save_checkpoint(tmp_path / "old.safetensors", model(0), format="tensorflow")
+@pytest.mark.parametrize("name", ["old.safetensors", "old.npz"])
+def test_a_v2_checkpoint_under_such_a_name_is_replaced_only_as_v2(tmp_path, name):
+    target = tv.save_checkpoint(tmp_path / name, model(0), format="tensorflow")
+    with pytest.raises(FailedPreconditionError, match="tensorflow format has this name"):
+        tv.save_checkpoint(target, model(1))
     assert_holds(tv.load_checkpoint(target), model(0))
-    tv.save_checkpoint(target, model(1))
-    assert_holds(tv.load_checkpoint(target), model(1))
     other = tv.save_checkpoint(tmp_path / "other", model(2))
-    assert tools.convert(other, target, overwrite=True).format == "v2"
+    assert tools.convert(other, target, overwrite=True, format="tensorflow").format == "tensorflow"
     assert_holds(tv.load_checkpoint(target), model(2))
     assert not os.path.exists(target)
+
+
+def test_a_name_that_ends_in_npz_gives_npz(tmp_path):
+    with np.load(tv.save_checkpoint(tmp_path / "arrays.npz", model(1))) as arrays:
+        assert arrays["a"][0] == 1
 
 
 def test_a_save_that_the_old_checkpoint_would_hide_is_refused(tmp_path):
@@ -283,7 +290,7 @@ def test_a_copy_replaces_a_model_of_either_layout(root, tmp_path, old, new):
     assert len(names_in(f"{root}/m")) == len(names_in(tmp_path / "new"))
 
 
-@pytest.mark.parametrize("save", [tv.save_checkpoint, tv.save_state])
+@pytest.mark.parametrize("save", [partial(tv.save_checkpoint, format="tensorflow"), tv.save_state])
 def test_v2_is_not_saved_where_another_file_would_hide_it(tmp_path, save):
     np.savez(tmp_path / "arrays.npz", **model(0))
     with pytest.raises(FailedPreconditionError, match="would still be opened"):
@@ -292,7 +299,7 @@ def test_v2_is_not_saved_where_another_file_would_hide_it(tmp_path, save):
 
 def test_an_index_of_shards_is_no_target(tmp_path):
     saved = tv.save_checkpoint(tmp_path / "model.safetensors", model(0), max_shard_size=40)
-    with pytest.raises(FailedPreconditionError, match="would still be opened"):
+    with pytest.raises(InvalidArgumentError, match="one file of the checkpoint"):
         tools.edit(saved, f"{saved}.index.json", drop=["a"], overwrite=True)
     with pytest.raises(InvalidArgumentError, match=r"\.index\.json: leave that out"):
         tools.convert(saved, tmp_path / "new.safetensors.index.json")
@@ -334,4 +341,4 @@ def test_finding_a_model_from_its_folder_takes_few_requests(s3_root):
         before = tv.metrics.get("requests")
         tv.load_checkpoint(f"{s3_root}/{path}")
         counts.append(tv.metrics.get("requests") - before)
-    assert counts == [4, 4 + 5, 4 + 7]
+    assert counts == [5, 5 + 5, 5 + 7]

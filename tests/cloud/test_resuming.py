@@ -12,7 +12,7 @@ import pytest
 from click.testing import CliRunner
 
 from tensorvfs.cli.main import tvfs as command
-from tensorvfs.transfer.resumption import ResumeRecord
+from tensorvfs.files.resumption import ResumeRecord
 from tests.cloud.conftest import MIB, PART, on
 from tests.servers.proxy import answer, pass_on, reset
 

@@ -5,46 +5,7 @@ import time
 
 import pytest
 
-from tensorvfs.filesystem_api import FileStatistics
-from tensorvfs.transfer.freshness import judge
 from tests.files.support import contents, hooked, make
-
-LARGE = 1 << 30
-
-
-@pytest.mark.parametrize(
-    ("source", "copy", "length", "need"),
-    [
-        ((10.5,), (12,), 1, "skip"),
-        ((12,), (10.5,), 1, "copy"),
-        ((10.2,), (10.7,), 1, "skip"),
-        ((10.7,), (10,), 1, "compare"),  # The store has rounded the copy's time down.
-        ((10,), (10.5,), 1, "compare"),  # Or the source's.
-        ((10.7,), (10,), 0, "skip"),
-        ((10.7,), (10,), LARGE, "copy"),
-        ((0,), (50.5, 50.5), LARGE, "compare"),  # The source has no times.
-        # With a ctime: a download, and the way back.
-        ((10,), (10, 50.5), LARGE, "skip"),
-        ((10,), (10, 10.5), LARGE, "compare"),
-        ((10, 50.5), (10,), LARGE, "skip"),
-        ((10, 10.5), (10,), LARGE, "compare"),
-        ((20,), (10, 50.5), 1, "copy"),
-        # Written before the copy was made, and renamed into place after.
-        ((10.5, 30.5), (20,), 1, "compare"),
-        ((10.5, 30.5), (20.5, 20.5), LARGE, "compare"),
-        ((10.5, 30.5), (10.5, 20.5), 1, "compare"),
-        ((10.5, 99999.5), (20,), 1, "skip"),  # A chmod, long after.
-        ((10.5, 10.5), (10, 20.5), LARGE, "skip"),  # The disk has rounded the time that was set.
-        ((11,), (10, 50.5), 1, "compare"),  # A link or a chmod has moved the copy's ctime.
-        ((10.5, 10.5), (20.5, 20.5), 1, "skip"),  # The copy was edited later.
-    ],
-)
-def test_what_times_decide(source, copy, length, need):
-    def described(mtime, ctime=None):
-        times = {"mtime_nsec": int(mtime * 1e9), "ctime_nsec": ctime and int(ctime * 1e9)}
-        return FileStatistics(length=length, is_directory=False, **times)
-
-    assert judge(described(*source), described(*copy)) == need
 
 
 def replace_with_older(path, content):

@@ -71,7 +71,7 @@ def test_a_refused_state_file_leaves_the_old_one(tvfs, in_place, local_root, sav
     make(backup := f"{in_place}/backup", old := saved(1, "ckpt-1"))
     make(source := f"{local_root}/run", saved(2, "ckpt-2"))
     write(f"{source}/ckpt-2.data-00001-of-00002", b"cut")
-    assert "damaged" in tvfs("cp", "-r", f"{source}/.", backup, status=1).output
+    assert "cut short" in tvfs("cp", "-r", f"{source}/.", backup, status=1).output
     assert read(f"{backup}/checkpoint") == old["checkpoint"]
     assert tv.load_variable(backup, "a")[0] == 1
 

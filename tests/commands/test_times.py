@@ -8,10 +8,7 @@ import pytest
 
 import tensorvfs as tv
 from tensorvfs import metrics
-from tensorvfs.files.location import Location
-from tensorvfs.filesystem_api import FileStatistics
 from tensorvfs.plugins.object_store import file_times
-from tensorvfs.transfer.freshness import judge
 from tests.files.support import contents, make
 
 LONG_AGO = 1_234_567_890_123_456_789
@@ -68,7 +65,7 @@ def test_preserve_goes_through_every_store(tvfs, source, s3_root, gcs_root, tmp_
         tvfs(*command, "--preserve", *stops[number : number + 2])
     assert times(stops[-1]) == {LONG_AGO}
     before = metrics.get("bytes_read")
-    for one, other in [(0, 1), (1, 3), (4, 5), (5, 4)]:
+    for one, other in [(0, 1), (2, 3), (4, 5), (5, 4)]:
         assert "Nothing to do" in tvfs("sync", "--preserve", stops[one], stops[other]).stdout
     assert metrics.get("bytes_read") == before
 
@@ -94,13 +91,7 @@ def test_a_copy_on_disk_rolls_back_to_an_older_source(tvfs, tmp_path):
     for name, time in [("new", LONG_AGO), ("old", LONG_AGO - 10**10)]:
         make(f"{tmp_path}/{name}", {"weights": name.encode()})
         os.utime(tmp_path / name / "weights", ns=(time, time))
-    new, old = (
-        FileStatistics(length=3, mtime_nsec=time, is_directory=False)
-        for time in (LONG_AGO, LONG_AGO - 10**10)
-    )
     tvfs("sync", tmp_path / "new", tmp_path / "t")
-    copy = Location.of(tmp_path / "t/weights").stat()
-    assert (judge(new, copy), judge(old, copy)) == ("skip", "compare")  # As objects would be.
     tvfs("sync", tmp_path / "old", tmp_path / "t")
     assert contents(f"{tmp_path}/t") == {"weights": b"old"}
 

@@ -40,6 +40,7 @@ MODULES = (
     "tensorvfs.runtime.tensorflow",
     "tensorvfs.runtime.torch",
     "tensorvfs.testing",
+    "tensorvfs.transfer",
 )
 UNEXPORTED = (
     "tensorvfs.checkpoint.model.dtypes:DType",
@@ -47,7 +48,7 @@ UNEXPORTED = (
     "tensorvfs.checkpoint.formats.tensorflow.object_graph:Node",
     "tensorvfs.checkpoint.formats.tensorflow.object_graph:ObjectGraph",
     "tensorvfs.checkpoint.formats.tensorflow.object_graph:Slot",
-    "tensorvfs.checkpoint.writing.shard_writer:ShardWriter",
+    "tensorvfs.checkpoint.writing.streaming:ShardWriter",
     "tensorvfs.files.streams:BinaryWriter",
     "tensorvfs.files.streams:TextWriter",
     "tensorvfs.files.transaction:FileTransaction",

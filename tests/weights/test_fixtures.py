@@ -142,7 +142,7 @@ def test_a_missing_shard_or_index_is_named(files):
         tv.load_checkpoint(files / "hub")
     assert [each.kind for each in tools.verify(files / "hub").damage] == ["missing shard"]
     (files / "keras-shards/model.weights.json").unlink()
-    with pytest.raises(errors.NotFoundError, match=r"model\.weights\.json is missing"):
+    with pytest.raises(errors.NotFoundError, match=r"weights\.h5, but their JSON index is missing"):
         tv.load_checkpoint(files / "keras-shards")
 
 

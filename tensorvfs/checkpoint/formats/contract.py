@@ -6,7 +6,9 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Literal, NamedTuple, TypeAlias
 
+from tensorvfs.checkpoint.formats.layout import Layout
 from tensorvfs.checkpoint.formats.probe import Probe
+from tensorvfs.checkpoint.formats.writer import Writer
 from tensorvfs.checkpoint.model.chunks import Chunk, Spec
 from tensorvfs.filesystem_api.files import Bytes
 
@@ -79,7 +81,10 @@ class Format(ABC):
     name: str
     """What ``Checkpoint.format`` gives."""
     suffixes: tuple[str, ...] = ()
-    """Endings, in lower case, of the names for which this format is asked first."""
+    """Endings, in lower case, of the names for which this format is asked first.
+    A save to such a name is written in this format."""
+    layout: Layout | None = None
+    """How its files hang together, if a checkpoint can have several."""
 
     @abstractmethod
     def detect(self, probe: Probe) -> Match | None:
@@ -88,3 +93,7 @@ class Format(ABC):
     @abstractmethod
     def open(self, match: Match) -> Index:
         """Read the index through the match's probe. Raise ``Malformed`` if it is damaged."""
+
+    def writer(self) -> Writer | None:
+        """Return what writes the format, or None if it can only be read."""
+        return None

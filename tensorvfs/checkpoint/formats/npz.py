@@ -12,6 +12,7 @@ from tensorvfs.base.crc32c import CRCS
 from tensorvfs.checkpoint.formats import foreign, zips
 from tensorvfs.checkpoint.formats.contract import Format, Index, Match
 from tensorvfs.checkpoint.formats.probe import Probe
+from tensorvfs.checkpoint.formats.writer import Writer
 from tensorvfs.checkpoint.model import dtypes
 from tensorvfs.checkpoint.model.chunks import Chunk, Codec, Spec
 from tensorvfs.checkpoint.model.faults import Malformed
@@ -35,6 +36,11 @@ _STEP = 1 << 20
 class NpzFormat(Format):
     name = "npz"
     suffixes = (".npz",)
+
+    def writer(self) -> Writer:
+        from tensorvfs.checkpoint.formats.npz_writer import NpzWriter
+
+        return NpzWriter()
 
     def detect(self, probe: Probe) -> Match | None:
         if not probe.head.startswith((zips.MAGIC, zips.END_MAGIC)):

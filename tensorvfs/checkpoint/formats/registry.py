@@ -9,9 +9,10 @@ from typing import NamedTuple
 
 from tensorvfs.checkpoint.formats.contract import Format, Match
 from tensorvfs.checkpoint.formats.keras.format import KerasFormat
+from tensorvfs.checkpoint.formats.layout import Layout
 from tensorvfs.checkpoint.formats.npz import NpzFormat
 from tensorvfs.checkpoint.formats.probe import Probe, files_of, location_of
-from tensorvfs.checkpoint.formats.safetensors import SafetensorsFormat
+from tensorvfs.checkpoint.formats.safetensors.format import SafetensorsFormat
 from tensorvfs.checkpoint.formats.tensorflow.v1 import V1Format
 from tensorvfs.checkpoint.formats.tensorflow.v2 import V2Format
 from tensorvfs.checkpoint.formats.torch.format import TorchFormat
@@ -72,6 +73,35 @@ def adopt(formats: Mapping[str, Format]) -> None:
 def is_claimed(name: str) -> bool:
     """Tell whether a name ends as the files of some format do."""
     return any(name.lower().endswith(each.suffixes) for each in _at_hand())
+
+
+def writable() -> dict[str, Format]:
+    """Return the formats that can be written, by name. Entry points are not loaded for this."""
+    return {each.name: each for each in (V2, *_at_hand()) if type(each).writer is not Format.writer}
+
+
+def writable_named(name: str) -> Format:
+    formats = writable()
+    if name not in formats:
+        formats |= {each.name: each for each in _installed() if each.writer()}
+    if name not in formats:
+        raise InvalidArgumentError(f"the format is one of {', '.join(formats)}, not {name!r}")
+    return formats[name]
+
+
+def writable_for(name: str) -> Format | None:
+    """Return the format that a name's suffix asks for, if that can be written."""
+    others = _installed() if "." in name and not is_claimed(name) else []
+    for format in (*_at_hand(), *others):
+        if name.lower().endswith(format.suffixes) and format.writer():
+            return format
+    return None
+
+
+def layouts(*, installed: bool = True) -> list[Layout]:
+    """Return the layouts of all formats. The first that knows a file is the one that counts."""
+    formats = (*_registered.values(), V2, *_BY_CONTENT, *(_installed() if installed else ()))
+    return list(dict.fromkeys(each.layout for each in formats if each.layout))
 
 
 def detect(probe: Probe, format_name: str | None = None) -> Found | None:

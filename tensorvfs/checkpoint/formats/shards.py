@@ -1,64 +1,41 @@
-"""Models in several files, which a JSON ``weight_map`` lists, as Hugging Face and Keras write."""
+"""Reads a model that is one file, or several that a JSON ``weight_map`` lists."""
 
 from __future__ import annotations
 
-import json
 import re
 from abc import abstractmethod
 from collections.abc import Collection, Mapping, Sequence
-from typing import Any, NamedTuple
+from contextlib import suppress
 
 from tensorvfs.base.threads import map_all
 from tensorvfs.checkpoint.formats import foreign
 from tensorvfs.checkpoint.formats.contract import Format, Index, Match
+from tensorvfs.checkpoint.formats.layout import MAX_MANIFEST_BYTES
 from tensorvfs.checkpoint.formats.probe import (
     Probe,
+    broken_link,
     files_of,
     hints_of,
     location_of,
     look,
     overtaken,
 )
+from tensorvfs.checkpoint.formats.weight_map import (
+    WEIGHT_MAP,
+    is_tagged,
+    parse_weight_map,
+    shards_in,
+)
 from tensorvfs.checkpoint.model.chunks import Chunk
 from tensorvfs.checkpoint.model.faults import Malformed, MissingShardError
+from tensorvfs.errors import PermissionDeniedError
 from tensorvfs.filesystem_api.versions import is_same_version
-
-MAX_LISTING_BYTES = 100_000_000
-
-
-class Listing(NamedTuple):
-    """The JSON file that names a model's shards."""
-
-    shards: list[str]
-    homes: Mapping[str, list[str]]
-    """The shards of each key."""
-
-    @classmethod
-    def parse(cls, content: bytes) -> Listing:
-        try:
-            weight_map: dict[str, Any] = json.loads(content)["weight_map"]
-            homes = {key: [at] if isinstance(at, str) else [*at] for key, at in weight_map.items()}
-            shards = sorted({name for names in homes.values() for name in names})
-            outside = [n for n in shards if n in ("", ".", "..") or re.search(r"[/\\\0]", n)]
-        except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
-            raise Malformed(f"not a sound index of shards: {error!r}") from error
-        if outside:
-            raise Malformed(f"its shard {outside[0]!r} is not the name of a file beside it")
-        return cls(shards, homes)
-
-
-def with_shards_renamed(listing: bytes, names: Mapping[str, str]) -> bytes:
-    content = json.loads(listing)
-    content["weight_map"] = {
-        key: names[at] if isinstance(at, str) else [names[each] for each in at]
-        for key, at in content["weight_map"].items()
-    }
-    return json.dumps(content, indent=2).encode()
 
 
 class ShardableFormat(Format):
     """A format of single files, several of which may be listed as one model."""
 
+    layout = WEIGHT_MAP
     listing_suffixes: tuple[str, ...]
     shard_suffixes: tuple[str, ...]
     lists_tensors = True
@@ -77,33 +54,42 @@ class ShardableFormat(Format):
         """Read the index of a single file."""
 
     def detect(self, probe: Probe) -> Match | None:
-        return Match(probe) if self.is_marked(probe) or self._is_listing(probe) else None
+        """Know a sharded model also by the name that it would have as one file."""
+        if probe.is_file:
+            return Match(probe) if self.is_marked(probe) or self._is_listing(probe) else None
+        is_model = probe.name.endswith(self.shard_suffixes)
+        for name in WEIGHT_MAP.manifest_names(probe.name) if is_model else ():
+            with suppress(PermissionDeniedError):  # As a bucket may answer for a missing name.
+                if self._is_listing(listing := probe.sibling(name)):
+                    return Match(listing)
+        return None
 
     def open(self, match: Match) -> Index:
         probe = match.probe
         if self.is_marked(probe):
             return self.open_file(probe)
-        if probe.size > MAX_LISTING_BYTES:
+        if probe.size > MAX_MANIFEST_BYTES:
             raise Malformed("it passes the limit of 100 MB for an index of shards")
         content = probe.read(0, probe.size)
-        listing = Listing.parse(content)
-        files = [probe.sibling(name) for name in listing.shards]
+        homes = parse_weight_map(content)
+        names = shards_in(homes)
         try:
-            indexes = map_all(self._open_shard, files, hints_of(probe).parallelism)
+            indexes = map_all(
+                self._open_shard, map(probe.sibling, names), hints_of(probe).parallelism
+            )
         except MissingShardError:
-            now = look(location_of(probe))
-            if not (now and is_same_version(files_of(probe).statistics(probe.name), now)):
-                raise overtaken(location_of(probe)) from None
+            _require_unchanged(probe)
             raise
-        shards = dict(zip(listing.shards, indexes, strict=True))
-        return _ShardedIndex(
-            probe.name, content, shards, listing.homes if self.lists_tensors else {}
-        )
+        if not all(map(is_tagged, names)):  # A copy may have put other shards under these names.
+            _require_unchanged(probe)
+        shards = dict(zip(names, indexes, strict=True))
+        return _ShardedIndex(probe.name, content, shards, homes if self.lists_tensors else {})
 
     def _is_listing(self, probe: Probe) -> bool:
         if not re.match(rb'(\xef\xbb\xbf)?\s*\{\s*"', probe.head):
             return False
-        if probe.name.lower().endswith(self.listing_suffixes):
+        model = WEIGHT_MAP.checkpoint_name(probe.name.lower())
+        if model.endswith(self.shard_suffixes) and model != probe.name.lower():
             return True
         first = re.search(rb'"weight_map"\s*:\s*\{\s*"[^"]*"\s*:[\s\[]*"([^"]*)"', probe.head)
         return bool(
@@ -113,13 +99,20 @@ class ShardableFormat(Format):
     def _open_shard(self, shard: Probe) -> Index:
         if not shard.is_file:
             message = "this shard of the model is missing"
-            raise MissingShardError(
+            raise broken_link(location_of(shard)) or MissingShardError(
                 message, operation="load_checkpoint", uri=location_of(shard).uri
             )
         with shard.naming_faults():
             if not self.is_marked(shard):
-                raise foreign.unknown_format(shard.name, shard.head)
+                raise foreign.refusal(shard)
             return self.open_file(shard)
+
+
+def _require_unchanged(listing: Probe) -> None:
+    then, now = files_of(listing).statistics(listing.name), look(location_of(listing))
+    # Every save of a model may have the same index, and so on S3 the same version.
+    if not (now and is_same_version(then, now) and then.mtime_nsec == now.mtime_nsec):
+        raise overtaken(location_of(listing)) from None
 
 
 class _ShardedIndex(Index):
@@ -148,6 +141,9 @@ class _ShardedIndex(Index):
 
     def chunks(self, name: str) -> Sequence[Chunk]:
         return self._owners[name].chunks(name)
+
+    def significant(self, listing: bytes) -> bytes:
+        return listing.rstrip()  # Without its stamp.
 
     def stored_size(self, name: str) -> int | None:
         return self._owners[name].stored_size(name)

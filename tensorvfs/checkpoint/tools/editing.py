@@ -168,7 +168,7 @@ def finish(
         tensors = _with_graph(graph, names, tensors, renamed, output)
     if given.state and STRUCTURE_NAME in tensors.specs:
         tensors = given.state.follow(tensors, renamed, result.permuted)
-    if output.format == "v2":
+    if output.format == "tensorflow":
         require_loadable(output.location, tensors, given.tensors)
     result.skipped |= left_behind(given.handle.source.location, output.location)
     return tensors
@@ -200,7 +200,7 @@ def _with_graph(
     try:
         changes = graph_keys(graph, names, {o: n for o, n in renamed.items() if n in tensors.specs})
     except InvalidArgumentError:
-        if output.format == "v2":
+        if output.format == "tensorflow":
             raise
         output.result.skipped[OBJECT_GRAPH_KEY] = "it cannot follow the new names"
         return Renamed(tensors, {name: name for name in tensors.specs if name != OBJECT_GRAPH_KEY})

@@ -3,28 +3,29 @@
 from __future__ import annotations
 
 import ntpath
-import os
-import warnings
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import cache, partial
 from typing import Any, Self
 
-from tensorvfs.base.forks import Origin, when_dropped
+from tensorvfs.base.exits import fail_at_exit
+from tensorvfs.base.forks import Origin
 from tensorvfs.base.threads import Job
 from tensorvfs.checkpoint import latest
+from tensorvfs.checkpoint.commit.protocol import Commit
+from tensorvfs.checkpoint.formats.tensorflow.layout import STATE_NAME, V2_LAYOUT
+from tensorvfs.checkpoint.formats.tensorflow.v2_writer import V2Writer
 from tensorvfs.checkpoint.tasks import Runner
 from tensorvfs.checkpoint.tensor_sets import TensorSet
 from tensorvfs.checkpoint.training.nested.state import load_state, state_tensors
 from tensorvfs.checkpoint.training.rotation import FolderView, Rotation
-from tensorvfs.checkpoint.writing.inputs import as_tensor_set
-from tensorvfs.checkpoint.writing.layout import shard_size_limit
-from tensorvfs.checkpoint.writing.saving import save
-from tensorvfs.checkpoint.writing.snapshots import Snapshot
-from tensorvfs.checkpoint.writing.targets import target_prefix
-from tensorvfs.errors import InvalidArgumentError
+from tensorvfs.checkpoint.writing import saving
+from tensorvfs.checkpoint.writing.inputs import Snapshot, as_tensor_set
+from tensorvfs.checkpoint.writing.targets import require_replaceable, shard_size_limit
+from tensorvfs.errors import InvalidArgumentError, NotFoundError
 from tensorvfs.files.location import Location
 from tensorvfs.filesystem_api.paths import PathLike
+from tensorvfs.loader.uris import uri_text
 
 
 def _whole(what: str, value: Any, *, least: int) -> int:
@@ -35,31 +36,26 @@ def _whole(what: str, value: Any, *, least: int) -> int:
 
 
 class _BackgroundSave:
-    """A save on a thread of its own. A failure that nobody waits for is still told."""
+    """A save on a thread of its own. If nobody waits for its failure, that fails the program."""
 
-    def __init__(self, save: Callable[[], None]) -> None:
+    def __init__(self, save: Callable[[], None], prefix: Location) -> None:
         self._origin = Origin()
-        self._job = Job(save, holds_exit=True)
-        self._tell = when_dropped(self, partial(_warn_when_done, self._job))
+        self._withdraw: Callable[[], object] = lambda: None
+        self._job = Job(partial(self._run, save, prefix), holds_exit=True)
+
+    def _run(self, save: Callable[[], None], prefix: Location) -> None:
+        try:
+            save()
+        except BaseException as error:
+            self._withdraw = fail_at_exit(f"the background save of {prefix} failed: {error}")
+            raise
 
     def wait(self) -> BaseException | None:
         if not self._origin.is_here():
             return None  # The save, and its outcome, are the parent's.
         self._job.wait()
-        self._tell.detach()
+        self._withdraw()
         return self._job.failure
-
-
-def _warn_when_done(save: Job[None]) -> None:
-    def warn() -> None:
-        save.wait()
-        if save.failure:
-            warnings.warn(f"a background save failed: {save.failure}", RuntimeWarning, stacklevel=1)
-
-    if save.is_running:
-        Job(warn, holds_exit=True)
-    else:
-        warn()
 
 
 class CheckpointDirectory:
@@ -83,7 +79,7 @@ class CheckpointDirectory:
             raise InvalidArgumentError(
                 f"checkpoint_name must be a bare name, not {checkpoint_name!r}"
             )
-        self.directory = os.fsdecode(directory)
+        self.directory = uri_text(directory)
         self._folder = Location.of(directory).canonical()
         self._rotation = Rotation(self._folder, checkpoint_name, max_to_keep)
         self._limit = shard_size_limit(max_shard_size)
@@ -93,17 +89,23 @@ class CheckpointDirectory:
     @property
     def latest_checkpoint(self) -> str | None:
         """The prefix of the last finished save, or None. Its own name comes before others."""
-        found = latest.latest_checkpoint(self._folder.uri)
-        if found and not self._rotation.is_own(Location.of(found).name):
-            own = self._rotation.own(self._rotation.survey())
-            return self._folder.child(own[-1]).uri if own else found
-        return found
+        name = self._rotation.resumable()
+        if name is None:
+            has_state = latest.read_state(self._folder, STATE_NAME)
+            return latest.latest_checkpoint(self._folder.uri) if has_state else None
+        found = latest.find_written(self._folder, name)
+        if not found:
+            message = "the state file names this checkpoint, which is not there"
+            raise NotFoundError(message, uri=self._folder.child(name).uri)
+        found.close()
+        return found.location.uri
 
     @property
     def checkpoints(self) -> list[str]:
         """The prefixes that are kept, oldest first: those of its own name, if there are any."""
         survey = self._rotation.survey()
-        names = self._rotation.own(survey) or survey.saved_at
+        names = self._rotation.own(survey) or list(survey.saved_at)
+        names = names or ([] if survey.state_file.state else self._rotation.unlisted(survey))
         return [self._folder.child(name).uri for name in names]
 
     def save(
@@ -112,7 +114,8 @@ class CheckpointDirectory:
         """Save under the next number, or the one given, and give the prefix.
 
         In the background, arrays are copied first, so training may change them at once. Its
-        failure is raised by ``wait`` or by the next ``save``; without either, it is a warning.
+        failure is raised by ``wait`` or by the next ``save``; without either, it fails the
+        program at its exit.
         """
         return self._start(partial(as_tensor_set, tensors), number, background)
 
@@ -150,7 +153,7 @@ class CheckpointDirectory:
         prefix = self._folder.child(f"{self._rotation.checkpoint_name}-{number}")
         work = partial(self._save, prefix, values, overwrite, survey)
         if background:
-            self._pending = _BackgroundSave(work)
+            self._pending = _BackgroundSave(work, prefix)
         else:
             work()
         return prefix.uri
@@ -159,9 +162,12 @@ class CheckpointDirectory:
         self, prefix: Location, values: TensorSet, overwrite: bool, survey: Callable[[], FolderView]
     ) -> None:
         before = survey()  # A damaged state file is better found before the save than after.
-        target = target_prefix(prefix)
+        writer, commit = V2Writer(), Commit(self._folder, prefix.name, V2_LAYOUT)
+        require_replaceable(commit, overwrite)
+        values = saving.storable(writer, values)
+        files = saving.share_out(writer, values, self._limit, 1)
         self._rotation.announce(prefix.name, before)
-        save(target, values, Runner(), limit=self._limit, overwrite=overwrite)
+        saving.write(commit, writer, values, files, Runner(), {})
         self._rotation.add(prefix.name, before)
 
     def __enter__(self) -> Self:

@@ -8,12 +8,10 @@ from dataclasses import dataclass
 from datetime import timedelta
 from functools import cache
 
-from tensorvfs.checkpoint.formats import shard_names
-from tensorvfs.checkpoint.formats.tensorflow.file_names import CheckpointFiles, group_by_prefix
-from tensorvfs.checkpoint.writing import strays
-from tensorvfs.checkpoint.writing.listings import ListedFiles, shards_of
-from tensorvfs.checkpoint.writing.safetensors_set import listed_shards
-from tensorvfs.checkpoint.writing.stored_index import index_at
+from tensorvfs.checkpoint.commit.protocol import Commit
+from tensorvfs.checkpoint.formats import registry
+from tensorvfs.checkpoint.formats.layout import Layout
+from tensorvfs.checkpoint.survey import Survey
 from tensorvfs.errors import InvalidArgumentError, NotFoundError, PermissionDeniedError
 from tensorvfs.files.location import Location
 from tensorvfs.filesystem_api import FileStatistics, Filesystem, UnfinishedWrite
@@ -79,10 +77,11 @@ class _Collector:
             if not writes:
                 raise
             entries = {}  # A bucket's folder may hold nothing but uploads.
-        self._collect_shards(
-            folder, {n: e for n, e in entries.items() if not e.is_directory}, writes
-        )
-        self._collect_tagged_shards(folder, entries)
+        survey = Survey(folder, entries=entries)
+        uploading = [folder.at(each.path).name for each in writes if each.mtime_nsec > self._cutoff]
+        young = [name for name, each in survey.files.items() if self._is_young(each)]
+        for layout in registry.layouts():
+            self._collect_shards(survey, layout, {*young, *uploading})
         for write in writes:
             if write.mtime_nsec <= self._cutoff:
                 with suppress(NotFoundError):  # Its writer has finished meanwhile.
@@ -108,61 +107,45 @@ class _Collector:
             )
             return writes
 
-    def _collect_shards(
-        self, folder: Location, listing: ListedFiles, writes: list[UnfinishedWrite]
-    ) -> None:
+    def _collect_shards(self, survey: Survey, layout: Layout, young: set[str]) -> None:
         def describe(names: list[str], kind: str) -> list[Leftover]:
-            return [Leftover(folder.child(name).uri, kind, listing[name].length) for name in names]
+            return [
+                Leftover(survey.folder.child(n).uri, kind, survey.files[n].length) for n in names
+            ]
 
-        lone_counts = cache(lambda: strays.counts_of_lone_indexes(folder, listing))
-        uploading = (folder.at(each.path).name for each in writes if each.mtime_nsec > self._cutoff)
-        young = {name for name, each in listing.items() if self._is_young(each)}
-        live = group_by_prefix({*young, *uploading})
-        for files in group_by_prefix(listing).values():
-            prefix = folder.child(files.prefix)
-            counts = set(files.shards) - set(live.get(files.prefix, CheckpointFiles("")).shards)
-            index = index_at(prefix) if counts else None
-            if index and index.shard_count:
-                counts.discard(index.shard_count)
-                is_whole = len(files.shards.get(index.shard_count, ())) == index.shard_count
-                doubtful = {count for count in counts if not is_whole or count in lone_counts()}
-            elif index or files.index:
-                continue  # A damaged index, or a broken link to one, may yet be restored.
-            else:
-                doubtful = set(counts)
+        live = set(map(layout.owner, young))
+        listed_by_renamed = cache(lambda: survey.listed_by_renamed(layout))
+        for name, saves in survey.saves(layout).items():
+            old = [
+                file for save, each in saves.items() if (name, save) not in live for file in each
+            ]
+            commit = Commit(survey.folder, name, layout, survey) if old else None
+            if not commit or (commit.manifest.name in survey.files and not commit.is_sound):
+                continue  # A damaged manifest, or a broken link to one, may yet be restored.
+            used = set(commit.old.files if commit.old else ())
+            strays = [file for file in old if file not in used]
+            needed = {file for file in strays if file in listed_by_renamed()}
+            if layout.shares_files:  # That manifest names the very files, which leaves no doubt.
+                strays = [file for file in strays if file not in needed]
+            is_whole = commit.single or (commit.old and survey.files.keys() >= used)
+            doubtful = needed if is_whole else set(strays)
             if not self._unindexed:
-                counts -= doubtful
-                for count in sorted(doubtful):
-                    self.garbage.kept += describe(files.shards[count], "unindexed shard")
-            if counts and not self._dry_run:
-                if index:
-                    counts = strays.fence_and_delete(prefix, listing, counts)
-                else:
-                    strays.delete_listed(folder, shards_of(prefix, listing, counts))
-            for count in sorted(counts):
-                kind = "unindexed shard" if count in doubtful else "shard"
-                self.garbage += describe(files.shards[count], kind)
-
-    def _collect_tagged_shards(self, folder: Location, listing: ListedFiles) -> None:
-        """Those of safetensors. A save never reuses their names, and checks them as it commits."""
-        listed = cache(lambda index: listed_shards(folder.child(index)))
-        # An index may have been renamed or copied, as to best.json or to x.index.json.bak.
-        indexes = [n for n, each in listing.items() if ".json" in n and not each.is_directory]
-        for name in filter(shard_names.is_tagged, sorted(listing)):
-            in_use = listed(shard_names.listing_of(name))
-            if name in (in_use or ()) or self._is_young(listing[name]):
-                continue
-            if any(name in (listed(index) or ()) for index in indexes):
-                continue
-            is_superseded = in_use and listing.keys() >= set(in_use)
-            kind = "shard" if is_superseded else "unindexed shard"
-            leftover = Leftover(folder.child(name).uri, kind, listing[name].length)
-            if not (is_superseded or self._unindexed):
-                self.garbage.kept.append(leftover)
-                continue
-            if not self._dry_run:
-                strays.delete_listed(folder, {name: listing[name]})
-            self.garbage.append(leftover)
+                self.garbage.kept += describe(
+                    sorted(doubtful.intersection(strays)), "unindexed shard"
+                )
+                strays = [file for file in strays if file not in doubtful]
+            if strays and not self._dry_run:
+                strays = commit.collect(
+                    strays, needs_manifest=not (commit.single or self._unindexed)
+                )
+            for file in sorted(strays):
+                self.garbage += describe([file], "unindexed shard" if file in doubtful else "shard")
+        for name in survey.files.keys() - young if layout.has_single_file else ():
+            single = layout.checkpoint_name(name) if layout.is_manifest(name) else name
+            if single != name and single in survey.files:
+                commit = Commit(survey.folder, single, layout, survey, name)
+                if commit.is_placeholder and (self._dry_run or commit.retire()):
+                    self.garbage += describe([name], "staging file")
 
     def _is_young(self, statistics: FileStatistics) -> bool:
         # A copy can keep an old time, and its index may still be on its way.

@@ -6,20 +6,19 @@ import ntpath
 import re
 import time
 from dataclasses import dataclass
+from itertools import chain
 
 from tensorvfs.checkpoint import latest, prefixes
-from tensorvfs.checkpoint.formats.tensorflow.file_names import INDEX_SUFFIX, group_by_prefix
+from tensorvfs.checkpoint.commit.protocol import Commit, discard_quietly, make_folder, staging_files
+from tensorvfs.checkpoint.commit.slots import CONFLICTS
+from tensorvfs.checkpoint.formats.tensorflow.layout import INDEX_SUFFIX, V2_LAYOUT
 from tensorvfs.checkpoint.formats.tensorflow.state import CheckpointState
-from tensorvfs.checkpoint.training.state_file import StateFile
-from tensorvfs.checkpoint.writing import strays
-from tensorvfs.checkpoint.writing.listings import (
-    ListedFiles,
-    files_at,
-)
-from tensorvfs.checkpoint.writing.targets import CONFLICTS, create_target, make_folder
+from tensorvfs.checkpoint.survey import Survey
+from tensorvfs.checkpoint.training.state_file import Doomed, StateFile
 from tensorvfs.errors import PermissionDeniedError
 from tensorvfs.files.location import Location
 from tensorvfs.filesystem_api import FileStatistics
+from tensorvfs.filesystem_api.atomic import create_file
 
 _STATE_ATTEMPTS = 10
 _MARK_SUFFIX = ".unlisted"
@@ -30,9 +29,18 @@ class FolderView:
     """A folder as it was at one time."""
 
     state_file: StateFile
-    files: ListedFiles
+    listing: Survey
     saved_at: dict[str, float]
     """The listed checkpoints of any name that lie in this very folder, oldest first."""
+
+    @property
+    def files(self) -> dict[str, FileStatistics]:
+        return self.listing.files
+
+    def files_of(self, name: str) -> dict[str, FileStatistics]:
+        """Return a checkpoint's shards, of any save, and its companions."""
+        saves = self.listing.saves(V2_LAYOUT).get(name, {}).values()
+        return self.listing.among([*chain.from_iterable(saves), *V2_LAYOUT.companions(name)])
 
 
 @dataclass(frozen=True)
@@ -61,7 +69,7 @@ class Rotation:
                 index = files.get(name + INDEX_SUFFIX)
                 if index and (name == written or self._leads_here(written)):
                     saved_at[name] = times.get(written, index.mtime_nsec / 1e9)
-        return FolderView(state_file, files, saved_at)
+        return FolderView(state_file, Survey(self.folder, entries=files), saved_at)
 
     def is_own(self, name: str) -> bool:
         return self._number(name) >= 0
@@ -79,8 +87,13 @@ class Rotation:
         if not survey.files:
             latest.require_store(self.folder)
         # The first save may have been killed just before it was listed.
-        whole = (each.prefix for each in group_by_prefix(survey.files).values() if each.index)
-        return max(filter(self.is_own, whole), key=self._number, default=None)
+        return next(reversed(self.unlisted(survey)), None)
+
+    def unlisted(self, survey: FolderView) -> list[str]:
+        """Return the checkpoints of our name that no state file lists, in order of number."""
+        whole = (V2_LAYOUT.checkpoint_name(n) for n in survey.files if V2_LAYOUT.is_manifest(n))
+        own = (each for each in whole if self.is_own(each) and each not in survey.saved_at)
+        return sorted(own, key=self._number)
 
     def next_number(self, survey: FolderView) -> int:
         # A V2 index, even a renamed one, a V1 file or a V1 shard.
@@ -90,7 +103,7 @@ class Rotation:
         numbers = [int(match[1]) for match in matches]
         if state := survey.state_file.state:  # Shards that it lists were a whole checkpoint once.
             listed = [*state.all_model_checkpoint_paths, state.model_checkpoint_path]
-            present = group_by_prefix(survey.files).keys() & map(ntpath.basename, listed)
+            present = filter(survey.files_of, map(ntpath.basename, listed))
             numbers += map(self._number, present)
         return 1 + max([0, *numbers])
 
@@ -99,11 +112,11 @@ class Rotation:
         is_known_by_number = self.own(before) or self._number(name) == 1
         if self.max_to_keep and not is_known_by_number and name + INDEX_SUFFIX not in before.files:
             make_folder(self.folder)
+            staging = staging_files(self.folder, [name + _MARK_SUFFIX])
             mark = self.folder.child(name + _MARK_SUFFIX)
-            staging = strays.staging_files(mark)
-            with create_target(mark) as file:
+            with create_file(mark.filesystem, mark.path, replace_link=True) as file:
                 file.sync()
-            strays.discard_quietly(mark, staging)
+            discard_quietly(self.folder, staging)
 
     def add(self, name: str, before: FolderView) -> None:
         """List a checkpoint whose save began at that survey, and delete those it pushes out."""
@@ -118,13 +131,12 @@ class Rotation:
                 if not attempts_left:
                     raise
         for old in filter(self.is_own, pruning):
-            self._delete(old, survey.files)
-        spent = (each + _MARK_SUFFIX for each in self._marked(survey, up_to=name))
-        strays.delete_listed(self.folder, {mark: survey.files[mark] for mark in spent})
+            self._delete(old, pruning[old], survey)
+        survey.listing.delete(each + _MARK_SUFFIX for each in self._marked(survey, up_to=name))
 
     def _next_state(
         self, name: str, before: FolderView, now: FolderView
-    ) -> tuple[CheckpointState, dict[str, str]]:
+    ) -> tuple[CheckpointState, dict[str, Doomed]]:
         pruning = _unfinished_pruning(now)
         # A slow save must not push out the later ones of another process.
         later = {
@@ -143,20 +155,18 @@ class Rotation:
         saved_at |= later
         own = list(filter(self.is_own, saved_at))
         for dropped in own[: -self.max_to_keep] if self.max_to_keep else ():
-            pruning[dropped] = _version(now.files[dropped + INDEX_SUFFIX])
+            pruning[dropped] = Doomed.of(now.files[dropped + INDEX_SUFFIX], now.files_of(dropped))
             del saved_at[dropped]
         names, times, old = list(saved_at), list(saved_at.values()), now.state_file.state
         preserved = (old and old.last_preserved_timestamp) or min(times) - 1
         return CheckpointState(names[-1], names, times, preserved), pruning
 
-    def _orphans(self, name: str, survey: FolderView, pruning: dict[str, str]) -> dict[str, float]:
+    def _orphans(
+        self, name: str, survey: FolderView, pruning: dict[str, Doomed]
+    ) -> dict[str, float]:
         """Give what was committed since the state was last written, but never listed."""
-        indexes = {
-            each.prefix: survey.files[each.index]
-            for each in group_by_prefix(survey.files).values()
-            if each.index and each.prefix not in pruning
-        }
-        earlier = [each for each in indexes if 0 <= self._number(each) < self._number(name)]
+        unlisted = (each for each in self.unlisted(survey) if each not in pruning)
+        earlier = [each for each in unlisted if self._number(each) < self._number(name)]
         if listed := self.own(survey):
             newest = max(map(self._number, listed))
             orphans = [each for each in earlier if self._number(each) > newest]
@@ -164,20 +174,18 @@ class Rotation:
             marked = self._marked(survey, up_to=name)
             unmarked = [self._number(each) for each in earlier if each not in marked]
             orphans = [each for each in earlier if each in marked or unmarked == [1]]
-        return {each: indexes[each].mtime_nsec / 1e9 for each in sorted(orphans, key=self._number)}
+        return {each: survey.files[each + INDEX_SUFFIX].mtime_nsec / 1e9 for each in orphans}
 
     def _marked(self, survey: FolderView, up_to: str) -> list[str]:
         names = (n.removesuffix(_MARK_SUFFIX) for n in survey.files if n.endswith(_MARK_SUFFIX))
         return [each for each in names if 0 <= self._number(each) <= self._number(up_to)]
 
-    def _delete(self, name: str, listing: ListedFiles) -> None:
-        files = files_at(self.folder.child(name), listing)
-        if files.index:  # It goes first: a kill then leaves litter, not a checkpoint with holes.
-            strays.delete_listed(self.folder, {files.index: listing[files.index]})
-            if self.folder.child(files.index).stat_if_exists():
-                return  # It was saved anew.
-        rest = {each: listing[each] for each in files.names if each != files.index}
-        strays.delete_listed(self.folder, rest)
+    def _delete(self, name: str, doomed: Doomed, survey: FolderView) -> None:
+        """Delete the very files that were doomed, and none of a later save under that name."""
+        commit = Commit(self.folder, name, V2_LAYOUT, survey.listing)
+        if not commit.old or doomed.has_index(commit.old.statistics):
+            newer = [n for n, each in survey.files_of(name).items() if not doomed.has(each)]
+            commit.retire(spare=() if commit.old else newer, takes_strays=True)
 
     def _number(self, name: str) -> int:
         """Give a checkpoint's number, or -1 if it has another name."""
@@ -191,16 +199,15 @@ class Rotation:
         return found is not None and found.location.parent.canonical() == self.folder
 
 
-def _unfinished_pruning(survey: FolderView) -> dict[str, str]:
-    """Give the notes whose checkpoints are still there, in whole or part, and were not put back."""
-    present = group_by_prefix(survey.files)
+def _unfinished_pruning(survey: FolderView) -> dict[str, Doomed]:
+    """Return the notes whose checkpoints are still there, in whole or part, and not put back."""
     return {
-        name: seen
-        for name, seen in survey.state_file.pruning.items()
-        if name in present and name not in survey.saved_at
-        if not (index := present[name].index) or _version(survey.files[index]) == seen
+        name: doomed
+        for name, doomed in survey.state_file.pruning.items()
+        if name not in survey.saved_at
+        if (
+            doomed.has_index(index)
+            if (index := survey.files.get(name + INDEX_SUFFIX))
+            else any(map(doomed.has, survey.files_of(name).values()))
+        )
     }
-
-
-def _version(statistics: FileStatistics) -> str:
-    return statistics.version or str(statistics.mtime_nsec)

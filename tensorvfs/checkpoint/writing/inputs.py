@@ -8,11 +8,13 @@ from typing import Any
 
 import numpy as np
 
+from tensorvfs.base.buffers import allocate
+from tensorvfs.base.threads import run_all
 from tensorvfs.checkpoint.checkpoint import Checkpoint
 from tensorvfs.checkpoint.engine.handle import SourceHandle
-from tensorvfs.checkpoint.formats.tensorflow.messages import encode_name
+from tensorvfs.checkpoint.formats.tensorflow.v2_writer import name_fault
 from tensorvfs.checkpoint.model import dtypes
-from tensorvfs.checkpoint.model.arrays import Array, object_array
+from tensorvfs.checkpoint.model.arrays import Array, byte_view, object_array
 from tensorvfs.checkpoint.model.boxes import runs
 from tensorvfs.checkpoint.model.chunks import Spec
 from tensorvfs.checkpoint.model.dtypes import STRING, VARIANT, DType
@@ -25,17 +27,19 @@ from tensorvfs.checkpoint.tensor_sets import (
     StoredTensors,
     TensorSet,
 )
-from tensorvfs.checkpoint.writing.snapshots import Snapshot
 from tensorvfs.errors import InvalidArgumentError
 
-_COPIED_BYTES = 8 << 20
+_COPIED_BYTES = 1 << 20
+_CONVERTED_BYTES = 8 << 20
+_SNAPSHOT_PIECE_BYTES = 16 << 20
+_SNAPSHOT_THREADS = 4
 
 
 class ArrayTensors(TensorSet):
     """Arrays in memory. One that is not laid out as it is stored is converted piece by piece."""
 
-    def __init__(self, arrays: Mapping[str, tuple[DType, Array]]) -> None:
-        self._arrays = arrays
+    def __init__(self, arrays: Mapping[str, tuple[DType, Array]], may_change: bool = True) -> None:
+        self._arrays, self._may_change = arrays, may_change
         self._specs = {name: Spec(dtype, array.shape) for name, (dtype, array) in arrays.items()}
 
     @property
@@ -47,18 +51,55 @@ class ArrayTensors(TensorSet):
         return array.nbytes if dtype.size else sum(len(each) + 2 for each in array.flat) + 4
 
     def subset(self, names: Sequence[str]) -> TensorSet:
-        return ArrayTensors({name: self._arrays[name] for name in names})
+        return ArrayTensors({name: self._arrays[name] for name in names}, self._may_change)
 
     def stream(self, names: Sequence[str], window: int = LARGEST_WINDOW) -> Iterator[FlatArrays]:
-        return (_chunks(*self._arrays[name]) for name in names)
+        return (self._flat_arrays(*self._arrays[name]) for name in names)
+
+    def _flat_arrays(self, dtype: DType, array: Array) -> FlatArrays:
+        is_as_stored = array.flags.c_contiguous and array.dtype.isnative
+        if not dtype.size or (is_as_stored and not self._may_change):
+            yield array.reshape(-1)
+        elif is_as_stored:
+            # Training may change the array meanwhile, and a checksum of it must still hold. Unlike
+            # numpy's copy, this one keeps the GIL, which takes 5 ms to get back from a busy thread.
+            view = byte_view(array)
+            for start in range(0, len(view) or 1, _COPIED_BYTES):
+                yield np.frombuffer(bytes(view[start : start + _COPIED_BYTES]), array.dtype)
+        else:
+            for box in runs(array.shape, _CONVERTED_BYTES // dtype.size):
+                yield np.array(array[box.slices()], dtype.dtype, order="C").reshape(-1)
 
 
-def _chunks(dtype: DType, array: Array) -> FlatArrays:
-    if not dtype.size or (array.flags.c_contiguous and array.dtype.isnative):
-        yield array.reshape(-1)
-        return
-    for box in runs(array.shape, _COPIED_BYTES // dtype.size):
-        yield np.ascontiguousarray(array[box.slices()], dtype.dtype).reshape(-1)
+class Snapshot:
+    """Memory that each copy takes over from the last, since fresh pages cost more than the copy."""
+
+    def __init__(self) -> None:
+        self._copies: dict[str, Array] = {}
+
+    def take(self, arrays: Mapping[str, Array]) -> Mapping[str, Array]:
+        """Copy the arrays. Nobody may still be reading the copies that were given before."""
+        self._copies = {
+            name: copy
+            for name, copy in self._copies.items()
+            if name in arrays
+            and (copy.shape, copy.dtype) == (arrays[name].shape, arrays[name].dtype)
+        }
+        pieces = []
+        for name, array in arrays.items():
+            if name not in self._copies:
+                self._copies[name] = _empty_like(array)
+            for box in runs(array.shape, _SNAPSHOT_PIECE_BYTES // array.itemsize):
+                index: Any = (*box.slices(), ...)  # The dots keep a scalar an array.
+                pieces.append((self._copies[name][index], array[index]))
+        run_all(lambda piece: np.copyto(*piece), pieces, _SNAPSHOT_THREADS)
+        return self._copies
+
+
+def _empty_like(array: Array) -> Array:
+    if array.dtype.hasobject or not array.size:
+        return np.empty_like(array)
+    return np.frombuffer(allocate(array.nbytes), array.dtype).reshape(array.shape)
 
 
 def as_tensor_set(tensors: Mapping[str, Any], *, snapshot: Snapshot | None = None) -> TensorSet:
@@ -81,20 +122,15 @@ def as_tensor_set(tensors: Mapping[str, Any], *, snapshot: Snapshot | None = Non
         copies = snapshot.take({name: array for name, (_, array) in arrays.items()})
         arrays = {name: (dtype, copies[name]) for name, (dtype, _) in arrays.items()}
     stored = [Renamed(StoredTensors(handle), origins) for handle, origins in lazy.items()]
-    return Merged(ArrayTensors(arrays), *stored) if stored else ArrayTensors(arrays)
+    held = ArrayTensors(arrays, may_change=not snapshot)
+    return Merged(held, *stored) if stored else held
 
 
 def check_name(name: object) -> None:
     if not isinstance(name, str):
         raise InvalidArgumentError(f"a tensor's name must be a str, not {name!r}")
-    if not name:
-        raise InvalidArgumentError("a tensor's name is empty")
-    if name.startswith("\0"):
-        raise InvalidArgumentError(f"the name {name!r} starts with a null, which marks a slice")
-    try:
-        encode_name(name)
-    except UnicodeEncodeError as error:
-        raise InvalidArgumentError(f"the name {name!r} is not valid Unicode") from error
+    if fault := name_fault(name):
+        raise InvalidArgumentError(fault)
 
 
 def as_array(name: str, value: Any) -> tuple[DType, Array]:

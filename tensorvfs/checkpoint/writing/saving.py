@@ -1,79 +1,228 @@
-"""Saves a set of tensors whose sizes are known, as one task for each run of shards."""
+"""Saves a set of tensors in any format: pieces are shared out among slots, and then committed."""
 
 from __future__ import annotations
 
+import threading
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
+from tensorvfs.checkpoint import prefixes
+from tensorvfs.checkpoint.checkpoint import Checkpoint
+from tensorvfs.checkpoint.commit.protocol import Commit
+from tensorvfs.checkpoint.commit.slots import Slot
+from tensorvfs.checkpoint.formats.tensorflow.messages import encode_shape, parse_spec
+from tensorvfs.checkpoint.formats.writer import Piece, Writer, spread
 from tensorvfs.checkpoint.model.arrays import Cursor
+from tensorvfs.checkpoint.model.boxes import Box, runs
+from tensorvfs.checkpoint.model.chunks import Spec
+from tensorvfs.checkpoint.model.faults import Malformed
+from tensorvfs.checkpoint.model.names import OBJECT_GRAPH_KEY
 from tensorvfs.checkpoint.tasks import Advance, Runner
-from tensorvfs.checkpoint.tensor_sets import TensorSet, counting
-from tensorvfs.checkpoint.writing import layout
-from tensorvfs.checkpoint.writing.claim import Claim
-from tensorvfs.checkpoint.writing.layout import Portion
-from tensorvfs.checkpoint.writing.shard_file import FirstShard, ShardTarget
-from tensorvfs.checkpoint.writing.shard_writer import ShardRecord, ShardWriter, write_box
-from tensorvfs.files.location import Location
+from tensorvfs.checkpoint.tensor_sets import FlatArrays, Renamed, TensorSet, counting
+from tensorvfs.checkpoint.writing.inputs import as_tensor_set
+from tensorvfs.checkpoint.writing.targets import Target
+from tensorvfs.errors import InvalidArgumentError
+from tensorvfs.filesystem_api import FileStatistics
+from tensorvfs.filesystem_api.paths import PathLike
+from tensorvfs.loader.uris import uri_text
+
+_POLL_SECONDS = 0.05
+
+
+def save_checkpoint(
+    prefix: PathLike,
+    tensors: Mapping[str, Any],
+    *,
+    max_shard_size: int | str | None = None,
+    overwrite: bool = True,
+    format: str | None = None,
+) -> str:
+    """Save tensors durably, replacing any old checkpoint atomically. Returns the prefix.
+
+    Values are arrays, CPU tensors of any framework, lazy tensors, numbers or strings. A whole
+    ``Checkpoint`` keeps its object graph. ``format`` is ``tensorflow`` (V2), ``safetensors``,
+    ``npz`` or a registered one. Without it the name's suffix decides, and V2 is the default.
+    """
+    given = as_tensor_set(tensors)
+    target = Target(prefix, format, overwrite=overwrite, max_shard_size=max_shard_size)
+    save(target, given, tensors.metadata if isinstance(tensors, Checkpoint) else {})
+    return uri_text(prefix)
+
+
+def save(target: Target, tensors: TensorSet, metadata: Mapping[str, str] | None = None) -> None:
+    tensors = storable(target.writer, tensors)
+    files = share_out(target.writer, tensors, target.limit, target.num_shards or 1)
+    write(target.commit, target.writer, tensors, files, Runner(), metadata or {})
+
+
+def refusals(writer: Writer, tensors: TensorSet) -> dict[str, str]:
+    """Return the reason for each tensor that a format cannot store."""
+    # Another format may declare a shape that no reader would take back.
+    faults = {spec: _shape_fault(spec) for spec in set(tensors.specs.values())}
+    reasons = (
+        (piece.name, faults[piece.spec] or writer.refusal(piece, tensors.specs))
+        for piece in whole_pieces(tensors, tensors.specs)
+    )
+    return {name: reason for name, reason in reasons if reason}
+
+
+def storable(writer: Writer, tensors: TensorSet) -> TensorSet:
+    """Raise unless the format can store the tensors. An object graph that it cannot is left out."""
+    refused = refusals(writer, tensors)
+    if lost := [f"{name!r} ({why})" for name, why in refused.items() if name != OBJECT_GRAPH_KEY]:
+        raise InvalidArgumentError(f"cannot save {prefixes.name_list(lost)}")
+    return (
+        Renamed(tensors, {n: n for n in tensors.specs if n not in refused}) if refused else tensors
+    )
+
+
+def whole_pieces(tensors: TensorSet, names: Iterable[str]) -> Iterator[Piece]:
+    for name in names:
+        spec, read = tensors.specs[name], partial(_read_alone, tensors, name)
+        yield Piece(name, spec, Box.whole(spec.shape), tensors.nbytes(name), read)
+
+
+def cut(writer: Writer, piece: Piece, limit: int | None) -> Iterator[Piece]:
+    """Yield a piece in parts of at most so many bytes, in C order, if the format allows that."""
+    if not (limit and piece.size > limit and writer.can_cut(piece.spec)):
+        yield piece
+        return
+    width = piece.spec.dtype.size
+    for part in runs(piece.box.shape, limit // width):
+        box = Box(tuple(map(int.__add__, piece.box.start, part.start)), part.shape)
+        yield piece._replace(box=box, size=box.size * width)
+
+
+def share_out(
+    writer: Writer, tensors: TensorSet, limit: int | None, count: int, *, may_cut: bool = True
+) -> list[list[Piece]]:
+    """Return the pieces of each file. Names are sorted, so equal input gives equal files."""
+    wholes = whole_pieces(tensors, sorted(tensors.specs))
+    pieces = (part for whole in wholes for part in cut(writer, whole, limit if may_cut else None))
+    return writer.share_out(pieces, limit, count)
+
+
+def write(
+    commit: Commit,
+    writer: Writer,
+    tensors: TensorSet,
+    files: list[list[Piece]],
+    runner: Runner,
+    metadata: Mapping[str, str],
+) -> None:
+    """Write and commit what ``share_out`` planned."""
+    is_remote = runner.executor is not None
+
+    def fill(slots: Sequence[Slot]) -> list[Any]:
+        first = None if is_remote else threading.Event()
+        tasks = []
+        for numbers in _independent_runs(files):
+            plan = [(slots[n], [(p.name, p.box, p.size) for p in files[n]]) for n in numbers]
+            names = list(dict.fromkeys(name for _, pieces in plan for name, _, _ in pieces))
+            part = tensors.subset(names)
+            tasks.append(_WriteFiles(writer, part, names, plan, metadata, first, 0 in numbers))
+        results = [each for result in runner.run(tasks) for each in result]
+        for slot, (filled, _) in zip(slots, results, strict=True):
+            slot.filled = filled
+        return [summary for _, summary in results]
+
+    if is_one_file(commit, files):
+        commit.publish_file(lambda slot: fill([slot]), is_remote=is_remote)
+        return
+    names = commit.layout.names(commit.name, len(files))
+    assert names
+    try:
+        slots = commit.choose_slots(names, is_remote=is_remote)
+        files = spread(files, len(slots))
+        files += ([] for _ in slots[len(files) :])
+        summaries = fill(slots)
+        manifest = writer.manifest(
+            {slot.location.name: each for slot, each in zip(slots, summaries, strict=True)}
+        )
+    except BaseException:
+        commit.abort()
+        raise
+    commit.publish(manifest)
+
+
+def is_one_file(commit: Commit, files: Sequence[object]) -> bool:
+    return len(files) == 1 and (commit.layout.has_single_file or not commit.layout.names("", 1))
+
+
+def _independent_runs(files: Sequence[list[Piece]]) -> list[range]:
+    """Group the files that share a tensor: only one pass over all of it checks its checksum."""
+    starts = [n for n, pieces in enumerate(files) if not (pieces and any(pieces[0].box.start))]
+    return list(map(range, starts, [*starts[1:], len(files)]))
 
 
 @dataclass
-class _WriteShards:
+class _WriteFiles:
+    """A task, which returns each file's version and what the manifest needs of it."""
+
+    writer: Writer
     tensors: TensorSet
-    shards: list[tuple[ShardTarget, list[Portion]]]
-    first: FirstShard | None
-    """If no placeholder holds the names: shard 0, which the others then appear after."""
+    names: list[str]
+    plan: list[tuple[Slot, list[tuple[str, Box, int]]]]
+    metadata: Mapping[str, str]
+    first: threading.Event | None
+    """Set once the commit's first slot is filled, which the others have to wait for."""
+    has_first: bool
 
     @property
     def size(self) -> int:
-        return sum(portion.size for _, portions in self.shards for portion in portions)
+        return sum(size for _, pieces in self.plan for _, _, size in pieces)
 
-    def run(self, advance: Advance) -> list[ShardRecord]:
-        stream = self.tensors.stream(_names(self.shards))
-        records = []
-        for target, portions in self.shards:
-            with ShardWriter(target) as writer:
-                for name, box, _ in portions:
-                    spec = self.tensors.specs[name]
-                    if not any(box.start):
-                        chunks = counting(next(stream), advance)
-                        cursor = Cursor(chunks)
-                    is_whole = box.shape == spec.shape
-                    write_box(
-                        writer, name, spec, box, chunks if is_whole else cursor.pieces(box.size)
-                    )
-                if target.number and self.first:
-                    self.first.wait(advance)
-            records.append(writer.close())
-        return records
+    def run(self, advance: Advance) -> list[tuple[FileStatistics | None, Any]]:
+        feeder, results = _Feeder(self.tensors, self.names, advance), []
+        for slot, planned in self.plan:
+            pieces = [
+                Piece(name, self.tensors.specs[name], box, size, partial(feeder.arrays, name, box))
+                for name, box, size in planned
+            ]
+            with slot.create() as file:
+                summary = self.writer.write(file, pieces, self.metadata)
+                while self.first and not (self.has_first or self.first.wait(_POLL_SECONDS)):
+                    advance(0)  # It raises if the save has failed.
+            if self.first:
+                self.first.set()
+            results.append((slot.filled, summary))
+        return results
 
 
-def _names(shards: list[tuple[ShardTarget, list[Portion]]]) -> list[str]:
-    return list(dict.fromkeys(portion.name for _, portions in shards for portion in portions))
+class _Feeder:
+    """Serves pieces from one stream of their tensors, which starts again if the order is left."""
+
+    def __init__(self, tensors: TensorSet, names: list[str], advance: Advance) -> None:
+        self._tensors, self._names, self._advance = tensors, names, advance
+        self._places = {name: place for place, name in enumerate(names)}
+        self._stream: Iterator[FlatArrays] = iter(())
+        self._next = -1
+        self._cursor = Cursor(())
+        self._counted: set[str] = set()
+
+    def arrays(self, name: str, box: Box) -> FlatArrays:
+        if not any(box.start):
+            if (place := self._places[name]) != self._next:
+                self._stream = self._tensors.stream(self._names[place:])
+            self._next, is_new = place + 1, name not in self._counted
+            self._counted.add(name)
+            arrays = counting(next(self._stream), lambda size: self._advance(size * is_new))
+            if box.shape == self._tensors.specs[name].shape:
+                return arrays
+            self._cursor = Cursor(arrays)
+        return self._cursor.pieces(box.size)
 
 
-def save(
-    prefix: Location,
-    tensors: TensorSet,
-    runner: Runner,
-    *,
-    limit: int | None = None,
-    may_cut: bool = True,
-    least_shards: int = 1,
-    overwrite: bool = True,
-) -> int:
-    """Write a V2 checkpoint, and give its number of shards."""
-    shards = layout.lay_out(tensors, limit, may_cut=may_cut)
-    is_remote = runner.executor is not None
-    claim = Claim(prefix, max(len(shards), least_shards), overwrite=overwrite, reserve=is_remote)
-    first = None if is_remote else claim.first_shard
+def _read_alone(tensors: TensorSet, name: str) -> FlatArrays:
+    stream = tensors.stream([name])  # Named, since it may hold a file open.
+    yield from next(stream)
+
+
+def _shape_fault(spec: Spec) -> str | None:
     try:
-        shards = layout.spread(shards, claim.count)
-        tasks = []
-        for numbers in layout.independent_runs(shards):
-            work = [(claim.target(number), shards[number]) for number in numbers]
-            tasks.append(_WriteShards(tensors.subset(_names(work)), work, first))
-        records = [record for result in runner.run(tasks) for record in result]
-    except BaseException:
-        claim.abort()
-        raise
-    claim.commit(records)
-    return claim.count
+        parse_spec(spec.dtype.as_datatype_enum, encode_shape(spec.shape))
+    except (Malformed, ValueError) as error:
+        return str(error)
+    return None

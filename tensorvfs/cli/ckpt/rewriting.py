@@ -12,7 +12,6 @@ from tensorvfs.base.text import counted, human_size, printable
 from tensorvfs.checkpoint import tools
 from tensorvfs.checkpoint.model.names import OBJECT_GRAPH_KEY
 from tensorvfs.checkpoint.prefixes import name_list
-from tensorvfs.checkpoint.writing.output_formats import FORMATS
 from tensorvfs.cli.arguments import URI
 from tensorvfs.cli.ckpt.shared import job, job_options, print_result, together
 from tensorvfs.cli.output import print_error
@@ -41,8 +40,8 @@ _conversion_options = together(
     ),
     click.option(
         "--format",
-        type=click.Choice([*FORMATS, "tensorflow"]),
-        help="Without it, TARGET's suffix decides.",
+        metavar="NAME",
+        help="tensorflow, safetensors, npz or a plugin's. Without it, TARGET's suffix decides.",
     ),
 )
 

@@ -15,7 +15,7 @@ from typing import Any
 
 from tensorvfs.base import filesystem_abi as abi
 from tensorvfs.base.buffers import memory_at
-from tensorvfs.files.copying import copy_file
+from tensorvfs.files.copying import CopyOptions, copy_file
 from tensorvfs.files.location import Location
 from tensorvfs.files.opening import flush_is_visible
 from tensorvfs.files.unclosed import report_loss
@@ -224,7 +224,7 @@ class Operations:
             return self._unrenamed.pop(_text(source_uri)).publish()
         filesystem = source.filesystem
         if target.filesystem is not filesystem:  # Two buckets, each with its own settings.
-            copy_file(source, target, durable=True)
+            copy_file(source, target, CopyOptions(durable=True))
             filesystem.delete_file(source.path)
             return
         try:

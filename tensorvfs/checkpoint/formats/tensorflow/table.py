@@ -25,6 +25,7 @@ UNCOMPRESSED, SNAPPY = 0, 1
 
 MAX_SNAPPY_RATIO = 22  # The format cannot reach this.
 MAX_INDEX_BYTES = 1 << 30
+_LARGEST_UNPROBED_INDEX = 32 << 20
 
 # The first entry has the empty key, and a V1 or V2 header. Snappy puts a few bytes before it.
 _HEAD = re.compile(
@@ -71,6 +72,15 @@ def read_directory(
     if stops != [*(handle.offset for handle in handles), metaindex.offset]:
         raise Malformed(f"the blocks listed at offset {index.offset} do not fill the file")
     return keys, handles
+
+
+def read_index(read: Callable[[int, int], bytes], length: int) -> bytes:
+    """Read the bytes of a V2 index, refusing a huge file of another kind without reading it."""
+    if length > MAX_INDEX_BYTES:
+        raise Malformed(f"the index passes the limit of {MAX_INDEX_BYTES >> 30} GiB")
+    if length > _LARGEST_UNPROBED_INDEX:
+        read_directory(read, length)
+    return read(0, length)
 
 
 def read_table(content: bytes, blocks: int | None = None) -> tuple[list[bytes], list[bytes]]:

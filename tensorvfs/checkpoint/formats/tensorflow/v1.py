@@ -11,7 +11,7 @@ from tensorvfs.base.threads import map_all
 from tensorvfs.checkpoint.formats import foreign
 from tensorvfs.checkpoint.formats.contract import Format, Index, Match, ReadRanges
 from tensorvfs.checkpoint.formats.probe import Probe, files_of, location_of
-from tensorvfs.checkpoint.formats.tensorflow import file_names, messages, slices, table
+from tensorvfs.checkpoint.formats.tensorflow import layout, messages, slices, table
 from tensorvfs.checkpoint.formats.tensorflow.v1_blocks import FIELDS, Blocks, BlockValue
 from tensorvfs.checkpoint.model.chunks import Chunk, Spec
 from tensorvfs.checkpoint.model.faults import Malformed, MissingShardError
@@ -27,7 +27,7 @@ def pattern(prefix: str, count: int) -> str:
 
 def parse_pattern(name: str) -> tuple[str, int] | None:
     """Give the prefix and the number of shards, from their pattern or from one shard's name."""
-    if shard := file_names.parse_v1_shard(name):
+    if shard := layout.parse_v1_shard(name):
         return shard.prefix, shard.shard_count
     match = _PATTERN.fullmatch(name)
     return (match[1], int(match[2])) if match else None
@@ -38,8 +38,8 @@ class V1Format(Format):
 
     def detect(self, probe: Probe) -> Match | None:
         """Know a file; or shards by one of them, their pattern or their prefix; or a graph's."""
-        if probe.name.endswith(file_names.META_SUFFIX):
-            prefix = probe.sibling(probe.name.removesuffix(file_names.META_SUFFIX))
+        if probe.name.endswith(layout.META_SUFFIX):
+            prefix = probe.sibling(probe.name.removesuffix(layout.META_SUFFIX))
             if match := self.detect(prefix):
                 return match
         if not parse_pattern(probe.name) and probe.is_file:
@@ -51,7 +51,7 @@ class V1Format(Format):
         named = parse_pattern(probe.name)
         prefix = named[0] if named else probe.name
         listed = probe.siblings(f"{prefix}-")
-        shards = filter(None, map(file_names.parse_v1_shard, listed))
+        shards = filter(None, map(layout.parse_v1_shard, listed))
         counts = {each.shard_count for each in shards if each.prefix == prefix}
         if named:
             first = probe.sibling(f"{prefix}-00000-of-{named[1]:05d}")
@@ -65,7 +65,7 @@ class V1Format(Format):
 
     def open(self, match: Match) -> Index:
         sharded = parse_pattern(match.probe.name)
-        names = file_names.v1_shard_names(*sharded) if sharded else [match.probe.name]
+        names = layout.v1_shard_names(*sharded) if sharded else [match.probe.name]
         threads = files_of(match.probe).folder.filesystem.read_hints.parallelism
         index, files = V1Index(names), list(map(match.probe.sibling, names))
         for file, listing in zip(files, map_all(index.read_listing, files, threads), strict=True):
@@ -102,7 +102,7 @@ class V1Index(Index):
             raise MissingShardError(message, operation="load_checkpoint", uri=location_of(file).uri)
         with file.naming_faults():
             if not table.has_marks(file):
-                raise foreign.unknown_format(file.name, file.head)
+                raise foreign.refusal(file)
             last_keys, handles = table.read_directory(file.read, file.size)
             if not handles:
                 raise Malformed("it has no list of tensors")

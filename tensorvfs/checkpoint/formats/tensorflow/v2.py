@@ -6,29 +6,33 @@ import math
 import re
 from array import array
 from bisect import bisect_left
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import suppress
 from functools import cache, cached_property
 from itertools import repeat
 from operator import attrgetter
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 from tensorvfs.base import native
 from tensorvfs.base.crc32c import unmask
 from tensorvfs.checkpoint.formats import foreign
 from tensorvfs.checkpoint.formats.contract import Format, Index, Match
 from tensorvfs.checkpoint.formats.probe import Probe
-from tensorvfs.checkpoint.formats.tensorflow import file_names, messages, slices, table
-from tensorvfs.checkpoint.formats.tensorflow.file_names import INDEX_SUFFIX, MAX_SHARDS
-from tensorvfs.checkpoint.formats.tensorflow.index_file import read_index_bytes
-from tensorvfs.checkpoint.formats.tensorflow.messages import MESSAGES
+from tensorvfs.checkpoint.formats.tensorflow import messages, slices, table
+from tensorvfs.checkpoint.formats.tensorflow.layout import (
+    INDEX_SUFFIX,
+    MAX_SHARDS,
+    STAMP,
+    V2_LAYOUT,
+    shard_name,
+)
 from tensorvfs.checkpoint.formats.tensorflow.table import MAX_INDEX_BYTES, read_table
 from tensorvfs.checkpoint.formats.tensorflow.table_writer import build_table
 from tensorvfs.checkpoint.formats.tensorflow.wire import varint
-from tensorvfs.checkpoint.model.block_checksums import BLOCK_SIZE, BlockChecksums, stored_length
-from tensorvfs.checkpoint.model.boxes import Box, Shape
+from tensorvfs.checkpoint.formats.writer import Writer
+from tensorvfs.checkpoint.model.block_checksums import BlockChecksums, stored_length
+from tensorvfs.checkpoint.model.boxes import Box
 from tensorvfs.checkpoint.model.chunks import Chunk, Codec, HasExtents, Spec
-from tensorvfs.checkpoint.model.dtypes import DType
 from tensorvfs.checkpoint.model.faults import Malformed
 from tensorvfs.errors import PermissionDeniedError
 from tensorvfs.filesystem_api.files import Bytes
@@ -43,6 +47,12 @@ _DTYPE, _SHAPE = attrgetter("dtype"), attrgetter("shape")
 
 class V2Format(Format):
     name = "tensorflow"
+    layout = V2_LAYOUT
+
+    def writer(self) -> Writer:
+        from tensorvfs.checkpoint.formats.tensorflow.v2_writer import V2Writer
+
+        return V2Writer()
 
     def detect(self, probe: Probe) -> Match | None:
         """Know a checkpoint by its prefix, or by any of its files."""
@@ -67,11 +77,11 @@ class V2Format(Format):
         file = match.probe.sibling(match.probe.name + INDEX_SUFFIX)
         with file.naming_faults():
             try:
-                return V2Index(match.probe.name, read_index_bytes(file.read, file.size))
+                return V2Index(match.probe.name, table.read_index(file.read, file.size))
             except Malformed:
                 if file.size > MAX_INDEX_BYTES or table.has_marks(file):
                     raise
-                raise foreign.unknown_format(file.name, file.head) from None
+                raise foreign.refusal(file) from None
 
 
 class V2Index(Index, HasExtents):
@@ -122,7 +132,7 @@ class V2Index(Index, HasExtents):
     @cached_property
     def files(self) -> list[str]:  # type: ignore[override]
         return [
-            *file_names.shard_names(self._prefix, self._shard_count),
+            *V2_LAYOUT.names(self._prefix, self._shard_count),
             self._prefix + INDEX_SUFFIX,
         ]
 
@@ -145,7 +155,7 @@ class V2Index(Index, HasExtents):
         return chunks
 
     def significant(self, listing: bytes) -> bytes:
-        return listing[:-16]  # gc fences a writer by changing the padding of the footer.
+        return listing[: STAMP.stop - 8]  # A fence changes the second half of the stamp.
 
     def _chunk(self, name: str, spec: Spec, entry: Any, box: Box | None) -> Chunk:
         file = self._shard_names.get(entry.shard_id) or self._shard_name(entry.shard_id)
@@ -160,7 +170,7 @@ class V2Index(Index, HasExtents):
     def _shard_name(self, shard: int) -> str:
         if not 0 <= shard < self._shard_count:
             raise Malformed(f"it names shard {shard} of {self._shard_count}")
-        name = file_names.shard_name(self._prefix, shard, self._shard_count)
+        name = shard_name(self._prefix, shard, self._shard_count)
         return self._shard_names.setdefault(shard, name)
 
 
@@ -230,58 +240,3 @@ def _parse_entries(values: list[bytes]) -> Any:
     framed = [b""] * (2 * len(values))
     framed[::2], framed[1::2] = map(heads.__getitem__, sizes), values
     return messages.parse("Entries", b"".join(framed)).entry
-
-
-class IndexEntry(NamedTuple):
-    """A tensor, or one slice of it, as a writer records it."""
-
-    name: str
-    dtype: DType
-    shape: Shape
-    start: Shape | None
-    """None for the whole tensor."""
-    shard: int
-    offset: int
-    size: int
-    crc: int
-    """Masked, as it is stored."""
-    block_crcs: bytes = b""
-    """Those of a numeric value that is larger than a block."""
-
-    @property
-    def box(self) -> Box:
-        return Box.whole(self.shape) if self.start is None else Box(self.start, self.shape)
-
-
-def build_index(specs: Mapping[str, Spec], parts: Iterable[IndexEntry], shard_count: int) -> bytes:
-    """Encode the index of a little-endian checkpoint."""
-    header = MESSAGES["Header"](
-        num_shards=shard_count, version={"producer": messages.FORMAT_VERSION}
-    )
-    entries = {b"": header.SerializeToString()}
-    partitioned: dict[str, list[slices.Extents]] = {}
-    for part in parts:
-        key = messages.encode_name(part.name)
-        if part.start is not None:
-            extents = slices.extents_of(part.box, specs[part.name].shape)
-            partitioned.setdefault(part.name, []).append(extents)
-            key = slices.slice_key(key, extents)
-        entries[key] = _entry(
-            Spec(part.dtype, part.shape),
-            shard_id=part.shard or None,
-            offset=part.offset or None,
-            size=part.size or None,
-            crc32c=part.crc or None,
-            block_size=BLOCK_SIZE if part.block_crcs else None,
-            block_crcs=part.block_crcs or None,
-        )
-    for name, each in partitioned.items():
-        listed = [slices.extents_message(extents) for extents in each]
-        entries[messages.encode_name(name)] = _entry(specs[name], slices=listed)
-    return build_table(sorted(entries.items()))
-
-
-def _entry(spec: Spec, **fields: Any) -> Any:
-    shape = messages.encode_shape(spec.shape)
-    entry = MESSAGES["Entry"](dtype=spec.dtype.as_datatype_enum, shape=shape, **fields)
-    return entry.SerializeToString()

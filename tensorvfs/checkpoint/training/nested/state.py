@@ -5,18 +5,16 @@ from __future__ import annotations
 from typing import Any
 
 from tensorvfs.checkpoint.checkpoint import Checkpoint, load_checkpoint
+from tensorvfs.checkpoint.formats.registry import V2
 from tensorvfs.checkpoint.model.dtypes import VARIANT
 from tensorvfs.checkpoint.model.names import STRUCTURE_NAME
-from tensorvfs.checkpoint.tasks import Runner
 from tensorvfs.checkpoint.tensor_sets import TensorSet
 from tensorvfs.checkpoint.training.nested.flattening import Flattener
 from tensorvfs.checkpoint.training.nested.restoring import Restorer
 from tensorvfs.checkpoint.training.nested.structure import encode_structure, reading_structure
-from tensorvfs.checkpoint.writing.inputs import as_tensor_set
-from tensorvfs.checkpoint.writing.layout import shard_size_limit
+from tensorvfs.checkpoint.writing.inputs import Snapshot, as_tensor_set
 from tensorvfs.checkpoint.writing.saving import save
-from tensorvfs.checkpoint.writing.snapshots import Snapshot
-from tensorvfs.checkpoint.writing.targets import target_prefix
+from tensorvfs.checkpoint.writing.targets import Target
 from tensorvfs.filesystem_api.paths import PathLike
 from tensorvfs.loader.uris import uri_text
 
@@ -29,8 +27,8 @@ def save_state(
     The tree holds dicts, lists, tuples, JAX pytrees, arrays of numpy, PyTorch and JAX, None,
     numbers, text and bytes. Anything else is an ``InvalidArgumentError`` that names its path.
     """
-    limit = shard_size_limit(max_shard_size)
-    save(target_prefix(prefix), state_tensors(tree), Runner(), limit=limit, overwrite=overwrite)
+    tensors = state_tensors(tree)
+    save(Target(prefix, V2.name, overwrite=overwrite, max_shard_size=max_shard_size), tensors)
     return uri_text(prefix)
 
 

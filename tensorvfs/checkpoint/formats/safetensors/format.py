@@ -7,19 +7,18 @@ import json
 import math
 import re
 from collections.abc import Mapping
-from contextlib import suppress
 from typing import Any
 
-from tensorvfs.checkpoint.formats import safetensors_checksums, shard_names
 from tensorvfs.checkpoint.formats.codecs import Held, Packed
-from tensorvfs.checkpoint.formats.contract import Index, Match
+from tensorvfs.checkpoint.formats.contract import Index
 from tensorvfs.checkpoint.formats.probe import Probe
+from tensorvfs.checkpoint.formats.safetensors import checksums
 from tensorvfs.checkpoint.formats.shards import ShardableFormat
+from tensorvfs.checkpoint.formats.writer import Writer
 from tensorvfs.checkpoint.model import dtypes
 from tensorvfs.checkpoint.model.chunks import Chunk, Spec
 from tensorvfs.checkpoint.model.faults import CutShort, Malformed
 from tensorvfs.checkpoint.model.names import OBJECT_GRAPH_KEY
-from tensorvfs.errors import PermissionDeniedError
 
 MAX_HEADER_BYTES = 100_000_000  # The limit of the format's own library.
 METADATA = "__metadata__"
@@ -50,12 +49,10 @@ class SafetensorsFormat(ShardableFormat):
     shard_suffixes = (".safetensors", ".sft")
     listing_suffixes = (".safetensors.index.json",)
 
-    def detect(self, probe: Probe) -> Match | None:
-        """Know a sharded model also by the name that it would have as one file."""
-        if probe.name.endswith(shard_names.SAFETENSORS_SUFFIX) and not probe.is_file:
-            with suppress(PermissionDeniedError):  # As a bucket may answer for a missing name.
-                return super().detect(probe.sibling(probe.name + shard_names.LISTING_SUFFIX))
-        return super().detect(probe)
+    def writer(self) -> Writer:
+        from tensorvfs.checkpoint.formats.safetensors.writer import SafetensorsWriter
+
+        return SafetensorsWriter()
 
     def is_marked(self, probe: Probe) -> bool:
         return bool(_MARKS.match(probe.head))
@@ -86,8 +83,8 @@ class _SafetensorsIndex(Index):
         if not all(map(is_unicode, (*metadata, *metadata.values()))):
             raise Malformed("its metadata is not text")
         self._chunks = _chunks(header, probe, 8 + size)
-        if (value := metadata.pop(safetensors_checksums.FIELD, None)) is not None:
-            checked = safetensors_checksums.attach(self._chunks, value, text)
+        if (value := metadata.pop(checksums.FIELD, None)) is not None:
+            checked = checksums.attach(self._chunks, value, text)
             if checked is None:
                 self.has_stale_checksums = True
             else:

@@ -13,7 +13,7 @@ import sys
 from contextlib import suppress
 
 from tensorvfs.files.location import Location
-from tensorvfs.filesystem_api import CopyDetails, FileStatistics
+from tensorvfs.filesystem_api import CopyDetails, FileStatistics, RandomAccessFile, paths
 from tensorvfs.filesystem_api.errors import (
     DeadlineExceededError,
     OpError,
@@ -44,6 +44,8 @@ class ResumeRecord:
         is_worth_it = version.length >= SMALLEST_RESUMED and version.version is not None
         if not (is_worth_it and self._target.filesystem.implements("start_copy")):
             return False
+        if self._file:  # This is another attempt of the same copy.
+            return True
         try:
             self._file = file = _open_locked(_digest(self._target.anchored().uri))
         except OSError:  # It is in use, or there is no home to write to.
@@ -53,7 +55,7 @@ class ResumeRecord:
             file.seek(0)
             earlier_origin, self.token = json.loads(file.readall())
             if earlier_origin != self._origin:
-                self._discard()
+                self.discard()
         return True
 
     def save(self, token: str) -> None:
@@ -74,12 +76,21 @@ class ResumeRecord:
         with self._file:
             if keep and self.token:
                 return
-            self._discard()
+            self.discard()
             self._file.truncate(0)
         with suppress(OSError):
             os.unlink(self._file.name)
 
-    def _discard(self) -> None:
+    def open_kept_part(self) -> RandomAccessFile | None:
+        """Open the staging file that the token names, if it names one."""
+        folder = self._target.canonical().parent
+        for write in folder.filesystem.list_unfinished_writes(folder.path):
+            if paths.split(write.path)[1] in (self.token or ""):
+                return folder.filesystem.new_random_access_file(write.path)
+        return None
+
+    def discard(self) -> None:
+        """Throw the unfinished file away."""
         token, self.token = self.token, None
         if token:
             with suppress(OpError):  # What stays is litter, for gc.
@@ -92,10 +103,14 @@ def _digest(value: object) -> str:
     return hashlib.sha256(ascii(value).encode()).hexdigest()[:32]
 
 
-def _open_locked(name: str) -> io.FileIO:
+def state_folder() -> str:
     import platformdirs
 
-    folder = os.path.join(platformdirs.user_state_dir("tensorvfs", appauthor=False), "copies")
+    return platformdirs.user_state_dir("tensorvfs", appauthor=False)
+
+
+def _open_locked(name: str) -> io.FileIO:
+    folder = os.path.join(state_folder(), "copies")
     os.makedirs(folder, mode=0o700, exist_ok=True)
     file = io.FileIO(os.path.join(folder, name), "a+")
     try:

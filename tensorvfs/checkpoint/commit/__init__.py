@@ -1,0 +1,1 @@
+"""The one protocol by which checkpoints appear, are replaced and are deleted."""

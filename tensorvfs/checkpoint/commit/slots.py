@@ -1,0 +1,203 @@
+"""The right to create one file of a checkpoint, which never replaces another writer's."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
+
+from tensorvfs.base.crc32c import crc32c
+from tensorvfs.errors import AbortedError, AlreadyExistsError, NotFoundError, OpError
+from tensorvfs.files.copying import CopyOptions, copy_file
+from tensorvfs.files.location import Location
+from tensorvfs.files.ranges.streaming import stream
+from tensorvfs.filesystem_api import FileStatistics, WritableFile
+from tensorvfs.filesystem_api.atomic import create_file, is_link
+from tensorvfs.filesystem_api.errors import NoSuchBucket
+from tensorvfs.filesystem_api.files import Bytes
+from tensorvfs.filesystem_api.permissions import no_wider_than
+from tensorvfs.filesystem_api.versions import is_same_version
+
+CONFLICTS = (AbortedError, AlreadyExistsError, NotFoundError)
+"""How a conditional write loses a race. The last means that its staging file was swept away."""
+
+_GATHERED_BYTES = 1 << 20
+
+
+@dataclass
+class Slot:
+    """A file that a commit waits for. It can be pickled; a worker sends ``filled`` back."""
+
+    location: Location
+    replaces: FileStatistics | None = None
+    """The one version that it may replace. Otherwise the name has to be free."""
+    predecessors: tuple[FileStatistics, ...] = ()
+    """Files of the old checkpoint, which the new file is to be as private as."""
+    is_remote: bool = False
+    """It is filled in another process, where a first try may have finished unheard."""
+    filled: FileStatistics | None = None
+    """The version that was stored."""
+    may_be_filled: bool = False
+    """An attempt to fill it was not refused, though it may have failed."""
+
+    def create(self) -> SlotFile:
+        """Start the file. It is durable once it is closed."""
+        return SlotFile(self)
+
+    def write(self, content: bytes = b"") -> None:
+        with self.create() as file:
+            file.append(content)
+
+    def copy(
+        self, source: Location, version: FileStatistics, options: CopyOptions | None = None
+    ) -> FileStatistics:
+        """Fill it with a copy of a file, and return the version that was copied."""
+        options = replace(
+            options or CopyOptions(),
+            durable=True,
+            replace_link=is_link(self.location.filesystem, self.location.path),
+            if_absent=not self.replaces,
+            if_version=self.replaces.version if self.replaces else None,
+        )
+        with self.filling(), no_wider_than(*self.predecessors):
+            copied, self.filled = copy_file(source, self.location, options, version)
+        return copied
+
+    def link(self, source: Location, *, may_take: bool = False) -> None:
+        """Fill it from a file of its own filesystem that never changes, with no bytes sent."""
+        filesystem = source.filesystem
+        with self.filling(), no_wider_than(*self.predecessors):
+            if may_take and filesystem.guarantees.atomic_rename:
+                filesystem.rename_file_if(source.path, self.location.path, version=None)
+            else:
+                filesystem.link_file(source.path, self.location.path)
+
+    def holds(self, found: FileStatistics | None) -> bool:
+        """Tell whether a file is the very one that it was filled with."""
+        filled = self.filled
+        if not (found and filled and found.length == filled.length):
+            return False
+        return None in (found.version, filled.version) or is_same_version(found, filled)
+
+    @contextmanager
+    def filling(self) -> Iterator[None]:
+        """Watch the step that makes the file appear, which can fail after it has taken effect."""
+        self.may_be_filled = True
+        try:
+            yield
+        except FileExistsError as error:
+            self.may_be_filled = False
+            raise self.lost() from error
+        except NotFoundError as error:  # A staging file was swept away.
+            if isinstance(error, NoSuchBucket):
+                raise
+            raise self.lost() from error
+        self.filled = self.filled or self.location.stat_if_exists()
+        if not self.filled:
+            raise self.lost()
+
+    def lost(self) -> SlotLost:
+        return SlotLost(
+            "the claim on this file was lost, to another writer or to gc, or this process does "
+            "not share the storage",
+            operation="save_checkpoint",
+            uri=self.location.uri,
+        )
+
+
+class SlotLost(AbortedError):
+    """Another writer has the name."""
+
+
+class SlotFile(WritableFile):
+    """Gathers small writes. A repeated task succeeds if the file that it finds has its bytes."""
+
+    def __init__(self, slot: Slot) -> None:
+        self._slot, old = slot, slot.replaces
+        self._gathered = bytearray()
+        self._length = self._crc = 0
+        self._start = b""
+        """What ``hold_start`` asked for. The CRC is that of the rest."""
+        self._file: WritableFile | None = None
+        try:
+            with no_wider_than(*slot.predecessors):
+                self._file = create_file(
+                    slot.location.filesystem,
+                    slot.location.path,
+                    if_absent=not old,
+                    if_version=old.version if old else None,
+                    replace_link=True,
+                )
+        except (AbortedError, FileExistsError) as error:
+            if not slot.is_remote:
+                raise slot.lost() from error
+
+    def append(self, data: Bytes) -> None:
+        if self._slot.is_remote:
+            self._crc = crc32c(
+                memoryview(data)[max(0, len(self._start) - self._length) :], self._crc
+            )
+        self._length += len(data)
+        if len(data) < _GATHERED_BYTES // 8:
+            self._gathered += data
+            self._flush(at_least=_GATHERED_BYTES)
+        elif self._file:
+            self._flush()
+            self._file.append(data)
+
+    def tell(self) -> int:
+        return self._length
+
+    def hold_start(self, size: int) -> bool:
+        if self._file and not self._file.hold_start(size):
+            return False
+        self._start = bytes(size)
+        return True
+
+    def rewrite_start(self, data: Bytes) -> None:
+        self._flush()
+        self._start = bytes(data)
+        if self._file:
+            self._file.rewrite_start(data)
+
+    def close(self) -> None:
+        slot = self._slot
+        try:
+            self._flush()
+            if self._file:
+                self._file.sync()
+            with slot.filling():
+                if not (self._publish() or (slot.is_remote and self._is_stored())):
+                    raise FileExistsError
+        except BaseException:
+            self.abort()
+            raise
+
+    def abort(self) -> None:
+        if self._file:
+            with suppress(OpError):
+                self._file.abort()
+
+    def _flush(self, at_least: int = 1) -> None:
+        if len(self._gathered) >= at_least:
+            gathered, self._gathered = self._gathered, bytearray()
+            if self._file:
+                self._file.append(gathered)
+
+    def _publish(self) -> bool:
+        if self._file:
+            with suppress(*CONFLICTS):
+                self._file.close()
+                self._slot.filled = self._file.published
+                return True
+        return False
+
+    def _is_stored(self) -> bool:
+        location, crc = self._slot.location, 0
+        filesystem = location.filesystem
+        with suppress(NotFoundError), filesystem.new_random_access_file(location.path) as file:
+            if file.stat().length == self._length and file.read(0, len(self._start)) == self._start:
+                for piece in stream(file, filesystem.read_hints, len(self._start)):
+                    crc = crc32c(piece, crc)
+                return crc == self._crc
+        return False

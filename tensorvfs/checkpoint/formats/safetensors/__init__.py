@@ -1,0 +1,1 @@
+"""safetensors: reading, writing, and the checksums that we add."""

@@ -1,0 +1,343 @@
+"""Copies folders that may hold checkpoints: data, then manifests, then pointers."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import replace
+from functools import cache, partial
+
+from tensorvfs.checkpoint.commit.protocol import Commit
+from tensorvfs.checkpoint.commit.slots import Slot, SlotLost
+from tensorvfs.checkpoint.formats.layout import Layout
+from tensorvfs.checkpoint.formats.probe import look
+from tensorvfs.checkpoint.formats.registry import layouts
+from tensorvfs.checkpoint.model.faults import Malformed
+from tensorvfs.checkpoint.survey import Survey, read_manifest
+from tensorvfs.errors import AbortedError, FailedPreconditionError, OpError
+from tensorvfs.files.copying import ATTEMPTS
+from tensorvfs.files.listing import Entry
+from tensorvfs.files.location import Location
+from tensorvfs.filesystem_api import FileStatistics, paths
+from tensorvfs.filesystem_api.versions import is_same_version
+from tensorvfs.transfer import roles
+from tensorvfs.transfer.copier import Copier, bytes_to_move
+from tensorvfs.transfer.folders import FolderPair, Group, names_by_folder, sort_by_folder
+from tensorvfs.transfer.mirror import Mirror, opens, settle
+from tensorvfs.transfer.plan import Step
+from tensorvfs.transfer.removal import delete_entries, deletion
+
+Task = tuple[int, Callable[[], None]]
+"""The bytes that some work moves, and the work."""
+
+
+class CheckpointSteps:
+    def __init__(self, copier: Copier) -> None:
+        self._copier, self._plan, self._journal = copier, copier.plan, copier.plan.journal
+        self._folders: list[FolderPair] = []
+        self._mirrors: list[Mirror] = []
+        self._whole: set[Location] = set()
+        """The manifests at the target that are known to be good."""
+        self._waiting: list[tuple[FolderPair, Step]] = []
+        """Files that would have broken a checkpoint at the target."""
+        self.has_gaps = False
+        """A checkpoint left the source, and its successor may have been missed."""
+
+    def tasks(self) -> list[Task]:
+        """Return the work on all files but pointers."""
+        folders, others = sort_by_folder(self._plan)
+        tasks: list[Task] = [(bytes_to_move(step), partial(self._take, step)) for step in others]
+
+        def sort(folder: FolderPair) -> None:
+            with self._journal.attempt(folder.source):
+                tasks.extend(list(self._tasks_in(folder)))
+
+        self._copier.each(sort, folders)
+        return tasks
+
+    def take_pointers(self) -> None:
+        def take(folder: FolderPair) -> None:
+            for name in folder.pointers:
+                with self._journal.attempt(folder.source.child(name)):
+                    self._copy_pointer(folder, name)
+
+        self._copier.each(take, self._folders)
+
+    def take_waiting_steps(self) -> None:
+        """Shards without a manifest may take their place once the checkpoint there is deleted."""
+        for folder, step in self._waiting:
+            with self._journal.attempt(step.source.location):
+                if manifest := _user_of(folder, step.target.name, _files_of):
+                    raise FailedPreconditionError(
+                        f"without its index it would break the checkpoint of {manifest}",
+                        uri=step.source.location.uri,
+                    )
+                self._copier.take(replace(step, need="copy"))
+
+    def delete_extras(self, as_listed: bool) -> None:
+        """Delete what the source lacks. Files that a writer may yet commit go through its fence."""
+        kept = {
+            m.folder.target.child(name) for m in self._mirrors for name in m.handled if m.is_whole
+        }
+        kept |= {m.folder.target.child(name) for m in self._mirrors for name in m.retired}
+        extras = [each for each in self._plan.extras if each.location not in kept]
+        claimed: dict[tuple[Location, str, Layout], list[Entry]] = defaultdict(list)
+        heads = names_by_folder(
+            Entry(to, s.source.statistics, "") for to, s in self._plan.steps.items()
+        )
+        for folder, entries in names_by_folder(extras).items():
+            if self._has_moved_on(folder, entries):
+                return self._journal.warn("extra files are kept, since the source has moved on")
+            for name, layout, entry in _claims(entries, [*heads[folder], *entries]):
+                claimed[folder, name, layout].append(entry)
+        data = {entry.location for entries in claimed.values() for entry in entries}
+        files = [each for each in extras if not (each.location in data or each.is_real_directory)]
+        delete_entries(files, self._journal, as_listed=as_listed)
+        self._copier.each(lambda item: self._collect(*item[0], item[1]), claimed.items())
+        delete_entries([each for each in extras if each.is_real_directory], self._journal)
+
+    def split_sources(self) -> set[Location]:
+        """Return the sources that a move has to keep, so that their checkpoints stay whole."""
+        failed = {each.subject for each in self._journal.failures}
+        kept: set[Location] = set()
+        for mirror in self._mirrors:
+            source, group = mirror.folder.source, mirror.group
+            files = set(map(source.child, (group.head, *group.members, *mirror.handled)))
+            copied = filter(None, map(self._copier.copied.get, files))
+            for entry in copied:
+                now = look(entry.location)
+                if now and not is_same_version(now, entry.statistics):
+                    error = AbortedError("it changed during the move, so it is kept")
+                    self._journal.fail(entry.location, error)
+                    failed.add(entry.location)
+            if not failed.isdisjoint([*files, *map(source.child, mirror.folder.pointers)]):
+                kept |= files
+        return kept
+
+    def _tasks_in(self, folder: FolderPair) -> Iterator[Task]:
+        rest = dict(folder.steps)
+        if not folder.is_settled:
+            folder.require_unhidden()
+        if not (folder.is_settled or self._journal.dry_run):
+            for name in folder.pointers:
+                folder.before.get(name)  # Its version is noted before any checkpoint is copied.
+                del rest[name]
+            self._folders.append(folder)
+            for groups in _overlapping(folder.groups()):
+                names = {name for each in groups for name in (each.head, *each.members)}
+                steps = [rest.pop(name) for name in sorted(names) if name in rest]
+                yield sum(map(bytes_to_move, steps)), partial(self._take_groups, folder, groups)
+        files_of = cache(_files_of)
+        for step in rest.values():
+            yield bytes_to_move(step), partial(self._take_plain, folder, step, files_of)
+
+    def _take(self, step: Step) -> None:
+        with self._journal.attempt(step.source.location):
+            self._copier.take(step)
+
+    def _take_plain(
+        self, folder: FolderPair, step: Step, files_of: Callable[[Location, Layout], set[str]]
+    ) -> None:
+        name = step.target.name
+        with self._journal.attempt(step.source.location):
+            is_doubted = step.writes and not self._journal.dry_run and folder.may_be_data(name)
+            if not (is_doubted and _user_of(folder, name, files_of)):
+                return self._copier.take(step)
+            if self._copier.is_equal(replace(step, need="compare", old=folder.before.get(name))):
+                return self._copier.skip(step)
+            self._waiting.append((folder, step))
+
+    def _take_groups(self, folder: FolderPair, groups: list[Group]) -> None:
+        handled: set[str] = set()
+        for group in groups:
+            names = [*group.members, group.head]
+            rivals = {group.name, *group.layout.manifest_names(group.name)} & folder.unmatched
+            is_settled = all(folder.steps[name].need == "skip" for name in names) and not rivals
+            if not is_settled:
+                handled.update(names)  # After a failure, none of them is taken as a plain file.
+                with self._journal.attempt(folder.source.child(group.head)):
+                    mirror = self._mirror(folder, group)
+                    handled = handled.difference(names) | mirror.handled
+        for name in dict.fromkeys(n for each in groups for n in (*each.members, each.head)):
+            step = folder.steps[name]
+            # A stray is a save's work in progress, and may be gone.
+            if name not in handled and (not step.writes or look(step.source.location)):
+                self._take_plain(folder, step, _files_of)
+
+    def _mirror(self, folder: FolderPair, group: Group) -> Mirror:
+        mirror = Mirror(folder, group, self._copier)
+        self._mirrors.append(mirror)
+        mirror.run()
+        if mirror.is_whole:
+            self._whole.add(folder.target.child(group.head))
+        if mirror.has_vanished:
+            self._journal.warn(f"{folder.source.child(group.head)}: deleted since it was listed")
+            self.has_gaps |= not folder.pointers  # Else that leads to its successor.
+        return mirror
+
+    # Pointers
+
+    def _copy_pointer(self, folder: FolderPair, name: str) -> None:
+        """A live writer may have saved since the listing, so this copies what is named by now."""
+        copier, listed, layout = self._copier, folder.steps[name], roles.pointer_layout(name)
+        assert layout
+        if listed.need == "keep":
+            return copier.skip(listed)
+        old, is_published = folder.before.get(name), False
+        for _ in range(ATTEMPTS):
+            step = folder.look_again(name)
+            content = step.source.location.read_bytes(roles.MAX_POINTER_BYTES + 1)
+            try:
+                latest = layout.latest(content)
+            except Malformed:
+                return copier.take(listed)
+            self._require_no_failure(folder, latest, step.source.location)
+            is_whole = not _has_changed(step) and self._catch_up(folder, layout, latest)
+            # Unless it has changed, one that names nothing does so in the source too.
+            if not is_whole and _has_changed(step):
+                continue
+            is_new = not _holds(step.target, old, content)
+            if is_new:
+                if old and not is_whole:
+                    _require_sound_successor(folder, step, layout, latest)
+                _replace(step, old, content, copier)
+            settle(step, content, is_new, copier)
+            old = look(step.target) if is_new else old
+            if is_new or not (self._plan.mirrors or is_published):
+                copier.note(step, step.source.statistics)
+            elif not is_published:
+                copier.skip(step)
+            is_published = True
+            if not _has_changed(step):
+                return
+        if not is_published:
+            raise AbortedError(
+                "it kept changing while it was copied", uri=listed.source.location.uri
+            )
+
+    def _catch_up(self, folder: FolderPair, layout: Layout, latest: str) -> bool:
+        head = layout.manifest_names(latest)[0]
+        is_new = head not in folder.steps or _has_changed(folder.steps[head])
+        if is_new and "/" not in head and folder.wants(head):
+            self._mirror(folder, Group(layout, head))
+        return folder.target.child(head) in self._whole
+
+    def _require_no_failure(self, folder: FolderPair, latest: str, pointer: Location) -> None:
+        for failure in list(self._journal.failures):
+            failed = failure.subject
+            if isinstance(failed, Location) and paths.is_within(failed.path, folder.source.path):
+                rest = failed.name.removeprefix(paths.split(latest)[1])
+                if rest != failed.name and rest[:1] in ("", ".", "-"):
+                    raise FailedPreconditionError(
+                        f"not copied, since it names {failed.name}, which failed", uri=pointer.uri
+                    )
+
+    # Deleting
+
+    def _has_moved_on(self, target: Location, extras: dict[str, Entry]) -> bool:
+        """A listing can miss both a trainer's new checkpoint and the one that it then deleted."""
+        source = self._plan.folders.get(target)
+        if not (source and any(map(roles.manifest_layout, extras))):
+            return False
+        if any(each.target == target and each.pointers for each in self._folders):
+            return False
+        below = target.path.removeprefix(self._plan.target.path).strip("/")
+        return any(
+            roles.manifest_layout(name)
+            and target.child(name) not in self._plan.steps
+            and not self._plan.exclude.cover(paths.join(below, name), is_directory=False)
+            for name in Survey(source.location).files
+        )
+
+    def _collect(self, folder: Location, name: str, layout: Layout, entries: list[Entry]) -> None:
+        with self._journal.attempt(entries[0].location):
+            commit = Commit(folder, name, layout)
+            listed = {each.location.name: each for each in entries}
+            now = commit.survey.among(listed)
+            same = [n for n, each in now.items() if is_same_version(each, listed[n].statistics)]
+            gone = listed.keys() - now.keys() | {*commit.collect(same, is_exact=True)}
+            for each in sorted(gone):
+                self._journal.record(deletion(listed[each]))
+
+
+def _overlapping(groups: list[Group]) -> list[list[Group]]:
+    """Bundle the checkpoints that share a file, since those cannot be copied at once."""
+    bundles: dict[str, list[Group]] = {}
+    for group in groups:
+        bundle = [group]
+        for other in {id(b): b for n in group.members if (b := bundles.get(n))}.values():
+            bundle += other
+        for each in bundle:
+            bundles.update(dict.fromkeys([each.head, *each.members], bundle))
+    return list({id(each): each for each in bundles.values()}.values())
+
+
+def _claims(extras: dict[str, Entry], names: list[str]) -> Iterator[tuple[str, Layout, Entry]]:
+    """Yield the extra files that are named like a checkpoint's data, each with that checkpoint."""
+    sharing = {
+        layout.checkpoint_name(name): layout
+        for name in names
+        if (layout := roles.manifest_layout(name)) and layout.shares_files
+    }
+    for name, entry in extras.items():
+        owners = ((each.owner(name), each) for each in layouts())
+        claims = [(owner.checkpoint, layout) for owner, layout in owners if owner]
+        claims += (
+            each for each in sharing.items() if name.startswith(each[1].common_start(each[0]))
+        )
+        if claims and roles.rank(entry) == 2:
+            yield *claims[0], entry
+
+
+def _files_of(manifest: Location, layout: Layout) -> set[str]:
+    found = read_manifest(manifest, layout)
+    return set(found.files if found else ())
+
+
+def _user_of(
+    folder: FolderPair, name: str, files_of: Callable[[Location, Layout], set[str]]
+) -> Location | None:
+    """Return a manifest at the target that lists a file. A single file is a model by itself."""
+    for manifest, layout in folder.manifests_over(name):
+        location = folder.target.child(manifest)
+        if layout.checkpoint_name(manifest) != name and name in files_of(location, layout):
+            return location
+    return None
+
+
+def _has_changed(step: Step) -> bool:
+    now = look(step.source.location)
+    return not (now and is_same_version(now, step.source.statistics))
+
+
+def _holds(file: Location, found: FileStatistics | None, content: bytes) -> bool:
+    with suppress(OpError):  # It is archived, or we may only write.
+        if found and found.length == len(content) and not found.is_symlink:
+            return file.read_bytes(len(content) + 1) == content
+    return False
+
+
+def _replace(step: Step, old: FileStatistics | None, content: bytes, copier: Copier) -> None:
+    copier.make_folder(step.target.parent)
+    if old and old.is_symlink and not look(step.target):
+        old = None  # A link that leads nowhere has no version to go by.
+    try:
+        Slot(step.target, old, (step.source.statistics,)).write(content)
+    except SlotLost as error:
+        if not _holds(step.target, look(step.target), content):
+            message = "another writer has changed it meanwhile, so it was not replaced"
+            raise AbortedError(message, uri=step.target.uri) from error
+
+
+def _require_sound_successor(folder: FolderPair, step: Step, layout: Layout, latest: str) -> None:
+    """Raise if the target's pointer would leave a whole checkpoint for one that is not."""
+    former = roles.latest_of(step.target, layout)
+    if former in (None, latest) or opens(folder.target.child(latest)):
+        return
+    if former and opens(folder.target.child(former)):
+        why = "; the filters leave out part of it" if folder.plan.exclude else ""
+        raise FailedPreconditionError(
+            f"not copied, since it names {latest}, which is missing or damaged{why}",
+            uri=step.source.location.uri,
+        )

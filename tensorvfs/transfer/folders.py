@@ -1,0 +1,184 @@
+"""Sorts the steps into one folder by checkpoint, and looks at the checkpoints that are there."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+
+from tensorvfs.checkpoint.finding import deciding_file
+from tensorvfs.checkpoint.formats.layout import Layout
+from tensorvfs.checkpoint.formats.registry import is_claimed, layouts
+from tensorvfs.checkpoint.survey import Survey, read_manifest
+from tensorvfs.errors import FailedPreconditionError, OpError
+from tensorvfs.files.listing import Entry
+from tensorvfs.files.location import Location
+from tensorvfs.filesystem_api import paths
+from tensorvfs.transfer.plan import Plan, Step
+from tensorvfs.transfer.roles import manifest_layout, pointer_layout
+
+
+@dataclass
+class Group:
+    """The files of one checkpoint in the source."""
+
+    layout: Layout
+    head: str
+    """Its manifest, or the one file that it is."""
+    members: list[str] = field(default_factory=list)
+    """The others that the source's listing has."""
+
+    @property
+    def is_single(self) -> bool:
+        return not self.layout.is_manifest(self.head)
+
+    @property
+    def name(self) -> str:
+        return self.head if self.is_single else self.layout.checkpoint_name(self.head)
+
+
+@dataclass
+class FolderPair:
+    """The files that go from one folder to another and keep their names."""
+
+    plan: Plan
+    source: Location
+    target: Location
+    steps: dict[str, Step] = field(default_factory=dict)
+    unmatched: set[str] = field(default_factory=set)
+    """The names that only the target of a sync has."""
+    _before: Survey | None = None
+
+    @property
+    def is_tree(self) -> bool:
+        return self._sample.is_in_tree
+
+    @cached_property
+    def is_settled(self) -> bool:
+        """Whether the listings show nothing to copy and nothing left over."""
+        return not self.unmatched and not any(step.writes for step in self.steps.values())
+
+    @cached_property
+    def pointers(self) -> list[str]:
+        return [each.pointer for each in layouts() if each.pointer and each.pointer in self.steps]
+
+    @property
+    def before(self) -> Survey:
+        """The target, as it was before anything was copied."""
+        # Until Python 3.12, cached_property would list only one folder at a time.
+        self._before = self._before or Survey(self.target)
+        return self._before
+
+    def wants(self, name: str) -> bool:
+        """Tell whether a file was asked for, even if it came too late to be listed."""
+        filters = self._sample.filters
+        return name in self.steps or (
+            filters is not None and not filters.cover(self._path(name), is_directory=False)
+        )
+
+    def look_again(self, name: str) -> Step:
+        """Return a file's step as the source stands now. ``NotFoundError`` if it lacks the file."""
+        source = self.source.child(name)
+        entry = replace(
+            self._sample.source, location=source, statistics=source.stat(), name=self._path(name)
+        )
+        return replace(
+            self._sample, source=entry, target=self.target.child(name), need="copy", old=None
+        )
+
+    def groups(self) -> list[Group]:
+        """Find the checkpoints. A file that only has a manifest's name makes a group too."""
+        survey = Survey(
+            self.source, entries={n: s.source.statistics for n, s in self.steps.items()}
+        )
+        groups = []
+        for name in self.steps:
+            if layout := manifest_layout(name):
+                group = Group(layout, name)
+                saves = survey.saves(layout).get(group.name, {}).values()
+                members = [file for files in saves for file in files]
+                if layout.shares_files or not members:
+                    with suppress(OpError):  # Its copy will meet the same error, and report it.
+                        manifest = read_manifest(self.source.child(name), layout)
+                        members += manifest.files if manifest else ()
+                members += layout.companions(group.name)
+                group.members = [each for each in dict.fromkeys(members) if each in self.steps]
+                groups.append(group)
+        model = self._model
+        if model and not any(model in (each.head, each.name, *each.members) for each in groups):
+            layout = next((each for each in layouts() if each.has_single_file), None)
+            if layout and is_claimed(model):
+                groups.append(Group(layout, model))
+        return groups
+
+    def require_unhidden(self) -> None:
+        """Raise if the target would go on opening as an older checkpoint than the one copied."""
+        if not self._model or self.plan.no_clobber:
+            return
+        doomed = {e.location.name for e in self.plan.extras if e.location.parent == self.target}
+        if (layout := manifest_layout(self._model)) and layout.has_single_file:
+            single = layout.checkpoint_name(self._model)
+            doomed |= {single} if self.wants(single) else set()  # The commit retires it.
+        hider = deciding_file(self.before.files.keys() - doomed | self.steps.keys())
+        if hider and hider not in self.steps and (self.wants(hider) or not pointer_layout(hider)):
+            raise FailedPreconditionError(
+                f"nothing was copied, since this folder would go on opening as what its {hider} "
+                f"stands for, and not as {self._model}; delete that, or sync with --delete",
+                uri=self.target.uri,
+            )
+
+    def may_be_data(self, name: str) -> bool:
+        """Tell whether a file of a tree could replace one that a checkpoint at the target needs."""
+        is_named_so = is_claimed(name) or any(each.owner(name) for each in layouts())
+        return self.is_tree and is_named_so and name in self.before.files
+
+    def manifests_over(self, name: str) -> list[tuple[str, Layout]]:
+        """Return the manifests that the target had which may list a file."""
+        found = list(self._sharing_manifests)
+        for layout in layouts():
+            if not layout.shares_files and (owner := layout.owner(name)):
+                present = self.before.among(layout.manifest_names(owner.checkpoint))
+                found += ((each, layout) for each in present)
+        return found
+
+    @cached_property
+    def _sharing_manifests(self) -> list[tuple[str, Layout]]:
+        found = ((name, manifest_layout(name)) for name in self.before.files)
+        return [(name, layout) for name, layout in found if layout and layout.shares_files]
+
+    @cached_property
+    def _model(self) -> str | None:
+        return deciding_file(self.steps) if self.is_tree else None
+
+    @property
+    def _sample(self) -> Step:
+        return next(iter(self.steps.values()))
+
+    def _path(self, name: str) -> str:
+        return paths.join(self._sample.source.name.rpartition("/")[0], name)
+
+
+def sort_by_folder(plan: Plan) -> tuple[list[FolderPair], list[Step]]:
+    """Return the pairs of folders, and the steps that can be part of no checkpoint."""
+    pairs: dict[tuple[Location, Location], FolderPair] = {}
+    others, unmatched = [], names_by_folder(plan.unmatched)
+    for step in plan.steps.values():
+        source, name = step.source, step.target.name
+        if name != source.location.name or source.is_directory or source.statistics.is_special:
+            others.append(step)
+            continue
+        ends = source.location.parent, step.target.parent
+        if ends not in pairs:
+            pairs[ends] = FolderPair(plan, *ends, unmatched=set(unmatched[ends[1]]))
+        pairs[ends].steps[name] = step
+    return list(pairs.values()), others
+
+
+def names_by_folder(entries: Iterable[Entry]) -> dict[Location, dict[str, Entry]]:
+    folders: dict[Location, dict[str, Entry]] = defaultdict(dict)
+    for entry in entries:
+        if not entry.is_directory:
+            folders[entry.location.parent][entry.location.name] = entry
+    return folders

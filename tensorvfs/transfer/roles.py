@@ -1,0 +1,61 @@
+"""What a file is to a checkpoint, as the formats' layouts tell: a manifest, a pointer, or data."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from contextlib import suppress
+
+from tensorvfs.checkpoint.formats.layout import Layout
+from tensorvfs.checkpoint.formats.registry import layouts
+from tensorvfs.checkpoint.model.faults import Malformed
+from tensorvfs.checkpoint.survey import read_manifest
+from tensorvfs.errors import OpError
+from tensorvfs.files.listing import Entry
+from tensorvfs.files.location import Location
+
+MAX_POINTER_BYTES = 16 << 20
+
+
+def manifest_layout(name: str) -> Layout | None:
+    return next((each for each in layouts() if each.is_manifest(name)), None)
+
+
+def pointer_layout(name: str) -> Layout | None:
+    return next((each for each in layouts() if each.pointer == name), None)
+
+
+def rank(file: Entry) -> int:
+    """Return a file's turn in a deletion: pointers, then manifests, then all else."""
+    name = file.location.name
+    known = layouts()
+    if any(each.pointer == name for each in known):
+        return 0
+    return 1 if any(each.is_manifest(name) for each in known) else 2
+
+
+def latest_of(pointer: Location, layout: Layout) -> str | None:
+    """Return the checkpoint that a pointer names, or None if it is none or cannot be read."""
+    with suppress(Malformed, OpError):
+        return layout.latest(pointer.read_bytes(MAX_POINTER_BYTES + 1))
+    return None
+
+
+def files_that_go_with(staying: Sequence[Location], others: Sequence[Location]) -> set[Location]:
+    """Return all files of the checkpoints that the staying files point at, or are part of.
+
+    The manifests are looked for among both lists.
+    """
+    kept = set(staying)
+    for file in staying:
+        if (layout := pointer_layout(file.name)) and (latest := latest_of(file, layout)):
+            kept.add(file.parent.child(layout.manifest_names(latest)[0]))
+    together: set[Location] = set()
+    for file in {*kept, *others}:
+        if layout := manifest_layout(file.name):
+            with suppress(OpError):
+                manifest = read_manifest(file, layout)
+                files = set(map(file.parent.child, manifest.files if manifest else ()))
+                if file in kept or not kept.isdisjoint(files):
+                    companions = layout.companions(layout.checkpoint_name(file.name))
+                    together |= {file, *files, *map(file.parent.child, companions)}
+    return together
