@@ -189,6 +189,16 @@ def test_convert_says_which_values_it_leaves_out(tmp_path):
     assert not tools.convert(source, tmp_path / "model", include="model").skipped
 
 
+def test_the_epoch_is_named_before_an_optimizer_s_settings_unless_those_are_stripped(tmp_path):
+    optimizer = {"state": {0: {"m": torch.ones(2)}}, "param_groups": [{"lr": 0.1}]}
+    source = saved({"optimizer": optimizer, "epoch": 7}, "last")
+    assert list(tools.edit(source, tmp_path / "a").skipped) == [
+        "epoch",
+        "optimizer/param_groups/0/lr",
+    ]
+    assert list(tools.edit(source, tmp_path / "b", strip_optimizer=True).skipped) == ["epoch"]
+
+
 def test_values_that_stand_for_endless_names_are_not_followed(tmp_path):
     doubling = [{}, 1]
     for _ in range(60):

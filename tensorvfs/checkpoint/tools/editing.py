@@ -108,7 +108,8 @@ def edit(
         tensors = cast = Cast(tensors, floats, new_type, allow_overflow)
         output.result.retyped = {name: new_type.name for name in floats if name in cast.changed}
     tensors = finish(given, tensors, renamed, output, skip_unsupported)
-    output.result.skipped |= plain_values_left_out(given, tensors, include, [*exclude, *drop])
+    unwanted = [*exclude, *drop, *(["param_groups", "*/param_groups"] if strip_optimizer else [])]
+    output.result.skipped |= plain_values_left_out(given, tensors, include, unwanted)
     return output.write(tensors, Runner(executor, progress), dry_run)
 
 
@@ -185,6 +186,7 @@ def plain_values_left_out(
         return {"all that is no tensor": _NO_TENSOR}
     wanted = matching(names, include, required=False) if include else set(names)
     wanted -= matching(names, exclude, required=False)
+    names.sort(key=lambda name: name.count("/"))  # A message shows only the first few.
     return {name: _NO_TENSOR for name in names if name in wanted}
 
 
