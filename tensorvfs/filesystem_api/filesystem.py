@@ -102,11 +102,11 @@ class Filesystem:
 
     def stat(self, path: str) -> FileStatistics:
         """Describe a file or directory."""
-        raise self._unimplemented("stat")
+        raise self._unimplemented("describing files")
 
     def get_children(self, path: str) -> list[str]:
         """Return the bare names in a directory."""
-        raise self._unimplemented("get_children")
+        raise self._unimplemented("listing")
 
     def path_exists(self, path: str) -> bool:
         """Tell whether the path exists. A denied or failed request raises."""
@@ -158,7 +158,7 @@ class Filesystem:
 
     def new_random_access_file(self, path: str) -> RandomAccessFile:
         """Open a file for reading."""
-        raise self._unimplemented("new_random_access_file")
+        raise self._unimplemented("reading")
 
     def open_listed_file(self, path: str, statistics: FileStatistics) -> RandomAccessFile:
         """Open a file that ``stat`` or ``scan`` just described, which saves a store one request."""
@@ -179,11 +179,11 @@ class Filesystem:
 
     def new_writable_file(self, path: str) -> WritableFile:
         """Create or truncate a file."""
-        raise self._unimplemented("new_writable_file")
+        raise self._unimplemented("writing")
 
     def new_appendable_file(self, path: str) -> WritableFile:
         """Open a file at its end, creating it if missing."""
-        raise self._unimplemented("new_appendable_file")
+        raise self._unimplemented("appending")
 
     def new_atomic_file(
         self, path: str, *, if_absent: bool = False, if_version: str | None = None
@@ -272,7 +272,7 @@ class Filesystem:
         if self.canonical_path(source) == self.canonical_path(target):
             return
         if not self.implements("delete_file"):
-            raise self._unimplemented("rename_file")
+            raise self._unimplemented("renaming")
         target_existed = self.path_exists(target)
         if target_existed and may_overwrite_itself(self, source, self, target):
             return delete_twin(self, source, target)
@@ -296,7 +296,7 @@ class Filesystem:
 
     def delete_file(self, path: str) -> None:
         """Delete a file or a link."""
-        raise self._unimplemented("delete_file")
+        raise self._unimplemented("deleting files")
 
     def delete_files(self, paths: Iterable[str]) -> dict[str, OpError]:
         """Delete many files and give the failures by path. A missing file is no failure."""
@@ -344,7 +344,7 @@ class Filesystem:
 
     def create_dir(self, path: str) -> None:
         """Create one directory. ``AlreadyExistsError`` if the path exists."""
-        raise self._unimplemented("create_dir")
+        raise self._unimplemented("creating folders")
 
     def recursively_create_dir(self, path: str) -> None:
         """Create a directory and its parents; fine if it exists."""
@@ -352,7 +352,7 @@ class Filesystem:
 
     def delete_dir(self, path: str) -> None:
         """Delete an empty directory. ``FailedPreconditionError`` if it is not empty."""
-        raise self._unimplemented("delete_dir")
+        raise self._unimplemented("deleting folders")
 
     def delete_recursively(self, path: str) -> None:
         """Delete a file or a tree, never following links.
