@@ -84,6 +84,14 @@ def test_growth_and_shrinking_are_seen():
         assert take(file, 4000 * KIB, 10) == b""
 
 
+def test_a_rewind_sees_a_file_that_was_rewritten():
+    source = RecordingFile(b"running")
+    with ReadAheadFile(source, HINTS) as file:
+        assert take(file, 0, 100) == b"running"
+        source.content = b"finished well"
+        assert take(file, 0, 100) == b"finished well"
+
+
 def test_a_failure_reaches_the_read_that_needs_it_and_can_be_retried():
     broken = [True]
 

@@ -107,7 +107,7 @@ class ReadAheadFile(RandomAccessFile, PerProcess):
     def __init__(self, file: RandomAccessFile, hints: ReadHints) -> None:
         self._file = file
         self._hints = hints
-        self._length: int | None = None
+        self._statistics: FileStatistics | None = None
         self._window = Window(file)
         self._blocks: Extents[PendingRead] = Extents()
         self._spare: memoryview | None = None
@@ -132,16 +132,26 @@ class ReadAheadFile(RandomAccessFile, PerProcess):
         view = view.cast("B")
         if self._go_on_in_block(offset, view):
             return len(view)
-        if (length := self._length) is None:
-            length = self._length = self._file.stat().length
+        length = self._length(is_rewind=not offset)
         known = view[: max(0, length - offset)]
         count = self._read(offset, known, length) if known else 0
         if count == len(known) < len(view) and (
             grown := self._file.read_into(offset + count, view[count:])
         ):
             count += grown
-            self._length = None
+            self._statistics = None
         return count
+
+    def _length(self, *, is_rewind: bool) -> int:
+        """A reader that goes back to the start may be polling a file that is rewritten in place."""
+        known = self._statistics
+        if known and not is_rewind:
+            return known.length
+        found = self._statistics = self._file.stat()
+        if is_rewind and found != known:
+            with self._lock:
+                self._forget()
+        return found.length
 
     def _go_on_in_block(self, offset: int, buffer: memoryview) -> bool:
         """Serve the commonest read at little cost: the next bytes of the block read last."""
