@@ -13,9 +13,7 @@ from tensorvfs.files.location import Location
 from tensorvfs.filesystem_api import RandomAccessFile
 from tensorvfs.filesystem_api.errors import DataLossError, ResourceExhaustedError
 from tensorvfs.records.compression import Content
-from tensorvfs.records.opening import Sources as Sources
-from tensorvfs.records.opening import find_files as find_files
-from tensorvfs.records.opening import open_in_turn
+from tensorvfs.records.opening import Sources, open_in_turn
 from tensorvfs.records.scanning import RecordFault, TooLong, scan
 
 MAX_RECORD_SIZE = 2 << 30

@@ -1,6 +1,7 @@
 """Weights that lie behind something else: a user block, an archive, a link or an encoding."""
 
 import gzip
+import shutil
 import tarfile
 import zipfile
 
@@ -51,6 +52,10 @@ def zipped(path, members, method):
     [
         ({"policy.optimizer.pth": "module.pt", "policy.pth": "training.pt"}, zipfile.ZIP_STORED),
         ({"run/policy.pt": "training.pt"}, zipfile.ZIP_STORED),
+        ({"run/policy.pt": "training.pt"}, zipfile.ZIP_DEFLATED),
+        ({"optimizer.pt": "module.pt", "a long name.h5": "legacy.h5"}, zipfile.ZIP_DEFLATED),
+        ({"m.safetensors": "hub/model-00001-of-00002.safetensors"}, zipfile.ZIP_STORED),
+        ({"m.keras": "model.keras"}, zipfile.ZIP_STORED),
     ],
 )
 def test_a_zip_of_weights_gives_the_address_that_opens_them(members, method, tmp_path):
@@ -58,6 +63,26 @@ def test_a_zip_of_weights_gives_the_address_that_opens_them(members, method, tmp
         tv.load_checkpoint(zipped(tmp_path / "agent.zip", members, method))
     address = raised.value.message.rpartition("open ")[2]
     assert tools.diff(address, FIXTURES / list(members.values())[-1]).ok
+
+
+@pytest.mark.parametrize(
+    ("name", "opened"),
+    [
+        ("model.safetensors", ""),
+        ("model.safetensors", "model.safetensors"),
+        ("model.safetensors.index.json", ""),
+        ("model-00002-of-00002.safetensors", ""),
+        ("last.pt", "last.pt"),
+        ("model.index", "model"),
+    ],
+)
+def test_a_file_of_a_model_that_links_to_nothing_is_called_so(name, opened, tmp_path):
+    if name.endswith("2.safetensors"):
+        shutil.copytree(FIXTURES / "hub", tmp_path, dirs_exist_ok=True)
+        (tmp_path / name).unlink()
+    (tmp_path / name).symlink_to("../../blobs/0123")
+    with pytest.raises(errors.NotFoundError, match="symbolic link whose target is missing"):
+        tv.load_checkpoint(tmp_path / opened)
 
 
 def test_a_shard_that_links_to_nothing_is_called_so(tmp_path):

@@ -64,15 +64,6 @@ def not_read(kind: str) -> UnknownFormat:
     return UnknownFormat(f"{_NOT_READ}: the file is {kind}")
 
 
-def unknown_format(name: str, head: bytes) -> Malformed:
-    """Return the fault of a file that bears no format's marks, with what it seems to be."""
-    kind = identify(name, head)
-    if not kind and name.endswith((".pb", ".meta")):
-        kind = "probably a TensorFlow graph, which holds no variables"
-    message = _NOT_READ + (f": the file is {kind}" if kind else "")
-    return UnknownFormat(message) if head else CutShort(message)
-
-
 def refusal(probe: Probe) -> Exception:
     """Return what to raise for a name that no format knows, saying what it is instead."""
     if not probe.is_file and (error := broken_link(location_of(probe))):
@@ -81,7 +72,11 @@ def refusal(probe: Probe) -> Exception:
         with suppress(Malformed):
             if fault := zip_of_weights(probe, [each.filename for each in zips.members(probe)]):
                 return fault
-    return unknown_format(probe.name, probe.head)
+    kind = identify(probe.name, probe.head)
+    if not kind and probe.name.endswith((".pb", ".meta")):
+        kind = "probably a TensorFlow graph, which holds no variables"
+    message = _NOT_READ + (f": the file is {kind}" if kind else "")
+    return UnknownFormat(message) if probe.head else CutShort(message)
 
 
 def zip_of_weights(probe: Probe, members: Collection[str]) -> UnknownFormat | None:

@@ -11,7 +11,6 @@ from typing import Any, NamedTuple, TypeAlias
 
 from tensorvfs.base.threads import map_all
 from tensorvfs.checkpoint.checkpoint import Checkpoint, load_checkpoint, variable_names
-from tensorvfs.checkpoint.engine.handle import SourceHandle
 from tensorvfs.checkpoint.formats import registry
 from tensorvfs.checkpoint.formats.contract import Index
 from tensorvfs.checkpoint.formats.probe import listing, look
@@ -101,10 +100,6 @@ class Input:
 
 def open_input(source: Readable) -> Input:
     return Input(source if isinstance(source, Checkpoint) else load_checkpoint(source))
-
-
-def open_handle(source: Readable) -> SourceHandle:
-    return open_input(source).handle
 
 
 class Part(NamedTuple):

@@ -5,14 +5,14 @@ from __future__ import annotations
 from collections.abc import Collection
 from importlib.util import find_spec
 
-from tensorvfs.checkpoint.formats import zips
+from tensorvfs.checkpoint.formats import foreign, zips
 from tensorvfs.checkpoint.formats.contract import Index
 from tensorvfs.checkpoint.formats.probe import Probe, location_of
 from tensorvfs.checkpoint.formats.shards import ShardableFormat
 from tensorvfs.checkpoint.formats.tensor_table import TensorTable
 from tensorvfs.checkpoint.formats.tensorflow import table
 from tensorvfs.checkpoint.model.chunks import Checksum
-from tensorvfs.checkpoint.model.faults import Malformed
+from tensorvfs.checkpoint.model.faults import Malformed, UnknownFormat
 from tensorvfs.checkpoint.model.names import KERAS_STATE
 from tensorvfs.errors import UnimplementedError
 
@@ -46,6 +46,8 @@ class KerasFormat(ShardableFormat):
                 member = _weights_member(probe)
                 index.crc = "crc32"
                 list_datasets(index, probe, member.offset, member.size, (member,))
+        except UnknownFormat:
+            raise
         except Malformed as error:
             raise type(error)(f"not a sound Keras file: {error}") from error
         return index
@@ -79,7 +81,8 @@ def _weights_member(probe: Probe) -> Checksum:
     if "model.weights.npz" in members:
         raise UnimplementedError("this Keras archive keeps its weights as pickles, in npz")
     if (member := members.get(WEIGHTS_MEMBER)) is None:
-        raise Malformed(f"it has no {WEIGHTS_MEMBER}")
+        # An archive that holds a Keras file uncompressed bears that file's marks too.
+        raise foreign.zip_of_weights(probe, members) or Malformed(f"it has no {WEIGHTS_MEMBER}")
     if not zips.is_stored(member):
         raise UnimplementedError(
             "this Keras archive was compressed; unzip it, or open "
