@@ -4,7 +4,9 @@ import pytest
 
 import tensorvfs as tv
 from tensorvfs.errors import OpError
+from tests import servers
 from tests.servers.programs import ACCESS_KEY, BUCKET, SECRET_KEY
+from tests.servers.tls import certificate
 from tests.support.stores import read, write
 
 pytest.importorskip("s3fs")
@@ -67,3 +69,16 @@ def test_no_key_goes_to_an_endpoint_of_its_own(nested):
     tv.configure("s3", access_key_id="id", secret_access_key="secret")
     tv.configure("s3a", storage_options=own)
     assert settings() == own
+
+
+@pytest.mark.slow
+def test_it_brings_customer_supplied_keys_over_tls(minio_server):
+    secret = {"SSECustomerAlgorithm": "AES256", "SSECustomerKey": "k" * 32}
+    with servers.minio(is_default=False, tls=True) as server:
+        keys = {"access_key_id": ACCESS_KEY, "secret_access_key": SECRET_KEY}
+        tv.configure("s3", endpoint=server.endpoint, ca_bundle=certificate().public, **keys)
+        tv.configure("s3a", storage_options={"s3_additional_kwargs": secret})
+        tv.save_checkpoint(f"s3a://{BUCKET}/run/model", {"w": 3})
+        assert tv.load_variable(f"s3a://{BUCKET}/run/model", "w") == 3
+        with pytest.raises(OpError):
+            read(f"s3://{BUCKET}/run/model.index")
