@@ -4,6 +4,7 @@ import itertools
 import os
 from contextlib import suppress
 from datetime import timedelta
+from functools import partial
 
 import numpy as np
 import pytest
@@ -38,6 +39,7 @@ SAVES = {
     "streamed": lambda folder, value: stream(f"{folder}/model", value),
     "rotated": lambda folder, value: tv.CheckpointDirectory(folder, 1).save(tensors(value)),
 }
+LAYOUT_CHANGES = {"to shards": (None, 32), "shards": (32, 32), "to one file": (32, None)}
 
 STORES = ("s3", "gcs", "azure")
 ON_AZURITE = {("whole", "fail"), ("rotated", "crash")}
@@ -105,6 +107,48 @@ def test_the_old_or_the_new_checkpoint_stands_and_the_next_save_works(root, faul
             count = tv.load_checkpoint(f"{root}/{name}").num_shards
             assert names_in(f"{root}/{name}") == files_of(count)
     assert outcomes == {1, 2}
+
+
+@pytest.mark.parametrize(
+    "root",
+    ["local", "memory", *(pytest.param(name, marks=pytest.mark.slow) for name in STORES)],
+    indirect=True,
+)
+@pytest.mark.parametrize("job", ["save", "ckpt cp", "sync"])
+@pytest.mark.parametrize("change", LAYOUT_CHANGES)
+def test_a_kill_leaves_the_old_or_the_new_model_of_either_layout(
+    root, faulty, tmp_path, job, change
+):
+    is_sample = list(LAYOUT_CHANGES).index(change) == ["ckpt cp", "sync", "save"].index(job)
+    if "://" in root and not (root.startswith("memory") or is_sample or os.getenv("STRESS")):
+        pytest.skip("stores are slow, so `make stress` runs this one")
+    (wrapper, through), (old, new) = faulty, LAYOUT_CHANGES[change]
+    source = tv.save_checkpoint(tmp_path / "new/model.safetensors", tensors(2), max_shard_size=new)
+
+    def replace(name, strike=lambda: None):
+        tv.save_checkpoint(f"{root}/{name}/model.safetensors", tensors(1), max_shard_size=old)
+        wrapper.recover()
+        strike()
+        target = f"{through}/{name}/model.safetensors"
+        with suppress(Crash):
+            if job == "save":
+                tv.save_checkpoint(target, tensors(2), max_shard_size=new)
+            elif job == "ckpt cp":
+                tools.copy_checkpoint(source, target)
+            else:
+                tv.transfer.sync(tmp_path / "new", f"{through}/{name}", jobs=1)
+        operations = list(wrapper.operations)
+        wrapper.recover()
+        return operations, value_at(f"{root}/{name}")
+
+    operations, outcomes = replace("trial")[0], set()
+    changing = ("close", "rename", "link", "delete")
+    for number, operation in enumerate(operations):
+        if operation[0].startswith(changing):
+            outcomes.add(replace(number, partial(wrapper.crash, number))[1])
+            tv.transfer.sync(tmp_path / "new", f"{root}/{number}", delete=True)
+            assert tv.transfer.diff(tmp_path / "new", f"{root}/{number}", checksum=True).ok
+    assert 1 in outcomes and outcomes <= {1, 2}
 
 
 def test_a_crash_drops_the_bytes_that_were_not_synced(local_root):
