@@ -1,18 +1,31 @@
 """``tvfs cp`` and ``sync`` over TLS and the far link, beside aws, s5cmd and rclone as they come.
 
-Each is a whole process. BENCH_FILES picks among the parts: large, small, memory.
+Each is a whole process. BENCH_FILES picks among the parts: large, small, proofs, memory.
 """
 
 import compileall
 import filecmp
 import os
 import random
+import re
 import shutil
+import subprocess
 import tempfile
 from pathlib import Path
 
 from benchmarks.far_link import far_link
-from benchmarks.harness import DATA, MIB, PROJECT, TVFS, Row, faster, memory, run_process
+from benchmarks.harness import (
+    DATA,
+    MIB,
+    PROJECT,
+    TVFS,
+    Row,
+    faster,
+    memory,
+    run_process,
+    run_python,
+    within,
+)
 from benchmarks.workloads import cached
 
 LARGE_BYTES = 498_000_000
@@ -135,6 +148,49 @@ def small(link, scratch):
     )
 
 
+_COPY = """
+import sys
+from tensorvfs.cli.main import main
+from tensorvfs.files import copying
+if sys.argv.pop(1) == "unchecked":
+    copying._checked = lambda pieces, source, version: pieces
+main()
+"""
+
+
+def proofs(link, scratch):
+    source, uri = small_files(), f"s3://{link.bucket}/mirror"
+    run_process(TVFS, "sync", source, uri)
+    by_tool = commands(source, uri, is_tree=True)
+    job = "Sync 2,000 unchanged files"
+    yield from race(
+        job,
+        by_tool,
+        lambda: None,
+        lambda: len(stored(link, "mirror/")) == SMALL_FILES,
+        {"aws": 1.0},
+        rounds=3,
+    )
+    log = subprocess.run([*by_tool["tvfs"], "--debug"], capture_output=True, text=True).stderr
+    requests = [line for line in log.splitlines() if re.search(r"\b(GET|HEAD|PUT|POST)\b", line)]
+    others = [line for line in requests if "list-type" not in line and "HEAD" not in line]
+    looks = sum("HEAD" in line for line in requests)  # Whether the target's name is a file's.
+    is_met = bool(requests) and not others and looks <= 1
+    yield Row(
+        job, f"{len(requests)} requests", "", f"{len(others)} for files", "only listings", is_met
+    )
+
+    source, uri, copy = large_file(), f"s3://{link.bucket}/checked", scratch / "checked"
+    run_process(TVFS, "cp", source, uri)
+    best = {}
+    for how in ["unchecked", "checked"] * 5:
+        copy.unlink(missing_ok=True)
+        os.sync()
+        seconds, _ = run_python(_COPY, how, "cp", uri, copy)
+        best[how] = min(seconds, best.get(how, seconds))
+    yield within("Download 498 MB, checked", best["checked"], "unchecked", best["unchecked"], 1.1)
+
+
 def peak_memory(link, scratch):
     file, uri = scratch / "huge", f"s3://{link.bucket}/huge"
     with open(file, "wb") as sparse:
@@ -146,7 +202,7 @@ def peak_memory(link, scratch):
 
 
 def run():
-    parts = {"large": large, "small": small, "memory": peak_memory}
+    parts = {"large": large, "small": small, "proofs": proofs, "memory": peak_memory}
     compileall.compile_dir(PROJECT / "tensorvfs", quiet=1)  # As installing does, for aws too.
     DATA.mkdir(parents=True, exist_ok=True)
     for name in os.environ.get("BENCH_FILES", " ".join(parts)).split():

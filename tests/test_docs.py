@@ -15,7 +15,7 @@ from tests import servers
 from tests.support.c_plugins import CAN_BUILD
 from tests.support.shared import PROJECT
 
-PAGES = [PROJECT / "README.md", PROJECT / "CONTRIBUTING.md", *sorted(PROJECT.glob("docs/*.md"))]
+PAGES = [*sorted(PROJECT.glob("*.md")), *sorted(PROJECT.glob("docs/*.md"))]
 NEEDS = {
     "nested-state.md": ("torch", "jax"),
     "runtimes.md": ("tensorflow", "torch", "jax"),

@@ -11,13 +11,16 @@ from tensorvfs.files.journal import Change
 from tensorvfs.files.listing import folders_above
 from tensorvfs.files.location import Location
 from tensorvfs.filesystem_api.permissions import no_wider_than
-from tensorvfs.transfer.copier import Copier
+from tensorvfs.transfer.copier import Copier, bytes_to_move
 from tensorvfs.transfer.destinations import has_folders, is_store
 from tensorvfs.transfer.plan import Plan
 from tensorvfs.transfer.removal import delete_entries
 
 if TYPE_CHECKING:
     from tensorvfs.transfer.checkpoints import CheckpointSteps
+
+_LARGE_BYTES = 64 << 20
+"""A file of more than this that is named alone is not taken for a manifest."""
 
 
 def carry_out(
@@ -50,7 +53,9 @@ def _clear_obstacles(plan: Plan) -> None:
 
 def _take_steps(plan: Plan, copier: Copier) -> CheckpointSteps | None:
     journal, steps = plan.journal, list(plan.steps.values())
-    is_alone = len(steps) == 1 and not steps[0].is_in_tree
+    is_alone = (
+        len(steps) == 1 and not steps[0].is_in_tree and bytes_to_move(steps[0]) > _LARGE_BYTES
+    )
     if not plan.unmatched and (is_alone or not any(step.writes for step in steps)):
         for step in steps:  # Loading the formats would only slow the start.
             with journal.attempt(step.source.location):

@@ -55,15 +55,16 @@ def test_a_models_files_are_those_that_its_index_lists(tmp_path, memory_root, sp
         COPIES[copy](source, target)
     assert value_at(target) == 1
     (tmp_path / "aside").rename(last)
-    seen = set()
-    with hooked(lambda operation, path: seen.add(value_at(target))) as view:
+    seen, index = set(), f"{target}/{SPELLINGS[spelling][0]}"
+    with hooked(lambda operation, path: seen.add(value_at(index))) as view:
         COPIES[copy](source, view(target))
     assert seen == {1, 2} and value_at(target) == 2
 
 
 def test_a_variant_opens_and_is_replaced_by_its_models_name(tmp_path):
     make(str(tmp_path), published("transformers", 1))
-    assert value_at(name := tmp_path / "model.fp16.safetensors") == 1
+    name = tmp_path / "model.fp16.safetensors"
+    assert value_at(name) == 1
     tv.save_checkpoint(name, tensors(2), max_shard_size=32)
     assert value_at(tmp_path / SPELLINGS["transformers"][0]) == value_at(tmp_path) == 2
     assert len(os.listdir(tmp_path)) == 4

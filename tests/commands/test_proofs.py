@@ -40,6 +40,11 @@ class FarStore(FilesystemWrapper):
         time = max(1, found.mtime_nsec + self.skew) if self.skew is not None else 10**18
         return replace(found, mtime_nsec=time, content_encoding=self.encoding)
 
+    def scan(self, path, **choices):
+        return (
+            (name, self._outer_statistics(each)) for name, each in self.inner.scan(path, **choices)
+        )
+
     def implements(self, operation):
         return operation != "get_attributes" and super().implements(operation)
 
