@@ -8,7 +8,15 @@ export TF216_PYTHON ?= $(wildcard $(CURDIR)/.venv-tf216/bin/python)
 TEST_FLAGS ?= -m 'not slow'
 TENSORFLOW := $(if $(filter Linux-x86_64,$(shell uname -s)-$(shell uname -m)),tensorflow-cpu,tensorflow)
 
-.PHONY: demo test lint frameworks models tools bench stress fuzz packaging docs
+APT := $(if $(filter 0,$(shell id -u)),,sudo) env DEBIAN_FRONTEND=noninteractive apt-get -qq
+# Installs Debian packages, unless they are there.
+debian = dpkg -s $(1) >/dev/null 2>&1 || { $(APT) update && $(APT) install --no-install-recommends $(1) >/dev/null; }
+# Installs what tests/platforms needs for another platform's Python, given uv's name and a folder.
+wheels = $(BIN)/uv pip install -q --python $(BIN)/python --python-platform $(1) --python-version 3.11 \
+	--only-binary :all: --target $(2) -r pyproject.toml --extra s3 --extra gcs --extra azure \
+	--extra safetensors --extra keras --extra testing pytest-timeout hypothesis cryptography google-crc32c
+
+.PHONY: demo test lint frameworks models tools bench stress fuzz packaging docs windows arm
 
 demo: .venv-demo/installed
 	.venv-demo/bin/tvfs ckpt ls --tree --depth 3 examples/checkpoint
@@ -28,7 +36,7 @@ frameworks: .venv/frameworks .venv-tf216/installed
 
 models: .models/distilgpt2/model.safetensors
 
-tools: .tools/bin/minio .tools/bin/azurite-blob
+tools: .tools/bin/minio .tools/bin/weed .tools/bin/azurite-blob
 
 bench: frameworks tools .tools/bin/aws
 	$(BIN)/python -m benchmarks $(SUITES)
@@ -53,6 +61,28 @@ docs: .venv/frameworks
 
 packaging: .venv/installed
 	$(BIN)/python -m tests.packaging $(if $(NEWEST),--newest $(NEWEST))
+
+windows: .windows/installed tools
+	$(BIN)/python -m tests.platforms windows $(PLATFORM_TESTS)
+
+arm: .arm/installed tools
+	$(BIN)/python -m tests.platforms arm $(PLATFORM_TESTS)
+
+# Python 3.12 calls a function that Wine 8 lacks.
+.windows/installed: pyproject.toml tests/platforms/process_prng.c | .venv/installed
+	$(call debian,wine wine64 gcc-mingw-w64-x86-64-win32)
+	rm -rf $(@D)
+	micromamba create -y -q -p $(CURDIR)/$(@D) --platform win-64 -c conda-forge python=3.11
+	$(call wheels,x86_64-pc-windows-msvc,$(@D)/Lib/site-packages)
+	x86_64-w64-mingw32-gcc -shared -o $(@D)/bcryptprimitives.dll tests/platforms/process_prng.c
+	touch $@
+
+.arm/installed: pyproject.toml | .venv/installed
+	$(call debian,qemu-user gcc-aarch64-linux-gnu libc6-dev-arm64-cross)
+	rm -rf $(@D)
+	micromamba create -y -q -p $(CURDIR)/$(@D) --platform linux-aarch64 -c conda-forge python=3.11
+	$(call wheels,aarch64-manylinux_2_36,$(@D)/lib/python3.11/site-packages)
+	touch $@
 
 .venv-demo/installed: pyproject.toml
 	$(PYTHON) -m venv $(@D)
@@ -79,6 +109,9 @@ packaging: .venv/installed
 
 .tools/bin/minio:
 	micromamba create -y -q -p $(CURDIR)/.tools -c conda-forge minio-server s5cmd rclone nodejs
+
+.tools/bin/weed: | .tools/bin/minio
+	micromamba install -y -q -p $(CURDIR)/.tools -c conda-forge seaweedfs
 
 .tools/bin/azurite-blob: | .tools/bin/minio
 	npm install --global --prefix $(CURDIR)/.tools --ignore-scripts --no-audit --no-fund azurite@3.35

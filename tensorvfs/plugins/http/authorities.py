@@ -36,15 +36,18 @@ def authorities(named: str | None) -> list[Settings]:
     usual = dict.fromkeys((*map(os.environ.get, _VARIABLES), system.capath, system.cafile))
     found = [_trusting(path) for path in usual if path and os.path.exists(path)]
     if sys.platform == "win32":
-        found.append(_on_windows(pycurl.SSLOPT_NATIVE_CA))
+        roots = (
+            ssl.DER_cert_to_PEM_cert(certificate)
+            for certificate, form, uses in ssl.enum_certificates("ROOT")
+            if form == "x509_asn" and (uses is True or ssl.Purpose.SERVER_AUTH.oid in uses)
+        )
+        found.append(_on_windows("".join(roots).encode()))
     return [*found, _trusting(certifi.where())]
 
 
 def _trusting(path: str) -> Settings:
-    if sys.platform == "win32":  # Its TLS takes no folder, and we need not spell a name for it.
-        certificates = _read(Path(path))
-        blobs = dict.fromkeys((pycurl.CAINFO_BLOB, pycurl.PROXY_CAINFO_BLOB), certificates)
-        return {**_on_windows(0), **blobs}
+    if sys.platform == "win32":
+        return _on_windows(_read(Path(path)))
     file, folder = (None, os.fsencode(path)) if os.path.isdir(path) else (os.fsencode(path), None)
     return {
         pycurl.CAINFO: file,
@@ -54,16 +57,24 @@ def _trusting(path: str) -> Settings:
     }
 
 
-def _on_windows(flags: int) -> Settings:
-    """As on other systems, ask for no revocation list, which a private authority seldom has."""
-    flags |= pycurl.SSLOPT_NO_REVOKE
-    return dict.fromkeys((pycurl.SSL_OPTIONS, pycurl.PROXY_SSL_OPTIONS), flags)
+def _on_windows(certificates: bytes) -> Settings:
+    """Windows' TLS takes no folder, so it gets the certificates themselves.
+
+    It always gets some, for otherwise it would choose, and under Wine trust anyone. As on other
+    systems it asks for no revocation list, which a private authority seldom has.
+    """
+    return {
+        pycurl.CAINFO_BLOB: certificates + b"\n",
+        pycurl.PROXY_CAINFO_BLOB: certificates + b"\n",
+        pycurl.SSL_OPTIONS: pycurl.SSLOPT_NO_REVOKE,
+        pycurl.PROXY_SSL_OPTIONS: pycurl.SSLOPT_NO_REVOKE,
+    }
 
 
 def _read(path: Path) -> bytes:
-    """Return a file's certificates, or a folder's. Never empty, which would mean the system's."""
+    """Return the content of a file, or of the files in a folder."""
     contents = set()
     for each in path.iterdir() if path.is_dir() else [path]:
         with suppress(OSError):
             contents.add(each.read_bytes())
-    return b"\n".join(sorted(contents)) + b"\n"
+    return b"\n".join(sorted(contents))
