@@ -25,7 +25,8 @@ CHECKPOINTS = ("fresh", "replaced", "sharded", "sliced")
 
 
 def assert_holds(uri, tensors):
-    arrays = tv.load_checkpoint(uri).read()
+    with tv.load_checkpoint(uri) as checkpoint:
+        arrays = checkpoint.read()
     assert arrays.keys() == tensors.keys()
     for name, array in arrays.items():
         np.testing.assert_array_equal(array, tensors[name], strict=True)

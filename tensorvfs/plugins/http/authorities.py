@@ -39,7 +39,7 @@ def authorities(named: str | None) -> list[Settings]:
         roots = (
             ssl.DER_cert_to_PEM_cert(certificate)
             for certificate, form, uses in ssl.enum_certificates("ROOT")
-            if form == "x509_asn" and (uses is True or ssl.Purpose.SERVER_AUTH.oid in uses)
+            if form == "x509_asn" and (uses is True or ssl.Purpose.SERVER_AUTH.oid in (uses or ()))
         )
         found.append(_on_windows("".join(roots).encode()))
     return [*found, _trusting(certifi.where())]

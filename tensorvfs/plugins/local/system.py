@@ -20,9 +20,9 @@ else:
 
 _T = TypeVar("_T")
 
-_NO_HARD_LINKS = (errno.EPERM, errno.ENOTSUP, errno.ENOSYS, errno.EXDEV, errno.EMLINK)
+_NO_HARD_LINKS = {errno.EPERM, errno.ENOTSUP, errno.ENOSYS, errno.EXDEV, errno.EMLINK}
 if sys.platform == "win32":
-    _NO_HARD_LINKS += (errno.EINVAL,)  # FAT's answer.
+    _NO_HARD_LINKS.add(errno.EINVAL)  # FAT's answer.
 
 
 def open_file(path: str, how: str = "r", mode: int = 0o666) -> io.FileIO:

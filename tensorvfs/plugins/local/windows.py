@@ -48,7 +48,7 @@ def _function(library: str, name: str, result: Any, *arguments: Any) -> Any:
             raise ctypes.WinError(ctypes.get_last_error())
         return returned
 
-    function = ctypes.WinDLL(library, use_last_error=True)[name]
+    function: Any = ctypes.WinDLL(library, use_last_error=True)[name]
     function.restype, function.argtypes, function.errcheck = result, arguments, check
     return function
 
