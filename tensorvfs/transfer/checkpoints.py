@@ -8,6 +8,7 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import cache, partial
 
+from tensorvfs.checkpoint.commit.originals import opens
 from tensorvfs.checkpoint.commit.protocol import Commit
 from tensorvfs.checkpoint.commit.slots import Slot, SlotLost
 from tensorvfs.checkpoint.formats.layout import Layout
@@ -24,7 +25,7 @@ from tensorvfs.filesystem_api.versions import is_same_version
 from tensorvfs.transfer import roles
 from tensorvfs.transfer.copier import Copier, bytes_to_move
 from tensorvfs.transfer.folders import FolderPair, Group, names_by_folder, sort_by_folder
-from tensorvfs.transfer.mirror import Mirror, opens, settle
+from tensorvfs.transfer.mirror import Mirror, settle
 from tensorvfs.transfer.plan import Step
 from tensorvfs.transfer.removal import delete_entries, deletion
 

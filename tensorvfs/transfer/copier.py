@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import TypeVar
@@ -132,6 +132,24 @@ class Copier:
                 self.remember(step, source.statistics, step.old)
             return True
         return False
+
+    def equal_among(
+        self, folder: Location, steps: Mapping[str, Step], present: Mapping[str, FileStatistics]
+    ) -> dict[str, FileStatistics]:
+        """Return those of a folder's files that equal the source of the step under their name."""
+        equal = {}
+
+        def compare(name: str) -> None:
+            step, target, old = steps[name], folder.child(name), present[name]
+            was_proven = step.need == "skip" and step.target == target and step.old
+            is_equal = (step.old and was_proven and is_same_version(step.old, old)) or (
+                self.is_equal(replace(step, target=target, need="compare", old=old))
+            )
+            if is_equal and not old.is_symlink:
+                equal[name] = old
+
+        self.each(compare, steps.keys() & present.keys())
+        return equal
 
     def refuse_alias(self, steps: Sequence[Step]) -> None:
         """Raise if a move would delete files that may be their own targets."""

@@ -112,6 +112,23 @@ def test_an_older_model_is_retired_or_the_copy_is_refused(tmp_path, old, new, co
         assert len(os.listdir(target)) == {"whole": 1, "sharded": 3}[new]
 
 
+def test_a_replacement_spares_the_strays_that_its_source_has_too(tmp_path):
+    strays = {"model.data-00001-of-00002": b"", "model.data-00000-of-00007": b"left"}
+    for value, name in enumerate("ts"):
+        tv.save_checkpoint(tmp_path / name / "model", tensors(value))
+        make(f"{tmp_path}/{name}", strays)
+    tv.transfer.sync(tmp_path / "s", tmp_path / "t")
+    assert contents(f"{tmp_path}/t") == contents(f"{tmp_path}/s")
+
+
+def test_a_single_file_retires_nothing_that_the_filters_leave_out(tmp_path):
+    OLDER["sharded"](tmp_path / "t")
+    before = contents(f"{tmp_path}/t")
+    tv.save_checkpoint(tmp_path / "s/model.safetensors", tensors(2))
+    tv.transfer.sync(tmp_path / "s", tmp_path / "t", exclude="*.json")
+    assert contents(f"{tmp_path}/t") == before | contents(f"{tmp_path}/s")
+
+
 @pytest.mark.parametrize(
     "write",
     [

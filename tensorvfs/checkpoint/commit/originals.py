@@ -4,19 +4,21 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
-from contextlib import suppress
+from contextlib import closing, suppress
 from dataclasses import replace
 from functools import partial
 
 from tensorvfs.base.crc32c import CRCS
 from tensorvfs.base.threads import map_all
 from tensorvfs.checkpoint.commit.slots import Slot
+from tensorvfs.checkpoint.engine.handle import open_source
 from tensorvfs.checkpoint.engine.source import Source
 from tensorvfs.checkpoint.engine.validating import as_bytes_if_foreign, validate
-from tensorvfs.checkpoint.formats.probe import look
+from tensorvfs.checkpoint.formats import foreign, registry
+from tensorvfs.checkpoint.formats.probe import files_of, look, probe_at
 from tensorvfs.checkpoint.model.chunks import Checksum, Chunk, has_checksum
 from tensorvfs.checkpoint.model.faults import CHECKSUM_FAILS, Altered
-from tensorvfs.errors import AbortedError, UnimplementedError
+from tensorvfs.errors import AbortedError, DataLossError, NotFoundError, UnimplementedError
 from tensorvfs.files.copying import CopyOptions, Pieces, is_on_server
 from tensorvfs.files.location import Location
 from tensorvfs.filesystem_api import FileStatistics
@@ -25,6 +27,34 @@ from tensorvfs.filesystem_api.versions import is_same_version
 
 class SourceChanged(AbortedError):
     """The source was saved again or deleted while it was copied."""
+
+
+def open_at(location: Location) -> Source:
+    """Open the checkpoint that has this very name, and not one that a folder of it holds."""
+    probe = probe_at(location, is_likely=True)
+    try:
+        if found := registry.detect(probe):
+            return open_source(found)
+        if not probe.is_file:
+            raise NotFoundError("no such checkpoint", uri=location.uri)
+        with probe.naming_faults():
+            raise foreign.refusal(probe)
+    except BaseException:
+        files_of(probe).close()
+        raise
+
+
+def opens(location: Location) -> bool:
+    """Tell whether a checkpoint has this name, and all of its files have the right lengths."""
+    try:
+        source = open_at(location)
+        with closing(source.files):
+            sound_chunks(source)
+    except UnimplementedError:  # Such as Keras's without h5py.
+        return True
+    except (DataLossError, NotFoundError):
+        return False
+    return True
 
 
 def sound_chunks(source: Source) -> list[Chunk]:

@@ -11,9 +11,7 @@ compare-and-swap.
 
 Whoever deletes data files lists them, changes the manifest, and then deletes only the versions
 listed. A writer of any of those noted the earlier manifest, and so cannot commit. To change a
-manifest without replacing its checkpoint is to *fence*. A manifest's stamp has a nonce, which makes
-each save differ from all before it, and eight counters. A fence raises those of the saves whose
-files it deletes, so that other saves can go on.
+manifest without replacing its checkpoint is to fence: see ``register``.
 
 A model may also be one file, which readers prefer to a manifest. Whoever writes the one form notes
 the other first, and deletes that version last, so the form that was written last always stays.
@@ -24,36 +22,33 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Collection, Iterable, Sequence
 from contextlib import suppress
-from dataclasses import replace
 from itertools import chain
 
-from tensorvfs.checkpoint.commit.slots import CONFLICTS, Slot, SlotLost
-from tensorvfs.checkpoint.formats.layout import NO_STAMP, Layout, SelfContained
+from tensorvfs.checkpoint.commit.register import Register
+from tensorvfs.checkpoint.commit.slots import (
+    Slot,
+    SlotLost,
+    discard_quietly,
+    make_folder,
+    staging_files,
+)
+from tensorvfs.checkpoint.formats.layout import Layout, SelfContained
 from tensorvfs.checkpoint.formats.probe import files_of, probe_at
 from tensorvfs.checkpoint.survey import (
     ATTEMPTS,
     Manifest,
     Survey,
     delete_versions,
-    read_manifest,
 )
 from tensorvfs.errors import (
     AbortedError,
-    DeadlineExceededError,
-    NotFoundError,
     OpError,
-    PermissionDeniedError,
     ResourceExhaustedError,
-    UnavailableError,
-    UnimplementedError,
 )
 from tensorvfs.files.location import Location
-from tensorvfs.filesystem_api import CopyDetails, FileStatistics, UnfinishedWrite, paths
-from tensorvfs.filesystem_api.atomic import create_file
-from tensorvfs.filesystem_api.permissions import no_wider_than
+from tensorvfs.filesystem_api import UnfinishedWrite
 from tensorvfs.filesystem_api.versions import is_same_version
 
-_NONCE_SIZE = _COUNTERS = 8
 _MOST_STRAY_SAVES = 2
 """A save steps around this many other saves, dead or alive. If there are more, it clears them."""
 
@@ -73,22 +68,26 @@ class Commit:
         self.survey = survey or Survey(folder, self.layout.common_start(name))
         spellings = [manifest_name] if manifest_name else self.layout.manifest_names(name)
         present = self.survey.among(spellings)
-        self.manifest = folder.child(next(iter(present), spellings[0]))
-        self.old = self._read() if present else None
+        manifest = folder.child(next(iter(present), spellings[0]))
+        self.register = Register(manifest, self.layout, self.survey.is_listed)
+        self.old: Manifest | None = None
         """The manifest that is to be replaced."""
-        is_rival = self.layout.has_single_file and name != self.manifest.name
-        self.single = self.survey.get(name) if is_rival else None
+        if present:
+            self.old = self.register.read() if layout else Manifest(present[name])
+        self.retires_single = self.layout.has_single_file and name != manifest.name
+        self.single = self.survey.get(name) if self.retires_single else None
         """The model in one file, which readers prefer to the manifest."""
-        self.retires_single = is_rival
-        old = self.survey.files.keys() & {self.name, self.manifest.name, *self._old_files}
-        by_permissions = {self.survey.files[name].permissions: name for name in old}
-        self._predecessors = tuple(map(self.survey.files.__getitem__, by_permissions.values()))
+        old = map(self.survey.files.get, (name, manifest.name, *self._old_files))
+        self.register.predecessors = tuple(
+            {each.permissions: each for each in old if each}.values()
+        )
         self._published = b""
-        self._written: FileStatistics | None = None
-        self.details: CopyDetails | None = None
-        """What a first manifest takes along, if it is a copy."""
         self.slots: list[Slot] = []
         self._has_placeholder = self._is_settled = False
+
+    @property
+    def manifest(self) -> Location:
+        return self.register.location
 
     @property
     def exists(self) -> bool:
@@ -113,8 +112,8 @@ class Commit:
         if self.old and len(strays) > _MOST_STRAY_SAVES:
             spared = self.survey.listed_by_renamed(self.layout, [self.manifest.name])
             self.collect(name for each in strays for name in each if name not in spared)
-            self.survey, now = self._survey_again(), self._read()
-            if not (now and self._is_noted(now.content)) and now != self.old:
+            self.survey, now = self._survey_again(), self.register.read()
+            if now != self.old and not self.register.holds(now, self.old.content):
                 raise self._overtaken()
             self.old = now
         # If a replacement is killed, gc has to be able to tell its files from other people's.
@@ -123,7 +122,7 @@ class Commit:
         for names in chain([customary] if is_usable else [], fresh, [customary]):
             if self._are_free(names):
                 self.claim(names, is_remote=is_remote)
-                if not is_remote or self._reserve():
+                if not is_remote or self._reserve(self.slots[0]):
                     return self.slots
         self.slots = []
         message = "no names are free for its files; choose another name, or run 'tvfs ckpt gc'"
@@ -137,7 +136,7 @@ class Commit:
 
     def slot(self, name: str, *, is_remote: bool = False) -> Slot:
         """Return a slot in the folder that the commit does not wait for, as for a staging file."""
-        return Slot(self.folder.child(name), None, self._predecessors, is_remote)
+        return Slot(self.folder.child(name), None, self.register.predecessors, is_remote)
 
     def publish(
         self,
@@ -152,12 +151,13 @@ class Commit:
         An exact manifest gets no nonce, as in a mirror. The files in ``clear`` are deleted too, and
         those in ``spare`` are not.
         """
-        if self.old and not is_exact:  # S3 derives versions from content, which could come back.
-            manifest = self._with_nonce(manifest)
+        if self.old and not is_exact:
+            manifest = self.register.with_nonce(manifest)
         try:
             staging = [] if is_exact else self._staging_files()
             before = self._swap(manifest, clear)
         except BaseException:
+            self._is_settled = self.register.is_in_doubt  # It would need the data files.
             self.abort()
             raise
         self._is_settled = True
@@ -203,7 +203,7 @@ class Commit:
         if self._is_settled:
             return
         self._is_settled = True
-        is_reserved = any(slot.is_remote and slot.may_be_filled for slot in self.slots[:1])
+        is_reserved = any(slot.replaces for slot in self.slots[:1])
         started = [slot for slot in self.slots if slot.may_be_filled or is_reserved]
         with suppress(OpError):
             if started:
@@ -227,9 +227,12 @@ class Commit:
         self.survey.among([*self._old_files, *self.layout.companions(self.name)])
         for _ in range(ATTEMPTS):
             # One that was only fenced is the same checkpoint, if a nonce proves that.
-            if now and (now is old or (self._has_nonce(now) and self._is_noted(now.content))):
-                delete_versions(self.folder, {self.manifest.name: now.statistics})
-                now = self._read()
+            if now and (
+                now is old
+                or (self.register.has_nonce(now) and self.register.holds(self.old, now.content))
+            ):
+                self.register.delete(now)
+                now = self.register.read()
         if now is None:
             self._sweep(self.survey, spare, takes_strays, is_retired=True)
         return now is None
@@ -244,30 +247,30 @@ class Commit:
         """
         doomed = list(names)
         for _ in range(ATTEMPTS):
-            now = self._read()
+            now = self.register.read()
             doomed = sorted(set(doomed).difference(now.files if now else ()))
-            fence = self._fenced(now, doomed) if now and doomed else None
-            if fence and not self._try_to_write(fence, now):
+            fence = self.register.fenced(now, doomed) if now and doomed else None
+            if fence and not self.register.swap(now, fence):
                 continue
             if not (fence or is_exact or (now is None and not needs_manifest)):
                 break
             self.survey.delete(doomed)
-            if is_exact and now and (fenced := self._read()) and fenced.content == fence:
-                self._try_to_write(now.content, fenced)
+            if is_exact and now and (fenced := self.register.read()) and fenced.content == fence:
+                self.register.swap(fenced, now.content)
             return doomed
         return []
 
     @property
     def is_placeholder(self) -> bool:
         """Whether the manifest is one that a writer put beside a single file, to be fenced by."""
-        is_ours = self.single and self.old and self._has_nonce(self.old)
+        is_ours = self.single and self.old and self.register.has_nonce(self.old)
         return bool(is_ours) and self._old_files == [self.name]
 
     def follows(self, earlier: Commit) -> bool:
         """Tell whether the manifest that was noted is the one that another commit published."""
-        if self.old and not self.old.content and earlier._written:  # It is archived.
-            return is_same_version(self.old.statistics, earlier._written)
-        return self._is_noted(earlier._published)
+        if self.old and not self.old.content and earlier.register.written:  # It is archived.
+            return is_same_version(self.old.statistics, earlier.register.written.statistics)
+        return self.register.holds(self.old, earlier._published)
 
     # The steps
 
@@ -289,40 +292,35 @@ class Commit:
                 listing = self.layout.manifest_for(probe)
             finally:
                 files_of(probe).close()
-            listing = self._with_nonce(listing)
-            is_ours = self._try_to_write(listing, None)
-            self.old = self._read()
-            self._has_placeholder = is_ours and self._is_noted(listing)
+            listing = self.register.with_nonce(listing)
+            is_ours = self.register.swap(None, listing)
+            self.old = self.register.read()
+            self._has_placeholder = is_ours and self.register.holds(self.old, listing)
             if not self.is_placeholder:
                 raise self._overtaken()
 
     def _make_unique(self) -> None:
         """Give the manifest a nonce, or a later save with the same one could be deleted for it."""
-        if self.old and self.old.content and not self._has_nonce(self.old):
-            unique = self._with_nonce(self.old.content)
-            self._try_to_write(unique, self.old)
-            before, self.old = self.old, self._read()
-            if not (self._is_noted(unique) or self._is_noted(before.content)):
+        if self.old and self.old.content and not self.register.has_nonce(self.old):
+            unique = self.register.with_nonce(self.old.content)
+            self.register.swap(self.old, unique)
+            before, self.old = self.old, self.register.read()
+            if not (
+                self.register.holds(self.old, unique)
+                or self.register.holds(self.old, before.content)
+            ):
                 raise self._overtaken()
 
     def _are_free(self, names: Sequence[str]) -> bool:
         return not self.survey.among(names) and set(names).isdisjoint(self._old_files)
 
-    def _reserve(self) -> bool:
-        first, mark = self.slots[0], b"tensorvfs claim " + os.urandom(16)
+    def _reserve(self, first: Slot) -> bool:
         try:
-            first.write(mark)
-            # A stat could describe the file of a later save, which a worker would then overwrite.
-            with first.location.filesystem.new_random_access_file(first.location.path) as file:
-                first.replaces, first.filled = file.stat(), None
-                if first.replaces.length != len(mark) or file.read(0, len(mark)) != mark:
-                    raise first.lost()
+            first.reserve()
         except BaseException as error:
             if isinstance(error, SlotLost) and not first.may_be_filled:
                 return False
             self.abort()
-            if isinstance(error, CONFLICTS):
-                raise first.lost() from error
             raise
         return True
 
@@ -349,12 +347,12 @@ class Commit:
         current = self.old
         for _ in range(ATTEMPTS):
             survey = self._check(clear)
-            if self._try_to_write(manifest, current, is_commit=True):
+            if self.register.swap(current, manifest):
                 return survey
-            current = self._read()
-            if current and self._is_same_save(current.content, manifest):
+            current = self.register.read()
+            if self.register.holds(current, manifest):
                 return self._check(clear)  # A repeated request conflicts with its own first try.
-            if not self._is_unfenced(current):
+            if not self.register.is_unfenced(current, self.old, self._names):
                 break
         raise self._overtaken()
 
@@ -367,16 +365,16 @@ class Commit:
 
         try:
             after = self._survey_again()
-            now = self._read() if lacks(after, self._names) else None
-            is_ours = now and self._is_same_save(now.content, manifest)
+            now = self.register.read() if lacks(after, self._names) else None
+            is_ours = self.register.holds(now, manifest)
             if not (now and is_ours and lacks(after := self._survey_again(), self._names)):
                 return after
         except OpError:
             return None  # The commit stands, as far as anyone can tell.
         if not self.old:
-            delete_versions(self.folder, {self.manifest.name: now.statistics})
+            self.register.delete(now)
         elif self.old.content and not lacks(after, list(before.among(self.old.files))):
-            self._try_to_write(self.old.content, now)
+            self.register.swap(now, self.old.content)
         raise self._overtaken()
 
     def _retire_single(self, after: Survey | None) -> None:
@@ -415,8 +413,8 @@ class Commit:
                 ours.append(name)
             elif name in found and not slot.filled:
                 (ours if is_reserved else doubtful).append(name)
-        now = self._read()
-        if now is None or self._is_unfenced(now):
+        now = self.register.read()
+        if now is None or self.register.is_unfenced(now, self.old, self._names):
             survey.delete(ours)
         else:  # The names may have passed to another save.
             doubtful += ours
@@ -432,115 +430,9 @@ class Commit:
         names = {self.manifest.name, self.name, *self._names}
         return staging_files(self.folder, names)
 
-    # The manifest
-
-    def _read(self) -> Manifest | None:
-        try:
-            if isinstance(self.layout, SelfContained):
-                statistics = self.survey.get(self.name)
-                return Manifest(statistics) if statistics else None
-            return read_manifest(self.manifest, self.layout)
-        except PermissionDeniedError:
-            if self.survey.is_listed:
-                raise
-            return None  # If a bucket hides one after all, creating ours fails.
-
-    def _try_to_write(self, content: bytes, old: Manifest | None, is_commit: bool = False) -> bool:
-        """Replace that version of the manifest, or with None create it. False if it has changed."""
-        if old and old.statistics.version is None and self._read() != old:
-            return False
-        filesystem, path = self.folder.filesystem, self.manifest.path
-        version, is_sent = old.statistics.version if old else None, False
-        try:
-            with no_wider_than(*self._predecessors):
-                if self.details and not old:
-                    file = filesystem.start_copy(path, replace(self.details, if_absent=True))
-                else:
-                    file = create_file(
-                        filesystem, path, if_absent=not old, if_version=version, replace_link=True
-                    )
-            with file:
-                file.append(content)
-                file.sync()
-                is_sent = True
-        except CONFLICTS:
-            return False
-        except BaseException as error:
-            # A request that got no answer may still take effect, and needs the data files.
-            is_unanswered = isinstance(error, UnavailableError | DeadlineExceededError)
-            if is_commit and is_sent:
-                self._is_settled = is_unanswered or not isinstance(error, OpError)
-            raise
-        self._written = file.published
-        return True
-
-    def _with_nonce(self, content: bytes) -> bytes:
-        return self.layout.stamped(content, os.urandom(_NONCE_SIZE) + bytes(_COUNTERS))
-
-    def _fenced(self, manifest: Manifest, doomed: Iterable[str]) -> bytes | None:
-        if not (manifest.content and self.folder.filesystem.guarantees.atomic_writes):
-            return None
-        stamp = bytearray(self.layout.stamp(manifest.content))
-        for counter in self._counters(doomed):
-            stamp[counter] = (stamp[counter] + 1) % 256
-        fence = self.layout.stamped(manifest.content, bytes(stamp))
-        return None if fence == manifest.content else fence
-
-    def _has_nonce(self, manifest: Manifest) -> bool:
-        stamp = self.layout.stamp(manifest.content) if manifest.content else NO_STAMP
-        return any(stamp[:_NONCE_SIZE])
-
-    def _is_same_save(self, one: bytes, other: bytes) -> bool:
-        """Tell whether two manifests differ in nothing but their fences."""
-
-        def unfenced(content: bytes) -> bytes:
-            nonce = self.layout.stamp(content)[:_NONCE_SIZE]
-            return self.layout.stamped(content, nonce + bytes(_COUNTERS))
-
-        return bool(one and other) and unfenced(one) == unfenced(other)
-
-    def _is_noted(self, content: bytes) -> bool:
-        return bool(self.old and self._is_same_save(self.old.content, content))
-
-    def _is_unfenced(self, now: Manifest | None) -> bool:
-        """Tell whether this is still the manifest that was noted, with no fence against us."""
-        if not (now and self.old and now.content):
-            return now == self.old
-        stamps = self.layout.stamp(now.content), self.layout.stamp(self.old.content)
-        return self._is_noted(now.content) and all(
-            stamps[0][counter] == stamps[1][counter] for counter in self._counters(self._names)
-        )
-
-    def _counters(self, names: Iterable[str]) -> set[int]:
-        owners = map(self.layout.owner, names)
-        return {_NONCE_SIZE + (owner.save if owner else 0) % _COUNTERS for owner in owners}
-
     def _overtaken(self) -> AbortedError:
         return AbortedError(
             "another writer, or gc, changed this checkpoint meanwhile, so this one does not stand",
             operation="save_checkpoint",
             uri=self.folder.child(self.name).uri,
         )
-
-
-def make_folder(folder: Location) -> None:
-    if folder.filesystem.guarantees.real_directories:
-        folder.filesystem.recursively_create_dir(folder.path)
-
-
-def staging_files(folder: Location, names: Iterable[str]) -> list[UnfinishedWrite]:
-    """Return the staging files that earlier writers of these names left on a disk."""
-    if not folder.filesystem.guarantees.atomic_rename:
-        return []
-    try:
-        writes = folder.filesystem.list_unfinished_writes(folder.path)
-    except (NotFoundError, UnimplementedError, PermissionDeniedError):
-        return []
-    tags = set(map(paths.staging_tag, names))
-    return [each for each in writes if not each.upload_id and paths.staging_tag(each.path) in tags]
-
-
-def discard_quietly(folder: Location, writes: Iterable[UnfinishedWrite]) -> None:
-    for write in writes:
-        with suppress(OpError):
-            folder.filesystem.discard_unfinished_write(write)

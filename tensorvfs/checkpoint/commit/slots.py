@@ -2,16 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import os
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 
 from tensorvfs.base.crc32c import crc32c
-from tensorvfs.errors import AbortedError, AlreadyExistsError, NotFoundError, OpError
+from tensorvfs.errors import (
+    AbortedError,
+    AlreadyExistsError,
+    NotFoundError,
+    OpError,
+    PermissionDeniedError,
+    UnimplementedError,
+)
 from tensorvfs.files.copying import CopyOptions, copy_file
 from tensorvfs.files.location import Location
 from tensorvfs.files.ranges.streaming import stream
-from tensorvfs.filesystem_api import FileStatistics, WritableFile
+from tensorvfs.filesystem_api import FileStatistics, UnfinishedWrite, WritableFile, paths
 from tensorvfs.filesystem_api.atomic import create_file, is_link
 from tensorvfs.filesystem_api.errors import NoSuchBucket
 from tensorvfs.filesystem_api.files import Bytes
@@ -47,6 +55,18 @@ class Slot:
     def write(self, content: bytes = b"") -> None:
         with self.create() as file:
             file.append(content)
+
+    def reserve(self) -> None:
+        """Hold the name with a placeholder, which is then the one version that it may replace."""
+        mark = b"tensorvfs claim " + os.urandom(16)
+        self.write(mark)
+        # A stat could describe the file of a later save, which a worker would then overwrite.
+        filesystem, path = self.location.filesystem, self.location.path
+        with suppress(*CONFLICTS), filesystem.new_random_access_file(path) as file:
+            if file.stat().length == len(mark) and file.read(0, len(mark)) == mark:
+                self.replaces, self.filled = file.stat(), None
+                return
+        raise self.lost()
 
     def copy(
         self, source: Location, version: FileStatistics, options: CopyOptions | None = None
@@ -201,3 +221,26 @@ class SlotFile(WritableFile):
                     crc = crc32c(piece, crc)
                 return crc == self._crc
         return False
+
+
+def make_folder(folder: Location) -> None:
+    if folder.filesystem.guarantees.real_directories:
+        folder.filesystem.recursively_create_dir(folder.path)
+
+
+def staging_files(folder: Location, names: Iterable[str]) -> list[UnfinishedWrite]:
+    """Return the staging files that earlier writers of these names left on a disk."""
+    if not folder.filesystem.guarantees.atomic_rename:
+        return []
+    try:
+        writes = folder.filesystem.list_unfinished_writes(folder.path)
+    except (NotFoundError, UnimplementedError, PermissionDeniedError):
+        return []
+    tags = set(map(paths.staging_tag, names))
+    return [each for each in writes if not each.upload_id and paths.staging_tag(each.path) in tags]
+
+
+def discard_quietly(folder: Location, writes: Iterable[UnfinishedWrite]) -> None:
+    for write in writes:
+        with suppress(OpError):
+            folder.filesystem.discard_unfinished_write(write)

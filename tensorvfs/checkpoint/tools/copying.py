@@ -124,7 +124,7 @@ class _Copy:
             raise self._cannot_rename()
         commit = targets.begin(self._place, source.format, layout, overwrite=self._overwrite)
         if not (commit.old or is_renamed):
-            commit.manifest = commit.folder.child(source.index.files[-1])
+            commit.register.location = commit.folder.child(source.index.files[-1])
         self._prepare(commit, [*names, commit.manifest.name])
         try:
             slots = commit.choose_slots(names)

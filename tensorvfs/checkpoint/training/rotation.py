@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from itertools import chain
 
 from tensorvfs.checkpoint import latest, prefixes
-from tensorvfs.checkpoint.commit.protocol import Commit, discard_quietly, make_folder, staging_files
-from tensorvfs.checkpoint.commit.slots import CONFLICTS
+from tensorvfs.checkpoint.commit.protocol import Commit
+from tensorvfs.checkpoint.commit.slots import CONFLICTS, discard_quietly, make_folder, staging_files
 from tensorvfs.checkpoint.formats.tensorflow.layout import INDEX_SUFFIX, V2_LAYOUT
 from tensorvfs.checkpoint.formats.tensorflow.state import CheckpointState
 from tensorvfs.checkpoint.survey import Survey

@@ -14,7 +14,7 @@ from typing import NamedTuple
 from urllib.parse import quote, unquote
 
 from tensorvfs.checkpoint import latest
-from tensorvfs.checkpoint.commit.protocol import discard_quietly, staging_files
+from tensorvfs.checkpoint.commit.slots import discard_quietly, staging_files
 from tensorvfs.checkpoint.formats.tensorflow.layout import STATE_NAME
 from tensorvfs.checkpoint.formats.tensorflow.state import (
     MAX_STATE_BYTES,

@@ -15,8 +15,8 @@ from typing import Any, Protocol, Self
 
 from tensorvfs.base.drops import abort_when_dropped
 from tensorvfs.checkpoint.checkpoint import load_checkpoint
-from tensorvfs.checkpoint.commit.protocol import Commit, make_folder
-from tensorvfs.checkpoint.commit.slots import Slot, SlotFile
+from tensorvfs.checkpoint.commit.protocol import Commit
+from tensorvfs.checkpoint.commit.slots import Slot, SlotFile, make_folder
 from tensorvfs.checkpoint.formats.registry import V2
 from tensorvfs.checkpoint.formats.tensorflow.layout import V2_LAYOUT
 from tensorvfs.checkpoint.formats.tensorflow.v2_writer import Entry, V2Writer
