@@ -1,6 +1,6 @@
 """All that the author of a checkpoint format needs. See docs/writing-a-format.md."""
 
-from tensorvfs.checkpoint.formats.contract import Format, Index, Match
+from tensorvfs.checkpoint.formats.contract import Format, Index, Leaf, Match
 from tensorvfs.checkpoint.formats.layout import Layout, Owner
 from tensorvfs.checkpoint.formats.probe import Probe
 from tensorvfs.checkpoint.formats.writer import Piece, Writer
@@ -17,6 +17,7 @@ __all__ = [
     "Format",
     "Index",
     "Layout",
+    "Leaf",
     "Malformed",
     "Match",
     "Owner",

@@ -32,6 +32,7 @@ from tensorvfs.files.location import Location
 from tensorvfs.files.ranges.fetcher import Fetch
 from tensorvfs.files.ranges.open_files import OpenFile, OpenFiles
 from tensorvfs.files.ranges.planner import Range, Span
+from tensorvfs.filesystem_api.files import Bytes
 from tensorvfs.filesystem_api.versions import is_same_version
 
 OnFault: TypeAlias = Callable[[Chunk, OpError], None]
@@ -172,6 +173,11 @@ class Source:
             self.confirm()
             raise
         return fetched
+
+    def read_ranges(self, ranges: Sequence[tuple[str, int, int]]) -> Sequence[Bytes]:
+        """Read for the index. What it learns from a data file has to be of the listing's save."""
+        spans = [Span(*each) for each in ranges]
+        return self.fetch(spans, is_checked=self.index.listing is None).buffers
 
     def lengths(self, names: Iterable[str]) -> dict[str, int | None]:
         """Return each file's length, or None if it is missing."""

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from tensorvfs.checkpoint.engine.source import OnFault, Source, fail
+from tensorvfs.checkpoint.formats.contract import Index
 from tensorvfs.checkpoint.model.chunks import Chunk, Spec
 from tensorvfs.checkpoint.model.dtypes import BY_NAME, is_readable, is_tensorflows
 from tensorvfs.checkpoint.model.faults import CutShort, Malformed, data_loss
 from tensorvfs.errors import OpError
-from tensorvfs.files.ranges.planner import Span
 
 
 def validate(source: Source, chunks: Sequence[Chunk], on_fault: OnFault = fail) -> list[Chunk]:
@@ -19,14 +19,9 @@ def validate(source: Source, chunks: Sequence[Chunk], on_fault: OnFault = fail) 
     Together they get no more room than the files have, so entries that repeat the same bytes
     cannot multiply the memory. Views of shared storage are exempt.
     """
-    try:
-        chunks = source.index.locate(
-            chunks, lambda ranges: source.fetch([Span(*each) for each in ranges]).buffers
-        )
-    except Malformed as error:
-        raise data_loss(str(error), error, "read", source.location.uri)  # noqa: B904
     lengths = source.lengths({chunk.file for chunk in chunks})
     ends = {file: -1 if length is None else length for file, length in lengths.items()}
+    chunks = _located(source, chunks, ends)
     room, shares_bytes, valid = dict(ends), source.index.shares_bytes, []
     for chunk in chunks:
         _, spec, file, offset, size, box, _, _, strides, _, codec = chunk
@@ -45,6 +40,18 @@ def validate(source: Source, chunks: Sequence[Chunk], on_fault: OnFault = fail) 
         else:
             on_fault(chunk, _refusal(source, chunk, lengths[file], is_well_sized and size >= 0))
     return valid
+
+
+def _located(source: Source, chunks: Sequence[Chunk], ends: Mapping[str, int]) -> Sequence[Chunk]:
+    """Make exact the chunks that lie within their files. One lost file must not fail the others."""
+    if type(source.index).locate is Index.locate:
+        return chunks
+    inside = {n: c for n, c in enumerate(chunks) if c.offset + c.size <= ends[c.file]}
+    try:
+        located = source.index.locate(list(inside.values()), source.read_ranges)
+    except Malformed as error:
+        raise data_loss(str(error), error, "read", source.location.uri)  # noqa: B904
+    return list((dict(enumerate(chunks)) | dict(zip(inside, located, strict=True))).values())
 
 
 def as_bytes_if_foreign(chunk: Chunk) -> Chunk:

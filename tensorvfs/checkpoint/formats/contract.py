@@ -3,17 +3,16 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import Literal, NamedTuple, TypeAlias
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any, Literal, NamedTuple
 
 from tensorvfs.checkpoint.formats.layout import Layout
 from tensorvfs.checkpoint.formats.probe import Probe
 from tensorvfs.checkpoint.formats.writer import Writer
 from tensorvfs.checkpoint.model.chunks import Chunk, Spec
-from tensorvfs.filesystem_api.files import Bytes
-
-ReadRanges: TypeAlias = Callable[[Sequence[tuple[str, int, int]]], Sequence[Bytes]]
-"""Reads each ``(file, offset, size)``, in parallel."""
+from tensorvfs.checkpoint.model.chunks import ReadRanges as ReadRanges
+from tensorvfs.checkpoint.model.dtypes import VARIANT
+from tensorvfs.checkpoint.model.names import OBJECT_GRAPH_KEY
 
 
 class Match(NamedTuple):
@@ -21,6 +20,17 @@ class Match(NamedTuple):
 
     probe: Probe
     """Stands for the checkpoint's name, which need not be a file's. Its files lie beside it."""
+
+
+class Leaf(NamedTuple):
+    """An array's place in ``Index.tree``."""
+
+    tensor: Any
+    """A name in ``specs``, or a numpy array for one that is not listed."""
+    kind: Literal["numpy", "number", "torch", "jax", "jax.key"] = "numpy"
+    """What it comes back as, unless a template says otherwise. A ``number`` is Python's own."""
+    impl: str | None = None
+    """The generator of a ``jax.key``; None for JAX's default."""
 
 
 class Index(ABC):
@@ -69,6 +79,14 @@ class Index(ABC):
     def optimizer_state(self) -> Collection[str] | None:
         """Give the tensors that are an optimizer's state; None to go by TensorFlow's customs."""
         return None
+
+    def tree(self, read: ReadRanges) -> Any:
+        """Return the nested state that ``load_state`` gives. By default it is a flat dict.
+
+        It is made of dicts, lists, tuples, plain values, and a ``Leaf`` for each array.
+        """
+        names = (name for name, spec in self.specs.items() if spec.dtype is not VARIANT)
+        return {name: Leaf(name) for name in names if name != OBJECT_GRAPH_KEY}
 
 
 class Format(ABC):

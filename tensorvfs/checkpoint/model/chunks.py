@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 from tensorvfs.checkpoint.model.boxes import Box, Shape
 from tensorvfs.checkpoint.model.dtypes import DType
@@ -13,6 +13,9 @@ from tensorvfs.filesystem_api.files import Bytes
 
 if TYPE_CHECKING:
     from tensorvfs.checkpoint.model.arrays import Array
+
+ReadRanges: TypeAlias = Callable[[Sequence[tuple[str, int, int]]], Sequence[Bytes]]
+"""Reads each ``(file, offset, size)``, in parallel."""
 
 
 class Spec(NamedTuple):
@@ -109,5 +112,5 @@ class HasPlainValues(ABC):
     """An index of a file that can hold numbers and text beside its tensors, such as an epoch."""
 
     @abstractmethod
-    def plain_values(self) -> Mapping[str, Any]:
+    def plain_values(self, read: ReadRanges) -> Mapping[str, Any]:
         """Return them by name, as Python's scalars or lists of those."""

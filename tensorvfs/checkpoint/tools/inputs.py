@@ -90,8 +90,10 @@ class Input:
 
     def plain_values(self) -> Mapping[str, Any] | None:
         """Return the numbers and text beside the tensors; None if the format can hold none."""
+        if not isinstance(self.index, HasPlainValues):
+            return None
         try:
-            return self.index.plain_values() if isinstance(self.index, HasPlainValues) else None
+            return self.index.plain_values(self.handle.source.read_ranges)
         except Malformed as fault:
             raise data_loss(str(fault), fault, "read", self.uri) from fault
         except UnimplementedError as error:

@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 from tensorvfs.checkpoint.formats import zips
-from tensorvfs.checkpoint.formats.contract import Index
+from tensorvfs.checkpoint.formats.contract import Index, ReadRanges
 from tensorvfs.checkpoint.formats.probe import Probe
 from tensorvfs.checkpoint.formats.shards import ShardableFormat
 from tensorvfs.checkpoint.formats.tensor_table import TensorTable
@@ -78,7 +78,7 @@ class _TorchIndex(TensorTable, HasPlainValues):
     def optimizer_state(self) -> Collection[str]:
         return self._optimizer_state.union(filter(TORCH_STATE.fullmatch, self.specs))
 
-    def plain_values(self) -> Mapping[str, Any]:
+    def plain_values(self, read: ReadRanges) -> Mapping[str, Any]:
         from tensorvfs.checkpoint.formats.torch.naming import name_values
 
         return name_values(self._root)

@@ -12,7 +12,7 @@ import numpy as np
 from tensorvfs.checkpoint.checkpoint import Checkpoint
 from tensorvfs.checkpoint.model.arrays import Array
 
-ARRAY_TYPES = ("numpy", "numpy.scalar", "torch", "torch.Parameter", "jax", "jax.key")
+ARRAY_TYPES = ("numpy", "numpy.scalar", "number", "torch", "torch.Parameter", "jax", "jax.key")
 
 
 def is_array(value: Any) -> bool:
@@ -51,20 +51,23 @@ class Leaves:
 
     def want(self, node: dict[str, Any], like: Any) -> Callable[[], Any]:
         """Note a leaf. What this gives makes it, after ``read``."""
+        if is_held := isinstance(node["tensor"], np.ndarray):  # It came with the structure.
+            self._arrays[f"\0{len(self._arrays)}"] = node["tensor"]
+            node = node | {"tensor": next(reversed(self._arrays))}
         name, placement = node["tensor"], _placement_of(like)
         framework = _framework_of(like) or node["type"].partition(".")[0]
         # Only its first sharding is read slice by slice.
-        is_direct = framework == "jax" and "axes" not in node
+        is_direct = framework == "jax" and "axes" not in node and not is_held
         if is_direct and self._shardings.setdefault(name, placement) == placement:
             make = partial(self._jax, node, lambda: self._placed[name])
         else:
-            self._names[name] = None
+            self._names |= {} if is_held else {name: None}
             make = partial(self._from_array, node, framework, like)
         identity = framework, placement, type(like).__name__, repr(sorted(node.items()))
         return partial(self._once, identity, make)
 
     def read(self) -> None:
-        self._arrays = self._checkpoint.read(self._names)
+        self._arrays |= self._checkpoint.read(self._names)
         if self._shardings:
             from tensorvfs.checkpoint.frameworks.jax_arrays import place
 
@@ -94,6 +97,8 @@ class Leaves:
         array = self._arrays[node["tensor"]]
         if framework in ("bytes", "bytearray"):
             return array.tobytes() if framework == "bytes" else bytearray(array.data)
+        if framework == "number":
+            return array.item()
         if framework == "torch":
             return self._torch(node, array, like)
         if strings := node.get("strings"):

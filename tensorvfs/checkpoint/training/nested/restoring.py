@@ -6,6 +6,7 @@ called once the arrays are in.
 
 from __future__ import annotations
 
+import copy
 import sys
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
@@ -15,7 +16,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from tensorvfs.checkpoint.checkpoint import Checkpoint
-from tensorvfs.checkpoint.model.dtypes import DType
+from tensorvfs.checkpoint.model.dtypes import DType, dtype_named
 from tensorvfs.checkpoint.prefixes import name_list
 from tensorvfs.checkpoint.training.nested.leaves import ARRAY_TYPES, Leaves, is_array
 from tensorvfs.checkpoint.training.nested.structure import (
@@ -49,6 +50,8 @@ class Restorer:
         template = take_apart(like)
         if kind in _CONTAINERS and (template or like is None):
             return self._container(node, template, path)
+        if node is None and template and _is_hollow(like):
+            return lambda: copy.deepcopy(like)
         if kind in _CONTAINERS or template:
             return self._mismatch("of another kind", path)
         if kind in (*ARRAY_TYPES, "bytes", "bytearray"):
@@ -115,29 +118,36 @@ class Restorer:
             dict(zip(keys, children, strict=True)),
             dict(zip(wanted, template.values, strict=True)),
         )
+        # Other libraries store an integer key as text, and leave out empty containers.
+        for key in likes:
+            if key not in saved and str(key) in saved and str(key) not in likes:
+                saved[key] = saved.pop(str(key))
         for key in saved:
             if key not in likes:
                 self._mismatch("extra in the checkpoint", (*path, key))
         return [
-            self.plan(saved[key], like, (*path, key))
-            if key in saved
+            self.plan(saved.get(key), like, (*path, key))
+            if key in saved or _is_hollow(like)
             else self._mismatch("missing from the checkpoint", (*path, key))
             for key, like in likes.items()
         ]
 
     def _array(self, node: dict[str, Any], like: Any, path: TreePath) -> Build:
         name = node["tensor"]
-        if name not in self._checkpoint:
+        if isinstance(name, np.ndarray):
+            dtype, shape = dtype_named(name.dtype.name), name.shape
+        elif name in self._checkpoint:
+            dtype, shape = self._checkpoint[name].dtype, self._checkpoint[name].shape
+        else:
             self._lost.append(name)
             return type(None)
-        shape = self._checkpoint[name].shape
         shape = tuple(shape[axis] for axis in node.get("axes", range(len(shape))))
         if node["type"] == "jax.key":
             shape = shape[:-1]
         if hasattr(like, "placements"):
             return self._mismatch("a DTensor in the template, which cannot be filled", path)
         if is_array(like):
-            if not _can_hold(like, node, self._checkpoint[name].dtype):
+            if not _can_hold(like, node, dtype):
                 return self._mismatch("of another kind", path)
             if tuple(like.shape) != shape:
                 return self._mismatch(
@@ -150,6 +160,12 @@ class Restorer:
     def _mismatch(self, how: str, path: TreePath, detail: str = "") -> Build:
         self._mismatches.setdefault(how, []).append((name_of(path) or "the root") + detail)
         return type(None)
+
+
+def _is_hollow(like: Any) -> bool:
+    """Tell whether a template is containers alone, so that there is nothing to fill."""
+    container = take_apart(like)
+    return container is not None and all(map(_is_hollow, container.values))
 
 
 def _can_hold(like: Any, node: dict[str, Any], dtype: DType) -> bool:
