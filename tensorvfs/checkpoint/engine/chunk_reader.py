@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import math
+import os
 from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
 from tensorvfs.base.batches import batches
+from tensorvfs.base.threads import run_all
 from tensorvfs.checkpoint.engine.checking import Checker
 from tensorvfs.checkpoint.engine.source import OnFault, Source, fail
 from tensorvfs.checkpoint.model.arrays import Array, Cursor, byte_view, new_array, swap_bytes
@@ -21,6 +23,8 @@ from tensorvfs.filesystem_api.files import Bytes
 _HELD_BYTES = 32 << 20
 """How much may be held beside the arrays, for chunks that cannot be read in place."""
 _WINDOW = _HELD_BYTES // 2
+_DECODED_TOGETHER = 4 << 20
+_DECODERS = min(max(os.cpu_count() or 1, 4), 16)
 
 
 def read_chunks(
@@ -35,6 +39,33 @@ def read_chunks(
 
     With ``discard``, only check them.
     """
+    heavy = {n: chunk.nbytes for n, chunk in enumerate(chunks) if _is_heavy(chunk)}
+    if sum(heavy.values()) <= _DECODED_TOGETHER:
+        return _read_together(source, chunks, targets, on_fault, discard)
+    arrays: dict[int, Array | None] = {}
+
+    def read(group: list[int]) -> None:
+        own = {n: targets[position] for n, position in enumerate(group) if position in targets}
+        found = _read_together(source, [chunks[n] for n in group], own, on_fault, discard)
+        arrays.update(zip(group, found, strict=True))
+
+    groups = list(batches(heavy, heavy.__getitem__, _DECODED_TOGETHER))
+    groups.sort(key=lambda group: -heavy[group[0]])  # So that no large one runs alone at the end.
+    run_all(read, [[n for n in range(len(chunks)) if n not in heavy], *groups], _DECODERS)
+    return [arrays[position] for position in range(len(chunks))]
+
+
+def _is_heavy(chunk: Chunk) -> bool:
+    return chunk.codec is not None and chunk.codec.is_heavy
+
+
+def _read_together(
+    source: Source,
+    chunks: Sequence[Chunk],
+    targets: Mapping[int, Array],
+    on_fault: OnFault,
+    discard: bool,
+) -> list[Array | None]:
     direct: list[int] = []
     into: dict[int, memoryview] = {}
     indirect: dict[object, list[int]] = {}
@@ -65,7 +96,8 @@ def read_chunks(
     streamed: list[list[int]] = []
     for group in indirect.values():
         first = chunks[group[0]]
-        is_streamed = first.size > _WINDOW and len(group) == 1 and not first.strides
+        is_whole = len(group) > 1 or first.strides or _is_heavy(first)
+        is_streamed = first.size > _WINDOW and not is_whole
         (streamed if is_streamed else held).append(group)
     for groups in list(batches(held, lambda group: chunks[group[0]].size, _HELD_BYTES)) or [[]]:
         positions = direct + [group[0] for group in groups]
@@ -193,6 +225,12 @@ def _store(
         for _ in flat:
             pass
         return None
+    if _is_heavy(chunk):
+        (whole,) = flat
+        if target is None:
+            return whole.reshape(shape)
+        target[...] = whole.reshape(shape)
+        return target
     if target is None and not dtype.size:  # Room for objects is not lazy, so they come first.
         return np.concatenate(list(flat)).reshape(shape)
     target = new_array(dtype, shape) if target is None else target

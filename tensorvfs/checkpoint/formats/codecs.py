@@ -6,11 +6,34 @@ import math
 from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING
 
+from tensorvfs.base.buffers import allocate
 from tensorvfs.checkpoint.model.chunks import Chunk, Codec
+from tensorvfs.checkpoint.model.faults import Malformed
 from tensorvfs.filesystem_api.files import Bytes
 
 if TYPE_CHECKING:
     from tensorvfs.checkpoint.model.arrays import Array
+
+ZSTD_RATIO = 1 << 15
+"""The most that zstd can expand: four bytes stand for a block of 128 KiB."""
+
+
+def unzstd(content: Bytes, limit: int) -> memoryview:
+    """Decompress into memory of its own, which is touched only as far as it is filled."""
+    import cramjam
+
+    room = allocate(min(limit, ZSTD_RATIO * len(content)))
+    try:
+        return room[: cramjam.zstd.decompress_into(content, room)]
+    except cramjam.DecompressionError as error:
+        message = f"has zstd data that is damaged, or longer than {limit:,} bytes ({error})"
+        raise Malformed(message) from error
+
+
+def joined(stored: Iterator[Bytes]) -> Bytes:
+    """Return all of a chunk's bytes, for a codec that cannot work piece by piece."""
+    pieces = list(stored)
+    return pieces[0] if len(pieces) == 1 else b"".join(pieces)
 
 
 class Held(Codec):

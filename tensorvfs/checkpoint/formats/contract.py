@@ -39,7 +39,7 @@ class Index(ABC):
     specs: Mapping[str, Spec]
     """Each tensor's type and shape, in the order to list them."""
     files: Sequence[str]
-    """The names of the checkpoint's files, all in one folder. One that lists the others is last."""
+    """The checkpoint's files, as paths inside its folder. One that lists the others is last."""
     metadata: Mapping[str, str] = {}
     """The free text of a format that has a place for it."""
     version: int = 1

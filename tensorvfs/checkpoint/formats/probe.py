@@ -17,7 +17,7 @@ from tensorvfs.errors import (
 )
 from tensorvfs.files.location import Location
 from tensorvfs.files.ranges.fetcher import Fetch
-from tensorvfs.files.ranges.open_files import OpenFiles
+from tensorvfs.files.ranges.open_files import OpenFiles, stays_inside
 from tensorvfs.files.ranges.planner import Span
 from tensorvfs.filesystem_api import FileStatistics, ReadHints
 from tensorvfs.filesystem_api.files import Bytes
@@ -45,7 +45,9 @@ class Probe:
         self._files = files
         self._is_likely = is_likely
         self._listed = listed
-        self._is_file: bool | None = None if listed is None or name in listed else False
+        self._is_file: bool | None = (
+            None if listed is None or name.split("/")[0] in listed else False
+        )
         self._looked: list[FileStatistics | None] = []
         self._head: bytes | None = None
         self._tail: bytes | None = None
@@ -65,6 +67,8 @@ class Probe:
     @property
     def is_folder(self) -> bool:
         """Whether a folder has this name."""
+        if not self.name and self._listed is not None:
+            return True
         statistics = None if self._is_file else self._look()
         return bool(statistics and statistics.is_directory)
 
@@ -103,10 +107,19 @@ class Probe:
         return Fetch(self._files, [Span(self.name, *each) for each in ranges]).buffers
 
     def sibling(self, name: str) -> Probe:
-        """Return another name of the same folder."""
+        """Return another name of the same folder, or a path below it that ``inside`` passed."""
         if name == self.name:
             return self
         return Probe(self._files, name, is_likely=True, listed=self._listed)
+
+    def required(self) -> Probe:
+        """Return this file of a checkpoint, or raise ``NotFoundError`` if it is missing."""
+        if self.is_file:
+            return self
+        location = location_of(self)
+        raise broken_link(location) or MissingShardError(
+            "this file of the checkpoint is missing", operation="load_checkpoint", uri=location.uri
+        )
 
     def siblings(self, prefix: str = "") -> list[str]:
         """List the names in the folder that start so; none if the filesystem cannot list."""
@@ -134,6 +147,13 @@ class Probe:
         if not self._looked:
             self._looked.append(look(location_of(self) if self.name else self._files.folder))
         return self._looked[0]
+
+
+def inside(path: str) -> str:
+    """Return a relative path that a file gave, or raise ``Malformed`` if it leaves the folder."""
+    if not stays_inside(path):
+        raise Malformed(f"it refers to {path!r}, which is not a path inside its folder")
+    return path
 
 
 def probe_at(location: Location, *, is_likely: bool = False) -> Probe:

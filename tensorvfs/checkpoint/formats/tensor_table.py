@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import math
+from collections import Counter
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 from tensorvfs.checkpoint.formats.contract import Index
 from tensorvfs.checkpoint.formats.probe import Probe
@@ -15,9 +15,6 @@ from tensorvfs.checkpoint.model.chunks import Chunk, Spec
 from tensorvfs.checkpoint.model.faults import Malformed
 from tensorvfs.errors import UnimplementedError
 
-if TYPE_CHECKING:
-    pass
-
 _FREE_BYTES = 256 << 20
 
 
@@ -26,20 +23,34 @@ class TensorTable(Index):
 
     shares_bytes = defers_checks = True
 
-    def __init__(self, probe: Probe) -> None:
+    def __init__(self, probe: Probe, ratio: int = MAX_RATIO) -> None:
         self.specs: dict[str, Spec] = {}
         self.files = [probe.name]
         self._chunks: dict[str, Sequence[Chunk]] = {}
         self._refusals: dict[str, tuple[type[Exception], str]] = {}
-        self._room = _FREE_BYTES + MAX_RATIO * probe.size
+        self._ratio, self._room = ratio, _FREE_BYTES + ratio * probe.size
+        self._repeats: Counter[str] = Counter()
+
+    def make_room(self, size: int) -> None:
+        """Count the bytes of a further file, before its tensors are added."""
+        self._room += self._ratio * size
+
+    def unused(self, name: str) -> str:
+        """Return the name or, if a tensor has it, the first that is free of ``name~2`` and on."""
+        unique = name
+        while unique in self.specs:
+            self._repeats[name] += 1
+            unique = f"{name}~{self._repeats[name] + 1}"
+        return unique
 
     def add(self, name: str, spec: Spec, chunks: Sequence[Chunk]) -> None:
         self.specs[name], self._chunks[name] = spec, chunks
+        self._refusals.pop(name, None)
         size = (spec.dtype.size or 1) * math.prod(spec.shape)
         if size <= self._room:
             self._room -= size
         else:
-            reason = f"with it the tensors pass the limit of {MAX_RATIO} times the file's size"
+            reason = f"with it the tensors pass the limit of {self._ratio} times the file's size"
             self._refusals[name] = UnimplementedError, reason
 
     def add_unreadable(self, name: str, form: str, shape: Shape = ()) -> None:

@@ -40,6 +40,9 @@ class Codec(ABC):
     """The most elements that a stored byte can stand for. A chunk that claims more is refused."""
     verifies: bool = False
     """Whether decoding checks a checksum of its own."""
+    is_heavy: bool = False
+    """Whether it takes a chunk whole, and mostly without the GIL turns it into one new array.
+    Such chunks are decoded on several threads, and the array is given out with no copy."""
 
     @abstractmethod
     def decode(self, chunk: Chunk, stored: Iterator[Bytes]) -> Iterator[Array]:

@@ -1,7 +1,8 @@
-"""Some files of one folder: opened lazily, a few at a time, and each in one version only."""
+"""Some files below one folder: opened lazily, a few at a time, and each in one version only."""
 
 from __future__ import annotations
 
+import re
 import weakref
 from collections import defaultdict
 from collections.abc import Iterator
@@ -18,6 +19,12 @@ from tensorvfs.filesystem_api.splitting import reads_are_cheap
 from tensorvfs.filesystem_api.versions import is_same_version
 
 MAX_OPEN_FILES = 32
+_LEADS_ELSEWHERE = re.compile(r"(?:^|/)\.{0,2}(?:/|\Z)|[\\\0]|::|^[A-Za-z]:")
+
+
+def stays_inside(path: str) -> bool:
+    """Tell whether a path names a file below a folder, on every system and scheme."""
+    return not _LEADS_ELSEWHERE.search(path)
 
 
 @dataclass
@@ -43,8 +50,9 @@ class OpenFiles:
         weakref.finalize(self, _close_dropped, self._open, is_near).atexit = False
 
     def locate(self, name: str) -> Location:
-        if "/" in name:  # Names come from files, which must not lead out of their folder.
-            raise InvalidArgumentError(f"{name!r} is not the name of a file", uri=self.folder.uri)
+        if "/" in name and not stays_inside(name):  # Names come from files.
+            message = f"{name!r} is not the name of a file in this folder"
+            raise InvalidArgumentError(message, uri=self.folder.uri)
         return self.folder.child(name)
 
     def statistics(self, name: str) -> FileStatistics:
