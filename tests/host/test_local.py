@@ -4,6 +4,7 @@ import errno
 import multiprocessing
 import os
 import stat
+from types import SimpleNamespace
 
 import pytest
 
@@ -119,6 +120,24 @@ def test_trees_are_scanned_and_deleted_without_entering_links(disk):
     found = {name: each.is_symlink for name, each in disk.scan("tree", recursive=True)}
     assert found == {"out": True, "dangling": True, "loop": True}
     disk.delete_recursively("tree")
+    assert (os.listdir(), content()) == (["folder"], b"precious")
+
+
+def test_a_junction_of_windows_is_a_link_and_is_not_entered(disk, monkeypatch):
+    def lstat_as_on_windows(path, lstat=os.lstat):
+        found = lstat(path)
+        if not stat.S_ISLNK(found.st_mode):
+            return found
+        fields = {name: getattr(found, name) for name in dir(found) if name.startswith("st_")}
+        return SimpleNamespace(**fields | {"st_mode": stat.S_IFDIR, "st_reparse_tag": 0xA0000003})
+
+    os.mkdir("tree")
+    for name in ("tree/junction", "junction"):
+        os.symlink(os.path.abspath("folder"), name)
+    monkeypatch.setattr(os, "lstat", lstat_as_on_windows)
+    assert disk.stat("junction").is_symlink
+    disk.delete_recursively("tree")
+    disk.delete_recursively("junction")
     assert (os.listdir(), content()) == (["folder"], b"precious")
 
 

@@ -7,6 +7,7 @@ import json
 import os
 import shlex
 import shutil
+import signal
 import ssl
 import subprocess
 import sys
@@ -128,6 +129,7 @@ def run_readme(python, folder):
 
 
 def main(platform, *tests):
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # The servers are to end too.
     isolation.isolate()
     for name in (*_AUTHORITIES, "PYTHONDONTWRITEBYTECODE"):  # Compiling is slow there.
         os.environ.pop(name, None)

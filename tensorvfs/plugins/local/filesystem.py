@@ -190,7 +190,7 @@ class LocalFilesystem(Filesystem):
         os.utime(path, ns=(os.stat(path).st_atime_ns, mtime_nsec))
 
     def rename_file(self, source: str, target: str) -> None:
-        if stat.S_ISDIR(os.lstat(source).st_mode):
+        if _is_real_directory(source):
             raise IsADirectory("the source is a directory")
         _refuse_directory(target)
         if os.path.islink(source) and os.path.realpath(source) == _entry_path(target):
@@ -230,7 +230,7 @@ class LocalFilesystem(Filesystem):
             super().rename_dir(source, target)
 
     def delete_file(self, path: str) -> None:
-        if stat.S_ISDIR(os.lstat(path).st_mode):
+        if _is_real_directory(path):
             raise IsADirectory("it is a directory")
         system.delete(path)
 
@@ -257,7 +257,9 @@ class LocalFilesystem(Filesystem):
         os.rmdir(path)
 
     def delete_recursively(self, path: str) -> None:
-        if os.path.islink(path):  # A dangling one has no statistics.
+        if os.path.lexists(path) and system.is_link(
+            os.lstat(path)
+        ):  # A dangling one has no statistics.
             system.delete(path)
         else:
             super().delete_recursively(path)
@@ -311,11 +313,16 @@ def _entry_path(path: str) -> str:
 
 def _describe_entry(path: str) -> FileStatistics:
     found = system.look_up(os.lstat, path)
-    link = found if stat.S_ISLNK(found.st_mode) else None
+    link = found if system.is_link(found) else None
     if link:
         with suppress(OSError):  # A dangling or looping link is listed as itself.
             found = os.stat(path)
     return system.statistics(path, found, link)
+
+
+def _is_real_directory(path: str) -> bool:
+    found = os.lstat(path)
+    return stat.S_ISDIR(found.st_mode) and not system.is_link(found)
 
 
 def _is_special(path: str) -> bool:

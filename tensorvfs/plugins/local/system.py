@@ -20,6 +20,7 @@ else:
 
 _T = TypeVar("_T")
 
+_JUNCTION = 0xA0000003  # IO_REPARSE_TAG_MOUNT_POINT
 _NO_HARD_LINKS = {errno.EPERM, errno.ENOTSUP, errno.ENOSYS, errno.EXDEV, errno.EMLINK}
 if sys.platform == "win32":
     _NO_HARD_LINKS.add(errno.EINVAL)  # FAT's answer.
@@ -49,10 +50,15 @@ def list_directory(path: str) -> list[str]:
     return os.listdir(path)
 
 
+def is_link(found: os.stat_result) -> bool:
+    """Tell a link from its ``lstat``. Windows' junctions pass for folders, but lead elsewhere."""
+    return stat.S_ISLNK(found.st_mode) or getattr(found, "st_reparse_tag", 0) == _JUNCTION
+
+
 def describe(path: str) -> FileStatistics:
     """Return the statistics of a file, or of what a link leads to."""
     found = look_up(os.lstat, path)
-    if stat.S_ISLNK(found.st_mode):
+    if is_link(found):
         return statistics(path, os.stat(path), found)
     return statistics(path, found)
 
