@@ -257,9 +257,7 @@ class LocalFilesystem(Filesystem):
         os.rmdir(path)
 
     def delete_recursively(self, path: str) -> None:
-        if os.path.lexists(path) and system.is_link(
-            os.lstat(path)
-        ):  # A dangling one has no statistics.
+        if os.path.lexists(path) and system.is_link(os.lstat(path)):  # It may dangle.
             system.delete(path)
         else:
             super().delete_recursively(path)
