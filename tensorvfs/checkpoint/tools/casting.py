@@ -40,7 +40,7 @@ def quantized_tensors(specs: Mapping[str, Spec]) -> set[str]:
     beside it, as ``fc.weight_scale`` or ``fc.scales``, or below it, as ``fc.weight.absmax``.
     """
     scopes: dict[str, dict[str, str]] = defaultdict(dict)
-    for name in specs:
+    for name in specs if any(map(_may_be_quantized, specs.values())) else ():
         found = _SCOPE_AND_REST.match(name.removesuffix(VALUE_SUFFIX))
         assert found
         scopes[found[1] or ""][name] = found[2]
@@ -107,10 +107,11 @@ class Cast(TensorSet):
                 wide = values if values.itemsize >= 4 else values.astype(np.float32)
                 with np.errstate(all="ignore"):
                     cast = wide.astype(self._dtype.dtype)
-                    peak = float(np.maximum(peak, local := max(wide.max(), -wide.min())))
+                    local = max(float(wide.max()), -float(wide.min()))
+                peak = math.inf if math.isnan(local) else max(peak, local)
                 left -= len(values)
                 if not self._allow_overflow:
-                    if not float(local) <= largest:
+                    if not local <= largest:
                         self._require_fit(name, wide, cast, largest, float(limits.eps))
                     if not left and 0 < peak <= float(limits.smallest_subnormal) / 2:
                         problem = f"holds at most {peak:g}, and would be all zeros in {self._dtype}"
