@@ -74,7 +74,7 @@ def test_a_tensor_that_would_become_all_zeros_is_refused(dtype, save, tmp_path):
     mostly_tiny = tiny.copy()
     mostly_tiny[-1] = 1
     source = save("m", {"tiny": tiny, "zeros": np.zeros(3), "mostly tiny": mostly_tiny})
-    with pytest.raises(errors.InvalidArgumentError, match=r"'tiny' .* all zeros .* --keep-dtype"):
+    with pytest.raises(errors.InvalidArgumentError, match=r"'tiny' .* 100% .* --keep-dtype"):
         tools.convert(source, tmp_path / "out", dtype=dtype)
     assert not list(tmp_path.glob("out*"))
     kept = ckpt(
@@ -83,6 +83,22 @@ def test_a_tensor_that_would_become_all_zeros_is_refused(dtype, save, tmp_path):
     assert kept["retyped"].keys() == {"zeros", "mostly tiny"}
     tools.convert(source, tmp_path / "lost", dtype=dtype, allow_overflow=True)
     assert not tv.load_variable(tmp_path / "lost", "tiny").any()
+
+
+@pytest.mark.parametrize("size", [1000, 600_000])
+def test_a_tensor_that_would_be_nearly_wiped_out_is_refused(size, save, tmp_path):
+    random = np.random.default_rng(0)
+    weights = random.normal(0, 0.02, size).astype("f4")
+    half_dead, sparse = weights.copy(), weights * (random.random(size) < 0.01)
+    half_dead[: size * 2 // 3] *= 1e-20
+    moment = np.full(size, 1e-9, "f4")
+    moment[::50] = 1e-4
+    source = save("m", {"w": weights, "half dead": half_dead, "sparse": sparse, "v": moment})
+    with pytest.raises(errors.InvalidArgumentError, match=r"'v' .* 98% .* --keep-dtype"):
+        tools.convert(source, tmp_path / "out", dtype="float16")
+    for dtype in ("float16", "float8_e4m3fn"):
+        assert len(tools.convert(source, tmp_path / dtype, dtype=dtype, exclude="v").retyped) == 3
+    assert "v" in tools.convert(source, tmp_path / "out", dtype="bfloat16").retyped
 
 
 @pytest.mark.parametrize(

@@ -17,6 +17,8 @@ from tensorvfs.checkpoint.tensor_sets import LARGEST_WINDOW, FlatArrays, TensorS
 from tensorvfs.errors import InvalidArgumentError
 
 _STEP = 256 << 10
+_MOST_UNDERFLOW = 0.9
+"""The share of a tensor's nonzero values that may become zero. Sound layers have dead channels."""
 _NICKNAMES = {"fp16": "float16", "half": "float16", "bf16": "bfloat16", "fp32": "float32"}
 _SCALE = re.compile(r"(?:^|[._/])(?:scales?|absmax|SCB|min|max)(?:$|[._/])")
 _WITH_A_SCALE = re.compile(r"(?:^|[._/])(?:q?zeros?|amax|quant_map|biases|offset|shift)(?:$|[._/])")
@@ -99,8 +101,9 @@ class Cast(TensorSet):
         import ml_dtypes
 
         limits = ml_dtypes.finfo(self._dtype.dtype)
-        largest, left = float(limits.max), math.prod(self._specs[name].shape)
-        peak = 0.0
+        largest, vanishing = float(limits.max), float(limits.smallest_subnormal) / 2
+        size = math.prod(self._specs[name].shape)
+        seen = nonzero = kept = 0
         for array in arrays:
             for start in range(0, len(array), _STEP):
                 values = array[start : start + _STEP]
@@ -108,14 +111,17 @@ class Cast(TensorSet):
                 with np.errstate(all="ignore"):
                     cast = wide.astype(self._dtype.dtype)
                     local = max(float(wide.max()), -float(wide.min()))
-                peak = math.inf if math.isnan(local) else max(peak, local)
-                left -= len(values)
+                seen += len(values)
                 if not self._allow_overflow:
                     if not local <= largest:
                         self._require_fit(name, wide, cast, largest, float(limits.eps))
-                    if not left and 0 < peak <= float(limits.smallest_subnormal) / 2:
-                        problem = f"holds at most {peak:g}, and would be all zeros in {self._dtype}"
-                        raise _refusal(name, problem)
+                    if kept < (1 - _MOST_UNDERFLOW) * size:  # Past that, the rest cannot matter.
+                        sizes = np.abs(wide)
+                        nonzero += int(np.count_nonzero(sizes != 0))
+                        kept += len(sizes) - int(np.count_nonzero(sizes <= vanishing))
+                    if seen == size and nonzero - kept > _MOST_UNDERFLOW * nonzero:
+                        share = f"{1 - kept / nonzero:.0%} of its nonzero values"
+                        raise _refusal(name, f"would have {share} become zero in {self._dtype}")
                 yield cast
 
     def _require_fit(self, name: str, wide: Any, cast: Any, largest: float, eps: float) -> None:
