@@ -2,6 +2,7 @@
 
 import argparse
 import io
+import json
 import os
 import resource
 import shutil
@@ -97,10 +98,44 @@ def test_a_file_in_only_one_folder_is_one_difference(folder, tmp_path):
 def test_a_pipeline_s_folders_are_covered_and_a_run_s_older_checkpoints_are_not(tmp_path):
     for name in ("unet", "vae", "checkpoint-100", ".cache"):
         tv.save_checkpoint(tmp_path / name / "model.safetensors", {"w": np.ones(2)})
-    assert "no TensorFlow checkpoint" in ckpt("verify", tmp_path, status=3)
-    (tmp_path / "model_index.json").write_text("{}")
     names = [each.name for each in tools.stats(tmp_path).tensors]
     assert names == ["unet/model.safetensors/w", "vae/model.safetensors/w"]
+    assert tools.verify(tmp_path).ok
+    (tmp_path / "config.json").write_text("{}")  # Now it is a model's folder, without the model.
+    assert "no TensorFlow checkpoint" in ckpt("verify", tmp_path, status=3)
+
+
+@pytest.mark.filterwarnings("ignore:not examined")
+@pytest.mark.parametrize(
+    "left", [[], ["config.json"], ["config.json", "model-00001-of-00002.safetensors"]]
+)
+def test_a_pipeline_that_lacks_the_weights_of_a_part_is_not_ok(left, tmp_path, memory_root):
+    parts = {name: ["diffusers", "Class"] for name in ("unet", "vae", "scheduler")}
+    index = parts | {"_class_name": "Pipeline", "safety_checker": [None, None], "flag": True}
+    (tmp_path / "model_index.json").write_text(json.dumps(index))
+    for name in ("unet", "vae"):
+        weights = {"a": np.ones(100), "b": np.ones(100)}
+        tv.save_checkpoint(tmp_path / name / "model.safetensors", weights, max_shard_size=800)
+        (tmp_path / name / "config.json").write_text("{}")
+    write(f"{tmp_path}/scheduler/scheduler_config.json", b"{}")
+    upload(tmp_path, root := f"{memory_root}/pipeline")
+    assert tools.verify(root).ok
+
+    for name in {*tv.gfile.listdir(f"{root}/unet")} - {*left}:
+        tv.gfile.remove(f"{root}/unet/{name}")
+    (damage,) = tools.verify(root).damage
+    assert (damage.kind, damage.file) == ("missing shard", f"{root}/unet")
+    assert tools.stats(root).unexamined == ["unet"]
+    assert not tools.diff(root, root).ok
+    assert tools.verify(root, exclude="unet").ok
+
+
+@pytest.mark.parametrize("content", ['{"vae": ["diffusers", "Auto', "[]"])
+def test_a_pipeline_s_damaged_index_is_a_finding(content, tmp_path):
+    tv.save_checkpoint(tmp_path / "vae/model.safetensors", {"w": np.ones(2)})
+    (tmp_path / "model_index.json").write_text(content)
+    (damage,) = tools.verify(tmp_path).damage
+    assert (damage.kind, damage.file) == ("bad index", str(tmp_path / "model_index.json"))
 
 
 def test_a_folder_may_have_more_files_than_can_be_open(tmp_path):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import re
 import warnings
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -14,7 +15,9 @@ from tensorvfs.checkpoint.checkpoint import Checkpoint, load_checkpoint, variabl
 from tensorvfs.checkpoint.formats import registry
 from tensorvfs.checkpoint.formats.contract import Index
 from tensorvfs.checkpoint.formats.probe import listing, look
+from tensorvfs.checkpoint.formats.tensorflow.layout import STATE_NAME
 from tensorvfs.checkpoint.formats.tensorflow.object_graph import ObjectGraph
+from tensorvfs.checkpoint.formats.weight_map import is_numbered_shard
 from tensorvfs.checkpoint.model.chunks import HasPlainValues, Spec
 from tensorvfs.checkpoint.model.dtypes import foreign
 from tensorvfs.checkpoint.model.faults import Malformed, MissingShardError, data_loss
@@ -52,6 +55,8 @@ Readable: TypeAlias = PathLike | Checkpoint
 _OTHER_CHECKPOINT = re.compile(r"(?:checkpoint|ckpt)[-_]?\d+")
 _PIPELINE_INDEX = "model_index.json"
 """A diffusers pipeline has this at its top, and its weights in folders."""
+_MODEL_CONFIG = "config.json"
+"""What lies beside a model's weights. A scheduler or a tokenizer names its own otherwise."""
 
 
 class Input:
@@ -234,7 +239,8 @@ def _other_parts(folder: Location, model: list[Part], failure: OpError | None) -
     is_tensorflows = any(name.endswith(".index") or name == "variables" for name in entries)
     # With several models or a pipeline's, none is the folder's own. Other failures are faults.
     has_several = isinstance(failure, InvalidArgumentError) and not is_tensorflows
-    if failure and not (has_several or _PIPELINE_INDEX in entries):
+    is_pipeline = _PIPELINE_INDEX in entries or (bool(failure) and not _is_for_a_model(entries))
+    if failure and not (has_several or is_pipeline):
         return []
     files: dict[str, Location] = {}
     for name, entry in entries.items():
@@ -252,8 +258,12 @@ def _other_parts(folder: Location, model: list[Part], failure: OpError | None) -
         opened.handle.close()
         return Part(path, files[path].uri, opened)
 
-    weights = sorted((path for path, file in files.items() if _is_weights(file)), key=natural_order)
-    parts: list[Part] = []
+    weights = sorted(
+        (path for path, file in files.items() if _is_weights(file.name)), key=natural_order
+    )
+    parts = _missing_parts(folder, files) if is_pipeline else []
+    missing = {part.scope for part in parts}
+    weights = [path for path in weights if path.rpartition("/")[0] not in missing]
     for are_indexes in (True, False):  # An index of shards takes its shards with it.
         taken = {uri for part in (*model, *parts) for uri in _files_of(part)}
         paths = [
@@ -264,9 +274,41 @@ def _other_parts(folder: Location, model: list[Part], failure: OpError | None) -
     return parts
 
 
-def _is_weights(file: Location) -> bool:
-    is_named_so = registry.is_claimed(file.name) or file.name.endswith(".ckpt")
-    return is_named_so and not file.name.startswith(".")
+def _missing_parts(folder: Location, files: Mapping[str, Location]) -> list[Part]:
+    """Return the parts of a pipeline that have no folder, or a model's folder without the model."""
+    held: dict[str, list[str]] = {}
+    if index := files.get(_PIPELINE_INDEX):
+        try:
+            named = json.loads(index.read_bytes()).items()
+        except (ValueError, AttributeError, RecursionError) as fault:
+            error = DataLossError(f"it is no sound JSON object: {fault}", uri=index.uri)
+            return [Part(index.name, index.uri, None, error)]
+        # A part is [library, class], or [null, null] if the pipeline goes without it.
+        held = {name: [] for name, kind in named if _is_class(kind) and not name.startswith("_")}
+    for path, file in files.items():
+        if (name := path.rpartition("/")[0]) and (name in held or not index):
+            held.setdefault(name, []).append(file.name)
+    parts = []
+    for name, names in held.items():
+        has_model = any(_is_weights(each) and not is_numbered_shard(each) for each in names)
+        if not names or (_is_for_a_model(names) and not has_model):
+            message = f"this part of the pipeline holds {name_list(names) or 'nothing'}"
+            uri = folder.child(name).uri
+            parts.append(Part(name, uri, None, NotFoundError(f"no model; {message}", uri=uri)))
+    return parts
+
+
+def _is_class(entry: object) -> bool:
+    return isinstance(entry, list) and [*map(type, entry[:2])] == [str, str]
+
+
+def _is_for_a_model(names: Collection[str]) -> bool:
+    """Return whether a folder with these entries is meant to hold a model of its own."""
+    return _MODEL_CONFIG in names or STATE_NAME in names or any(map(_is_weights, names))
+
+
+def _is_weights(name: str) -> bool:
+    return (registry.is_claimed(name) or name.endswith(".ckpt")) and not name.startswith(".")
 
 
 def _files_of(part: Part) -> list[str]:
