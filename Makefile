@@ -51,6 +51,7 @@ fuzz: .venv/installed
 	$(BIN)/pip install -q -e '.[fuzz]'
 	$(BIN)/python -m tests.fuzz.fuzz_checkpoints -max_total_time=120
 	$(BIN)/python -m tests.fuzz.fuzz_pickles -max_total_time=120
+	$(BIN)/python -m tests.fuzz.fuzz_dcp -max_total_time=120
 	$(BIN)/python -m tests.fuzz.fuzz_records -max_total_time=120
 	$(BIN)/python -m tests.fuzz.fuzz_kernels 120
 

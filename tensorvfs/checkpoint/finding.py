@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Collection, Container, Mapping
+from collections.abc import Collection, Mapping
 
 from tensorvfs.checkpoint import prefixes
 from tensorvfs.checkpoint.formats import foreign, registry
@@ -103,7 +103,7 @@ def _behind_file(file: Probe) -> Found:
         raise foreign.refusal(file)
 
 
-def _by_known_names(folder: Location, listed: Container[str] | None = None) -> Found | None:
+def _by_known_names(folder: Location, listed: Collection[str] | None = None) -> Found | None:
     variables = probe_at(folder.child(VARIABLES).child(VARIABLES))
     if (listed is None or VARIABLES in listed) and (match := V2.at_prefix(variables)):
         return Found(V2, match)
@@ -170,6 +170,8 @@ def _model_in(folder: Location, entries: Mapping[str, FileStatistics]) -> Found 
     survey = Survey(folder, entries=entries)
     names = usual = _usual_models(survey.files)
     if not usual:
+        if foreign.identify_folder(entries):
+            return None
         manifests = {
             shard: manifest
             for layout in registry.layouts()

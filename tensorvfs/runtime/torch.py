@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -12,7 +13,19 @@ from tensorvfs.filesystem_api.paths import PathLike
 from tensorvfs.runtime.choosing import numeric_tensors
 from tensorvfs.runtime.torch_dataset import RecordDataset
 
-__all__ = ["RecordDataset", "read"]
+if TYPE_CHECKING:
+    from tensorvfs.runtime.torch_distributed import StorageReader
+
+__all__ = ["RecordDataset", "StorageReader", "read"]
+
+
+def __getattr__(name: str) -> Any:
+    """``torch.distributed.checkpoint`` is slow to import, and some builds of PyTorch lack it."""
+    if name == "StorageReader":
+        from tensorvfs.runtime.torch_distributed import StorageReader
+
+        return StorageReader
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 
 def read(

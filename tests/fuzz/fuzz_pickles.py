@@ -10,7 +10,7 @@ from pathlib import Path
 import atheris
 
 with atheris.instrument_imports(include=["tensorvfs.checkpoint"]):
-    from tensorvfs.checkpoint.formats.torch import naming, pickles, tensors
+    from tensorvfs.checkpoint.formats.torch import naming, pickles, tensors, tree
     from tensorvfs.checkpoint.model.faults import Malformed
     from tensorvfs.errors import UnimplementedError
     from tests.weights.samples import FIXTURES
@@ -23,6 +23,7 @@ def one_input(data):
         root = pickles.parse(io.BytesIO(data), tensors.storage_of)
         naming.name_tensors(root)
         naming.name_values(root)
+        tree.tree_of(root, lambda name, tensor: name)
 
 
 if __name__ == "__main__":

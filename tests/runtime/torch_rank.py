@@ -32,6 +32,11 @@ def check(mesh, root):
     dcp.load(loaded, checkpoint_id=uri)
     assert loaded["step"] == 2
     assert torch.equal(loaded["weights"].full_tensor(), WEIGHTS)
+    for dimension in (0, 1):
+        loaded = state(mesh, torch.zeros_like(WEIGHTS), dimension, 0)
+        dcp.load(loaded, storage_reader=tv.runtime.torch.StorageReader(f"{root}/step-1"))
+        assert loaded["step"] == 2
+        assert torch.equal(loaded["weights"].full_tensor(), WEIGHTS)
     with pytest.raises(dcp.CheckpointException, match="absent"):
         dcp.load(loaded, checkpoint_id=f"tvfs://{root}/absent")
 

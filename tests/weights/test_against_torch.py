@@ -204,9 +204,8 @@ def test_torchscript_and_distributed_checkpoints_are_named(tmp_path):
     (tmp_path / "part").write_bytes((tmp_path / "run/__0_0.distcp").read_bytes())
     with pytest.raises(errors.DataLossError, match="TorchScript"):
         tv.load_checkpoint(tmp_path / "model.pt")
-    for path in ("run", "run/__0_0.distcp", "run/.metadata", "part"):
-        with pytest.raises(errors.OpError, match=r"not a format.*torch\.distributed\.checkpoint"):
-            tv.load_checkpoint(tmp_path / path)
+    with pytest.raises(errors.OpError, match=r"not a format.*torch\.distributed\.checkpoint"):
+        tv.load_checkpoint(tmp_path / "part")
 
 
 @pytest.mark.parametrize("is_zip", [True, False])

@@ -1,4 +1,4 @@
-"""Real public PyTorch, Keras, safetensors and npz files."""
+"""Real public PyTorch, Keras, safetensors, npz and torch.distributed.checkpoint files."""
 
 import pickle
 
@@ -12,7 +12,7 @@ from tests.support.shared import cases
 from tests.support.stores import upload
 
 pytestmark = pytest.mark.parametrize(
-    ("folder", "expected"), cases("torch", "keras", "safetensors", "npz")
+    ("folder", "expected"), cases("torch", "keras", "safetensors", "npz", "dcp")
 )
 
 
@@ -52,7 +52,9 @@ def test_every_tensor_matches(folder, expected, store, request):
 
 
 def test_the_folder_opens_and_slices_agree_in_another_process_too(folder, expected):
-    checkpoint = pickle.loads(pickle.dumps(tv.load_checkpoint(folder)))
+    checkpoint = pickle.loads(
+        pickle.dumps(tv.load_checkpoint(folder / "ckpt" if expected["kind"] == "dcp" else folder))
+    )
     for name, whole in checkpoint.read().items():
         if whole.ndim:
             assert digest(checkpoint[name][..., 1::2]) == digest(whole[..., 1::2]), name

@@ -186,7 +186,10 @@ def test_a_shard_that_is_replaced_is_not_mixed_in(files, memory_root):
 
 @pytest.mark.parametrize(
     ("names", "kind"),
-    [(["_CHECKPOINT_METADATA", "_METADATA"], "Orbax"), ([".metadata", "__0_0.distcp"], "torch.d")],
+    [
+        (["_CHECKPOINT_METADATA", "_METADATA"], "Orbax"),
+        (["latest", "zero_to_fp32.py"], "DeepSpeed"),
+    ],
 )
 def test_other_folders_are_named(names, kind, tmp_path):
     for name in names:

@@ -211,7 +211,8 @@ class Source:
                 self._heads[chunk.file] = opened.file.read(0, size)
         head = self._heads[chunk.file]
         # Tensor bytes can look like anything, so only kinds that are text are named.
-        if head and head.isascii() and (kind := foreign.identify("", head)):
+        is_text = head and head.isascii() and b"\0" not in head
+        if is_text and (kind := foreign.identify("", head)):
             fault = Foreign(f"cannot be read: the file is {kind}")
         return self.damage(chunk, fault)
 

@@ -103,6 +103,8 @@ class Format(ABC):
     A save to such a name is written in this format."""
     layout: Layout | None = None
     """How its files hang together, if a checkpoint can have several."""
+    is_folder: bool = False
+    """Whether a checkpoint has a folder to itself, so that a copy's name is a folder's."""
 
     @abstractmethod
     def detect(self, probe: Probe) -> Match | None:

@@ -15,9 +15,10 @@ from tensorvfs.files import signatures
 HEAD_SIZE = 4096
 NPZ = "a numpy .npz archive"
 ZIP = signatures.ZIP
-DISTRIBUTED = (
-    "a torch.distributed.checkpoint folder; "
-    "python -m torch.distributed.checkpoint.format_utils dcp_to_torch makes one file of it"
+_DISTRIBUTED = "part of a torch.distributed.checkpoint; open its folder"
+_DEEPSPEED = (
+    "a DeepSpeed ZeRO checkpoint, whose weights are spread over the ranks' optimizer states; "
+    "python -m deepspeed.utils.zero_to_fp32 joins them"
 )
 _ORBAX = "an Orbax checkpoint; restore it with orbax.checkpoint"
 _NOT_READ = "not a format that tensorvfs reads"
@@ -27,7 +28,7 @@ _SIGNATURES = (
     (rb"\x89HDF\r\n\x1a\n", "an HDF5 file"),
     (rb"PK\x03\x04.{26}[^\0]{0,255}?/(data\.pkl|byteorder|version|\.format_version)", _TORCH),
     (rb"\x80[\x02-\x05](\x95.{8})?\x8a\x0al\xfc\x9cF", _TORCH),
-    (rb"\x80[\x02-\x05].{0,16}torch\.distributed\.checkpoint", f"part of {DISTRIBUTED}"),
+    (rb"\x80[\x02-\x05].{0,16}torch\.distributed\.checkpoint", _DISTRIBUTED),
     (rb'\x0c\xdb[\x20\x3a]|\s*\{\s*"(tree_metadata|item_handlers)"', f"part of {_ORBAX}"),
     (rb"(\./)?(sys_info|storages|@PaxHeader)\0.{200,256}ustar", "in the tar layout of PyTorch 0.1"),
     (rb"PK\x03\x04.{26}[^\0]{1,1000}?\.npy", NPZ),
@@ -47,14 +48,14 @@ def identify(name: str, head: bytes) -> str | None:
     if not head:
         return "empty"
     if name.endswith(".distcp"):
-        return f"part of {DISTRIBUTED}"
+        return _DISTRIBUTED
     found = (text for signature, text in _SIGNATURES if re.match(signature, head, re.DOTALL))
     return next(found, None) or signatures.identify(head)
 
 
 def identify_folder(names: Collection[str]) -> str | None:
-    if any(name.endswith(".distcp") for name in names):
-        return DISTRIBUTED
+    if "zero_to_fp32.py" in names or any("zero_pp_rank_" in name for name in names):
+        return _DEEPSPEED
     if any(name in names for name in ("_CHECKPOINT_METADATA", "_METADATA", "manifest.ocdbt")):
         return _ORBAX
     return None

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import io
-from collections.abc import Container, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
 
@@ -38,13 +38,14 @@ class Probe:
         name: str,
         *,
         is_likely: bool = False,
-        listed: Container[str] | None = None,
+        listed: Collection[str] | None = None,
     ) -> None:
         self.name = name
         """The last part of the path."""
         self._files = files
         self._is_likely = is_likely
-        self._listed = listed
+        self.listed = listed
+        """The names in the folder, if it has been listed already."""
         self._is_file: bool | None = (
             None if listed is None or name.split("/")[0] in listed else False
         )
@@ -67,7 +68,7 @@ class Probe:
     @property
     def is_folder(self) -> bool:
         """Whether a folder has this name."""
-        if not self.name and self._listed is not None:
+        if not self.name and self.listed is not None:
             return True
         statistics = None if self._is_file else self._look()
         return bool(statistics and statistics.is_directory)
@@ -110,7 +111,7 @@ class Probe:
         """Return another name of the same folder, or a path below it that ``inside`` passed."""
         if name == self.name:
             return self
-        return Probe(self._files, name, is_likely=True, listed=self._listed)
+        return Probe(self._files, name, is_likely=True, listed=self.listed)
 
     def required(self) -> Probe:
         """Return this file of a checkpoint, or raise ``NotFoundError`` if it is missing."""
@@ -164,7 +165,7 @@ def probe_at(location: Location, *, is_likely: bool = False) -> Probe:
     return Probe(OpenFiles(location.parent), location.name, is_likely=is_likely)
 
 
-def probe_in(folder: Location, listed: Container[str] | None) -> Probe:
+def probe_in(folder: Location, listed: Collection[str] | None) -> Probe:
     """Return the empty name in a folder. Its listing, if known, saves looking for absent files."""
     return Probe(OpenFiles(folder), "", listed=listed)
 

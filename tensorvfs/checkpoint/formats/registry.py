@@ -8,6 +8,7 @@ from functools import cache
 from typing import NamedTuple
 
 from tensorvfs.checkpoint.formats.contract import Format, Match
+from tensorvfs.checkpoint.formats.dcp.format import DcpFormat
 from tensorvfs.checkpoint.formats.keras.format import KerasFormat
 from tensorvfs.checkpoint.formats.layout import Layout
 from tensorvfs.checkpoint.formats.npz import NpzFormat
@@ -23,7 +24,7 @@ from tensorvfs.loader.registry import loading
 ENTRY_POINT_GROUP = "tensorvfs.formats"
 V1, V2 = V1Format(), V2Format()
 
-_BY_CONTENT = (SafetensorsFormat(), TorchFormat(), KerasFormat(), NpzFormat(), V1)
+_BY_CONTENT = (DcpFormat(), SafetensorsFormat(), TorchFormat(), KerasFormat(), NpzFormat(), V1)
 _registered: dict[str, Format] = {}
 _from_plugins: set[str] = set()
 

@@ -9,7 +9,7 @@ from contextlib import suppress
 
 from tensorvfs.base.threads import map_all
 from tensorvfs.checkpoint.formats import foreign
-from tensorvfs.checkpoint.formats.contract import Format, Index, Match
+from tensorvfs.checkpoint.formats.contract import Format, Index, Leaf, Match, ReadRanges
 from tensorvfs.checkpoint.formats.layout import MAX_MANIFEST_BYTES
 from tensorvfs.checkpoint.formats.probe import (
     Probe,
@@ -141,6 +141,16 @@ class _ShardedIndex(Index):
 
     def chunks(self, name: str) -> Sequence[Chunk]:
         return self._owners[name].chunks(name)
+
+    def tree(self, read: ReadRanges) -> dict[str, Leaf]:
+        """Each array is of the kind that its shard alone would give."""
+        trees = {id(shard): shard.tree(read) for shard in self._shards}
+        flat: dict[str, Leaf] = super().tree(read)
+        for name in flat:
+            tree = trees[id(self._owners[name])]
+            if isinstance(tree, dict) and isinstance(tree.get(name), Leaf):
+                flat[name] = Leaf(name, tree[name].kind)
+        return flat
 
     def significant(self, listing: bytes) -> bytes:
         return listing.rstrip()  # Without its stamp.

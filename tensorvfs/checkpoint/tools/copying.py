@@ -61,8 +61,8 @@ def copy_checkpoint(
         copy = _Copy(origin, name, place, Runner(progress=progress), overwrite, is_into_folder)
         copied = copy.with_manifest(layout) if layout else copy.without_manifest()
         if origin.format in (V1, V2):
-            _copy_graph(origin, own_place, place)
-        return copied.uri
+            _copy_companion(origin, own_place.plus(META_SUFFIX), place.plus(META_SUFFIX))
+        return (copied.parent if origin.format.is_folder else copied).uri
     finally:
         handle.close()
 
@@ -71,14 +71,14 @@ def _name_of(source: Source, layout: Layout | None) -> str:
     if layout:
         return layout.checkpoint_name(source.index.files[-1])
     sharded = v1.parse_pattern(source.name) if source.format is V1 else None
-    return sharded[0] if sharded else source.name
+    return sharded[0] if sharded else source.name or source.index.files[-1]
 
 
 def _target(
     target: PathLike, name: str, source: Source, layout: Layout | None
 ) -> tuple[Location, bool]:
     location = Location.of(target)
-    is_folder = uri_text(target).endswith(("/", os.sep))
+    is_folder = source.format.is_folder or uri_text(target).endswith(("/", os.sep))
     if is_folder or ((statistics := prefixes.look(location)) and statistics.is_directory):
         # The empty prefix can be read but not written, and is refused as a folder's name is.
         place = location.child(name) if name else location.child("").uri
@@ -88,12 +88,11 @@ def _target(
     return targets.target_location(location), False
 
 
-def _copy_graph(source: Source, own_place: Location, place: Location) -> None:
-    if listed := prefixes.look(graph := own_place.plus(META_SUFFIX)):
-        copy = place.plus(META_SUFFIX)
+def _copy_companion(source: Source, file: Location, copy: Location) -> None:
+    if listed := prefixes.look(file):
         options = CopyOptions(durable=True, replace_link=is_link(copy.filesystem, copy.path))
         try:
-            copy_file(graph, copy, options, listed)
+            copy_file(file, copy, options, listed)
         except NotFoundError:
             source.confirm()
             raise
@@ -123,12 +122,17 @@ class _Copy:
         if names is None:
             raise self._cannot_rename()
         commit = targets.begin(self._place, source.format, layout, overwrite=self._overwrite)
+        if commit.exists and source.format.is_folder:
+            message = "its checkpoint cannot be replaced in one step; use a new folder, or sync"
+            raise FailedPreconditionError(message, uri=commit.folder.uri)
         if not (commit.old or is_renamed):
             commit.register.location = commit.folder.child(source.index.files[-1])
         self._prepare(commit, [*names, commit.manifest.name])
         try:
             slots = commit.choose_slots(names)
             self._fill(slots, source.data_files)
+            for name in layout.companions(self._name) if source.format.is_folder else ():
+                _copy_companion(source, source.files.locate(name), commit.folder.child(name))
             source.confirm()
             manifest, new = source.index.listing or b"", [slot.location.name for slot in slots]
             if new != list(source.data_files):

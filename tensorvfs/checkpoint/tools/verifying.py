@@ -14,6 +14,7 @@ from tensorvfs.checkpoint.engine.chunk_reader import read_chunks
 from tensorvfs.checkpoint.engine.handle import SourceHandle
 from tensorvfs.checkpoint.engine.source import Source
 from tensorvfs.checkpoint.engine.validating import as_bytes_if_foreign, validate
+from tensorvfs.checkpoint.formats.contract import Index
 from tensorvfs.checkpoint.model.chunks import Chunk, has_checksum
 from tensorvfs.checkpoint.model.faults import (
     Altered,
@@ -23,7 +24,7 @@ from tensorvfs.checkpoint.model.faults import (
 )
 from tensorvfs.checkpoint.model.names import Patterns, as_list
 from tensorvfs.checkpoint.tasks import Advance, Progress, Runner, task_groups
-from tensorvfs.checkpoint.tools.inputs import Part, Readable, open_contents
+from tensorvfs.checkpoint.tools.inputs import Input, Part, Readable, open_contents
 from tensorvfs.checkpoint.tools.results import repr_without_secrets
 from tensorvfs.errors import DataLossError, NotFoundError, OpError, UnimplementedError
 
@@ -104,6 +105,7 @@ def verify(
             sizes = dict(zip(names, map(handle.source.footprint, names), strict=True))
             groups = task_groups(names, sizes.__getitem__)
             checks += [(part, _Check(handle, g, sum(map(sizes.__getitem__, g)))) for g in groups]
+            result.damage += () if include or exclude else _damage_to_values(part.opened)
             result.files.append(part.uri)
             result.tensors += len(names)
             result.has_stale_checksums |= part.opened.index.has_stale_checksums
@@ -121,6 +123,16 @@ def verify(
             result.damage.append(replace(each, kind=kind, tensor=part.named(each.tensor or "")))
     result.damage.sort(key=lambda each: (each.file, each.offset or 0))
     return result
+
+
+def _damage_to_values(opened: Input) -> list[Damage]:
+    """A format may store plain values, such as the step, with checksums of their own."""
+    try:
+        with suppress(UnimplementedError):
+            opened.plain_values()
+    except (DataLossError, NotFoundError) as error:
+        return [Damage(_kind(error), error.uri or opened.uri, error.message)]
+    return []
 
 
 def _kind(error: OpError) -> str:
@@ -164,8 +176,12 @@ class _Check:
 
 
 def _foreign_shards(source: Source, checked: set[str], damage: list[Damage]) -> set[str]:
-    """Return the URIs of the files that seem to be another save's. One that lists itself cannot."""
-    if not damage or source.index.listing is None:
+    """Return the URIs of the files that seem to be another save's. One that lists itself cannot.
+
+    Nor can one that holds its own headers and checksums, which have to be located.
+    """
+    index = source.index
+    if not damage or index.listing is None or type(index).locate is not Index.locate:
         return set()
     stored: dict[str, list[Chunk]] = defaultdict(list)
     for name in source.index.specs:

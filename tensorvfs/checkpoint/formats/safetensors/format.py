@@ -9,6 +9,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+from tensorvfs.checkpoint.formats import foreign
 from tensorvfs.checkpoint.formats.codecs import Held, Packed
 from tensorvfs.checkpoint.formats.contract import Index
 from tensorvfs.checkpoint.formats.probe import Probe
@@ -23,6 +24,7 @@ from tensorvfs.checkpoint.model.names import OBJECT_GRAPH_KEY
 MAX_HEADER_BYTES = 100_000_000  # The limit of the format's own library.
 METADATA = "__metadata__"
 GRAPH_FIELD = "tensorflow_object_graph_base64"
+SHARDING_FIELD = "DCP_SHARDING_INFO"
 TYPES = {
     "BOOL": "bool",
     "BF16": "bfloat16",
@@ -41,6 +43,7 @@ TYPES = {
 }
 PACKED_BITS = {"F4": 4, "F6_E2M3": 6, "F6_E3M2": 6}
 
+_LATER_PIECE = re.compile(r'"saved_offsets":\s*\[[0,\s]*[1-9]')
 _MARKS = re.compile(rb'.{4}\0{4}\s*\{\s*(?:["}]|\Z)', re.DOTALL)
 
 
@@ -58,31 +61,35 @@ class SafetensorsFormat(ShardableFormat):
         return bool(_MARKS.match(probe.head))
 
     def open_file(self, probe: Probe) -> Index:
-        try:
-            return _SafetensorsIndex(probe)
-        except (
-            Malformed,
-            ValueError,
-            TypeError,
-            KeyError,
-            AttributeError,
-            RecursionError,
-        ) as error:
-            kind = CutShort if isinstance(error, CutShort) else Malformed
-            raise kind(f"not a sound safetensors file: {error}") from error
+        index = read_safetensors(probe)
+        if _LATER_PIECE.search(index.metadata.get(SHARDING_FIELD, "")):
+            raise foreign.not_read(
+                "one rank's pieces of a torch.distributed.checkpoint; open the folder that has "
+                "all the ranks' files, under the names that they were saved with"
+            )
+        return index
+
+
+def read_safetensors(probe: Probe, start: int = 0) -> Index:
+    """Read the index of the data that fills a file from ``start`` on."""
+    try:
+        return _SafetensorsIndex(probe, start)
+    except (Malformed, ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
+        kind = CutShort if isinstance(error, CutShort) else Malformed
+        raise kind(f"not a sound safetensors file: {error}") from error
 
 
 class _SafetensorsIndex(Index):
-    def __init__(self, probe: Probe) -> None:
-        size = int.from_bytes(probe.head[:8], "little")
+    def __init__(self, probe: Probe, start: int) -> None:
+        size = int.from_bytes(probe.read(start, 8), "little")
         if size > MAX_HEADER_BYTES:
             raise Malformed("its header passes the limit of 100 MB")
-        text = probe.read(8, size)
+        text = probe.read(start + 8, size)
         header = json.loads(text, object_pairs_hook=_without_repeats)
         metadata = header.pop(METADATA, None) or {}
         if not all(map(is_unicode, (*metadata, *metadata.values()))):
             raise Malformed("its metadata is not text")
-        self._chunks = _chunks(header, probe, 8 + size)
+        self._chunks = _chunks(header, probe, start + 8 + size)
         if (value := metadata.pop(checksums.FIELD, None)) is not None:
             checked = checksums.attach(self._chunks, value, text)
             if checked is None:

@@ -17,6 +17,7 @@ from tensorvfs.checkpoint.model.boxes import Shape
 from tensorvfs.checkpoint.model.chunks import Checksum, Chunk, Codec, HasPlainValues, Spec
 from tensorvfs.checkpoint.model.faults import Malformed, UnknownFormat
 from tensorvfs.checkpoint.model.names import TORCH_STATE
+from tensorvfs.errors import UnimplementedError
 from tensorvfs.filesystem_api.files import Bytes
 
 if TYPE_CHECKING:
@@ -60,7 +61,7 @@ class _TorchIndex(TensorTable, HasPlainValues):
 
         super().__init__(probe)
         self._root = layout.root
-        tensors, self._optimizer_state = name_tensors(layout.root)
+        tensors, self._optimizer_state, _ = name_tensors(layout.root)
         if any(place.member and zips.has_crc(place.member) for place in layout.places.values()):
             self.crc = "crc32"
         for name, tensor in tensors.items():
@@ -83,29 +84,62 @@ class _TorchIndex(TensorTable, HasPlainValues):
 
         return name_values(self._root)
 
+    def tree(self, read: ReadRanges) -> Any:
+        from tensorvfs.checkpoint.formats.torch.tree import tree_of
+
+        return tree_of(self._root, lambda name, tensor: name)
+
     def _add_view(self, name: str, view: View, layout: Layout) -> None:
         spec = Spec(dtypes.dtype_named(view.dtype), view.shape)
-        place, width = layout.places.get(view.storage.key), spec.dtype.size
-        if not math.prod(view.shape):
-            return self.add(name, spec, [])
-        if place is None:
-            return self.add_damaged(name, spec, "its storage is missing")
-        steps = zip(view.shape, view.strides, strict=True)
-        strides = tuple(width * stride if count > 1 else 0 for count, stride in steps)
-        size = width + sum(s * (count - 1) for count, s in zip(view.shape, strides, strict=True))
-        start = view.storage.start + width * view.offset
-        if start + size > place.size:
-            return self.add_damaged(name, spec, "it reaches past the end of its storage")
-        chunk = Chunk(
-            name,
-            spec,
-            self.files[0],
-            place.offset + start,
-            size,
-            strides=None if _is_c_order(spec, strides) else strides,
-            is_big_endian=layout.is_big_endian and width > 1,
-        )
-        self.add(name, spec, [_as_stored(chunk, view, place)])
+        try:
+            is_empty = not math.prod(view.shape)
+            self.add(
+                name, spec, [] if is_empty else [chunk_of_view(name, self.files[0], view, layout)]
+            )
+        except Malformed as fault:
+            self.add_damaged(name, spec, str(fault))
+
+
+def chunk_of_view(name: str, file: str, view: View, layout: Layout) -> Chunk:
+    """Return where a view that has elements lies, with its checksum."""
+    return _as_stored(_plain_chunk(name, file, view, layout), view, layout.places[view.storage.key])
+
+
+def array_of_view(view: View, layout: Layout, archive: Bytes) -> Array:
+    """Return a view's verified values, from an archive that is in memory."""
+    from tensorvfs.checkpoint.model.arrays import new_array
+
+    dtype = dtypes.dtype_named(view.dtype)
+    if not dtype.size or dtype.size * math.prod(view.shape) > zips.MAX_RATIO * len(archive):
+        raise UnimplementedError(f"its {view.dtype} tensor of shape {view.shape} cannot be read")
+    if not math.prod(view.shape):
+        return new_array(dtype, view.shape)
+    chunk, place = _plain_chunk("", "", view, layout), layout.places[view.storage.key]
+    stored = memoryview(archive)[place.offset : place.offset + place.size]
+    codec = _Decoded(chunk, view, place.member, chunk.offset - place.offset)
+    return next(codec.decode(chunk, iter([stored]))).reshape(view.shape)
+
+
+def _plain_chunk(name: str, file: str, view: View, layout: Layout) -> Chunk:
+    spec = Spec(dtypes.dtype_named(view.dtype), view.shape)
+    place, width = layout.places.get(view.storage.key), spec.dtype.size
+    if place is None:
+        raise Malformed("its storage is missing")
+    steps = zip(view.shape, view.strides, strict=True)
+    strides = tuple(width * stride if count > 1 else 0 for count, stride in steps)
+    size = width + sum(s * (count - 1) for count, s in zip(view.shape, strides, strict=True))
+    start = view.storage.start + width * view.offset
+    if start + size > place.size:
+        raise Malformed("it reaches past the end of its storage")
+    return Chunk(
+        name,
+        spec,
+        file,
+        place.offset + start,
+        size,
+        strides=None if _is_c_order(spec, strides) else strides,
+        is_big_endian=layout.is_big_endian and width > 1,
+    )
 
 
 def _is_c_order(spec: Spec, strides: Shape) -> bool:

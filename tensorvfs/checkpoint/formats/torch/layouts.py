@@ -46,8 +46,6 @@ class Layout(NamedTuple):
 
 def read_zip(probe: Probe) -> Layout:
     listed = sorted(zips.members(probe), key=lambda member: member.header_offset)
-    if probe.name.endswith(".distcp"):
-        raise foreign.not_read(f"part of {foreign.DISTRIBUTED}")
     names = [each.filename for each in listed]
     # An archive that holds a PyTorch file uncompressed bears that file's marks too.
     is_torchs = any(name.partition("/")[2] in _TORCHS_MEMBERS for name in names)

@@ -26,15 +26,17 @@ MAX_STEPS = 1_000_000
 MAX_NAME_BYTES = 100_000_000
 
 _Pairs: TypeAlias = Iterable[tuple[Any, Any]]
-_Tensor: TypeAlias = View | PickledArray | Unreadable
+Tensor: TypeAlias = View | PickledArray | Unreadable
 _MODULE_PARTS = ("_parameters", "_buffers", "_modules")
 _NOT_PLAIN = object()
 _MOST_REFERENCES = 10_000_000
 
 
 class Named(NamedTuple):
-    tensors: dict[str, _Tensor]
+    tensors: dict[str, Tensor]
     optimizer_state: set[str]
+    names: dict[int, str]
+    """The first name of each tensor, by the ``id`` of its record."""
 
 
 class _Node(NamedTuple):
@@ -47,8 +49,8 @@ class _Node(NamedTuple):
 
 
 def name_tensors(root: Any) -> Named:
-    graph = _Graph(root)
-    named = Named({}, set())
+    graph = Graph(root)
+    named = Named({}, set(), {})
     entered: set[int] = set()
     repeats: dict[str, int] = {}
     steps = letters = 0
@@ -63,6 +65,7 @@ def name_tensors(root: Any) -> Named:
             while named.tensors.setdefault(unique, tensor) is not tensor:
                 unique = f"{name}~{repeats.setdefault(name, 2)}"  # As for the keys 1 and "1".
                 repeats[name] += 1
+            named.names.setdefault(id(value), unique)
             if is_state:
                 named.optimizer_state.add(unique)
         elif id(value) not in entered:
@@ -71,7 +74,7 @@ def name_tensors(root: Any) -> Named:
             node = graph.nodes[id(value)]
             entered.add(id(value))
             for place, (given, child) in enumerate(node.children):
-                key = _spelt(given, place)
+                key = spelt(given, place)
                 step = key if name is None else f"{name}{divider}{key}"
                 visit(child, step, node.divider, depth + 1, is_state or node.is_optimizer)
             if not node.is_opaque:
@@ -79,12 +82,22 @@ def name_tensors(root: Any) -> Named:
 
     if id(root) in graph.tensors or id(root) in graph.nodes:
         visit(root, None, "/", 0, False)
+    _mark_placeholders(root, named.tensors)
     return named
+
+
+def _mark_placeholders(root: Any, tensors: dict[str, Tensor]) -> None:
+    """At ZeRO's stage 3, DeepSpeed saves an empty tensor in the place of each parameter."""
+    keys = {key for key, _ in getattr(root, "pairs", ()) if isinstance(key, str)}
+    if {"module", "param_shapes"} <= keys:
+        for name, tensor in tensors.items():
+            if name.startswith("module/") and isinstance(tensor, View) and tensor.shape == (0,):
+                tensors[name] = Unreadable("DeepSpeed ZeRO placeholder", tensor.shape)
 
 
 def name_values(root: Any) -> dict[str, Any]:
     """Return all that is no tensor, such as numbers and text. A list of those is one value."""
-    graph = _Graph(root, with_values=True)
+    graph = Graph(root, with_values=True)
     values: dict[str, Any] = {}
     entered: set[int] = set()
     leaves: dict[int, Any] = {}
@@ -109,7 +122,7 @@ def name_values(root: Any) -> dict[str, Any]:
         node = graph.nodes[id(value)]
         entered.add(id(value))
         for place, (given, child) in enumerate(node.children):
-            if (key := _spelt(given, place)) != "_metadata":  # A state_dict's own versions.
+            if (key := spelt(given, place)) != "_metadata":  # A state_dict's own versions.
                 step = key if name is None else f"{name}{divider}{key}"
                 visit(child, step, node.divider, depth + 1)
         if not node.is_opaque:
@@ -140,14 +153,14 @@ def _plain(value: Any, encoded: Callable[[str], bytes]) -> Any:
     return value
 
 
-class _Graph:
+class Graph:
     """The tensors and the containers, by their ``id``.
 
     Unless ``with_values``, it keeps only the containers from which a tensor can be reached.
     """
 
     def __init__(self, root: Any, *, with_values: bool = False) -> None:
-        self.tensors: dict[int, _Tensor] = {}
+        self.tensors: dict[int, Tensor] = {}
         self.references = 0
         nodes: dict[int, _Node] = {}
         parents: dict[int, list[int]] = defaultdict(list)
@@ -247,7 +260,7 @@ def _unwrapped(record: Record) -> Any:
     return record.arguments[0] if is_wrapper else record.arguments
 
 
-def _spelt(key: Any, place: int) -> str:
+def spelt(key: Any, place: int) -> str:
     """A key that is no text, number or short tuple of those gives way to its position."""
     if isinstance(key, str):
         return str(key)

@@ -49,10 +49,14 @@ class Record:
         self.state: Any = None
 
 
-def parse(file: io.BytesIO, persistent: Callable[[Any], object] = lambda _: None) -> Any:
+def parse(
+    file: io.BytesIO,
+    persistent: Callable[[Any], object] = lambda _: None,
+    max_opcodes: int | None = None,
+) -> Any:
     """Read one pickle. ``persistent`` gives what stands for a persistent id."""
     try:
-        return _Machine(persistent).run(file)
+        return _Machine(persistent).run(file, max_opcodes or MAX_OPCODES)
     except (ValueError, TypeError, LookupError, AttributeError, OverflowError, Warning) as error:
         place = file.tell()
         kind = Malformed if file.read(1) else CutShort
@@ -74,12 +78,12 @@ class _Machine:
         self._stack: list[Any] = []
         self._outer: list[list[Any]] = []
 
-    def run(self, file: io.BytesIO) -> Any:
+    def run(self, file: io.BytesIO, max_opcodes: int) -> Any:
         memo: dict[Any, Any] = {}
         for count, (opcode, argument, _) in enumerate(pickletools.genops(file)):
             name = opcode.name
-            if count == MAX_OPCODES:
-                raise Malformed(f"its pickle passes the limit of {MAX_OPCODES:,} instructions")
+            if count == max_opcodes:
+                raise Malformed(f"its pickle passes the limit of {max_opcodes:,} instructions")
             if name in _LITERALS:
                 self._stack.append(argument)
             elif name in ("BINPUT", "LONG_BINPUT", "PUT"):

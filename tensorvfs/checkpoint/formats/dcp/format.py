@@ -1,0 +1,114 @@
+"""Tells the three kinds of folder apart. Any file of one stands for all of it.
+
+Usually one ``.metadata`` lists the data files. A save without collectives leaves a
+``__RANK.metadata`` for each rank. The writer for Hugging Face leaves only safetensors files.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Collection, Sequence
+from contextlib import suppress
+
+from tensorvfs.checkpoint.formats.contract import Format, Index, Match
+from tensorvfs.checkpoint.formats.layout import Layout
+from tensorvfs.checkpoint.formats.probe import Probe, location_of
+from tensorvfs.checkpoint.model.faults import MissingShardError
+from tensorvfs.errors import PermissionDeniedError
+
+METADATA = ".metadata"
+RANK_METADATA = re.compile(r"__(\d{1,9})\.metadata")
+DATA_FILE = re.compile(r"__(\d{1,9})_\d+\.distcp")
+PIECES_FILE = re.compile(r"shard-(\d{5})-model-\d{5}-of-\d{5}\.safetensors")
+
+_MARKS = re.compile(rb"\x80[\x02-\x05].*(torch\.distributed\.|state_dict_metadata)", re.DOTALL)
+_EXPORTS = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin")
+
+
+class DcpLayout(Layout):
+    def is_manifest(self, name: str) -> bool:
+        return name == METADATA or bool(RANK_METADATA.fullmatch(name))
+
+    def files(self, checkpoint: str, manifest: bytes) -> Sequence[str]:
+        from tensorvfs.checkpoint.formats.dcp.metadata import parse_metadata
+
+        return parse_metadata(manifest).files()
+
+    def common_start(self, checkpoint: str) -> str:
+        return "__"
+
+    def companions(self, checkpoint: str) -> Sequence[str]:
+        """Megatron and Lightning keep what is not sharded in files of their own."""
+        return ("common.pt", "metadata.json", "meta.pt") if checkpoint == METADATA else ()
+
+
+class DcpFormat(Format):
+    name = "dcp"
+    suffixes = (".distcp", ".safetensors")
+    layout = DcpLayout()
+    is_folder = True
+
+    def detect(self, probe: Probe) -> Match | None:
+        if not probe.name:
+            # A folder that its model was exported to stands for that model.
+            is_exported = any(name in (probe.listed or ()) for name in _EXPORTS)
+            return None if is_exported else _in_folder(probe)
+        if PIECES_FILE.fullmatch(probe.name):
+            return Match(probe.sibling("")) if _has_pieces(probe) else None
+        if probe.name.endswith(".distcp"):
+            return _in_folder(probe.sibling("")) if probe.is_file else None
+        return Match(probe) if probe.name.endswith(METADATA) and _MARKS.match(probe.head) else None
+
+    def open(self, match: Match) -> Index:
+        from tensorvfs.checkpoint.formats.dcp import index, pieces
+
+        if (probe := match.probe).name:
+            return index.open_listed(probe, is_one_rank=bool(RANK_METADATA.fullmatch(probe.name)))
+        names = _names_in(probe)
+        if not (listings := by_rank(RANK_METADATA, names)):
+            return pieces.PiecesIndex(probe, [name for _, name in by_rank(PIECES_FILE, names)])
+        finished = {rank for rank, _ in listings}
+        for rank, _ in by_rank(DATA_FILE, names):
+            if rank not in finished:
+                raise _unfinished(probe, f"__{rank}{METADATA}")
+        return index.open_merged([probe.sibling(name) for _, name in listings])
+
+
+def by_rank(pattern: re.Pattern[str], names: Collection[str]) -> list[tuple[int, str]]:
+    return sorted((int(match[1]), match[0]) for match in map(pattern.fullmatch, names) if match)
+
+
+def _in_folder(folder: Probe) -> Match | None:
+    metadata = folder.sibling(METADATA)
+    with suppress(PermissionDeniedError):  # As a bucket may answer for a missing name.
+        if _MARKS.match(metadata.head):
+            return Match(metadata)
+    names = _names_in(folder)
+    has_data = any(name.endswith(".distcp") for name in names)
+    if has_data and METADATA in names:
+        return Match(metadata)  # It is damaged, as opening it will tell.
+    if by_rank(RANK_METADATA, names):
+        return Match(folder)
+    if has_data:
+        raise _unfinished(folder, METADATA)
+    pieces = by_rank(PIECES_FILE, names)
+    return Match(folder) if pieces and _has_pieces(folder.sibling(pieces[0][1])) else None
+
+
+def _names_in(folder: Probe) -> Collection[str]:
+    with suppress(PermissionDeniedError):
+        return folder.siblings() if folder.listed is None else folder.listed
+    return ()
+
+
+def _has_pieces(file: Probe) -> bool:
+    """Tell whether a file with a rank's name is one. An index beside it makes it a plain shard."""
+    return file.is_file and not file.sibling(_EXPORTS[1]).is_file
+
+
+def _unfinished(folder: Probe, name: str) -> MissingShardError:
+    return MissingShardError(
+        f"this save of torch.distributed.checkpoint has not finished, or has lost its {name}",
+        operation="load_checkpoint",
+        uri=location_of(folder).uri,
+    )

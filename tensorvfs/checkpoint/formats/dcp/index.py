@@ -1,0 +1,236 @@
+"""The index of a folder that has metadata."""
+
+from __future__ import annotations
+
+import zlib
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any
+
+from tensorvfs.base.batches import batches
+from tensorvfs.base.threads import map_all
+from tensorvfs.checkpoint.formats.contract import Index, Leaf, ReadRanges
+from tensorvfs.checkpoint.formats.dcp import items
+from tensorvfs.checkpoint.formats.dcp.format import DcpFormat
+from tensorvfs.checkpoint.formats.dcp.metadata import Item, Metadata, parse_metadata
+from tensorvfs.checkpoint.formats.dcp.pieces import optimizer_state_among, read_pieces
+from tensorvfs.checkpoint.formats.probe import Probe, hints_of
+from tensorvfs.checkpoint.formats.torch.format import array_of_view
+from tensorvfs.checkpoint.formats.torch.layouts import Layout
+from tensorvfs.checkpoint.formats.torch.naming import (
+    BARE_NAME,
+    BARE_VALUE,
+    name_tensors,
+    name_values,
+)
+from tensorvfs.checkpoint.formats.torch.numpy_arrays import PickledArray
+from tensorvfs.checkpoint.formats.torch.tensors import Unreadable, View
+from tensorvfs.checkpoint.formats.torch.tree import tree_of
+from tensorvfs.checkpoint.model.boxes import Box, cover_fault
+from tensorvfs.checkpoint.model.chunks import Chunk, HasPlainValues
+from tensorvfs.checkpoint.model.faults import Malformed
+from tensorvfs.errors import UnimplementedError
+from tensorvfs.filesystem_api.files import Bytes
+
+if TYPE_CHECKING:
+    from tensorvfs.checkpoint.model.arrays import Array
+
+_ENDS_AT_ONCE = 4096
+_MOST_GAPS = 1_000_000
+
+
+def open_listed(probe: Probe, *, is_one_rank: bool) -> DcpIndex:
+    content = DcpFormat.layout.read(probe.read, probe.size)
+    index = DcpIndex(parse_metadata(content), [probe], is_one_rank)
+    index.listing = content
+    return index
+
+
+def open_merged(probes: Sequence[Probe]) -> DcpIndex:
+    """Join the ranks' metadata. Of what several ranks saved, the lowest one's copy counts."""
+
+    def read(probe: Probe) -> Metadata:
+        with probe.naming_faults():
+            return parse_metadata(DcpFormat.layout.read(probe.read, probe.size))
+
+    merged, files = Metadata({}, {}, {}, {}), set()
+    for each in map_all(read, probes, hints_of(probes[0]).parallelism):
+        files.update(each.files())
+        for name, path in each.paths.items():
+            if name not in merged.paths:
+                merged.paths[name] = path
+            elif merged.specs.get(name) != each.specs.get(name):
+                raise Malformed(f"the ranks disagree on the type or shape of {name!r}")
+            if name in each.values:
+                merged.values.setdefault(name, each.values[name])
+                continue
+            merged.specs[name], chunks = each.specs[name], merged.chunks.setdefault(name, {})
+            chunks |= {box: item for box, item in each.chunks[name].items() if box not in chunks}
+    index = DcpIndex(merged, probes, is_one_rank=False)
+    index.files = [*sorted(files), *(probe.name for probe in probes)]
+    return index
+
+
+class DcpIndex(Index, HasPlainValues):
+    crc = "crc32"
+
+    def __init__(self, saved: Metadata, listings: Sequence[Probe], is_one_rank: bool) -> None:
+        self.saved, self.specs, self._is_one_rank = saved, saved.specs, is_one_rank
+        self.files = [*saved.files(), listings[0].name]
+        self._exact: dict[tuple[str, Box], Chunk] = {}
+        self._place_safetensors(listings[0])
+
+    def chunks(self, name: str) -> Sequence[Chunk]:
+        spec, saved = self.specs[name], self.saved.chunks[name]
+        if not spec.dtype.size:
+            raise UnimplementedError(f"its type, {spec.dtype}, cannot be read")
+        if self._is_one_rank and cover_fault(spec.shape, list(saved)):
+            raise UnimplementedError("this rank saved only a piece of it; open the folder")
+        return [
+            Chunk(name, spec, *item[:3], box, codec=items.TensorItem(item))
+            if item.transforms or (name, box) not in self._exact
+            else self._exact[name, box]
+            for box, item in saved.items()
+        ]
+
+    def locate(self, chunks: Sequence[Chunk], read: ReadRanges) -> Sequence[Chunk]:
+        """Find the values within their items.
+
+        A compressed item has no ends that tell. Still reading them holds its file to this save.
+        """
+        unplaced = (
+            chunk
+            for chunk in chunks
+            if isinstance(chunk.codec, items.TensorItem)
+            and (chunk.name, chunk.region) not in self._exact
+        )
+        for batch in batches(unplaced, lambda chunk: 1, _ENDS_AT_ONCE):
+            sizes = [min(chunk.size, items.END_SIZE) for chunk in batch]
+            pairs = list(zip(batch, sizes, strict=True))
+            heads = [(chunk.file, chunk.offset, size) for chunk, size in pairs]
+            tails = [(chunk.file, chunk.offset + chunk.size - size, size) for chunk, size in pairs]
+            ends = read([*heads, *tails])
+            for chunk, head, tail in zip(batch, ends, ends[len(batch) :], strict=False):
+                exact = items.narrowed(chunk._replace(box=chunk.region), head, tail)
+                if not exact.codec:
+                    self._exact[chunk.name, chunk.region] = exact
+        return [self._exact.get((c.name, c.region), c)._replace(box=c.box) for c in chunks]
+
+    def optimizer_state(self) -> Collection[str]:
+        return optimizer_state_among(self.saved.paths).intersection(self.specs)
+
+    def stored_values(self, names: Iterable[str], read: ReadRanges) -> Iterator[tuple[str, Bytes]]:
+        """Yield what ``torch.save`` made of each of these values, verified."""
+        wanted = [(name, self.saved.values[name]) for name in names]
+        for name, item in wanted:
+            with _naming(name, item):
+                items.require_known(item)
+                if item.size > items.MAX_VALUE_BYTES:
+                    raise UnimplementedError("it passes the limit of 256 MiB")
+        for batch in batches(wanted, lambda pair: pair[1].size, items.MAX_VALUE_BYTES):
+            for (name, item), stored in zip(batch, read([i[:3] for _, i in batch]), strict=True):
+                with _naming(name, item):
+                    content = items.unpacked(item, stored, items.MAX_VALUE_BYTES)
+                    items.verify(content)
+                yield name, content
+
+    def plain_values(self, read: ReadRanges) -> Mapping[str, Any]:
+        """A tensor inside a value is not listed, and so counts as a value too."""
+        values = {}
+        for name, content in self.stored_values(self.saved.values, read):
+            with _naming(name, self.saved.values[name]):
+                for key, value in _plain_values_in(content).items():
+                    values[name if key in (BARE_VALUE, BARE_NAME) else f"{name}/{key}"] = value
+        return values
+
+    def tree(self, read: ReadRanges) -> Any:
+        leaves: dict[str, Any] = {name: Leaf(name, "torch") for name in self.specs}
+        for name, content in self.stored_values(self.saved.values, read):
+            with _naming(name, self.saved.values[name]):
+                leaves[name] = _tree_in(content)
+        return _nested((path, leaves[name]) for name, path in self.saved.paths.items())
+
+    def _place_safetensors(self, listing: Probe) -> None:
+        """An item as long as its values is no archive. It points at a safetensors header."""
+        held: dict[tuple[str, int], list[tuple[str, Box]]] = {}
+        for name, saved in self.saved.chunks.items():
+            for box, item in saved.items():
+                if not item.transforms and item.size == box.size * self.specs[name].dtype.size:
+                    held.setdefault(item[:2], []).append((name, box))
+
+        def read(place: tuple[str, int]) -> Mapping[str, Chunk]:
+            return read_pieces(listing.sibling(place[0]), place[1])
+
+        files = map_all(read, held, hints_of(listing).parallelism)
+        for ((file, _), wanted), pieces in zip(held.items(), files, strict=True):
+            for name, box in wanted:
+                spec, piece = self.specs[name], pieces.get(name)
+                if piece is None or (piece.spec.dtype, piece.box) != (spec.dtype, box):
+                    raise Malformed(f"{file} does not hold the slice {box} of tensor {name!r}")
+                self._exact[name, box] = piece._replace(spec=spec)
+
+
+@contextmanager
+def _naming(name: str, item: Item) -> Iterator[None]:
+    where = f"the value {name!r}, at offset {item.offset} of {item.file}"
+    try:
+        yield
+    except Malformed as fault:
+        raise type(fault)(f"{where}: {fault}") from fault
+    except UnimplementedError as error:
+        raise UnimplementedError(f"{where}: {error.message}") from error
+
+
+def _array(layout: Layout, content: Bytes, tensor: View | PickledArray | Unreadable) -> Array:
+    if isinstance(tensor, Unreadable):
+        raise UnimplementedError(f"it holds a {tensor.form}, which cannot be read")
+    if isinstance(tensor, PickledArray):
+        return tensor.values().reshape(tensor.spec.shape)
+    return array_of_view(tensor, layout, content)
+
+
+def _plain_values_in(content: Bytes) -> dict[str, Any]:
+    if not items.is_archive(content):
+        return {BARE_VALUE: bytes(content)}
+    layout = items.parse(content)
+    values = name_values(layout.root)
+    for name, tensor in name_tensors(layout.root).tensors.items():
+        array = _array(layout, content, tensor)
+        values[name] = f"{array.dtype}{list(array.shape)}, CRC {zlib.crc32(array.tobytes()):08x}"
+    return values
+
+
+def _tree_in(content: Bytes) -> Any:
+    if not items.is_archive(content):
+        return bytes(content)
+    layout = items.parse(content)
+    return tree_of(layout.root, lambda name, tensor: _array(layout, content, tensor))
+
+
+class _Branch(dict[str | int, Any]):
+    """A dict or list on the way to a leaf, which may itself be a dict."""
+
+
+def _nested(leaves: Iterable[tuple[Sequence[str | int], Any]]) -> Any:
+    root, gaps = _Branch(), 0
+    for path, leaf in leaves:
+        branch = root
+        for key in path[:-1]:
+            if not isinstance(branch := branch.setdefault(key, _Branch()), _Branch):
+                break
+        if not isinstance(branch, _Branch) or path[-1] in branch:
+            raise Malformed(f"two of its values have the place {list(path)}")
+        branch[path[-1]] = leaf
+
+    def finished(node: Any) -> Any:
+        nonlocal gaps
+        if not isinstance(node, _Branch):
+            return node
+        if not node or any(isinstance(key, str) for key in node):
+            return {key: finished(child) for key, child in node.items()}
+        length = int(max(node)) + 1  # An empty dict was not saved, and leaves a gap in its list.
+        if (gaps := gaps + length - len(node)) > _MOST_GAPS:
+            raise Malformed("its lists have places that nothing was saved in")
+        return [finished(node.get(place, _Branch())) for place in range(length)]
+
+    return finished(root)

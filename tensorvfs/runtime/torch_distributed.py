@@ -1,0 +1,193 @@
+"""Lets ``torch.distributed.checkpoint.load`` read through the engine."""
+
+from __future__ import annotations
+
+import io
+import math
+import uuid
+from collections.abc import Iterator, Sequence
+from contextlib import closing
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint import metadata as meta
+from torch.distributed.checkpoint.planner import LoadItemType, ReadItem
+from torch.futures import Future
+
+from tensorvfs.base.batches import batches
+from tensorvfs.base.threads import Job, map_all
+from tensorvfs.checkpoint.engine.chunk_reader import read_chunks
+from tensorvfs.checkpoint.engine.handle import open_source
+from tensorvfs.checkpoint.engine.slicing import read_index
+from tensorvfs.checkpoint.engine.source import Source
+from tensorvfs.checkpoint.engine.validating import validate
+from tensorvfs.checkpoint.finding import find_checkpoint
+from tensorvfs.checkpoint.formats.dcp.format import METADATA
+from tensorvfs.checkpoint.formats.dcp.index import DcpIndex
+from tensorvfs.checkpoint.frameworks.torch_tensors import share
+from tensorvfs.checkpoint.model.arrays import Array
+from tensorvfs.checkpoint.model.boxes import Box, cover_fault
+from tensorvfs.checkpoint.model.chunks import Chunk
+from tensorvfs.checkpoint.model.faults import Malformed, data_loss
+from tensorvfs.errors import InvalidArgumentError
+from tensorvfs.filesystem_api.paths import PathLike
+
+_BATCH_BYTES = 128 << 20
+"""One batch is read while the one before it is copied into the model."""
+
+
+class StorageReader(dcp.StorageReader):  # type: ignore[misc]
+    """Reads a checkpoint on any scheme for ``dcp.load(state, storage_reader=...)``.
+
+    A rank fetches only its slices, in parallel. Each saved chunk that it reads whole, and each
+    value that is no tensor, is verified against its CRC. The metadata is not unpickled.
+    """
+
+    def __init__(self, path: PathLike) -> None:
+        self._path, self._rank = path, 0
+        self._source: Source | None = None
+
+    def reset(self, checkpoint_id: Any = None) -> None:
+        """Forget the checkpoint that was opened, and perhaps name another."""
+        self._path, self._source = checkpoint_id or self._path, None
+
+    def read_metadata(self) -> meta.Metadata:
+        """Open the checkpoint, and describe it as PyTorch's planners expect."""
+        source = self._source = _open(self._path)
+        saved = source.index.saved if isinstance(source.index, DcpIndex) else None
+        entries: dict[str, meta.STORAGE_TYPES] = {}
+        with closing(source.files):
+            for name, (dtype, shape) in source.index.specs.items():
+                if dtype.size:
+                    boxes = [chunk.region for chunk in source.chunks(name)]
+                    entries[name] = meta.TensorStorageMetadata(
+                        meta.TensorProperties(share(np.empty(0, dtype.dtype)).dtype),
+                        torch.Size(shape),
+                        [meta.ChunkStorageMetadata(*map(torch.Size, box)) for box in boxes],
+                    )
+        if saved:
+            entries |= {name: meta.BytesStorageMetadata() for name in saved.values}
+            entries = {name: entries[name] for name in saved.paths if name in entries}
+        about = meta.StorageMeta(source.location.uri, load_id=str(uuid.uuid4()))
+        return meta.Metadata(entries, dict(saved.paths) if saved else None, None, about)
+
+    def set_up_storage_reader(
+        self, metadata: meta.Metadata, is_coordinator: bool, *args: Any, **kwargs: Any
+    ) -> None:
+        """Note the rank, which gets its own copy of what several saved without collectives."""
+        self._rank = kwargs.get("rank", 0)
+
+    def prepare_local_plan(self, plan: dcp.LoadPlan) -> dcp.LoadPlan:
+        """Return the plan as it is."""
+        return plan
+
+    def prepare_global_plan(self, plans: list[dcp.LoadPlan]) -> list[dcp.LoadPlan]:
+        """Return the plans as they are."""
+        return plans
+
+    def read_data(self, plan: dcp.LoadPlan, planner: dcp.LoadPlanner) -> Future[None]:
+        """Read this rank's items, and hand them to the planner."""
+        source = self._source = self._source or _open(self._path)
+        items = plan.items
+        if (listing := f"__{self._rank}{METADATA}") in source.index.files:
+            own = _open(source.files.locate(listing).uri)
+            _load(own, [item for item in items if _holds_whole(own, item)], planner)
+            items = [item for item in items if not _holds_whole(own, item)]
+        _load(source, items, planner)
+        done: Future[None] = Future()
+        done.set_result(None)
+        return done
+
+    @classmethod
+    def validate_checkpoint_id(cls, checkpoint_id: Any) -> bool:
+        """Return True, since any path or URI may name a checkpoint."""
+        return True
+
+
+def _open(path: PathLike) -> Source:
+    return open_source(find_checkpoint(path))
+
+
+def _holds_whole(source: Source, item: ReadItem) -> bool:
+    assert isinstance(source.index, DcpIndex)
+    name, saved = item.storage_index.fqn, source.index.saved
+    if name in saved.specs:
+        return not cover_fault(saved.specs[name].shape, list(saved.chunks[name]))
+    return name in saved.values
+
+
+def _load(source: Source, items: Sequence[ReadItem], planner: dcp.LoadPlanner) -> None:
+    values = [item for item in items if item.type == LoadItemType.BYTE_IO]
+    tensors = [item for item in items if item.type != LoadItemType.BYTE_IO]
+    with closing(source.files):
+        stored = Job(partial(_read_values, source, values))
+        try:
+            for item, array in _read_tensors(source, tensors):
+                target = planner.resolve_tensor(item).detach()
+                if target.shape != array.shape:
+                    raise InvalidArgumentError(
+                        f"{item.storage_index.fqn!r} has a slice of shape {list(array.shape)} "
+                        f"for a target of shape {list(target.shape)}",
+                        uri=source.location.uri,
+                    )
+                planner.commit_tensor(item, target.copy_(share(array)))
+        finally:
+            stored.wait()
+        for item, content in zip(values, stored.result(), strict=True):
+            planner.load_bytes(item, content)
+
+
+def _read_values(source: Source, items: Sequence[ReadItem]) -> list[io.BytesIO]:
+    if not isinstance(source.index, DcpIndex):
+        return []
+    names = [item.storage_index.fqn for item in items]
+    try:
+        return [
+            io.BytesIO(each) for _, each in source.index.stored_values(names, source.read_ranges)
+        ]
+    except Malformed as fault:
+        raise data_loss(str(fault), fault, "read", source.location.uri)  # noqa: B904
+
+
+def _read_tensors(source: Source, items: Sequence[ReadItem]) -> Iterator[tuple[ReadItem, Array]]:
+    names = {item.storage_index.fqn for item in items}
+    chunks = {(name, c.region.start): c for name in names for c in source.chunks(name)}
+    keys = [(item.storage_index.fqn, tuple(item.storage_index.offset or ())) for item in items]
+    touched = list(dict.fromkeys(keys))
+    exact = dict(zip(touched, validate(source, [chunks[key] for key in touched]), strict=True))
+    wanted = [(item, exact[key]) for item, key in zip(items, keys, strict=True)]
+    wanted.sort(key=lambda pair: (pair[1].file, pair[1].offset))
+
+    def size(pair: tuple[ReadItem, Chunk]) -> int:
+        return math.prod(pair[0].lengths) * pair[1].spec.dtype.size
+
+    ahead = None
+    try:
+        for batch in batches(wanted, size, _BATCH_BYTES):
+            ready = ahead.result() if ahead else ()
+            ahead = Job(partial(_read_batch, source, batch))
+            yield from ready
+        yield from ahead.result() if ahead else ()
+    finally:
+        if ahead:
+            ahead.wait()
+
+
+def _read_batch(
+    source: Source, batch: Sequence[tuple[ReadItem, Chunk]]
+) -> list[tuple[ReadItem, Array]]:
+    whole = [(item, chunk) for item, chunk in batch if item.lengths == chunk.shape]
+    parts = [(item, chunk) for item, chunk in batch if item.lengths != chunk.shape]
+
+    def read_part(pair: tuple[ReadItem, Chunk]) -> Any:
+        item, chunk = pair
+        start = tuple(map(int.__add__, chunk.region.start, item.storage_offsets))
+        return read_index(source, chunk.name, Box(start, tuple(item.lengths)).slices())
+
+    with source.allocating():
+        arrays: list[Any] = read_chunks(source, [chunk for _, chunk in whole], {})
+    arrays += map_all(read_part, parts, source.hints.parallelism)
+    return [(item, array) for (item, _), array in zip(whole + parts, arrays, strict=True)]
