@@ -212,6 +212,10 @@ def format_label(checkpoint: Checkpoint) -> str:
     return f"V{checkpoint.format_version}" if checkpoint.format == V1.name else checkpoint.format
 
 
+def listed_metadata(checkpoint: Checkpoint) -> Mapping[str, str]:
+    return checkpoint.metadata if checkpoint._handle.source.index.lists_metadata else {}
+
+
 def entry(checkpoint: Checkpoint, name: str | bytes) -> Tensor:
     """Return any entry, the object graph included."""
     return Tensor(checkpoint._handle, checkpoint._key(_text(name)))

@@ -12,7 +12,7 @@ import re
 from collections.abc import Collection, Mapping
 
 from tensorvfs.checkpoint import prefixes
-from tensorvfs.checkpoint.formats import foreign, registry
+from tensorvfs.checkpoint.formats import foreign, gguf, registry
 from tensorvfs.checkpoint.formats.probe import (
     Probe,
     broken_link,
@@ -45,6 +45,8 @@ _USUAL_NAMES = [
     "model.weights.h5",
 ]
 """Hugging Face's in the order that its loaders prefer them, then that of an unzipped .keras."""
+_EXPORT = re.compile(r"\.(?:onnx|gguf|msgpack(?:\.index\.json)?)\Z", re.IGNORECASE)
+"""Such a file often lies beside the model that it was made from, which then comes first."""
 _VARIANT = re.compile(r"\.[^.]+(?=\.(?:safetensors|bin)\Z)")
 
 
@@ -186,6 +188,8 @@ def _model_in(folder: Location, entries: Mapping[str, FileStatistics]) -> Found 
         )
         models = {WEIGHT_MAP.checkpoint_name(name): name for name in manifests.values()}
         names = sorted({*(models | {name: name for name in singles}).values()})
+        names = [name for name in names if not gguf.is_later_part(name)]
+        names = [name for name in names if not _EXPORT.search(name)] or names
     if len(names) > 1:
         raise prefixes.several(folder, names)
     if not names:

@@ -12,7 +12,8 @@ from contextlib import suppress
 from dataclasses import replace
 
 from tensorvfs.checkpoint import prefixes
-from tensorvfs.checkpoint.formats import foreign
+from tensorvfs.checkpoint.formats import foreign, registry
+from tensorvfs.checkpoint.formats.probe import probe_in
 from tensorvfs.checkpoint.formats.registry import Found
 from tensorvfs.checkpoint.formats.tensorflow.layout import STATE_NAME
 from tensorvfs.checkpoint.formats.tensorflow.state import (
@@ -159,6 +160,9 @@ def find_latest(folder: Location, name: str) -> Found | None:
     except DataLossError:
         # Saved at the empty prefix, it may name the empty path, which otherwise is damage.
         if found := prefixes.find_at_prefix(folder.child("")):
+            return found
+        # Older versions of Orbax keep weights in a file of the same name.
+        if found := registry.detect(probe_in(folder, None)):
             return found
         raise
     while state is not None:

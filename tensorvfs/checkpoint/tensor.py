@@ -42,6 +42,11 @@ class Tensor:
         """The bytes of the array; for strings and variants, the bytes stored."""
         return self._handle.nbytes(self.name)
 
+    @property
+    def quantization(self) -> str | None:
+        """How values that are read as float32 are stored, such as GGUF's ``Q4_K``; else None."""
+        return self._handle.source.index.quantization(self.name)
+
     def numpy(self) -> Array:
         """Read the whole tensor into a new, writable array, verifying its checksum.
 

@@ -1,4 +1,4 @@
-"""Copies folders that may hold checkpoints: data, then manifests, then pointers."""
+"""Copies folders that may hold checkpoints: data, then manifests, then pointers and marks."""
 
 from __future__ import annotations
 
@@ -25,6 +25,7 @@ from tensorvfs.filesystem_api.versions import is_same_version
 from tensorvfs.transfer import roles
 from tensorvfs.transfer.copier import Copier, bytes_to_move
 from tensorvfs.transfer.folders import FolderPair, Group, names_by_folder, sort_by_folder
+from tensorvfs.transfer.marks import Marks
 from tensorvfs.transfer.mirror import Mirror, settle
 from tensorvfs.transfer.plan import Step
 from tensorvfs.transfer.removal import delete_entries, deletion
@@ -36,6 +37,7 @@ Task = tuple[int, Callable[[], None]]
 class CheckpointSteps:
     def __init__(self, copier: Copier) -> None:
         self._copier, self._plan, self._journal = copier, copier.plan, copier.plan.journal
+        self.marks = Marks(copier)
         self._folders: list[FolderPair] = []
         self._mirrors: list[Mirror] = []
         self._whole: set[Location] = set()
@@ -101,7 +103,7 @@ class CheckpointSteps:
     def split_sources(self) -> set[Location]:
         """Return the sources that a move has to keep, so that their checkpoints stay whole."""
         failed = {each.subject for each in self._journal.failures}
-        kept: set[Location] = set()
+        kept = self.marks.split_sources()
         for mirror in self._mirrors:
             source, group = mirror.folder.source, mirror.group
             files = set(map(source.child, (group.head, *group.members, *mirror.handled)))

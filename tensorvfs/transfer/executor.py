@@ -64,11 +64,13 @@ def _take_steps(plan: Plan, copier: Copier) -> CheckpointSteps | None:
     from tensorvfs.transfer.checkpoints import CheckpointSteps
 
     checkpoints = CheckpointSteps(copier)
+    checkpoints.marks.withdraw()
     tasks = checkpoints.tasks()
     if not journal.dry_run:  # The largest go first, so that none is left to run alone at the end.
         tasks.sort(key=lambda task: -task[0])
     copier.each(lambda task: task[1](), tasks)
     checkpoints.take_pointers()
+    checkpoints.marks.publish()
     if plan.extras and (journal.failures or checkpoints.has_gaps):
         journal.warn("extra files are kept, since not everything was copied")
     elif journal.dry_run:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 from tensorvfs.checkpoint.formats.layout import Layout
-from tensorvfs.checkpoint.formats.registry import layouts
+from tensorvfs.checkpoint.formats.registry import commit_marks, layouts
 from tensorvfs.checkpoint.model.faults import Malformed
 from tensorvfs.checkpoint.survey import read_manifest
 from tensorvfs.errors import OpError
@@ -25,10 +25,10 @@ def pointer_layout(name: str) -> Layout | None:
 
 
 def rank(file: Entry) -> int:
-    """Return a file's turn in a deletion: pointers, then manifests, then all else."""
+    """Return a file's turn in a deletion: pointers and marks, manifests, then all else."""
     name = file.location.name
     known = layouts()
-    if any(each.pointer == name for each in known):
+    if name in commit_marks() or any(each.pointer == name for each in known):
         return 0
     return 1 if any(each.is_manifest(name) for each in known) else 2
 

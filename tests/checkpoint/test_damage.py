@@ -16,7 +16,7 @@ from tensorvfs.checkpoint.model.boxes import Box, cover_fault
 from tests.checkpoint import crafting, samples
 from tests.checkpoint.crafting import edit_entry, setting
 from tests.checkpoint.oracle import assert_same
-from tests.fuzz import checkpoint_targets
+from tests.fuzz import checkpoint_targets, model_targets
 from tests.support.stores import upload, write
 
 
@@ -168,7 +168,7 @@ def test_the_cover_check_agrees_with_counting(corners):
 def test_seeded_fuzzing_behind_the_checksums(target):
     generator = random.Random(0)
     outcomes = set()
-    for _ in range(300):
+    for _ in range(40 if target in model_targets.TARGETS else 300):
         edits = generator.randbytes(generator.choice([3, 3, 6, 12]))
         outcomes.add(checkpoint_targets.run(target, edits))
     assert outcomes == {"read", "refused"}

@@ -111,12 +111,11 @@ FOREIGN = {
     "Git LFS pointer": LFS,
     "HTML": b"\n<!DOCTYPE html><html><body>404 Not Found</body></html>",
     "XML": b'<?xml version="1.0"?><Error><Code>AccessDenied</Code></Error>',
-    "GGUF": b"GGUF\3\0\0\0" + bytes(100),
     "TorchScript": archive("m/data.pkl", "m/constants.pkl"),
     "Orbax": b'{"tree_metadata": {}}',
     "Python pickle": pickle.dumps({"w": [1.0]}, 2),
     "zip archive": archive("notes.txt"),
-    "index of shards": b'{"metadata": {}, "weight_map": {"a": "flax-00001-of-00002.msgpack"}}',
+    "index of shards": b'{"metadata": {}, "weight_map": {"a": "m-00001-of-00002.pdparams"}}',
     "graph in text form": b'node {\n  name: "x"\n  op: "Placeholder"\n}\n' * 4,
     "empty": b"",
 }

@@ -3,7 +3,7 @@
 import io
 import struct
 import zipfile
-from functools import cache
+from functools import cache, partial
 
 import numpy as np
 
@@ -15,6 +15,7 @@ from tensorvfs.checkpoint.formats.tensorflow import table
 from tensorvfs.checkpoint.formats.tensorflow.messages import MESSAGES
 from tests.checkpoint import crafting
 from tests.checkpoint.samples import FIXTURES, TENSORS
+from tests.fuzz import model_targets
 from tests.support.stores import read, write
 from tests.weights.samples import FIXTURES as WEIGHTS
 
@@ -126,13 +127,18 @@ TARGETS = {
     "shard listing": shard_listing,
     "npz deflated": lambda edits: {"m.npz": edited(other_format("deflated"), edits)},
 }
+TARGETS |= {
+    name: lambda edits, make=make: make(partial(edited, edits=edits))
+    for name, make in model_targets.TARGETS.items()
+}
 
 
 def run(target, edits):
     """Give "read" or "refused". Any error that is not one of ours passes through."""
     files = TARGETS[target](edits)
     for name, content in files.items():
-        write(f"{FOLDER}/{name}", content)
+        if name:
+            write(f"{FOLDER}/{name}", content)
     path = f"{FOLDER}/{next(iter(files))}"
     try:
         tools.verify(path)

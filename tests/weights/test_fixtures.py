@@ -187,7 +187,6 @@ def test_a_shard_that_is_replaced_is_not_mixed_in(files, memory_root):
 @pytest.mark.parametrize(
     ("names", "kind"),
     [
-        (["_CHECKPOINT_METADATA", "_METADATA"], "Orbax"),
         (["latest", "zero_to_fp32.py"], "DeepSpeed"),
     ],
 )

@@ -42,6 +42,8 @@ class Index(ABC):
     """The checkpoint's files, as paths inside its folder. One that lists the others is last."""
     metadata: Mapping[str, str] = {}
     """The free text of a format that has a place for it."""
+    lists_metadata: bool = False
+    """Whether that describes the model, so that a listing shows it."""
     version: int = 1
     """That of the format."""
     crc: Literal["crc32c", "crc32"] | None = None
@@ -76,6 +78,10 @@ class Index(ABC):
         """Give the size of a tensor whose type does not tell it; None if only reading does."""
         return sum(max(chunk.size, 0) for chunk in self.chunks(name))
 
+    def quantization(self, name: str) -> str | None:
+        """Return the name of the scheme in which a tensor's values are stored, if there is one."""
+        return None
+
     def optimizer_state(self) -> Collection[str] | None:
         """Give the tensors that are an optimizer's state; None to go by TensorFlow's customs."""
         return None
@@ -105,6 +111,9 @@ class Format(ABC):
     """How its files hang together, if a checkpoint can have several."""
     is_folder: bool = False
     """Whether a checkpoint has a folder to itself, so that a copy's name is a folder's."""
+    commit_marks: tuple[str, ...] = ()
+    """For a format with no manifest, the files that mark a folder and all below it as finished.
+    Copies write them last, in this order."""
 
     @abstractmethod
     def detect(self, probe: Probe) -> Match | None:

@@ -20,7 +20,7 @@ _DEEPSPEED = (
     "a DeepSpeed ZeRO checkpoint, whose weights are spread over the ranks' optimizer states; "
     "python -m deepspeed.utils.zero_to_fp32 joins them"
 )
-_ORBAX = "an Orbax checkpoint; restore it with orbax.checkpoint"
+_ORBAX = "part of an Orbax checkpoint; open its folder"
 _NOT_READ = "not a format that tensorvfs reads"
 _TORCH = "a PyTorch file"
 
@@ -29,7 +29,7 @@ _SIGNATURES = (
     (rb"PK\x03\x04.{26}[^\0]{0,255}?/(data\.pkl|byteorder|version|\.format_version)", _TORCH),
     (rb"\x80[\x02-\x05](\x95.{8})?\x8a\x0al\xfc\x9cF", _TORCH),
     (rb"\x80[\x02-\x05].{0,16}torch\.distributed\.checkpoint", _DISTRIBUTED),
-    (rb'\x0c\xdb[\x20\x3a]|\s*\{\s*"(tree_metadata|item_handlers)"', f"part of {_ORBAX}"),
+    (rb'\x0c\xdb[\x20\x3a]|\s*\{\s*"(tree_metadata|item_handlers)"', _ORBAX),
     (rb"(\./)?(sys_info|storages|@PaxHeader)\0.{200,256}ustar", "in the tar layout of PyTorch 0.1"),
     (rb"PK\x03\x04.{26}[^\0]{1,1000}?\.npy", NPZ),
     (rb".{4}\0{4}\{\s*[\"}]", "a safetensors file"),
@@ -56,8 +56,6 @@ def identify(name: str, head: bytes) -> str | None:
 def identify_folder(names: Collection[str]) -> str | None:
     if "zero_to_fp32.py" in names or any("zero_pp_rank_" in name for name in names):
         return _DEEPSPEED
-    if any(name in names for name in ("_CHECKPOINT_METADATA", "_METADATA", "manifest.ocdbt")):
-        return _ORBAX
     return None
 
 

@@ -9,9 +9,13 @@ from typing import NamedTuple
 
 from tensorvfs.checkpoint.formats.contract import Format, Match
 from tensorvfs.checkpoint.formats.dcp.format import DcpFormat
+from tensorvfs.checkpoint.formats.gguf import GgufFormat
 from tensorvfs.checkpoint.formats.keras.format import KerasFormat
 from tensorvfs.checkpoint.formats.layout import Layout
 from tensorvfs.checkpoint.formats.npz import NpzFormat
+from tensorvfs.checkpoint.formats.onnx import OnnxFormat
+from tensorvfs.checkpoint.formats.orbax.flax import FlaxFormat
+from tensorvfs.checkpoint.formats.orbax.format import OrbaxFormat
 from tensorvfs.checkpoint.formats.probe import Probe, files_of, location_of
 from tensorvfs.checkpoint.formats.safetensors.format import SafetensorsFormat
 from tensorvfs.checkpoint.formats.tensorflow.v1 import V1Format
@@ -24,7 +28,10 @@ from tensorvfs.loader.registry import loading
 ENTRY_POINT_GROUP = "tensorvfs.formats"
 V1, V2 = V1Format(), V2Format()
 
-_BY_CONTENT = (DcpFormat(), SafetensorsFormat(), TorchFormat(), KerasFormat(), NpzFormat(), V1)
+_BY_CONTENT = (
+    *(DcpFormat(), SafetensorsFormat(), TorchFormat(), KerasFormat(), NpzFormat(), V1),
+    *(OrbaxFormat(), GgufFormat(), OnnxFormat(), FlaxFormat()),
+)
 _registered: dict[str, Format] = {}
 _from_plugins: set[str] = set()
 
@@ -103,6 +110,11 @@ def layouts(*, installed: bool = True) -> list[Layout]:
     """Return the layouts of all formats. The first that knows a file is the one that counts."""
     formats = (*_registered.values(), V2, *_BY_CONTENT, *(_installed() if installed else ()))
     return list(dict.fromkeys(each.layout for each in formats if each.layout))
+
+
+def commit_marks() -> list[str]:
+    """Return the names of the files that mark a folder as finished, in the order to write them."""
+    return [name for each in _at_hand() for name in each.commit_marks]
 
 
 def detect(probe: Probe, format_name: str | None = None) -> Found | None:

@@ -20,7 +20,7 @@ from tensorvfs.errors import OpError
 if TYPE_CHECKING:
     from tensorvfs.checkpoint.formats.probe import Probe
 
-_WEIGHTS = r"\.(?:safetensors|sft|bin|pt|pth|h5|hdf5)"
+_WEIGHTS = r"\.(?:safetensors|sft|bin|pt|pth|h5|hdf5|msgpack)"
 _ANY_INDEX = re.compile(r"(?:.*[._-])?index(?:[._-].*)?\.json|.+\.weights\.json", re.I | re.S)
 _SPELLINGS = [
     (re.compile(rf"(.+{_WEIGHTS})\.index\.json", re.S), r"\1"),

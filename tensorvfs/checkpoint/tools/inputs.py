@@ -14,6 +14,7 @@ from tensorvfs.base.threads import map_all
 from tensorvfs.checkpoint.checkpoint import Checkpoint, load_checkpoint, variable_names
 from tensorvfs.checkpoint.formats import registry
 from tensorvfs.checkpoint.formats.contract import Index
+from tensorvfs.checkpoint.formats.gguf import is_later_part
 from tensorvfs.checkpoint.formats.probe import listing, look
 from tensorvfs.checkpoint.formats.tensorflow.layout import STATE_NAME
 from tensorvfs.checkpoint.formats.tensorflow.object_graph import ObjectGraph
@@ -264,14 +265,16 @@ def _other_parts(folder: Location, model: list[Part], failure: OpError | None) -
     parts = _missing_parts(folder, files) if is_pipeline else []
     missing = {part.scope for part in parts}
     weights = [path for path in weights if path.rpartition("/")[0] not in missing]
-    for are_indexes in (True, False):  # An index of shards takes its shards with it.
+    for are_leading in (True, False):  # An index, or a first part, takes its shards with it.
         taken = {uri for part in (*model, *parts) for uri in _files_of(part)}
-        paths = [
-            p for p in weights if p.endswith(".json") == are_indexes and files[p].uri not in taken
-        ]
+        paths = [p for p in weights if _leads(p) == are_leading and files[p].uri not in taken]
         found = map_all(open_part, paths, folder.filesystem.read_hints.parallelism)
         parts += [part for part in found if not (part.error and part.error.uri in taken)]
     return parts
+
+
+def _leads(path: str) -> bool:
+    return path.endswith(".json") or (path.endswith(".gguf") and not is_later_part(path))
 
 
 def _missing_parts(folder: Location, files: Mapping[str, Location]) -> list[Part]:

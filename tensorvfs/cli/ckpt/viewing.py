@@ -15,6 +15,7 @@ from tensorvfs.checkpoint.checkpoint import (
     entries,
     entry,
     format_label,
+    listed_metadata,
     load_checkpoint,
     variable_names,
 )
@@ -77,6 +78,10 @@ def _list_flat(checkpoint: Checkpoint, as_json: bool, selection: dict[str, Any])
         map(_cells, rows),
         right={3},
     )
+    if notes := listed_metadata(checkpoint).items():
+        click.echo()
+        cut = ([key, value[:60] + "..." * (len(value) > 60)] for key, value in notes)
+        print_table(("METADATA", "VALUE"), cut)
     click.echo(
         f"\n{counted(len(rows), 'tensor')}, {counted(parameters, 'parameter')}, "
         f"{human_size(nbytes)} in {printable(checkpoint.uri)} "
@@ -86,7 +91,8 @@ def _list_flat(checkpoint: Checkpoint, as_json: bool, selection: dict[str, Any])
 
 def _cells(row: dict[str, Any]) -> list[str]:
     variable = [row["variable_name"] or ""] if "variable_name" in row else []
-    return [row["name"], row["dtype"], str(row["shape"]), human_size(row["nbytes"]), *variable]
+    dtype = row["dtype"] + (f" ({row['quantization']})" if "quantization" in row else "")
+    return [row["name"], dtype, str(row["shape"]), human_size(row["nbytes"]), *variable]
 
 
 def _describe(tensor: Tensor) -> dict[str, Any]:
@@ -96,6 +102,7 @@ def _describe(tensor: Tensor) -> dict[str, Any]:
         "dtype": tensor.dtype.name,
         "shape": shape,
         "nbytes": tensor.nbytes,
+        **({"quantization": scheme} if (scheme := tensor.quantization) else {}),
     }
 
 

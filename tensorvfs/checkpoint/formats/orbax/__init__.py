@@ -1,0 +1,1 @@
+"""What JAX programs save: Orbax's folders, and Flax's msgpack files."""

@@ -1,0 +1,57 @@
+"""The index of a saved PyTree, whose tensors are named by the keys on the way to them."""
+
+from __future__ import annotations
+
+import copy
+import re
+from collections.abc import Collection, Iterator, Mapping
+from typing import Any, TypeAlias
+
+from tensorvfs.checkpoint.formats.contract import Leaf, ReadRanges
+from tensorvfs.checkpoint.formats.tensor_table import TensorTable
+from tensorvfs.checkpoint.model.chunks import HasPlainValues
+from tensorvfs.checkpoint.model.faults import Malformed
+
+KeyPath: TypeAlias = tuple[Any, ...]
+MAX_DEPTH = 100
+MAX_NAME_BYTES = 100_000_000
+_OPTAX_STATE = re.compile(r"(?:.*/)?opt_state/")
+
+
+class TreeIndex(TensorTable, HasPlainValues):
+    root: Any = None
+    """Containers and plain values, with a ``Leaf`` for each array."""
+    _letters = 0
+
+    def name_for(self, path: KeyPath) -> str:
+        name = "/".join(map(str, path)) if path else "tensor"
+        self._letters += len(name)
+        _require_short(self._letters)
+        return self.unused(name)
+
+    def tree(self, read: ReadRanges) -> Any:
+        return copy.deepcopy(self.root)
+
+    def plain_values(self, read: ReadRanges) -> Mapping[str, Any]:
+        values, letters = {}, 0
+        for path, value in _leaves(self.root):
+            if not isinstance(value, Leaf | None):
+                values[name := "/".join(map(str, path)) or "value"] = value
+                _require_short(letters := letters + len(name))
+        return values
+
+    def optimizer_state(self) -> Collection[str]:
+        return set(filter(_OPTAX_STATE.match, self.specs))
+
+
+def _require_short(letters: int) -> None:
+    if letters > MAX_NAME_BYTES:
+        raise Malformed("its names pass the limit of 100 MB")
+
+
+def _leaves(node: Any, path: KeyPath = ()) -> Iterator[tuple[KeyPath, Any]]:
+    if type(node) in (dict, list, tuple):
+        for key, child in node.items() if isinstance(node, dict) else enumerate(node):
+            yield from _leaves(child, (*path, key))
+    else:
+        yield path, node

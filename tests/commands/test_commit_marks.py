@@ -1,0 +1,95 @@
+"""A copy of an Orbax checkpoint never looks finished before it is."""
+
+import os
+import shutil
+
+import pytest
+
+import tensorvfs as tv
+from tensorvfs import errors
+from tensorvfs.transfer import copy, move, sync
+from tensorvfs.transfer.copier import Copier
+from tests.weights.jax_samples import JAX
+
+MARKS = ["_METADATA", "_CHECKPOINT_METADATA", "commit_success.txt"]
+COMMANDS = {"cp": lambda *ends: copy(*ends, recursive=True), "sync": sync, "mv": move}
+
+
+@pytest.fixture
+def source(tmp_path):
+    folder = shutil.copytree(JAX / "files-2", tmp_path / "source/model")
+    set_times(folder, 1000)
+    return folder
+
+
+def set_times(folder, seconds):
+    for file in folder.rglob("*"):
+        os.utime(file, (seconds, seconds))
+
+
+def before_each_copy(monkeypatch, act):
+    take = Copier.take
+
+    def watched(self, step, **options):
+        if step.writes:
+            act(step)
+        take(self, step, **options)
+
+    monkeypatch.setattr(Copier, "take", watched)
+
+
+def opens(path):
+    try:
+        tv.load_checkpoint(path).close()
+    except (errors.NotFoundError, errors.DataLossError):
+        return False
+    return True
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_marks_go_last(command, source, memory_root, monkeypatch):
+    order = []
+    before_each_copy(monkeypatch, lambda step: order.append(step.target.name))
+    COMMANDS[command](source, f"{memory_root}/model")
+    assert order[-3:] == MARKS and len(order) == 11
+    assert tv.load_state(f"{memory_root}/model")["step"] == 7
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_after_a_failure_there_is_no_mark_and_the_source_is_whole(
+    command, source, memory_root, monkeypatch
+):
+    def fail(step):
+        if step.target.name == "0.1":
+            raise errors.PermissionDeniedError("not this one")
+
+    before_each_copy(monkeypatch, fail)
+    with pytest.raises(errors.OpError):
+        COMMANDS[command](source, f"{memory_root}/model")
+    assert not any(tv.gfile.exists(f"{memory_root}/model/{name}") for name in MARKS)
+    assert len(tv.load_checkpoint(source).read()) == 3
+
+
+def test_a_checkpoint_that_is_being_replaced_does_not_open(source, tmp_path, monkeypatch):
+    sync(source, target := tmp_path / "target")
+    shutil.copy(source / "params.kernel/0.0", source / "params.kernel/0.1")
+    set_times(source, 2000)
+    seen = {}
+    before_each_copy(monkeypatch, lambda step: seen.update({step.target.name: opens(target)}))
+    sync(source, target)
+    assert seen["0.1"] is False
+    kernel = tv.load_variable(target, "params/kernel")
+    assert (kernel[:, :16] == kernel[:, 16:]).all() and all((target / n).exists() for n in MARKS)
+
+
+def test_a_further_file_leaves_the_marks_alone(source, memory_root):
+    sync(source, memory_root)
+    (source / "scores.json").write_text("{}")
+    assert [each.uri for each in sync(source, memory_root).copied] == [str(source / "scores.json")]
+
+
+def test_a_save_that_ends_during_the_copy_is_not_marked(source, memory_root, monkeypatch):
+    before_each_copy(monkeypatch, lambda step: os.utime(source / "_CHECKPOINT_METADATA"))
+    with pytest.raises(errors.OpError, match="saved during the copy"):
+        sync(source, memory_root)
+    assert not tv.gfile.exists(f"{memory_root}/commit_success.txt")
