@@ -13,11 +13,8 @@ if TYPE_CHECKING:
     from tensorvfs.checkpoint.checkpoint import Checkpoint, load_checkpoint
     from tensorvfs.checkpoint.compat import list_variables, load_variable
     from tensorvfs.checkpoint.formats.registry import register_format
-    from tensorvfs.checkpoint.latest import (
-        checkpoints_iterator,
-        get_checkpoint_state,
-        latest_checkpoint,
-    )
+    from tensorvfs.checkpoint.latest import get_checkpoint_state
+    from tensorvfs.checkpoint.runs import checkpoints_iterator, latest_checkpoint
     from tensorvfs.checkpoint.tensor import Tensor
     from tensorvfs.checkpoint.training.directory import CheckpointDirectory
     from tensorvfs.checkpoint.training.nested.state import load_state, save_state
@@ -78,7 +75,8 @@ _HOMES = {
     "checkpoint.writing.streaming": "CheckpointCoordinator CheckpointWriter",
     "checkpoint.training.directory": "CheckpointDirectory",
     "checkpoint.training.nested.state": "load_state save_state",
-    "checkpoint.latest": "checkpoints_iterator get_checkpoint_state latest_checkpoint",
+    "checkpoint.latest": "get_checkpoint_state",
+    "checkpoint.runs": "checkpoints_iterator latest_checkpoint",
     "checkpoint.checkpoint": "Checkpoint load_checkpoint",
     "checkpoint.formats.registry": "register_format",
     "checkpoint.tensor": "Tensor",

@@ -2,17 +2,29 @@
 
 The search runs one way: the path itself; then the folder that it is or stands for; then a pattern.
 A folder gives what its state file names, a SavedModel's variables, the one TensorFlow checkpoint
-in it, or its model in another format.
+in it, its model in another format, or the last finished of its step folders.
 """
 
 from __future__ import annotations
 
 import os
 import re
+<<<<<<< HEAD
 from collections.abc import Collection, Mapping
 
 from tensorvfs.checkpoint import prefixes
 from tensorvfs.checkpoint.formats import foreign, gguf, registry
+=======
+import warnings
+from collections.abc import Collection, Container, Iterator, Mapping
+from contextlib import closing
+from functools import cache
+
+from tensorvfs.checkpoint import prefixes
+from tensorvfs.checkpoint.engine.handle import open_source
+from tensorvfs.checkpoint.engine.validating import sound_chunks
+from tensorvfs.checkpoint.formats import foreign, registry
+>>>>>>> 0567945 (Keep model folders whole, read runs of step folders, and mend losses in copies)
 from tensorvfs.checkpoint.formats.probe import (
     Probe,
     broken_link,
@@ -28,9 +40,17 @@ from tensorvfs.checkpoint.formats.tensorflow.layout import INDEX_SUFFIX, STATE_N
 from tensorvfs.checkpoint.formats.tensorflow.v2 import COMPANION
 from tensorvfs.checkpoint.formats.weight_map import WEIGHT_MAP, is_numbered_shard
 from tensorvfs.checkpoint.latest import find_latest, require_store
+from tensorvfs.checkpoint.model.faults import Altered
 from tensorvfs.checkpoint.model.names import is_training_file
 from tensorvfs.checkpoint.survey import Survey
-from tensorvfs.errors import NotFoundError, OpError, PermissionDeniedError
+from tensorvfs.errors import (
+    DataLossError,
+    InvalidArgumentError,
+    NotFoundError,
+    OpError,
+    PermissionDeniedError,
+    UnimplementedError,
+)
 from tensorvfs.files.location import Location
 from tensorvfs.filesystem_api import FileStatistics, globbing
 from tensorvfs.filesystem_api.paths import PathLike
@@ -45,8 +65,18 @@ _USUAL_NAMES = [
     "model.weights.h5",
 ]
 """Hugging Face's in the order that its loaders prefer them, then that of an unzipped .keras."""
+<<<<<<< HEAD
 _EXPORT = re.compile(r"\.(?:onnx|gguf|msgpack(?:\.index\.json)?)\Z", re.IGNORECASE)
 """Such a file often lies beside the model that it was made from, which then comes first."""
+=======
+_STEP = re.compile(
+    r"((?:(?:.*[-_.])?(?:checkpoint|ckpt|step|iter|iteration|epoch)[-_.=]?)?)([0-9]+)", re.I
+)
+"""Folders such as ``run1`` and ``seed42`` are no steps."""
+_TRAINER_STATE = "trainer_state.json"
+"""Hugging Face's Trainer writes this last."""
+_MARKS_SOUGHT = 3
+>>>>>>> 0567945 (Keep model folders whole, read runs of step folders, and mend losses in copies)
 _VARIANT = re.compile(r"\.[^.]+(?=\.(?:safetensors|bin)\Z)")
 
 
@@ -56,7 +86,7 @@ def find_checkpoint(path: PathLike | Location) -> Found:
     if location.name:
         location = location.at(location.path.rstrip("/"))
     # A prefix and a folder may share a name. A trailing slash asks for the folder.
-    wants_folder = not isinstance(path, Location) and uri_text(path).endswith(("/", os.sep))
+    wants_folder = ends_in_slash(path)
     probe = probe_at(location, is_likely=not wants_folder and registry.is_claimed(location.name))
     if probe.name and not (wants_folder and probe.is_folder) and (found := _detect(probe)):
         return found
@@ -71,6 +101,10 @@ def find_checkpoint(path: PathLike | Location) -> Found:
     if found := _by_pattern(location):
         return found
     raise _not_found(location)
+
+
+def ends_in_slash(path: PathLike | Location) -> bool:
+    return not isinstance(path, Location) and uri_text(path).endswith(("/", os.sep))
 
 
 def _detect(probe: Probe) -> Found | None:
@@ -112,7 +146,7 @@ def _by_known_names(folder: Location, listed: Collection[str] | None = None) -> 
     return registry.detect(probe_in(folder, listed))
 
 
-def _in_folder(folder: Location) -> Found:
+def _in_folder(folder: Location, may_be_run: bool = True) -> Found:
     # A training folder may be long to list, so its state file comes first.
     if found := find_latest(folder, STATE_NAME):
         return found
@@ -130,6 +164,8 @@ def _in_folder(folder: Location) -> Found:
     unclaimed = {name: each for name, each in entries.items() if not is_numbered_shard(name)}
     if found := _only_one(folder, unclaimed, folder) or _model_in(folder, entries):
         return found
+    if may_be_run and (step := next(finished_steps(folder, entries), None)):
+        return _in_folder(step, may_be_run=False)
     if not entries and not look(folder):
         raise _error(folder, "the SavedModel has no such folder, so it stores no variables")
     if kind := foreign.identify_folder(entries):
@@ -142,6 +178,45 @@ def _in_folder(folder: Location) -> Found:
     raise _error(folder, f"the folder has no TensorFlow checkpoint or other model; it holds {held}")
 
 
+def finished_steps(run: Location, entries: Mapping[str, FileStatistics]) -> Iterator[Location]:
+    """Yield a run's step folders, the last first, and warn of those that are passed over."""
+    folders = (name for name, each in entries.items() if each.is_directory)
+    steps = sorted(filter(None, map(_STEP.fullmatch, folders)), key=lambda step: -int(step[2]))
+    if len({step[1] for step in steps}) > 1:
+        raise prefixes.several(run, [step[0] for step in steps])
+    places = [run.child(step[0]) for step in steps]
+    is_marked = cache(lambda step: bool(look(step.child(_TRAINER_STATE))))
+    passed: list[str] = []
+    for number, step in enumerate(places, 1):
+        if is_marked(step):
+            flaw = None
+        elif any(map(is_marked, places[number : number + _MARKS_SOUGHT])):
+            flaw = f"it has no {_TRAINER_STATE}"
+        else:
+            flaw = _flaw_of(step)
+        if flaw:
+            passed.append(f"{step.name} ({flaw})")
+        if passed and (not flaw or number == len(places)):
+            message = f"{run}: passed over what is unfinished: {prefixes.name_list(passed)}"
+            warnings.warn(message, stacklevel=3)
+            passed.clear()
+        if not flaw:
+            yield step
+
+
+def _flaw_of(step: Location) -> str | None:
+    """Say what a folder's checkpoint lacks. One that is altered or ambiguous still counts."""
+    try:
+        source = open_source(_in_folder(step, may_be_run=False))
+        with closing(source.files):
+            sound_chunks(source)
+    except (NotFoundError, DataLossError) as error:
+        return None if isinstance(error.__cause__, Altered) else error.message
+    except (InvalidArgumentError, UnimplementedError):
+        pass
+    return None
+
+
 def deciding_file(names: Collection[str]) -> str | None:
     """Tell by names alone which of a folder's files it opens as, if one plainly comes first."""
     for name in (STATE_NAME, *SAVED_MODEL_FILES):
@@ -150,6 +225,13 @@ def deciding_file(names: Collection[str]) -> str | None:
     with_data = {owner.checkpoint + INDEX_SUFFIX for n in names if (owner := V2_LAYOUT.owner(n))}
     found = list(with_data.intersection(names)) or _usual_models(names)
     return found[0] if len(found) == 1 else None
+
+
+def is_addition(name: str) -> bool:
+    """Tell whether a model is a variant or an adapter, which loaders find beside the main one."""
+    model = WEIGHT_MAP.checkpoint_name(name)
+    is_variant = model not in _USUAL_NAMES and _VARIANT.sub("", model) in _USUAL_NAMES
+    return is_variant or model.startswith("adapter_model.")
 
 
 def _usual_models(files: Collection[str]) -> list[str]:
@@ -198,7 +280,9 @@ def _model_in(folder: Location, entries: Mapping[str, FileStatistics]) -> Found 
     found = registry.detect(probe)
     if not (found or probe.is_file or listing(folder, probe.name).get(probe.name)):
         raise overtaken(folder)
-    if usual and not found:  # Such as the pointer that a clone without Git LFS leaves.
+    if not found and (
+        usual or not probe.is_file
+    ):  # Such as the pointer that a clone without Git LFS leaves.
         with probe.naming_faults():
             raise foreign.refusal(probe)
     return found
@@ -230,7 +314,8 @@ def _not_found(location: Location) -> OpError:
     forms = filter(entries.__contains__, (prefix, *WEIGHT_MAP.manifest_names(prefix)))
     if registry.is_claimed(prefix) and any(look(folder.child(name)) for name in forms):
         return overtaken(location)
-    for name in filter(entries.__contains__, (location.name, prefix + INDEX_SUFFIX)):
+    heads = (location.name, prefix + INDEX_SUFFIX, *WEIGHT_MAP.manifest_names(prefix))
+    for name in filter(entries.__contains__, heads):
         if error := broken_link(folder.child(name)):
             return error
     if any(name.startswith(f"{prefix}.data-") for name in entries):

@@ -4,10 +4,6 @@ from __future__ import annotations
 
 import ntpath
 import os
-import re
-import time
-import warnings
-from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 
@@ -25,53 +21,19 @@ from tensorvfs.checkpoint.model.faults import Malformed
 from tensorvfs.errors import (
     AbortedError,
     DataLossError,
-    DeadlineExceededError,
-    FailedPreconditionError,
     NotFoundError,
     PermissionDeniedError,
-    UnauthenticatedError,
-    UnavailableError,
 )
 from tensorvfs.files.location import Location
 from tensorvfs.filesystem_api import paths
 from tensorvfs.filesystem_api.paths import PathLike
 from tensorvfs.loader.discovery import ALIASES, SYNONYMS
 
-_POLL_SECONDS = 1.0
 _REREADS = 5
-_NUMBERED = re.compile(r"(.+)-([0-9]+)")
 
 
-class _DanglingStateError(NotFoundError):
+class DanglingStateError(NotFoundError):
     """The state file names a checkpoint that is not there."""
-
-
-def latest_checkpoint(checkpoint_dir: PathLike, latest_filename: str | None = None) -> str | None:
-    """Return the prefix that a folder's state file calls the latest, or None on a new run.
-
-    Without a state file, the highest of a series such as ``ckpt-1``, ``ckpt-2`` is the latest. A
-    state file that is damaged or names a missing checkpoint raises, and so does a store that
-    cannot be read, so that no job starts from scratch unawares.
-    """
-    folder = Location.of(checkpoint_dir)
-    name = latest_filename or STATE_NAME
-    if latest := _latest_uri(folder, name):
-        return latest
-    names = []
-    with suppress(PermissionDeniedError):
-        names = prefixes.checkpoints_among(folder, prefixes.listing(folder))
-    numbered = [match for each in names if (match := _NUMBERED.fullmatch(each))]
-    if latest_filename is None and len({match[1] for match in numbered}) == 1:
-        return folder.child(max(numbered, key=lambda match: int(match[2]))[0]).uri
-    if latest_filename is None and numbered:
-        raise prefixes.several(folder, names)
-    if names:
-        warnings.warn(
-            f"{folder} has no state file named {name!r}, so no checkpoint counts as the "
-            f"latest, though it holds {prefixes.name_list(names)}",
-            stacklevel=2,
-        )
-    return None
 
 
 def get_checkpoint_state(
@@ -90,67 +52,6 @@ def get_checkpoint_state(
         model_checkpoint_path=usable[state.model_checkpoint_path],
         all_model_checkpoint_paths=[usable[path] for path in state.all_model_checkpoint_paths],
     )
-
-
-def checkpoints_iterator(
-    checkpoint_dir: PathLike,
-    min_interval_secs: float = 0,
-    timeout: float | None = None,
-    timeout_fn: Callable[[], bool] | None = None,
-) -> Iterator[str]:
-    """Give the latest checkpoint, and then each new one as it appears.
-
-    After ``timeout`` seconds without one it ends, unless ``timeout_fn`` is given and returns
-    False. It waits through a missing or dangling state file, and may skip checkpoints. Once the
-    store has answered, it waits through an outage too, which is raised if the timeout ends in it.
-    """
-    watch, last = _Watch(Location.of(checkpoint_dir)), None
-    while True:
-        new = watch.wait_for_another(last, timeout)
-        if new is not None:
-            next_turn = time.monotonic() + min_interval_secs
-            yield (last := new)
-            time.sleep(max(0.0, next_turn - time.monotonic()))
-        elif timeout_fn is None or timeout_fn():
-            return
-
-
-class _Watch:
-    def __init__(self, folder: Location) -> None:
-        self._folder = folder
-        self._has_answered = False  # Until then, a mistyped endpoint is likelier than an outage.
-
-    def wait_for_another(self, last: str | None, timeout: float | None) -> str | None:
-        deadline = time.monotonic() + (float("inf") if timeout is None else timeout)
-        while True:
-            latest, left = None, deadline - time.monotonic()
-            try:
-                with suppress(_DanglingStateError, AbortedError):  # A save is under way.
-                    latest = _latest_uri(self._folder, STATE_NAME)
-                self._has_answered = True
-            except (UnavailableError, DeadlineExceededError) as error:
-                is_outage = self._has_answered and not isinstance(error, UnauthenticatedError)
-                if not is_outage or left <= 0:
-                    raise
-            if latest not in (None, last):
-                return latest
-            if left <= 0:
-                return None
-            time.sleep(min(left, _POLL_SECONDS))
-
-
-def _latest_uri(folder: Location, name: str) -> str | None:
-    if found := find_latest(folder, name):
-        found.close()
-        return found.location.uri
-    require_store(folder)
-    statistics = None
-    with suppress(PermissionDeniedError):  # That there is no state file is known by now.
-        statistics = prefixes.look(folder)
-    if statistics and not statistics.is_directory:
-        message = "this is a file; give the folder that holds the state file"
-        raise FailedPreconditionError(message, operation="latest_checkpoint", uri=folder.uri)
-    return None
 
 
 def find_latest(folder: Location, name: str) -> Found | None:
@@ -177,7 +78,7 @@ def find_latest(folder: Location, name: str) -> Found | None:
             beside = prefixes.name_list(
                 prefixes.checkpoints_among(folder, prefixes.listing(folder))
             )
-            raise _DanglingStateError(
+            raise DanglingStateError(
                 f"it names the checkpoint {seen.model_checkpoint_path!r}, which is not there; "
                 + (f"the folder has {beside}" if beside else "the folder has no checkpoint"),
                 operation="follow the state file",

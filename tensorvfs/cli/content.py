@@ -16,6 +16,7 @@ from tensorvfs.cli.progress import byte_progress
 from tensorvfs.cli.reporting import looking
 from tensorvfs.errors import FailedPreconditionError
 from tensorvfs.files.allowances import StreamingMemory, files_at_once
+from tensorvfs.files.copying import checked
 from tensorvfs.files.listing import Entry
 from tensorvfs.files.matching import files_named
 from tensorvfs.files.ranges.streaming import stream
@@ -58,7 +59,10 @@ def write_to_stdout(uris: Iterable[str], offset: int = 0, length: int | None = N
                 start = offset if offset >= 0 else max(0, file.stat().length + offset)
                 stop = None if length is None else start + length
                 with closing(stream(file, filesystem.read_hints, start, stop)) as pieces:
-                    for piece in pieces:
+                    is_whole = not offset and length is None
+                    for piece in (
+                        checked(pieces, entry.location, file.stat()) if is_whole else pieces
+                    ):
                         while piece:  # Under python -u this is a raw stream, which may take less.
                             piece = piece[output.write(piece) :]
             output.flush()

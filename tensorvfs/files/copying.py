@@ -35,6 +35,7 @@ from tensorvfs.filesystem_api.versions import is_same_content
 OnProgress: TypeAlias = Callable[[int, int], None]
 """Called with the bytes done and the bytes in all. It may raise to stop the work."""
 Pieces: TypeAlias = Iterator[Bytes]
+Inspect = Callable[[Pieces], Pieces]
 
 ATTEMPTS = 3
 """How often a copy is tried whose source changes, or whose bytes arrive damaged."""
@@ -65,7 +66,7 @@ class CopyOptions:
     mtime_nsec: int | None = None
     """The time that the copy is to bear. A store keeps it in the object's metadata."""
     report: OnProgress = ignore_progress
-    inspect: Callable[[Pieces], Pieces] | None = None
+    inspect: Inspect | None = None
     """Passes on the source's bytes, and raises ``DataLossError`` if they are damaged."""
     confirm: Callable[[FileStatistics], None] | None = None
     """Called with the source's version just before the copy appears. It may raise to stop that."""
@@ -197,7 +198,7 @@ def _stream_copy(
         if kept and options.resume:  # It passes through the checks too.
             start = stack.enter_context(options.resume.open_kept_part() or reader)
             pieces = chain(stream(start, target.filesystem.read_hints, 0, kept), pieces)
-        pieces = _checked(pieces, source, version)
+        pieces = checked(pieces, source, version)
         if options.inspect:
             pieces = options.inspect(pieces)
         if is_inflated(version, target):
@@ -266,7 +267,7 @@ def set_time(file: Location, mtime_nsec: int | None) -> bool:
     return False
 
 
-def _checked(pieces: Pieces, source: Location, version: FileStatistics) -> Pieces:
+def checked(pieces: Pieces, source: Location, version: FileStatistics) -> Pieces:
     """Pass a file's bytes on, and raise at their end unless they have its stored checksum."""
     stored = version.checksums
     if not stored and source.filesystem.implements("get_checksums"):

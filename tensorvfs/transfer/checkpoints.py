@@ -18,6 +18,7 @@ from tensorvfs.checkpoint.model.faults import Malformed
 from tensorvfs.checkpoint.survey import Survey, read_manifest
 from tensorvfs.errors import AbortedError, FailedPreconditionError, OpError
 from tensorvfs.files.copying import ATTEMPTS
+from tensorvfs.files.journal import Change
 from tensorvfs.files.listing import Entry
 from tensorvfs.files.location import Location
 from tensorvfs.filesystem_api import FileStatistics, paths
@@ -25,8 +26,12 @@ from tensorvfs.filesystem_api.versions import is_same_version
 from tensorvfs.transfer import roles
 from tensorvfs.transfer.copier import Copier, bytes_to_move
 from tensorvfs.transfer.folders import FolderPair, Group, names_by_folder, sort_by_folder
+<<<<<<< HEAD
 from tensorvfs.transfer.marks import Marks
 from tensorvfs.transfer.mirror import Mirror, settle
+=======
+from tensorvfs.transfer.mirror import Mirror, replace_file, settle
+>>>>>>> 0567945 (Keep model folders whole, read runs of step folders, and mend losses in copies)
 from tensorvfs.transfer.plan import Step
 from tensorvfs.transfer.removal import delete_entries, deletion
 
@@ -83,13 +88,23 @@ class CheckpointSteps:
         kept = {
             m.folder.target.child(name) for m in self._mirrors for name in m.handled if m.is_whole
         }
-        kept |= {m.folder.target.child(name) for m in self._mirrors for name in m.retired}
+        kept |= {m.folder.target.child(name) for m in self._mirrors for name in m.not_extra}
         extras = [each for each in self._plan.extras if each.location not in kept]
         claimed: dict[tuple[Location, str, Layout], list[Entry]] = defaultdict(list)
         heads = names_by_folder(
             Entry(to, s.source.statistics, "") for to, s in self._plan.steps.items()
         )
         for folder, entries in names_by_folder(extras).items():
+            if self._is_ahead(folder):
+                staying = roles.files_that_go_with(
+                    [each.location for each in entries.values() if roles.rank(each) == 1], []
+                )
+                extras = [each for each in extras if each.location not in staying]
+                entries = {n: each for n, each in entries.items() if each.location not in staying}
+                if staying:
+                    self._journal.warn(
+                        f"{folder}: its checkpoints stay, as its state file is newer"
+                    )
             if self._has_moved_on(folder, entries):
                 return self._journal.warn("extra files are kept, since the source has moved on")
             for name, layout, entry in _claims(entries, [*heads[folder], *entries]):
@@ -122,6 +137,8 @@ class CheckpointSteps:
         rest = dict(folder.steps)
         if not folder.is_settled:
             folder.require_unhidden()
+        if self._journal.dry_run and not (folder.is_settled or self._plan.no_clobber):
+            self._announce_retirements(folder)
         if not (folder.is_settled or self._journal.dry_run):
             for name in folder.pointers:
                 folder.before.get(name)  # Its version is noted before any checkpoint is copied.
@@ -135,6 +152,14 @@ class CheckpointSteps:
         for step in rest.values():
             yield bytes_to_move(step), partial(self._take_plain, folder, step, files_of)
 
+    def _announce_retirements(self, folder: FolderPair) -> None:
+        for group in folder.groups():
+            if folder.steps[group.head].need != "keep":
+                for name in folder.other_form(group):
+                    if name not in folder.doomed and (old := folder.before.get(name)):
+                        change = Change("delete", folder.target.child(name), length=old.length)
+                        self._journal.record(change)
+
     def _take(self, step: Step) -> None:
         with self._journal.attempt(step.source.location):
             self._copier.take(step)
@@ -145,11 +170,15 @@ class CheckpointSteps:
         name = step.target.name
         with self._journal.attempt(step.source.location):
             is_doubted = step.writes and not self._journal.dry_run and folder.may_be_data(name)
-            if not (is_doubted and _user_of(folder, name, files_of)):
+            if not is_doubted:
                 return self._copier.take(step)
-            if self._copier.is_equal(replace(step, need="compare", old=folder.before.get(name))):
+            is_needed = _user_of(folder, name, files_of)
+            compared = replace(step, need="compare", old=folder.before.get(name))
+            if self._copier.is_equal(compared if is_needed else step):
                 return self._copier.skip(step)
-            self._waiting.append((folder, step))
+            if is_needed:
+                return self._waiting.append((folder, step))
+            replace_file(replace(step, need="copy"), self._copier)
 
     def _take_groups(self, folder: FolderPair, groups: list[Group]) -> None:
         handled: set[str] = set()
@@ -237,6 +266,11 @@ class CheckpointSteps:
                     )
 
     # Deleting
+
+    def _is_ahead(self, target: Location) -> bool:
+        """Tell whether ``--update`` has kept a folder's pointer, which needs what it points at."""
+        steps = (self._plan.steps.get(target.child(each.pointer or "")) for each in layouts())
+        return any(step and step.need == "keep" for step in steps)
 
     def _has_moved_on(self, target: Location, extras: dict[str, Entry]) -> bool:
         """A listing can miss both a trainer's new checkpoint and the one that it then deleted."""

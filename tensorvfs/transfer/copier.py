@@ -15,6 +15,7 @@ from tensorvfs.files.copying import (
     ATTEMPTS,
     Copied,
     CopyOptions,
+    Inspect,
     OnProgress,
     copy_file,
     is_native,
@@ -88,7 +89,7 @@ class Copier:
         if failures:
             raise failures[0]
 
-    def take(self, step: Step, *, is_durable: bool = False) -> None:
+    def take(self, step: Step, *, is_durable: bool = False, inspect: Inspect | None = None) -> None:
         """Do what a step needs, and note it."""
         if step.need == "keep" or self.is_equal(step):
             self.skip(step)
@@ -103,7 +104,7 @@ class Copier:
         else:
             self.refuse_alias([step])
             try:
-                self.note(step, self._copy(step, is_durable))
+                self.note(step, self._copy(step, is_durable, inspect))
             except AlreadyExistsError:
                 if not self.plan.no_clobber:
                     raise
@@ -232,7 +233,7 @@ class Copier:
         """Put on record for the next sync that these versions of a step's files are equal."""
         self._record.add(Entry(step.source.location, source, ""), Entry(step.target, target, ""))
 
-    def _copy(self, step: Step, is_durable: bool) -> FileStatistics:
+    def _copy(self, step: Step, is_durable: bool, inspect: Inspect | None) -> FileStatistics:
         """Copy a file until the copy is of its present version, and return that version."""
         source, if_absent = step.source.location, self.plan.no_clobber
         is_link = bool(step.old and step.old.is_symlink)
@@ -260,6 +261,7 @@ class Copier:
                         durable=options.durable or is_durable,
                         if_absent=if_absent,
                         replace_link=is_link,
+                        inspect=inspect,
                         confirm=None
                         if step.old and step.old.is_special and not is_link
                         else confirm,

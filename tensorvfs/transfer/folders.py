@@ -8,7 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
-from tensorvfs.checkpoint.finding import deciding_file
+from tensorvfs.checkpoint.finding import deciding_file, is_addition
 from tensorvfs.checkpoint.formats.layout import Layout
 from tensorvfs.checkpoint.formats.registry import is_claimed, layouts
 from tensorvfs.checkpoint.survey import Survey, read_manifest
@@ -113,11 +113,31 @@ class FolderPair:
                 groups.append(Group(layout, model))
         return groups
 
+    @cached_property
+    def doomed(self) -> set[str]:
+        """The names at the target that ``--delete`` is to delete."""
+        return {e.location.name for e in self.plan.extras if e.location.parent == self.target}
+
+    def other_form(self, group: Group) -> list[str]:
+        """Return the names of a model's single file if shards are copied, and the reverse.
+
+        A copy retires them, so there are none if the filters leave out any.
+        """
+        layout, names = group.layout, [group.name]
+        if not layout.has_single_file:
+            return []
+        if group.is_single:
+            names = list(layout.manifest_names(group.name))
+            for name in self.before.among(names):
+                manifest = read_manifest(self.target.child(name), layout)
+                names += set(manifest.files if manifest else ()).difference([group.name])
+        return names if all(map(self.wants, names)) and names[0] not in self.steps else []
+
     def require_unhidden(self) -> None:
         """Raise if the target would go on opening as an older checkpoint than the one copied."""
-        if not self._model or self.plan.no_clobber:
+        if not self._model or self.plan.no_clobber or is_addition(self._model):
             return
-        doomed = {e.location.name for e in self.plan.extras if e.location.parent == self.target}
+        doomed = set(self.doomed)
         if (layout := manifest_layout(self._model)) and layout.has_single_file:
             single = layout.checkpoint_name(self._model)
             doomed |= {single} if self.wants(single) else set()  # The commit retires it.
@@ -133,6 +153,18 @@ class FolderPair:
         """Tell whether a file of a tree could replace one that a checkpoint at the target needs."""
         is_named_so = is_claimed(name) or any(each.owner(name) for each in layouts())
         return self.is_tree and is_named_so and name in self.before.files
+
+    def require_unshared(self, head: str, names: Iterable[str]) -> None:
+        """Raise if a checkpoint that stays at the target lists any of these files."""
+        for other, layout in self._sharing_manifests:
+            if other != head and other not in self.steps and other not in self.doomed:
+                manifest = read_manifest(self.target.child(other), layout)
+                if manifest and (shared := sorted(set(manifest.files).intersection(names))):
+                    raise FailedPreconditionError(
+                        f"not copied, since the target's {other} needs the {shared[0]} that is "
+                        "there; delete that checkpoint, or use 'tvfs ckpt cp', which keeps both",
+                        uri=self.source.child(head).uri,
+                    )
 
     def manifests_over(self, name: str) -> list[tuple[str, Layout]]:
         """Return the manifests that the target had which may list a file."""

@@ -20,14 +20,14 @@ from tensorvfs.errors import (
     OpError,
     UnimplementedError,
 )
-from tensorvfs.files.copying import ATTEMPTS, set_time
+from tensorvfs.files.copying import ATTEMPTS, is_on_server, set_time
 from tensorvfs.files.journal import Change
 from tensorvfs.filesystem_api import FileStatistics
 from tensorvfs.filesystem_api.permissions import no_wider_than
 from tensorvfs.filesystem_api.versions import is_same_content, is_same_version
 from tensorvfs.transfer.copier import Copier
 from tensorvfs.transfer.folders import FolderPair, Group
-from tensorvfs.transfer.mirror_commits import MirrorCommits
+from tensorvfs.transfer.mirror_commits import MirrorCommits, Unsettled
 from tensorvfs.transfer.plan import Step
 
 
@@ -36,7 +36,8 @@ class Mirror:
         self.folder, self.group, self._copier, self._plan = folder, group, copier, folder.plan
         self.handled: set[str] = set()
         """The files that were copied, or need no copy. The group's others are plain files."""
-        self.retired: list[str] = []
+        self.not_extra: list[str] = []
+        """The target's files that were retired or spared, and so are not for ``--delete``."""
         self.is_whole = self.has_vanished = False
         self._are_still = False
         self._steps: dict[str, Step] = {}
@@ -48,7 +49,7 @@ class Mirror:
             try:
                 with ExitStack() as stack:
                     return self._attempt(stack, is_listing_fresh=not attempt)
-            except SourceChanged:
+            except (SourceChanged, Unsettled):
                 if attempt == ATTEMPTS - 1:
                     raise
 
@@ -56,9 +57,7 @@ class Mirror:
         group, folder = self.group, self.folder
         manifest_name = None if group.is_single else group.head
         # What the filters leave out is not retired, and a single file hides it anyway.
-        is_whole_model = not group.is_single or all(
-            map(folder.wants, group.layout.manifest_names(group.name))
-        )
+        is_whole_model = not group.is_single or bool(folder.other_form(group))
         commit = Commit(
             folder.target, group.name, group.layout if is_whole_model else None, None, manifest_name
         )
@@ -86,7 +85,19 @@ class Mirror:
             for name in filter(folder.steps.__contains__, (group.head, *group.members)):
                 self._copier.skip(folder.steps[name])
                 self.handled.add(name)
+            self.not_extra = [group.name, commit.manifest.name, *_files(commit.old)]
+            if not commit.exists:
+                self._plan.journal.warn(
+                    f"{folder.source.child(group.head)}: left out, since the target has files of "
+                    "another save under its names"
+                )
             return
+        if commit.single and not commit.retires_single and group.name not in folder.steps:
+            raise FailedPreconditionError(
+                f"not copied, since the {group.name} at the target would be opened in its place; "
+                "delete that, or copy the whole folder",
+                uri=folder.source.child(group.head).uri,
+            )
         self._copier.refuse_alias(list(self._steps.values()))
         has_rival = (
             is_whole_model and commit.old
@@ -124,7 +135,7 @@ class Mirror:
             self._copier.take(folder.steps[name], is_durable=True)
             self.handled.add(name)
         with no_wider_than(new.statistics):
-            return commits.copy_listed(new)
+            return commits.copy_listed(new, self.is_whole)
 
     # Looking
 
@@ -161,12 +172,15 @@ class Mirror:
 
     def _is_spared(self, commit: Commit, present: Mapping[str, FileStatistics]) -> bool:
         """Tell whether the user's flags keep the target. Half a save must not join another."""
+        is_other = commit.single or (commit.exists and self.group.head not in self._equal)
+        if present.keys() == self._equal.keys() != self._steps.keys() and not is_other:
+            return False  # Only files that it lacks would be written.
         heads = filter(None, (commit.single, commit.old and commit.old.statistics))
         if self._plan.updates:
             return any(
                 each.mtime_nsec > self._version(self.group.head).mtime_nsec for each in heads
             )
-        return self._plan.no_clobber and (commit.exists or present.keys() != self._equal.keys())
+        return self._plan.no_clobber
 
     def _open_original(self, stack: ExitStack, commit: Commit) -> Original:
         """A source that lacks a part is copied as it is, unless it would replace a whole one."""
@@ -175,7 +189,7 @@ class Mirror:
         original = self._versions(None)
         try:
             if left_out:
-                flaw = f"the filters leave out {left_out[0]}"
+                flaw = f"{left_out[0]} is left out"
             else:
                 stack.callback((source := open_at(head)).files.close)
                 original = self._versions(source)
@@ -235,10 +249,33 @@ class Mirror:
         names = [self.group.name]
         if self.group.is_single and commit.old:
             names = [commit.manifest.name, *set(commit.old.files).difference(names)]
-        self.retired = names
+        self.not_extra = names
         for name, old in commit.survey.among(names).items():
             if not look(file := commit.folder.child(name)):
                 self._plan.journal.record(Change("delete", file, length=old.length))
+
+
+def _files(manifest: Manifest | None) -> list[str]:
+    return list(manifest.files if manifest else ())
+
+
+def replace_file(step: Step, copier: Copier) -> None:
+    """Replace a file that may be a checkpoint by itself. A damaged one leaves a sound one be."""
+    file, inspect = step.source.location, None
+    with ExitStack() as stack:
+        try:
+            stack.callback((source := open_at(file)).files.close)
+            original = Original(file.parent, {file.name: step.source.statistics}, source)
+            if step.is_rename or is_on_server(file, step.target):
+                original.verify(file.name.__eq__)
+            inspect = original.inspector(file.name)
+        except DataLossError as error:
+            if opens(step.target):
+                error.message += "; the checkpoint at the target stays"
+                raise
+        except OpError:
+            pass  # It is no checkpoint by itself, or its copy will meet the same error.
+        copier.take(step, inspect=inspect)
 
 
 def settle(step: Step, content: bytes, is_new: bool, copier: Copier) -> None:

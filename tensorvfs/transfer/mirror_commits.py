@@ -16,7 +16,7 @@ from tensorvfs.checkpoint.commit.protocol import Commit
 from tensorvfs.checkpoint.commit.slots import Slot, SlotLost
 from tensorvfs.checkpoint.survey import Manifest, Survey
 from tensorvfs.errors import AbortedError, FailedPreconditionError
-from tensorvfs.files.copying import CopyOptions, copy_details
+from tensorvfs.files.copying import CopyOptions, copy_details, is_on_server
 from tensorvfs.files.resumption import is_interruption
 from tensorvfs.filesystem_api import FileStatistics, paths
 from tensorvfs.filesystem_api.splitting import reads_are_cheap
@@ -24,6 +24,10 @@ from tensorvfs.filesystem_api.versions import is_same_content
 from tensorvfs.transfer.copier import Copier
 from tensorvfs.transfer.folders import FolderPair
 from tensorvfs.transfer.plan import Step
+
+
+class Unsettled(AbortedError):
+    """The copy is committed under fresh names, but another writer kept it from its own."""
 
 
 @dataclass
@@ -48,16 +52,22 @@ class MirrorCommits:
             self._copy(slot, self.head)
             slots.append(slot)
 
-        if self.head.is_rename:
+        if self.head.is_rename or is_on_server(self.folder.source, self.folder.target):
             self._verify_unseen()
         self.commit.publish_file(fill)
         return _written(slots)
 
-    def copy_listed(self, new: Manifest) -> dict[str, FileStatistics]:
+    def copy_listed(self, new: Manifest, is_whole: bool) -> dict[str, FileStatistics]:
         """Commit the files of a manifest, and return what was written."""
         own_names = {name: name for name in self.steps}
         in_the_way = self.commit.survey.among(new.files).keys() - self.equal.keys()
-        wanted = self.folder.steps.keys() - in_the_way
+        is_same = not self.commit.old or self.commit.old.content == new.content
+        lacking = set(new.files).difference(self.steps) if is_same and not is_whole else set()
+        if in_the_way <= lacking:  # A checkpoint may be sent in several goes.
+            in_the_way = set()
+        if in_the_way and self.commit.layout.shares_files:
+            self.folder.require_unshared(self.head.target.name, in_the_way)
+        wanted = {*self.folder.steps, *lacking} - in_the_way
         if self.head.is_rename:  # A link changes a file's version, so it is read before.
             self._verify_unseen()
         if not in_the_way:
@@ -74,9 +84,17 @@ class MirrorCommits:
             self._fill(present, kept, {name: name for name in self.equal}, is_last_look=True)
             renamed = self.commit.layout.renamed(new.content, new.files, list(sources))
             self.commit.publish(renamed, clear=in_the_way, spare={*wanted, *self.equal})
-            self._begin_again(follows=True)
-            self._fill(own_names, self.equal, {each: n for n, each in present.items() if each})
-            self.commit.publish(new.content, is_exact=True, clear=present, spare=wanted)
+            first = self.commit
+            try:
+                self._begin_again(follows=True)
+                self._fill(own_names, self.equal, {each: n for n, each in present.items() if each})
+                self.commit.publish(new.content, is_exact=True, clear=present, spare=wanted)
+            except AbortedError as error:
+                self._begin_again(follows=False)
+                if not self.commit.follows(first):
+                    raise
+                message = "it is copied, but another writer kept its files from their own names"
+                raise Unsettled(message, uri=self.head.target.uri) from error
         else:  # The target then has no checkpoint between the old one and the new.
             with self._staged() as staged:
                 if not self.commit.retire(spare={*wanted, *self.equal}):

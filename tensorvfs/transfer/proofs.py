@@ -8,10 +8,12 @@ from __future__ import annotations
 
 import hashlib
 import os
+import signal
+import sys
 import threading
 import time
 from collections.abc import Callable, Generator, Iterator, Mapping
-from contextlib import closing, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from functools import cache
 from typing import TYPE_CHECKING
 
@@ -31,6 +33,7 @@ if TYPE_CHECKING:
 
 _SECOND = 10**9
 _TICK = _SECOND // 50
+_FLUSHED = 120 * _SECOND
 _SMALL_BYTES = 16 << 20
 _BATCH = 1000
 _MOST_RECORDS = 20_000_000
@@ -127,7 +130,8 @@ def stands_still(file: Entry) -> bool:
     """Tell whether any change to a file from now on will show in its version.
 
     A version that is made of times stays the same through a change in the same tick of the clock.
-    If the tick is short, this waits for its end.
+    If the tick is short, this waits for its end. It also stays the same through writes to a memory
+    map, until the system has flushed the pages.
     """
     found = file.statistics
     if found.version and found.ctime_nsec is None and _is_pinned(file):
@@ -138,7 +142,7 @@ def stands_still(file: Entry) -> bool:
         return age > 2 * _SECOND
     if age < _TICK:
         time.sleep((_TICK - age) / _SECOND)
-    return True
+    return not (found.ctime_nsec and age < _FLUSHED and _is_open_for_writing(file.location.path))
 
 
 def are_equal(
@@ -225,6 +229,23 @@ def _read(
             for piece in pieces:
                 on_bytes(len(piece))
                 yield piece
+
+
+def _is_open_for_writing(path: str) -> bool:
+    """Linux refuses a read lease on such a file. Where there is no asking, the answer is no."""
+    if sys.platform == "linux":
+        import fcntl
+
+        with suppress(OSError), ExitStack() as stack:
+            stack.callback(os.close, file := os.open(path, os.O_RDONLY | os.O_NONBLOCK))
+            # A writer who comes meanwhile is announced by a signal, by default a deadly one.
+            fcntl.fcntl(file, fcntl.F_SETSIG, signal.SIGURG)
+            try:
+                fcntl.fcntl(file, fcntl.F_SETLEASE, fcntl.F_RDLCK)
+            except BlockingIOError:
+                return True
+            fcntl.fcntl(file, fcntl.F_SETLEASE, fcntl.F_UNLCK)
+    return False
 
 
 def _is_near(file: Entry) -> bool:

@@ -11,7 +11,7 @@ from itertools import compress, groupby, islice
 from tensorvfs.base.threads import Cancellation, run_all
 from tensorvfs.files.allowances import files_at_once
 from tensorvfs.files.journal import Change, Journal
-from tensorvfs.files.listing import Entry, Walker
+from tensorvfs.files.listing import Entry, Walker, folders_above
 from tensorvfs.files.location import Location
 from tensorvfs.files.matching import ends_in_dots, expand
 from tensorvfs.filesystem_api import FileStatistics, Filesystem
@@ -78,6 +78,15 @@ def _remove_tree(top: Entry, journal: Journal, itemize: bool) -> None:
     while batch := list(islice(entries, _BATCH)):
         folders += (each for each in batch if each.is_real_directory)
         _delete_files([each for each in batch if not each.is_real_directory], journal)
+        if len(batch) == _BATCH and len(journal.failures) == failed_before:
+            above = {batch[-1].name, *folders_above(batch[-1].name)}
+            passed = [each for each in folders[1:] if each.name not in above]
+            folders = [top, *(each for each in folders[1:] if each.name in above)]
+            if location.filesystem.guarantees.real_directories:
+                delete_entries(passed, journal)
+            else:  # Their markers, if they have any, go at the end.
+                for folder in reversed(passed):
+                    journal.record(deletion(folder))
     if len(journal.failures) == failed_before:
         if not journal.dry_run:
             # In a store, a folder may have gone with its content.

@@ -44,7 +44,8 @@ def plan_sync(
     )
     exists = target_folder_exists(pair)
     entries = plan.list_source(pair)
-    if delete and journal.failures:  # What looks extra may be the only copy that is left.
+    # What looks extra may be the only copy that is left, as of a disk that is not mounted.
+    if delete and (journal.failures or any(map(_leads_nowhere, entries))):
         journal.warn("nothing is deleted, since the source could not all be listed")
         delete = False
     walker = Walker(journal.fail, exclude=plan.exclude)
@@ -107,6 +108,10 @@ def _checked_pair(source: Location, target: Location, delete: bool) -> Pair:
             f"--delete would delete the source, which lies in {target}", uri=source.uri
         )
     return pair
+
+
+def _leads_nowhere(entry: Entry) -> bool:
+    return entry.statistics.is_symlink and not entry.location.stat_if_exists()
 
 
 def _needed_by_excluded(plan: Plan, excluded: Sequence[str]) -> set[str]:

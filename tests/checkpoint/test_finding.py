@@ -12,7 +12,7 @@ import pytest
 
 import tensorvfs as tv
 from tensorvfs import errors
-from tensorvfs.checkpoint import latest
+from tensorvfs.checkpoint import runs
 from tests.checkpoint import samples
 from tests.checkpoint.samples import FIXTURES
 from tests.support.stores import upload, write
@@ -269,8 +269,8 @@ def test_the_iterator_outlasts_an_outage_of_a_store_that_has_answered(tmp_path, 
             raise down
         return answer
 
-    monkeypatch.setattr(latest, "_latest_uri", poll)
-    monkeypatch.setattr(latest, "_POLL_SECONDS", 0)
+    monkeypatch.setattr(runs, "_latest_uri", poll)
+    monkeypatch.setattr(runs, "_POLL_SECONDS", 0)
     with pytest.raises(errors.UnavailableError):
         next(tv.checkpoints_iterator(tmp_path))
     assert list(islice(tv.checkpoints_iterator(tmp_path), 2)) == ["a", "b"]

@@ -1,6 +1,7 @@
 """A model in shards is backed up as one checkpoint: the backup never mixes two saves."""
 
 import json
+import os
 from contextlib import suppress
 
 import numpy as np
@@ -71,3 +72,89 @@ def test_a_backup_that_is_broken_too_is_replaced(tvfs, local_root):
     make(source := f"{local_root}/run", model(2) | half)
     tvfs("cp", "-r", f"{source}/.", backup)
     assert contents(backup) == model(2) | half
+
+
+FIRST, SECOND = "model-00001-of-00002.safetensors", "model-00002-of-00002.safetensors"
+INDEX = "model.safetensors.index.json"
+
+
+def without(files, *names):
+    return {name: content for name, content in files.items() if name not in names}
+
+
+@pytest.mark.parametrize("command", ["sync", "cp", "mv"])
+def test_a_model_is_sent_in_two_goes(tvfs, local_root, memory_root, command):
+    for target in (f"{local_root}/target", memory_root):
+        make(target, {"notes": b""})
+        for number, lacking in enumerate([SECOND, FIRST]):
+            make(source := f"{local_root}/go{number}", without(model(1), lacking))
+            tvfs(*COMMANDS[command][:1], *["-r"] * (command == "cp"), f"{source}/.", target)
+        assert contents(target) == model(1) | {"notes": b""}
+
+
+@pytest.mark.parametrize("flags", [("sync", "--update"), ("cp", "-rn")])
+def test_a_missing_shard_is_restored_where_nothing_may_be_replaced(tvfs, local_root, flags):
+    make(source := f"{local_root}/run", model(1))
+    make(backup := f"{local_root}/backup", without(model(1), SECOND))
+    tvfs(*flags, f"{source}/.", backup)
+    assert contents(backup) == model(1)
+
+
+def test_shards_that_another_index_lists_are_not_replaced(tvfs, local_root):
+    best = without(model(1), INDEX) | {"best.safetensors.index.json": model(1)[INDEX]}
+    make(backup := f"{local_root}/backup", best)
+    make(source := f"{local_root}/run", model(2))
+    assert "best.safetensors.index.json needs" in tvfs("sync", source, backup, status=1).output
+    assert contents(backup) == best
+    tvfs("sync", "--delete", source, backup)
+    assert contents(backup) == model(2)
+
+
+def test_named_shards_are_not_copied_behind_a_single_file(tvfs, local_root):
+    make(backup := f"{local_root}/backup", {"model.safetensors": save(tensors(1))})
+    make(source := f"{local_root}/run", model(2))
+    assert "in its place" in tvfs("mv", f"{source}/*", backup, status=1).output
+    assert contents(source) == model(2)
+
+
+def test_the_other_form_of_a_model_goes_only_as_announced(tvfs, local_root):
+    make(backup := f"{local_root}/backup", model(1))
+    make(source := f"{local_root}/run", single := {"model.safetensors": save(tensors(2))})
+    assert tvfs("sync", "--dry-run", source, backup).output.count("would delete " + backup) == 3
+    tvfs("sync", source, backup, "--exclude", "*-of-*")
+    assert contents(backup) == model(1) | single
+
+
+@pytest.mark.parametrize("name", ["model.fp16.safetensors", "adapter_model.safetensors"])
+def test_a_variant_or_an_adapter_joins_a_model(tvfs, local_root, name):
+    make(base := f"{local_root}/base", model(1))
+    make(source := f"{local_root}/more", addition := {name: save(tensors(2))})
+    tvfs("cp", "-r", f"{source}/.", base)
+    assert contents(base) == model(1) | addition
+
+
+@pytest.mark.parametrize("name", ["a.npz", "a.safetensors"])
+@pytest.mark.parametrize("is_cut", [True, False])
+def test_a_damaged_file_does_not_replace_a_checkpoint(tvfs, local_root, name, is_cut):
+    weights = np.arange(1000, dtype="f")
+    tv.save_checkpoint(good := f"{local_root}/backup/{name}", {"w": weights})
+    damaged = bytearray(before := read(good))
+    damaged[2000] ^= 1
+    make(source := f"{local_root}/run", {name: bytes(damaged[: 3000 if is_cut else None])})
+    tvfs("sync", source, f"{local_root}/backup", status=1)
+    assert read(good) == before
+
+
+def test_a_stale_folder_does_not_take_the_checkpoints_of_a_newer_one(tvfs, local_root):
+    stale, backup = f"{local_root}/stale", f"{local_root}/backup"
+    for folder, step in ((stale, 1), (backup, 2)):
+        with tv.CheckpointDirectory(folder) as run:
+            run.save(tensors(step), step)
+    os.utime(f"{stale}/checkpoint", (1000, 1000))
+    tvfs("sync", "--update", "--delete", stale, backup)
+    assert step_in(backup) == 2
+
+
+def test_a_sharded_variant_has_the_index_that_transformers_looks_for(local_root):
+    tv.save_checkpoint(f"{local_root}/model.fp16.safetensors", tensors(1), max_shard_size=1)
+    assert "model.safetensors.index.fp16.json" in contents(local_root)

@@ -1,8 +1,10 @@
 """``sync`` skips only on proof, copies are checked, and ``diff`` goes by the same proof."""
 
 import gzip
+import mmap
 import os
 import random
+import sys
 from contextlib import contextmanager
 from dataclasses import replace
 
@@ -290,3 +292,29 @@ def test_the_functions_report_and_raise(tmp_path, memory_root):
     assert [each.size for each in raised.value.result.moved] == [1]
     assert tv.transfer.diff(tmp_path / "s", f"{memory_root}/s").only_in_second == ["a"]
     assert tv.transfer.sync(tmp_path / "s", f"{memory_root}/s", exclude="b").copied == []
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux tells who has a file open")
+def test_a_write_through_a_memory_map_is_copied(tmp_path):
+    make(source := f"{tmp_path}/one", {"a": b"0"})
+    with open(f"{source}/a", "r+b") as file, mmap.mmap(file.fileno(), 0) as mapped:
+        for value in b"12":
+            mapped[0] = value
+            tv.transfer.sync(source, f"{tmp_path}/two")
+            assert contents(f"{tmp_path}/two") == {"a": bytes([value])}
+
+
+def test_a_link_that_leads_nowhere_deletes_no_backup(tvfs, tmp_path):
+    make(backup := f"{tmp_path}/backup", files := {"data/x": b"precious", "a": b"1"})
+    make(source := f"{tmp_path}/source", {"a": b"1"})
+    os.symlink("../unmounted", f"{source}/data")
+    tvfs("sync", "--delete", source, backup, status=1)
+    assert contents(backup) == files
+
+
+def test_cat_fails_if_a_bit_flips_on_the_way(tvfs):
+    with far() as store:
+        make("far://top", {"a": b"content"})
+        assert tvfs("cat", "far://top/a").stdout == "content"
+        store.flips = lambda: True
+        assert "checksum" in tvfs("cat", "far://top/a", status=1).output

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
-from contextlib import closing, suppress
+from contextlib import closing
 from dataclasses import replace
 from functools import partial
 
@@ -13,13 +13,13 @@ from tensorvfs.base.threads import map_all
 from tensorvfs.checkpoint.commit.slots import Slot
 from tensorvfs.checkpoint.engine.handle import open_source
 from tensorvfs.checkpoint.engine.source import Source
-from tensorvfs.checkpoint.engine.validating import as_bytes_if_foreign, validate
+from tensorvfs.checkpoint.engine.validating import sound_chunks
 from tensorvfs.checkpoint.formats import foreign, registry
 from tensorvfs.checkpoint.formats.probe import files_of, look, probe_at
 from tensorvfs.checkpoint.model.chunks import Checksum, Chunk, has_checksum
 from tensorvfs.checkpoint.model.faults import CHECKSUM_FAILS, Altered
 from tensorvfs.errors import AbortedError, DataLossError, NotFoundError, UnimplementedError
-from tensorvfs.files.copying import CopyOptions, Pieces, is_on_server
+from tensorvfs.files.copying import CopyOptions, Inspect, Pieces, is_on_server
 from tensorvfs.files.location import Location
 from tensorvfs.filesystem_api import FileStatistics
 from tensorvfs.filesystem_api.versions import is_same_version
@@ -57,15 +57,6 @@ def opens(location: Location) -> bool:
     return True
 
 
-def sound_chunks(source: Source) -> list[Chunk]:
-    """Hold an index against its files' lengths. A form that cannot be read is left out."""
-    chunks: list[Chunk] = []
-    for name in source.index.specs:
-        with suppress(UnimplementedError):
-            chunks += map(as_bytes_if_foreign, source.chunks(name))
-    return validate(source, chunks)
-
-
 class Original:
     """Files of one folder, each at one version. Given the opened checkpoint, it verifies them."""
 
@@ -79,9 +70,9 @@ class Original:
 
     def fill(self, slot: Slot, name: str, options: CopyOptions) -> None:
         """Copy a file into a slot. If its bytes pass through us, damage keeps it from appearing."""
-        if name in self._unverified:
-            options = replace(options, inspect=partial(self._inspect, name))
-        options = replace(options, confirm=lambda version: self.confirm([name]))
+        options = replace(
+            options, inspect=self.inspector(name), confirm=lambda version: self.confirm([name])
+        )
         try:
             copied = slot.copy(self.folder.child(name), self.versions[name], options)
         except AbortedError:
@@ -91,6 +82,10 @@ class Original:
             raise self._changed()
         if is_on_server(self.folder, slot.location):  # That copied whatever was there by then.
             self.confirm([name])
+
+    def inspector(self, name: str) -> Inspect | None:
+        """Return what verifies a file in passing, if it has checksums."""
+        return partial(self._inspect, name) if name in self._unverified else None
 
     def verify(self, is_wanted: Callable[[str], bool] = lambda name: True) -> None:
         """Read and check those of the files that are wanted, and have not been verified."""

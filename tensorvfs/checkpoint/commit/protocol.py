@@ -32,7 +32,7 @@ from tensorvfs.checkpoint.commit.slots import (
     make_folder,
     staging_files,
 )
-from tensorvfs.checkpoint.formats.layout import Layout, SelfContained
+from tensorvfs.checkpoint.formats.layout import Layout, SelfContained, can_rename
 from tensorvfs.checkpoint.formats.probe import files_of, probe_at
 from tensorvfs.checkpoint.survey import (
     ATTEMPTS,
@@ -42,6 +42,7 @@ from tensorvfs.checkpoint.survey import (
 )
 from tensorvfs.errors import (
     AbortedError,
+    FailedPreconditionError,
     OpError,
     ResourceExhaustedError,
 )
@@ -126,6 +127,11 @@ class Commit:
                     return self.slots
         self.slots = []
         message = "no names are free for its files; choose another name, or run 'tvfs ckpt gc'"
+        if self.exists and not can_rename(self.layout):
+            message = (
+                "its format cannot replace a checkpoint safely; delete it, or choose another name"
+            )
+            raise FailedPreconditionError(message, uri=self.manifest.uri)
         raise ResourceExhaustedError(message, uri=self.manifest.uri)
 
     def claim(self, names: Sequence[str], *, is_remote: bool = False) -> list[Slot]:

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 
 from tensorvfs.checkpoint.engine.source import OnFault, Source, fail
 from tensorvfs.checkpoint.formats.contract import Index
 from tensorvfs.checkpoint.model.chunks import Chunk, Spec
 from tensorvfs.checkpoint.model.dtypes import BY_NAME, is_readable, is_tensorflows
 from tensorvfs.checkpoint.model.faults import CutShort, Malformed, data_loss
-from tensorvfs.errors import OpError
+from tensorvfs.errors import OpError, UnimplementedError
 
 
 def validate(source: Source, chunks: Sequence[Chunk], on_fault: OnFault = fail) -> list[Chunk]:
@@ -40,6 +41,15 @@ def validate(source: Source, chunks: Sequence[Chunk], on_fault: OnFault = fail) 
         else:
             on_fault(chunk, _refusal(source, chunk, lengths[file], is_well_sized and size >= 0))
     return valid
+
+
+def sound_chunks(source: Source) -> list[Chunk]:
+    """Hold an index against its files' lengths. A form that cannot be read is left out."""
+    chunks: list[Chunk] = []
+    for name in source.index.specs:
+        with suppress(UnimplementedError):
+            chunks += map(as_bytes_if_foreign, source.chunks(name))
+    return validate(source, chunks)
 
 
 def _located(source: Source, chunks: Sequence[Chunk], ends: Mapping[str, int]) -> Sequence[Chunk]:

@@ -117,6 +117,11 @@ class Layout(ABC):
         raise NotImplementedError
 
 
+def can_rename(layout: Layout) -> bool:
+    """Tell whether a checkpoint's data files can be given other names."""
+    return type(layout).renamed is not Layout.renamed
+
+
 class SelfContained(Layout):
     """A checkpoint with no manifest. Its last file takes that place, and is never read as one."""
 

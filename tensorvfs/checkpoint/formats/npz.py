@@ -65,6 +65,10 @@ class _NpzIndex(Index):
 
     def __init__(self, probe: Probe) -> None:
         members = sorted(zips.members(probe), key=lambda member: member.filename)
+        names = [member.filename for member in members]
+        has_arrays = any(name.endswith(".npy") for name in names)
+        if not has_arrays and (fault := foreign.zip_of_weights(probe, names)):
+            raise fault
         starts = probe.read_many(
             [(m.header_offset, min(_FIRST_READ, probe.size - m.header_offset)) for m in members]
         )

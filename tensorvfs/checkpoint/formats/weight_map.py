@@ -33,6 +33,7 @@ _TAGGED = re.compile(r"(.+)-\d+-of-\d+-(?!\d{8})([0-9a-f]{8})(\.\w+)?", re.S)
 _NUMBERED = re.compile(rf".+[-_.]\d+-of-\d+.*{_WEIGHTS}|.+_\d{{5}}\.weights\.h5", re.S)
 _STAMP = re.compile(rb"\n([ \t]{%d})\n\Z" % (8 * STAMP_SIZE))
 _TO_BITS, _FROM_BITS = bytes.maketrans(b" \t", b"01"), bytes.maketrans(b"01", b" \t")
+_VARIANT_BASES = ("model", "pytorch_model", "diffusion_pytorch_model")
 _FRESH_ATTEMPTS = 10
 
 
@@ -93,6 +94,8 @@ class WeightMapLayout(Layout):
         base, variant = os.path.splitext(stem)
         if variant:
             names += [f"{base}{suffix}.index{variant}.json", f"{base}{suffix}{variant}.index.json"]
+        if variant and base in _VARIANT_BASES and not checkpoint.endswith(".h5"):
+            names.insert(0, names.pop(1))  # The only spelling that Hugging Face's loaders try.
         return names
 
     def common_start(self, checkpoint: str) -> str:

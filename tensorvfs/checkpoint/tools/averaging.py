@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import math
-import ntpath
-import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -13,7 +11,6 @@ from typing import Any
 import numpy as np
 
 from tensorvfs.checkpoint.checkpoint import Checkpoint
-from tensorvfs.checkpoint.latest import get_checkpoint_state
 from tensorvfs.checkpoint.model.arrays import Array, in_step
 from tensorvfs.checkpoint.model.chunks import Spec
 from tensorvfs.checkpoint.model.names import (
@@ -24,15 +21,15 @@ from tensorvfs.checkpoint.model.names import (
     is_counter,
     select,
 )
+from tensorvfs.checkpoint.runs import last_checkpoints
 from tensorvfs.checkpoint.tasks import Progress, Runner
 from tensorvfs.checkpoint.tensor_sets import LARGEST_WINDOW, FlatArrays, Merged, Renamed, TensorSet
 from tensorvfs.checkpoint.tools.casting import quantized_tensors
 from tensorvfs.checkpoint.tools.editing import chosen_with_graph, finish, plain_values_left_out
 from tensorvfs.checkpoint.tools.inputs import Input, Readable, open_input
 from tensorvfs.checkpoint.tools.output import Output, Rewrite
-from tensorvfs.errors import InvalidArgumentError, NotFoundError
+from tensorvfs.errors import InvalidArgumentError
 from tensorvfs.filesystem_api.paths import PathLike
-from tensorvfs.loader.uris import uri_text
 
 _STEP = 128 << 10
 
@@ -59,16 +56,16 @@ def average(
     executor: Any = None,
     progress: Progress | None = None,
 ) -> Average:
-    """Average checkpoints, or the ``last`` few that one folder's state file lists.
+    """Average checkpoints, or the ``last`` few of one training folder.
 
     Floats are summed in wide precision and keep their type. Integers, strings, step counters,
     lookup tables, the object graph and a state's structure come from the final checkpoint. NaN is
     refused, and so are infinities and quantized weights that are not the same in every source.
     """
-    output = Output(target, None, overwrite, max_shard_size, None)
     include, exclude = as_list(include), as_list(exclude)
     inputs = list(map(open_input, _listed(sources, last)))
     final = inputs[-1]
+    output = Output(target, final.handle.source, None, overwrite, max_shard_size, None)
     names = chosen_with_graph(final, include, exclude)
     for other in inputs[:-1]:
         others = select(other.untied.specs, include, exclude, other.variable_names)
@@ -96,22 +93,7 @@ def _listed(sources: Readable | Iterable[Readable], last: int | None) -> list[Re
         return listed
     if len(listed) != 1 or isinstance(listed[0], Checkpoint) or last < 1:
         raise InvalidArgumentError("--last takes a positive count and one training folder")
-    state = get_checkpoint_state(listed[0])
-    if state is None:
-        raise NotFoundError("the folder has no state file", uri=uri_text(listed[0]))
-    paths = [*state.all_model_checkpoint_paths, state.model_checkpoint_path]
-    newest_first = list(dict.fromkeys(reversed(paths)))
-    if len(newest_first) < last:
-        message = f"its state file lists {len(newest_first)} checkpoints, not {last}"
-        raise InvalidArgumentError(message, uri=uri_text(listed[0]))
-    chosen = list(reversed(newest_first[:last]))
-    names = [ntpath.basename(path) for path in chosen]
-    if len({found[1] for name in names if (found := re.fullmatch(r"(\D+)-\d+", name))}) > 1:
-        message = (
-            f"its last {last} are of several series: {', '.join(names)}; name each one instead"
-        )
-        raise InvalidArgumentError(message, uri=uri_text(listed[0]))
-    return list(chosen)
+    return list(last_checkpoints(listed[0], last))
 
 
 def _require_alike(other: Input, final: Input, names: list[str], others: list[str]) -> None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import threading
 import warnings
 from collections.abc import Sequence
@@ -14,16 +13,16 @@ from tensorvfs.checkpoint.commit.protocol import Commit
 from tensorvfs.checkpoint.commit.slots import Slot
 from tensorvfs.checkpoint.engine.handle import SourceHandle, open_source
 from tensorvfs.checkpoint.engine.source import Source
-from tensorvfs.checkpoint.finding import deciding_file, find_checkpoint
-from tensorvfs.checkpoint.formats.layout import Layout
+from tensorvfs.checkpoint.finding import ends_in_slash, find_checkpoint
+from tensorvfs.checkpoint.formats.layout import Layout, can_rename
 from tensorvfs.checkpoint.formats.registry import V1, V2
 from tensorvfs.checkpoint.formats.tensorflow import v1
-from tensorvfs.checkpoint.formats.tensorflow.layout import META_SUFFIX, STATE_NAME, v1_shard_names
-from tensorvfs.checkpoint.latest import find_latest
+from tensorvfs.checkpoint.formats.tensorflow.layout import META_SUFFIX, v1_shard_names
 from tensorvfs.checkpoint.model.faults import MissingShardError
 from tensorvfs.checkpoint.survey import Survey
 from tensorvfs.checkpoint.tasks import Advance, Progress, Runner
 from tensorvfs.checkpoint.tensor_sets import StoredTensors
+from tensorvfs.checkpoint.tools.model_folders import ModelFiles
 from tensorvfs.checkpoint.tools.saved_models import left_behind, require_loadable
 from tensorvfs.checkpoint.writing import targets
 from tensorvfs.errors import AlreadyExistsError, FailedPreconditionError, NotFoundError
@@ -31,7 +30,7 @@ from tensorvfs.files.copying import CopyOptions, copy_file, is_on_server
 from tensorvfs.files.location import Location
 from tensorvfs.filesystem_api.atomic import is_link
 from tensorvfs.filesystem_api.paths import PathLike
-from tensorvfs.loader.uris import uri_text
+from tensorvfs.filesystem_api.permissions import no_wider_than
 
 _MOST_ABSENT_SHARDS = 256
 _POLL_SECONDS = 0.05
@@ -42,7 +41,8 @@ def copy_checkpoint(
 ) -> str:
     """Copy a checkpoint between any schemes, to a new name or into a folder. Returns its new URI.
 
-    The files are copied as they are, and verified on the way. Only a copy to a fresh name within
+    The files are copied as they are, and verified on the way. Into a folder, a Hugging Face model
+    takes its config and tokenizer along. Only a copy to a fresh name within
     one store stays on the server, unverified. ``AbortedError`` if a writer replaces the source.
     """
     handle = SourceHandle.of(open_source(find_checkpoint(source)))
@@ -61,8 +61,11 @@ def copy_checkpoint(
         require_loadable(place, StoredTensors(handle), StoredTensors(handle))
         for file, remark in left_behind(own_place, place).items():
             warnings.warn(f"left out {file}: {remark}", stacklevel=2)
+        extras = ModelFiles(origin, place.parent, overwrite) if is_into_folder else None
         copy = _Copy(origin, name, place, Runner(progress=progress), overwrite, is_into_folder)
         copied = copy.with_manifest(layout) if layout else copy.without_manifest()
+        if extras:
+            extras.write()
         if origin.format in (V1, V2):
             _copy_companion(origin, own_place.plus(META_SUFFIX), place.plus(META_SUFFIX))
         return (copied.parent if origin.format.is_folder else copied).uri
@@ -81,8 +84,14 @@ def _target(
     target: PathLike, name: str, source: Source, layout: Layout | None
 ) -> tuple[Location, bool]:
     location = Location.of(target)
+<<<<<<< HEAD
     is_folder = source.format.is_folder or uri_text(target).endswith(("/", os.sep))
     if is_folder or ((statistics := prefixes.look(location)) and statistics.is_directory):
+=======
+    if ends_in_slash(target) or (
+        (statistics := prefixes.look(location)) and statistics.is_directory
+    ):
+>>>>>>> 0567945 (Keep model folders whole, read runs of step folders, and mend losses in copies)
         # The empty prefix can be read but not written, and is refused as a folder's name is.
         place = location.child(name) if name else location.child("").uri
         return targets.target_location(place), True
@@ -122,7 +131,7 @@ class _Copy:
         if is_renamed:
             targets.require_shardable(source.format, self._place)
             names = layout.names(self._place.name, len(source.data_files))
-        if names is None:
+        if names is None or (is_renamed and not can_rename(layout)):
             raise self._cannot_rename()
         commit = targets.begin(self._place, source.format, layout, overwrite=self._overwrite)
         if commit.exists and source.format.is_folder:
@@ -143,7 +152,8 @@ class _Copy:
         except BaseException:
             commit.abort()
             raise
-        commit.publish(manifest)
+        with no_wider_than(source.indexed.get(source.index.files[-1])):
+            commit.publish(manifest)
         return commit.manifest if source.name == source.index.files[-1] else self._place
 
     def without_manifest(self) -> Location:
@@ -171,7 +181,7 @@ class _Copy:
 
     def _prepare(self, commit: Commit, names: list[str]) -> None:
         if self._is_into_folder:
-            _require_opens_as(commit, names)
+            targets.require_opens_as(commit, names)
         is_displacing = commit.exists or commit.survey.files.keys() - {commit.manifest.name}
         if is_displacing and is_on_server(self._source.files.folder, commit.folder):
             self._original.verify()  # A damaged source must not replace a sound checkpoint.
@@ -247,19 +257,3 @@ def _present_files(source: Source) -> list[str]:
                 uri=source.location.uri,
             )
     return present
-
-
-def _require_opens_as(commit: Commit, names: list[str]) -> None:
-    """Refuse to copy into a folder that would go on opening as another checkpoint."""
-    folder = commit.folder
-    others = Survey(folder).files.keys() - {commit.name, commit.manifest.name}
-    hider = deciding_file({*others, *names})
-    if hider == STATE_NAME and (latest := find_latest(folder, STATE_NAME)):
-        latest.close()
-        hider = None if latest.location.name == commit.name else hider
-    if hider in others and hider not in names:
-        raise FailedPreconditionError(
-            f"this folder would go on opening as what its {hider} stands for; delete that, or to "
-            f"keep both, name the copy itself: {folder.child(commit.name)}",
-            uri=folder.uri,
-        )

@@ -66,17 +66,18 @@ def edit(
 
     ``rename`` holds regular expressions and their replacements; ``mapping`` holds exact names, or
     is a file of them. It can permute axes too: ``{"kernel": ("weight", (1, 0))}``. Patterns go by
-    the old names. The target's suffix chooses safetensors or npz over V2.
+    the old names. The target's suffix chooses safetensors or npz over V2. A target that ends
+    in a slash becomes a model folder, with the source's config and tokenizer.
 
     ``dtype`` casts floats, but for step counters, quantized tensors with their scales, and those
     that ``keep_dtype`` matches.
     """
     keep_dtype, drop, include, exclude = map(as_list, (keep_dtype, drop, include, exclude))
-    output = Output(target, format, overwrite, max_shard_size, num_shards)
     new_type = None if dtype is None else float_type(dtype)
     if keep_dtype and not new_type:
         raise InvalidArgumentError("--keep-dtype makes exceptions to --dtype, which is not given")
     given = open_input(source)
+    output = Output(target, given.handle.source, format, overwrite, max_shard_size, num_shards)
     names, graph = given.untied.specs, given.object_graph()
 
     dropped = excluded(names, drop, given.variable_names, required=True)

@@ -6,14 +6,18 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from tensorvfs.checkpoint import prefixes
+from tensorvfs.checkpoint.engine.source import Source
+from tensorvfs.checkpoint.finding import ends_in_slash
 from tensorvfs.checkpoint.formats.safetensors.writer import DEFAULT_METADATA
 from tensorvfs.checkpoint.model.names import OBJECT_GRAPH_KEY
 from tensorvfs.checkpoint.tasks import Runner
 from tensorvfs.checkpoint.tensor_sets import Renamed, TensorSet
+from tensorvfs.checkpoint.tools.model_folders import ModelFiles, main_float_type, weights_name
 from tensorvfs.checkpoint.tools.results import repr_without_secrets
 from tensorvfs.checkpoint.writing import saving
-from tensorvfs.checkpoint.writing.targets import Target, require_fitting_suffix
+from tensorvfs.checkpoint.writing.targets import Target, require_fitting_suffix, require_opens_as
 from tensorvfs.errors import AlreadyExistsError, InvalidArgumentError
+from tensorvfs.files.location import Location
 from tensorvfs.filesystem_api.paths import PathLike
 
 
@@ -37,24 +41,29 @@ class Rewrite:
     """The new type of each tensor that has one."""
     permuted: dict[str, list[int]] = field(default_factory=dict)
     """The order in which the axes were taken, by the new name."""
+    carried: list[str] = field(default_factory=list)
+    """The files, such as a config, that went into a model folder beside the weights."""
 
     __repr__ = repr_without_secrets
 
 
 class Output:
-    """A checked target. Making one fails early, before any input is read."""
+    """A checked target. Making one fails early, before any tensor is read."""
 
     def __init__(
         self,
         target: PathLike,
+        source: Source,
         format: str | None,
         overwrite: bool,
         max_shard_size: int | str | None,
         num_shards: int | None,
     ) -> None:
+        is_folder = ends_in_slash(target) and format in (None, "safetensors")
+        self._source, self._overwrite, self._is_folder = source, overwrite, is_folder
         try:
             self._target = Target(
-                target,
+                Location.of(target).child(weights_name(source)) if is_folder else target,
                 format,
                 overwrite=overwrite,
                 max_shard_size=max_shard_size,
@@ -64,6 +73,8 @@ class Output:
             error.message = "it exists; replacing it needs --overwrite (overwrite=True)"
             raise
         self.location, self._writer = self._target.location, self._target.writer
+        if is_folder:
+            require_opens_as(self._target.commit, [self.location.name])
         if format is None and not self._target.commit.exists:
             require_fitting_suffix(self.location, self._target.format)
         self.format = self._target.format.name
@@ -104,8 +115,15 @@ class Output:
         limit = None if target.num_shards else target.limit or writer.task_size
         count, may_cut = target.num_shards or 1, bool(target.limit)
         files = saving.share_out(writer, tensors, limit, count, may_cut=may_cut)
+        extras = None
+        if self._is_folder:
+            dtype = main_float_type(tensors) if self.result.retyped else None
+            extras = ModelFiles(self._source, self.location.parent, self._overwrite, dtype)
+            self.result.carried = extras.names
         if not dry_run:
             saving.write(target.commit, writer, tensors, files, runner, self._metadata)
+            if extras:
+                extras.write()
         if not saving.is_one_file(target.commit, files):
             self.result.num_shards = len(target.commit.slots or files)
         return self.result

@@ -11,7 +11,7 @@ from typing import Any, Self
 from tensorvfs.base.exits import fail_at_exit
 from tensorvfs.base.forks import Origin
 from tensorvfs.base.threads import Job
-from tensorvfs.checkpoint import latest
+from tensorvfs.checkpoint import latest, runs
 from tensorvfs.checkpoint.commit.protocol import Commit
 from tensorvfs.checkpoint.formats.tensorflow.layout import STATE_NAME, V2_LAYOUT
 from tensorvfs.checkpoint.formats.tensorflow.v2_writer import V2Writer
@@ -92,7 +92,7 @@ class CheckpointDirectory:
         name = self._rotation.resumable()
         if name is None:
             has_state = latest.read_state(self._folder, STATE_NAME)
-            return latest.latest_checkpoint(self._folder.uri) if has_state else None
+            return runs.latest_checkpoint(self._folder.uri) if has_state else None
         found = latest.find_written(self._folder, name)
         if not found:
             message = "the state file names this checkpoint, which is not there"

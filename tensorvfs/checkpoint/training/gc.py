@@ -52,8 +52,9 @@ def collect_garbage(
     Only age tells a dead writer from a slow one. A writer that loses its files fails its save.
     Shards whose index is missing, or seems to have been renamed, go only with ``unindexed``.
     """
-    if older_than < timedelta(0):
-        raise InvalidArgumentError(f"older_than must not be negative, as {older_than} is")
+    if not isinstance(older_than, timedelta) or older_than < timedelta(0):
+        message = f"older_than must be a timedelta that is not negative, not {older_than!r}"
+        raise InvalidArgumentError(message)
     cutoff = time.time_ns() - int(older_than.total_seconds() * 1e9)
     collector = _Collector(cutoff, dry_run, unindexed)
     folders = [Location.of(directory)]

@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 import math
-import os
 import re
 from contextlib import suppress
 
 from tensorvfs.checkpoint import prefixes
 from tensorvfs.checkpoint.commit.protocol import Commit
+from tensorvfs.checkpoint.finding import deciding_file, ends_in_slash
 from tensorvfs.checkpoint.formats import registry
 from tensorvfs.checkpoint.formats.contract import Format
 from tensorvfs.checkpoint.formats.layout import Layout
 from tensorvfs.checkpoint.formats.probe import probe_at
+from tensorvfs.checkpoint.formats.tensorflow.layout import STATE_NAME
 from tensorvfs.checkpoint.formats.writer import MAX_FILES
+from tensorvfs.checkpoint.latest import find_latest
 from tensorvfs.checkpoint.survey import Survey
 from tensorvfs.errors import (
     AlreadyExistsError,
@@ -25,7 +27,6 @@ from tensorvfs.errors import (
 from tensorvfs.files.location import Location
 from tensorvfs.filesystem_api.options import parse_size
 from tensorvfs.filesystem_api.paths import PathLike
-from tensorvfs.loader.uris import uri_text
 
 _OTHER_KIND = re.compile(
     r"\.(?:safetensors|npz|npy|h5|hdf5|keras|pt|pth|bin|onnx|pb|tflite|gguf|pkl)\Z", re.IGNORECASE
@@ -68,8 +69,11 @@ class Target:
 def target_location(path: PathLike | Location) -> Location:
     """Resolve a name to write to, so that it no longer depends on the working directory."""
     location = Location.of(path)
-    is_folder = not isinstance(path, Location) and uri_text(path).endswith(("/", os.sep))
-    if is_folder or location.name in ("", ".", "..") or location.filesystem.is_root(location.path):
+    if (
+        ends_in_slash(path)
+        or location.name in ("", ".", "..")
+        or location.filesystem.is_root(location.path)
+    ):
         example = location.child("model").uri
         raise InvalidArgumentError(
             f"a prefix needs a name after its folder, such as {example}", uri=location.uri
@@ -119,6 +123,22 @@ def require_replaceable(commit: Commit, overwrite: bool) -> None:
             "this filesystem cannot replace a checkpoint safely, having no atomic rename or "
             "put; save under another name",
             uri=uri,
+        )
+
+
+def require_opens_as(commit: Commit, names: list[str]) -> None:
+    """Refuse to write into a folder that would go on opening as another checkpoint."""
+    folder = commit.folder
+    others = Survey(folder).files.keys() - {commit.name, commit.manifest.name}
+    hider = deciding_file({*others, *names})
+    if hider == STATE_NAME and (latest := find_latest(folder, STATE_NAME)):
+        latest.close()
+        hider = None if latest.location.name == commit.name else hider
+    if hider in others and hider not in names:
+        raise FailedPreconditionError(
+            f"this folder would go on opening as what its {hider} stands for; delete that, or to "
+            f"keep both, name the new one itself: {folder.child(commit.name)}",
+            uri=folder.uri,
         )
 
 

@@ -136,6 +136,7 @@ def _run(
     for line in (line for lines in changes.values() for line in lines) if is_dry else ():
         click.echo(printable(line))
     facts = [f"{len(lines):,} {change}" for change, lines in changes.items() if lines]
+    facts += [f"with {name_list(result.carried)}"] if result.carried else []
     facts += [counted(result.num_shards, "shard")] if result.num_shards else []
     facts += [f"saves {human_size(saved)} ({saved / result.bytes_before:.0%})"] if saved > 0 else []
     click.echo(

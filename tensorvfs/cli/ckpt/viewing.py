@@ -19,8 +19,8 @@ from tensorvfs.checkpoint.checkpoint import (
     load_checkpoint,
     variable_names,
 )
-from tensorvfs.checkpoint.latest import latest_checkpoint
 from tensorvfs.checkpoint.model.names import DESCRIPTIONS, is_numbered, select
+from tensorvfs.checkpoint.runs import latest_checkpoint
 from tensorvfs.cli.arguments import URI, json_option
 from tensorvfs.cli.ckpt.shared import plain, selection_options
 from tensorvfs.cli.output import print_json, print_table, prints_unicode
@@ -201,7 +201,7 @@ def _parse_index(text: str) -> tuple[Any, ...]:
 @click.argument("folder", type=URI)
 @json_option
 def latest(folder: str, as_json: bool) -> None:
-    """Print the prefix that a folder's state file calls the latest.
+    """Print a run's latest checkpoint: what its state file names, or its last finished step.
 
     \b
     Example:
@@ -209,7 +209,9 @@ def latest(folder: str, as_json: bool) -> None:
     """
     prefix = latest_checkpoint(folder)
     if prefix is None:
-        raise NotFoundError("there is no state file, so no checkpoint is the latest", uri=folder)
+        raise NotFoundError(
+            "there is no state file or finished step, so no checkpoint is the latest", uri=folder
+        )
     if as_json:
         print_json({"latest": prefix})
     else:

@@ -1,0 +1,113 @@
+"""A Hugging Face model is a folder: its weights, with a config and a tokenizer beside them."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections import Counter
+from contextlib import suppress
+from typing import Any
+
+from tensorvfs.checkpoint import prefixes
+from tensorvfs.checkpoint.commit.slots import Slot
+from tensorvfs.checkpoint.engine.source import Source
+from tensorvfs.checkpoint.model.names import is_training_file
+from tensorvfs.checkpoint.survey import Survey
+from tensorvfs.checkpoint.tensor_sets import TensorSet
+from tensorvfs.errors import AlreadyExistsError, FailedPreconditionError
+from tensorvfs.files.copying import is_same
+from tensorvfs.files.location import Location
+
+_CONFIG, _ADAPTER_CONFIG = "config.json", "adapter_config.json"
+_CONFIG_KEYS = {"model_type", "architectures", "_class_name", "peft_type"}
+_TYPE_KEYS = ("dtype", "torch_dtype")
+_MODEL_TYPES = ("float16", "bfloat16", "float32", "float64")
+_BESIDE = re.compile(
+    r"(?:generation|tokenizer|(?:video_)?preprocessor|processor|quantize)_config\.json"
+    r"|(?:tokenizer|tekken|special_tokens_map|added_tokens|normalizer)\.json"
+    r"|[\w-]*vocab[\w-]*\.(?:json|txt)|merges\.txt|bpe\.codes|chat_template\.(?:jinja|json)"
+    r"|(?:tokenizer|tiktoken|spiece|spm|sentencepiece(?:\.bpe)?)\.model|[\w.-]+\.(?:spm|tiktoken)"
+)
+"""Only known names go along, since a model may lie among files that are nobody else's business."""
+_USUAL = (
+    *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "tokenizer.model"),
+    *("vocab.json", "vocab.txt", "merges.txt", "generation_config.json", "chat_template.jinja"),
+)
+_CODE = re.compile(r"(?:configuration|modeling|tokenization|\w*processing)_\w+\.py")
+
+
+def weights_name(source: Source) -> str:
+    """Return the name under which ``from_pretrained`` looks for such a model's weights."""
+    stems = ("adapter_model", "diffusion_pytorch_model")
+    return next((each for each in stems if source.name.startswith(each)), "model") + ".safetensors"
+
+
+def main_float_type(tensors: TensorSet) -> str | None:
+    """Return the type that most weights have, among those that a model can be built in."""
+    sizes = Counter[str]()
+    for name, (dtype, _) in tensors.specs.items():
+        if dtype.name in _MODEL_TYPES:
+            sizes[dtype.name] += tensors.nbytes(name) // dtype.size
+    return max(sizes, key=sizes.__getitem__, default=None)
+
+
+class ModelFiles:
+    """What goes along with a model's weights. Making one reads it all, and checks the target."""
+
+    def __init__(
+        self, source: Source, folder: Location, overwrite: bool, dtype: str | None = None
+    ) -> None:
+        self._writes: list[tuple[Slot, bytes]] = []
+        self.names: list[str] = []
+        home = source.files.folder
+        config_name = _ADAPTER_CONFIG if source.name.startswith("adapter_model") else _CONFIG
+        if is_training_file(source.name) or not (config := _config(home.child(config_name))):
+            return
+        ours, theirs = Survey(home), Survey(folder)
+        ours.among(_USUAL)  # A web server may not list its files.
+        patterns = [_BESIDE, _CODE] if "auto_map" in config else [_BESIDE]
+        self.names = sorted(n for n in ours.files if any(p.fullmatch(n) for p in patterns))
+        self.names.append(config_name)  # It comes last, since nothing loads without it.
+        for name in self.names:
+            content = home.child(name).read_bytes()
+            if name == config_name and dtype and _set_type(config, dtype):
+                content = json.dumps(config, indent=2).encode() + b"\n"
+            old = theirs.get(name)
+            if old and folder.child(name).read_bytes() == content:
+                continue
+            if old and not overwrite:
+                message = "it exists; replacing it needs --overwrite (overwrite=True)"
+                raise AlreadyExistsError(message, uri=folder.child(name).uri)
+            if old and name == config_name and not is_same(home, folder):
+                self._require_no_leftovers(theirs)
+            like = tuple(filter(None, (ours.get(name), old)))
+            self._writes.append((Slot(folder.child(name), old, like), content))
+
+    def write(self) -> None:
+        for slot, content in self._writes:
+            slot.write(content)
+
+    def _require_no_leftovers(self, target: Survey) -> None:
+        if left := sorted(filter(_BESIDE.fullmatch, target.files.keys() - self.names)):
+            raise FailedPreconditionError(
+                f"it holds {prefixes.name_list(left)} of another model, which would be loaded "
+                "with this one; delete that, or choose another folder",
+                uri=target.folder.uri,
+            )
+
+
+def _config(file: Location) -> dict[str, Any] | None:
+    """Return a model's config, and not any file of that name."""
+    with suppress(*prefixes.ABSENT, ValueError):
+        config = json.loads(file.read_bytes())
+        if isinstance(config, dict) and not _CONFIG_KEYS.isdisjoint(config):
+            return config
+    return None
+
+
+def _set_type(config: dict[str, Any], dtype: str) -> bool:
+    """Correct a config and those of the model's parts, and tell whether that changed any."""
+    stale = [key for key in _TYPE_KEYS if config.get(key) in _MODEL_TYPES and config[key] != dtype]
+    config.update(dict.fromkeys(stale, dtype))
+    parts = [part for key, part in config.items() if isinstance(part, dict) and "quant" not in key]
+    return any([*stale, *(_set_type(part, dtype) for part in parts)])

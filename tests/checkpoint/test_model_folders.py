@@ -1,0 +1,117 @@
+"""A model folder stays one through the tools, and a folder of step folders is a run."""
+
+import json
+import os
+import stat
+
+import numpy as np
+import pytest
+from safetensors.numpy import save
+
+import tensorvfs as tv
+from tensorvfs import errors
+from tensorvfs.checkpoint import tools
+from tests.commands.conftest import tvfs  # noqa: F401
+from tests.files.support import contents, make
+
+CONFIG = {"model_type": "toy", "dtype": "float32", "text_config": {"torch_dtype": "float32"}}
+TOKENIZER = {"tokenizer.json": b"{}", "merges.txt": b"a b"}
+
+
+def model(value, config=CONFIG):
+    weights = save({"w": np.full(100, value, "f")})
+    return {"model.safetensors": weights, "config.json": json.dumps(config).encode(), **TOKENIZER}
+
+
+def value_in(path):
+    return float(tv.load_variable(path, "w")[0])
+
+
+def test_a_copy_takes_what_loading_needs_and_nothing_else(root):
+    make(f"{root}/hf", model(1) | {"secrets.txt": b"", "aws_config.json": b"", "train.py": b""})
+    tools.copy_checkpoint(f"{root}/hf", f"{root}/out/")
+    assert contents(f"{root}/out") == model(1)
+
+
+def test_a_config_that_is_no_models_stays_behind(local_root):
+    make(f"{local_root}/work", model(1, {"password": "x"}))
+    tools.convert(f"{local_root}/work", f"{local_root}/out/")
+    assert list(contents(f"{local_root}/out")) == ["model.safetensors"]
+
+
+def test_a_cast_corrects_the_config(memory_root):
+    make(f"{memory_root}/hf", model(1))
+    planned = tools.convert(f"{memory_root}/hf", f"{memory_root}/out/", dry_run=True)
+    assert planned.carried == ["merges.txt", "tokenizer.json", "config.json"]
+    assert not tv.gfile.exists(f"{memory_root}/out")
+    tools.convert(f"{memory_root}/hf", f"{memory_root}/out/", dtype="bfloat16")
+    config = json.loads(contents(f"{memory_root}/out")["config.json"])
+    assert config == CONFIG | {"dtype": "bfloat16", "text_config": {"torch_dtype": "bfloat16"}}
+
+
+def test_an_adapter_keeps_its_names(local_root):
+    files = {"adapter_config.json": b'{"peft_type": "LORA"}', "config.json": b'{"model_type": 1}'}
+    make(f"{local_root}/lora", files | {"adapter_model.safetensors": model(1)["model.safetensors"]})
+    tools.edit(f"{local_root}/lora", f"{local_root}/out/")
+    assert set(contents(f"{local_root}/out")) == {
+        "adapter_config.json",
+        "adapter_model.safetensors",
+    }
+
+
+def test_another_models_files_are_neither_lost_nor_mixed_in(local_root):
+    source, out = f"{local_root}/hf", f"{local_root}/out/"
+    make(source, model(1))
+    make(out, old := {"config.json": b'{"model_type": "other"}', "added_tokens.json": b"{}"})
+    with pytest.raises(errors.AlreadyExistsError, match="overwrite"):
+        tools.convert(source, out)
+    with pytest.raises(errors.FailedPreconditionError, match="added_tokens"):
+        tools.convert(source, out, overwrite=True)
+    assert contents(out.rstrip("/")) == old
+
+
+@pytest.mark.skipif(os.name == "nt", reason="Windows has no modes")
+def test_a_private_checkpoint_stays_private(tmp_path):
+    tv.save_checkpoint(tmp_path / "from/m", {"w": np.ones(1)})
+    for file in (tmp_path / "from").iterdir():
+        file.chmod(0o600)
+    tools.copy_checkpoint(tmp_path / "from/m", tmp_path / "to/m")
+    assert {stat.S_IMODE(file.stat().st_mode) for file in (tmp_path / "to").iterdir()} == {0o600}
+
+
+@pytest.mark.parametrize("name", ["checkpoint-{}", "{}", "step_{:05}", "global_step{}"])
+@pytest.mark.filterwarnings("ignore:.*unfinished")
+def test_a_run_goes_by_number_and_passes_over_a_cut_step(tvfs, memory_root, name):  # noqa: F811
+    for step in (8, 90, 100):
+        make(f"{memory_root}/{name.format(step)}", model(step))
+    cut = {"model.safetensors": model(0)["model.safetensors"][:200]}
+    make(f"{memory_root}/{name.format(110)}", cut)
+    with pytest.warns(UserWarning, match="unfinished"):
+        assert tv.latest_checkpoint(memory_root) == f"{memory_root}/{name.format(100)}"
+    with pytest.warns(UserWarning, match="unfinished"):
+        assert value_in(memory_root) == 100
+    tvfs("ckpt", "average", "--last", 2, memory_root, f"{memory_root}/mean/")
+    assert value_in(f"{memory_root}/mean") == 95
+    assert "config.json" in contents(f"{memory_root}/mean")
+    assert (
+        "3 checkpoints" in tvfs("ckpt", "average", "--last", 4, memory_root, "m", status=1).output
+    )
+
+
+def test_a_trainers_step_is_finished_by_its_state(root):
+    make(f"{root}/checkpoint-1", model(1) | {"trainer_state.json": b"{}"})
+    make(f"{root}/checkpoint-2", model(2))
+    with pytest.warns(UserWarning, match="trainer_state.json"):
+        assert tv.latest_checkpoint(root) == f"{root}/checkpoint-1"
+    make(f"{root}/checkpoint-2", {"trainer_state.json": b"{}", "model.safetensors": b"damaged"})
+    assert tv.latest_checkpoint(root) == f"{root}/checkpoint-2"
+
+
+def test_experiments_are_no_steps_and_two_series_are_no_run(local_root):
+    for name in ("run1", "run2"):
+        make(f"{local_root}/{name}", model(1))
+    assert tv.latest_checkpoint(local_root) is None
+    for name in ("epoch_3", "step_500"):
+        make(f"{local_root}/{name}", model(1))
+    with pytest.raises(errors.InvalidArgumentError, match="step_500, epoch_3"):
+        tv.latest_checkpoint(local_root)
