@@ -9,22 +9,15 @@ from __future__ import annotations
 
 import os
 import re
-<<<<<<< HEAD
-from collections.abc import Collection, Mapping
-
-from tensorvfs.checkpoint import prefixes
-from tensorvfs.checkpoint.formats import foreign, gguf, registry
-=======
 import warnings
-from collections.abc import Collection, Container, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import closing
 from functools import cache
 
 from tensorvfs.checkpoint import prefixes
 from tensorvfs.checkpoint.engine.handle import open_source
 from tensorvfs.checkpoint.engine.validating import sound_chunks
-from tensorvfs.checkpoint.formats import foreign, registry
->>>>>>> 0567945 (Keep model folders whole, read runs of step folders, and mend losses in copies)
+from tensorvfs.checkpoint.formats import foreign, gguf, registry
 from tensorvfs.checkpoint.formats.probe import (
     Probe,
     broken_link,
@@ -65,10 +58,8 @@ _USUAL_NAMES = [
     "model.weights.h5",
 ]
 """Hugging Face's in the order that its loaders prefer them, then that of an unzipped .keras."""
-<<<<<<< HEAD
 _EXPORT = re.compile(r"\.(?:onnx|gguf|msgpack(?:\.index\.json)?)\Z", re.IGNORECASE)
 """Such a file often lies beside the model that it was made from, which then comes first."""
-=======
 _STEP = re.compile(
     r"((?:(?:.*[-_.])?(?:checkpoint|ckpt|step|iter|iteration|epoch)[-_.=]?)?)([0-9]+)", re.I
 )
@@ -76,7 +67,6 @@ _STEP = re.compile(
 _TRAINER_STATE = "trainer_state.json"
 """Hugging Face's Trainer writes this last."""
 _MARKS_SOUGHT = 3
->>>>>>> 0567945 (Keep model folders whole, read runs of step folders, and mend losses in copies)
 _VARIANT = re.compile(r"\.[^.]+(?=\.(?:safetensors|bin)\Z)")
 
 

@@ -26,12 +26,8 @@ from tensorvfs.filesystem_api.versions import is_same_version
 from tensorvfs.transfer import roles
 from tensorvfs.transfer.copier import Copier, bytes_to_move
 from tensorvfs.transfer.folders import FolderPair, Group, names_by_folder, sort_by_folder
-<<<<<<< HEAD
 from tensorvfs.transfer.marks import Marks
-from tensorvfs.transfer.mirror import Mirror, settle
-=======
 from tensorvfs.transfer.mirror import Mirror, replace_file, settle
->>>>>>> 0567945 (Keep model folders whole, read runs of step folders, and mend losses in copies)
 from tensorvfs.transfer.plan import Step
 from tensorvfs.transfer.removal import delete_entries, deletion
 

@@ -84,14 +84,8 @@ def _target(
     target: PathLike, name: str, source: Source, layout: Layout | None
 ) -> tuple[Location, bool]:
     location = Location.of(target)
-<<<<<<< HEAD
-    is_folder = source.format.is_folder or uri_text(target).endswith(("/", os.sep))
+    is_folder = source.format.is_folder or ends_in_slash(target)
     if is_folder or ((statistics := prefixes.look(location)) and statistics.is_directory):
-=======
-    if ends_in_slash(target) or (
-        (statistics := prefixes.look(location)) and statistics.is_directory
-    ):
->>>>>>> 0567945 (Keep model folders whole, read runs of step folders, and mend losses in copies)
         # The empty prefix can be read but not written, and is refused as a folder's name is.
         place = location.child(name) if name else location.child("").uri
         return targets.target_location(place), True
