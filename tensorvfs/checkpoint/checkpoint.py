@@ -149,9 +149,9 @@ class Checkpoint(Mapping[str, Tensor]):
             lines.append(f"{name} ({dtypes.label(dtype)}) [{','.join(map(str, shape))}]{slices}\n")
         return encode_name("".join(lines))
 
-    @property
+    @cached_property
     def _specs(self) -> Mapping[str, Spec]:
-        return self._handle.source.index.specs
+        return self._handle.source.index.listed()
 
     def _chosen(self, names: Iterable[str] | None) -> dict[str, str]:
         """Return the keys to read, each with the name that it was asked for by."""

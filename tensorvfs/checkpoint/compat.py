@@ -28,7 +28,7 @@ def list_variables(ckpt_dir_or_file: PathLike) -> list[tuple[str, list[int]]]:
     """Return the name and shape of every entry, sorted by name."""
     source = open_source(find_checkpoint(ckpt_dir_or_file))
     source.files.close()
-    return [(name, list(spec.shape)) for name, spec in source.index.specs.items()]
+    return [(name, list(spec.shape)) for name, spec in source.index.listed().items()]
 
 
 def load_variable(

@@ -101,7 +101,7 @@ def test_random_views_in_random_nests(data, is_zip, protocol):
     for name, tensor in tensors.items():
         if tensor.ndim:
             assert_same(checkpoint[name][..., 1::2], tensor[..., 1::2])
-    assert tools.verify(checkpoint).ok
+    assert tools.verify(checkpoint).ok == bool(tensors)
 
 
 @pytest.mark.parametrize("options", [{}, {"_use_new_zipfile_serialization": False}])

@@ -1,6 +1,7 @@
 """``verify``, ``stats`` and ``diff`` cover all that they are given, and say when they cannot."""
 
 import argparse
+import copy
 import io
 import json
 import os
@@ -207,6 +208,69 @@ def test_diff_reports_the_plain_values_that_differ(one, two, expected):
     assert expected[1] in ckpt("diff", first, second, status=1)
     assert tools.diff(second, saved({"v": two}, "again")).ok
     assert tools.diff(first, second, include="w").ok
+
+
+def holder(**attributes):
+    module = torch.nn.Sequential(LINEAR)
+    for name, value in attributes.items():
+        if name == "cache":
+            module.register_buffer(name, value, persistent=False)
+        else:
+            object.__setattr__(module, name, value)
+    return module
+
+
+LINEAR, RELU, TANH = torch.nn.Linear(2, 2), torch.nn.ReLU(), torch.nn.Tanh()
+Sequential = torch.nn.Sequential
+
+
+@pytest.mark.parametrize(
+    ("one", "two", "name"),
+    [
+        (Sequential(LINEAR, RELU), Sequential(LINEAR, TANH), "v/1.__class__"),
+        (Sequential(RELU, TANH, RELU), Sequential(RELU, TANH, TANH), "v/2"),
+        (torch.nn.Dropout(0.1), torch.nn.Dropout(0.5), "v/p"),
+        (holder(act=torch.relu), holder(act=torch.tanh), "v/act.1"),
+        (argparse.Namespace(), argparse.FileType.__new__(argparse.FileType), "v/__class__"),
+    ],
+)
+def test_diff_sees_the_classes_and_settings_of_pickled_objects(one, two, name):
+    first, second = saved({"v": one}, "first"), saved({"v": two}, "second")
+    assert name in [each.name for each in tools.diff(first, second).values]
+    assert tools.diff(first, saved({"v": copy.deepcopy(one)}, "copy")).ok
+
+
+@pytest.mark.parametrize("name", ["cache", "mask", "anchors.0"])
+def test_a_module_s_tensors_outside_its_state_dict_are_examined_and_not_written(name, tmp_path):
+    def save(value):
+        tensor = torch.full((9999,), value)
+        module = holder(**{"anchors": [tensor]} if "." in name else {name: tensor})
+        object.__setattr__(module, "aliases", [module, LINEAR.weight])
+        torch.save(module, path := tmp_path / f"{value}.pt")
+        return path
+
+    sound, diverged = save(1.0), save(float("nan"))
+    assert [each.name for each in tools.diff(sound, diverged).differences] == [name]
+    assert [each.name for each in tools.stats(diverged).tensors if each.nan] == [name]
+    assert tools.diff(sound, sound).ok and tools.stats(sound).ok and tools.verify(sound).ok
+
+    state = holder().state_dict()
+    assert [each for each, _ in tv.list_variables(sound)] == list(state)
+    assert tools.tree(sound)[0].tensors == len(tv.load_checkpoint(sound)) == len(state)
+    converted = tools.convert(sound, tmp_path / "out.safetensors")
+    assert tv.load_checkpoint(converted.uri).keys() == state.keys()
+    assert tools.diff(sound, converted.uri).ok and tools.diff(state, sound).ok
+    crafting.flip(sound, 20_000)
+    assert [each.tensor for each in tools.verify(sound).damage] == [name]
+
+
+def test_modules_that_all_refer_to_each_other_are_compared():
+    layers = [holder(mask=torch.ones(1)) for _ in range(30)]
+    for layer in layers:
+        object.__setattr__(layer, "siblings", list(layers))
+    source = saved({"v": Sequential(*layers)}, "siblings")
+    assert tools.diff(source, source).ok
+    assert "v/29.mask" in {each.name for each in tools.stats(source).tensors}
 
 
 def test_plain_floats_have_the_tolerance_and_counts_do_not():

@@ -38,6 +38,8 @@ class Index(ABC):
 
     specs: Mapping[str, Spec]
     """Each tensor's type and shape, in the order to list them."""
+    unlisted: Collection[str] = ()
+    """Those of ``specs`` that are no part of the model. Only the tools that examine see them."""
     files: Sequence[str]
     """The checkpoint's files, as paths inside its folder. One that lists the others is last."""
     metadata: Mapping[str, str] = {}
@@ -57,6 +59,12 @@ class Index(ABC):
     listing: bytes | None = None
     """The content of the last file, if that only lists the others. It then stands for them: the
     checkpoint is the same while it is."""
+
+    def listed(self) -> Mapping[str, Spec]:
+        """Return ``specs`` without those that are ``unlisted``."""
+        if not self.unlisted:
+            return self.specs
+        return {name: spec for name, spec in self.specs.items() if name not in self.unlisted}
 
     @abstractmethod
     def chunks(self, name: str) -> Sequence[Chunk]:

@@ -13,6 +13,7 @@ import numpy as np
 from tensorvfs.checkpoint.checkpoint import Checkpoint
 from tensorvfs.checkpoint.model import dtypes
 from tensorvfs.checkpoint.model.arrays import Array, in_step
+from tensorvfs.checkpoint.model.chunks import HasPlainValues
 from tensorvfs.checkpoint.model.names import DESCRIPTIONS, STRUCTURE_NAME, Patterns, as_list, select
 from tensorvfs.checkpoint.tasks import Advance, Progress, Runner, task_groups
 from tensorvfs.checkpoint.tensor_sets import LARGEST_WINDOW, FlatArrays, Merged, TensorSet
@@ -131,6 +132,11 @@ def diff(
     names, variables = {*left.specs, *right.specs}, {**second_variables, **first_variables}
     if mapping is not None or None in contents:
         names -= set(DESCRIPTIONS)  # They describe the old names, and a dict has none.
+    models = [each.model.index for each in contents if each and each.model]
+    if sum(isinstance(each, HasPlainValues) for each in models) == 1:
+        # The other side has no place for what a pickled module holds beside its weights.
+        unpaired = left.specs.keys() ^ right.specs.keys()
+        names -= {name for each in models for name in each.unlisted} & unpaired
     values = _pair_values(
         *contents, with_states=bool(select(names & {STRUCTURE_NAME}, (), exclude))
     )

@@ -35,6 +35,7 @@ from tensorvfs.checkpoint.tensor_sets import (
     LARGEST_WINDOW,
     FlatArrays,
     Merged,
+    Renamed,
     StoredTensors,
     TensorSet,
 )
@@ -77,10 +78,12 @@ class Input:
         """The tree, if ``save_state`` wrote the checkpoint."""
         return SavedState(self.tensors, self.uri) if STRUCTURE_NAME in self.tensors.specs else None
 
-    @property
+    @cached_property
     def untied(self) -> TensorSet:
-        """As ``tensors``, with every name of an array that a saved state ties to another."""
-        return self.state.tensors if self.state else self.tensors
+        """The listed tensors, with every name of an array that a saved state ties to another."""
+        if self.state:
+            return self.state.tensors
+        return Renamed(self.tensors, {name: name for name in self.index.listed()})
 
     def object_graph(self) -> ObjectGraph | None:
         return self._checkpoint.object_graph

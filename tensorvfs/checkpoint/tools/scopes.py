@@ -47,7 +47,7 @@ def tree(source: Readable, *, include: Patterns = (), exclude: Patterns = ()) ->
     except (NotFoundError, DataLossError) as error:
         warnings.warn(f"going by names alone, since {error}", stacklevel=2)
         graph = None
-    specs = given.tensors.specs
+    specs = given.index.listed()
     state = optimizer_state(specs, graph, given.index.optimizer_state())
     roots = {title: Scope(title) for title in ("weights", "optimizer state", "other")}
     below: dict[tuple[int, str], Scope] = {}

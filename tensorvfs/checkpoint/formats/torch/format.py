@@ -61,7 +61,7 @@ class _TorchIndex(TensorTable, HasPlainValues):
 
         super().__init__(probe)
         self._root = layout.root
-        tensors, self._optimizer_state, _ = name_tensors(layout.root)
+        tensors, self._optimizer_state, _, self.unlisted = name_tensors(layout.root)
         if any(place.member and zips.has_crc(place.member) for place in layout.places.values()):
             self.crc = "crc32"
         for name, tensor in tensors.items():

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import reprlib
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator
 from functools import cache
 from typing import Any, NamedTuple, TypeAlias
@@ -28,6 +28,8 @@ MAX_NAME_BYTES = 100_000_000
 _Pairs: TypeAlias = Iterable[tuple[Any, Any]]
 Tensor: TypeAlias = View | PickledArray | Unreadable
 _MODULE_PARTS = ("_parameters", "_buffers", "_modules")
+_UNSAVED_BUFFERS = "_non_persistent_buffers_set"
+_CONTAINER_MODULES = ("builtins", "__builtin__", "collections")
 _NOT_PLAIN = object()
 _MOST_REFERENCES = 10_000_000
 
@@ -37,6 +39,8 @@ class Named(NamedTuple):
     optimizer_state: set[str]
     names: dict[int, str]
     """The first name of each tensor, by the ``id`` of its record."""
+    unlisted: set[str]
+    """The tensors that a module holds outside its ``state_dict``."""
 
 
 class _Node(NamedTuple):
@@ -50,7 +54,7 @@ class _Node(NamedTuple):
 
 def name_tensors(root: Any) -> Named:
     graph = Graph(root)
-    named = Named({}, set(), {})
+    named = Named({}, set(), {}, set())
     entered: set[int] = set()
     repeats: dict[str, int] = {}
     steps = letters = 0
@@ -83,7 +87,32 @@ def name_tensors(root: Any) -> Named:
     if id(root) in graph.tensors or id(root) in graph.nodes:
         visit(root, None, "/", 0, False)
     _mark_placeholders(root, named.tensors)
+    if graph.has_modules:
+        _name_unlisted(root, named)
     return named
+
+
+def _name_unlisted(root: Any, named: Named) -> None:
+    """Attributes lead all over a model, so each tensor gets one name: the shortest."""
+    graph, letters = Graph(root, with_attributes=True), 0
+    pending, seen = deque([(root, "", "/")] if id(root) in graph.nodes else []), {id(root)}
+    while pending:
+        value, scope, divider = pending.popleft()
+        node = graph.nodes[id(value)]
+        for place, (given, child) in enumerate(node.children):
+            if id(child) in seen or id(child) in named.names:
+                continue
+            seen.add(id(child))
+            name = f"{scope}{divider if scope else ''}{spelt(given, place)}"
+            if (letters := letters + len(name)) > MAX_NAME_BYTES:
+                raise Malformed("its names pass the limit of 100 MB")
+            if tensor := graph.tensors.get(id(child)):
+                while name in named.tensors:
+                    name = f"{name}~{len(named.tensors)}"
+                named.tensors[name] = tensor
+                named.unlisted.add(name)
+            else:
+                pending.append((child, name, node.divider))
 
 
 def _mark_placeholders(root: Any, tensors: dict[str, Tensor]) -> None:
@@ -97,9 +126,9 @@ def _mark_placeholders(root: Any, tensors: dict[str, Tensor]) -> None:
 
 def name_values(root: Any) -> dict[str, Any]:
     """Return all that is no tensor, such as numbers and text. A list of those is one value."""
-    graph = Graph(root, with_values=True)
+    graph = Graph(root, with_values=True, with_attributes=True)
     values: dict[str, Any] = {}
-    entered: set[int] = set()
+    entered: dict[int, str] = {}
     leaves: dict[int, Any] = {}
     encoded = cache(lambda text: text.encode("latin-1", "replace"))  # Calls may share one.
     steps = letters = 0
@@ -109,27 +138,34 @@ def name_values(root: Any) -> dict[str, Any]:
         steps, letters = steps + 1, letters + len(name or "")
         if steps > MAX_STEPS + graph.references or letters > MAX_NAME_BYTES or depth > MAX_DEPTH:
             raise UnimplementedError("its plain values are too many, or too deep, to be listed")
-        if id(value) in graph.tensors or id(value) in entered:
+        if id(value) in graph.tensors:
             return
         if id(value) not in leaves:
             leaves[id(value)] = _plain(value, encoded)
-        if (plain := leaves[id(value)]) is not _NOT_PLAIN:
+        if (plain := entered.get(id(value), leaves[id(value)])) is not _NOT_PLAIN:
             unique = name = BARE_VALUE if name is None else name
             if unique in values:
                 unique = f"{name}~{len(values)}"
             values[unique] = plain
             return
         node = graph.nodes[id(value)]
-        entered.add(id(value))
-        for place, (given, child) in enumerate(node.children):
+        entered[id(value)] = f"the same as {name or 'the whole'}"
+        for place, (given, child) in enumerate([*node.children, *_class_of(value)]):
             if (key := spelt(given, place)) != "_metadata":  # A state_dict's own versions.
                 step = key if name is None else f"{name}{divider}{key}"
                 visit(child, step, node.divider, depth + 1)
         if not node.is_opaque:
-            entered.remove(id(value))
+            del entered[id(value)]
 
     visit(root, None, "/", 0)
     return values
+
+
+def _class_of(value: Any) -> _Pairs:
+    """Python's own containers count by their content alone."""
+    if isinstance(maker := getattr(value, "maker", None), Global):
+        return [] if maker.module in _CONTAINER_MODULES else [("__class__", maker)]
+    return []
 
 
 def _plain(value: Any, encoded: Callable[[str], bytes]) -> Any:
@@ -157,9 +193,13 @@ class Graph:
     """The tensors and the containers, by their ``id``.
 
     Unless ``with_values``, it keeps only the containers from which a tensor can be reached.
+    Unless ``with_attributes``, a module holds only what its ``state_dict`` would.
     """
 
-    def __init__(self, root: Any, *, with_values: bool = False) -> None:
+    def __init__(
+        self, root: Any, *, with_values: bool = False, with_attributes: bool = False
+    ) -> None:
+        self._with_attributes, self.has_modules = with_attributes, False
         self.tensors: dict[int, Tensor] = {}
         self.references = 0
         nodes: dict[int, _Node] = {}
@@ -198,7 +238,8 @@ class Graph:
         attributes = self._attributes(value.state)
         fields = {key: each for key, each in attributes if isinstance(key, str)}
         if all(isinstance(fields.get(part), Record) for part in _MODULE_PARTS):
-            return _Node(self._counted(self._state_dict(fields)), ".")
+            self.has_modules = True
+            return _Node(self._counted(self._module(fields)), ".", is_opaque=self._with_attributes)
         items = self._counted(_items(value))
         is_optimizer = {"state", "param_groups"} <= {
             key for key, _ in (*items, *attributes) if isinstance(key, str)
@@ -210,15 +251,19 @@ class Graph:
         is_opaque = value.state is not None and not items
         return _Node(self._counted(children), "/", is_optimizer, is_opaque)
 
-    def _state_dict(self, fields: dict[str, Any]) -> Iterator[tuple[Any, Any]]:
-        unsaved = fields.get("_non_persistent_buffers_set", ())
+    def _module(self, fields: dict[str, Any]) -> Iterator[tuple[Any, Any]]:
+        unsaved = fields.get(_UNSAVED_BUFFERS, ())
         unsaved = _unwrapped(unsaved) if isinstance(unsaved, Record) else unsaved
         pairs = self._counted(enumerate(unsaved if _is_container(unsaved) else ()))
         skipped = {name for _, name in pairs if isinstance(name, str)}
         for part in _MODULE_PARTS:
             for key, child in _items(fields[part]):
-                if not (part == "_buffers" and isinstance(key, str) and key in skipped):
+                is_unsaved = part == "_buffers" and isinstance(key, str) and key in skipped
+                if self._with_attributes or not is_unsaved:
                     yield key, child
+        if self._with_attributes:
+            others = fields | {_UNSAVED_BUFFERS: sorted(skipped)}
+            yield from ((key, each) for key, each in others.items() if key not in _MODULE_PARTS)
 
     def _attributes(self, state: Any) -> list[tuple[Any, Any]]:
         """A state is a dict, a dict with one of slots, or whatever ``__getstate__`` gave."""
