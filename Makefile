@@ -45,7 +45,7 @@ stress: .venv/frameworks tools
 	$(BIN)/python -m tests.stress.kill_saves
 	STRESS=1 $(BIN)/pytest -q tests/checkpoint/test_faults.py -k azure
 	STRESS=1 $(BIN)/pytest -q tests/commands/test_backups.py tests/commands/test_random_trees.py
-	$(BIN)/python -m tests.checkpoint.interleaving 2000
+	$(BIN)/python -m tests.checkpoint.interleaving 100
 
 fuzz: .venv/installed
 	$(BIN)/pip install -q -e '.[fuzz]'

@@ -151,8 +151,9 @@ def test_ranks_never_all_get_the_same_records_by_mistake(shuffled, monkeypatch):
         shuffled()
 
 
-def test_a_stored_state_goes_on_with_the_same_records(shuffled):
-    stored = json.loads((PROJECT / "tests/stored/record_dataset_state.json").read_text())
+@pytest.mark.parametrize("name", ["record_dataset_state", "record_dataset_state_with_lengths"])
+def test_a_stored_state_goes_on_with_the_same_records(shuffled, name):
+    stored = json.loads((PROJECT / f"tests/stored/{name}.json").read_text())
     dataset = shuffled(rank=1, world_size=2)
     dataset.load_state_dict(stored["state"])
     assert flat(dataset.batches(4, num_workers=2)) == stored["rest"]
