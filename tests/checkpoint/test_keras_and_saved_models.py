@@ -113,6 +113,13 @@ def test_a_weight_under_the_optimizer_is_still_dropped_when_it_is_meant(keras3, 
     assert KERNEL not in {each.name for each in tools.stats(keras3, exclude=pattern).tensors}
 
 
+@pytest.mark.parametrize("pattern", ["*optimizer*", "model/optimizer"])
+def test_keeping_the_optimizer_s_type_still_casts_the_weights(keras3, tmp_path, pattern):
+    result = tools.convert(keras3, tmp_path / "half", dtype="bfloat16", keep_dtype=pattern)
+    tensors = tools.stats(result.uri).tensors
+    assert {each.variable_name for each in tensors if each.dtype == "bfloat16"} == WEIGHTS
+
+
 def test_stripping_the_optimizer_keeps_the_weights(keras3, tmp_path):
     with warnings.catch_warnings(action="error", category=UserWarning):
         result = tools.edit(keras3, tmp_path / "slim", strip_optimizer=True)

@@ -267,6 +267,39 @@ def test_each_name_of_a_tied_array_is_edited_alone(tmp_path):
     assert_same_tree(tv.load_state(tmp_path / "flat"), {"b": TIED["b"], "d": CUBE})
 
 
+@pytest.mark.parametrize("name", ["out.safetensors", "out.npz"])
+def test_a_format_that_other_programs_read_gets_every_name_of_a_tied_array(name, tmp_path):
+    source, target = tv.save_state(tmp_path / "s", TIED), tmp_path / name
+    for write in (
+        tools.convert,
+        lambda *paths: tools.average([source] * 2, target, overwrite=True),
+    ):
+        write(source, target)
+        assert_same_tree(tv.load_checkpoint(target).read(TIED), TIED)
+    assert tools.diff(source, target).ok
+    assert_same_tree(loaded := tv.load_state(target), TIED)
+    assert np.shares_memory(loaded["a"], loaded["b"])
+    assert tools.convert(target, tmp_path / "back").tensors == 2
+    assert tools.diff(source, tmp_path / "back").ok
+
+    tools.edit(target, again := tmp_path / f"again.{name}", drop="a", rename={"^": "net/"})
+    stored = tv.load_checkpoint(again).read()
+    del stored["_TENSORVFS_STATE"]
+    assert_same_tree({key[4:]: stored[key] for key in sorted(stored)}, {k: TIED[k] for k in "bcd"})
+
+    altered = tv.load_checkpoint(target).read() | {"d": CUBE + 1}
+    compared = tools.diff(source, tv.save_checkpoint(tmp_path / f"altered.{name}", altered))
+    assert [each.name for each in compared.differences] == ["d"]
+
+
+def test_a_cast_leaves_the_numpy_scalars_of_a_state(tmp_path):
+    scalars = {"time": np.float64(1700000000.5), "best": [np.float32(0.1234567)]}
+    source = tv.save_state(tmp_path / "s", scalars | {"w": CUBE, "scale": np.array(0.5)})
+    assert tools.convert(source, tmp_path / "out", dtype="bf16").retyped.keys() == {"w", "scale"}
+    loaded = tv.load_state(tmp_path / "out")
+    assert_same_tree({key: loaded[key] for key in scalars}, scalars)
+
+
 def test_states_that_are_tied_differently_are_not_averaged(tmp_path):
     apart = tv.save_state(tmp_path / "apart", {"a": A, "b": B})
     with pytest.raises(errors.InvalidArgumentError, match="'b' is tied to 'a'"):

@@ -25,7 +25,12 @@ from tensorvfs.checkpoint.runs import last_checkpoints
 from tensorvfs.checkpoint.tasks import Progress, Runner
 from tensorvfs.checkpoint.tensor_sets import LARGEST_WINDOW, FlatArrays, Merged, Renamed, TensorSet
 from tensorvfs.checkpoint.tools.casting import quantized_tensors
-from tensorvfs.checkpoint.tools.editing import chosen_with_graph, finish, plain_values_left_out
+from tensorvfs.checkpoint.tools.editing import (
+    chosen_with_graph,
+    finish,
+    plain_values_left_out,
+    require_matches,
+)
 from tensorvfs.checkpoint.tools.inputs import Input, Readable, open_input
 from tensorvfs.checkpoint.tools.output import Output, Rewrite
 from tensorvfs.errors import InvalidArgumentError
@@ -66,6 +71,7 @@ def average(
     inputs = list(map(open_input, _listed(sources, last)))
     final = inputs[-1]
     output = Output(target, final.handle.source, None, overwrite, max_shard_size, None)
+    require_matches(inputs, exclude)
     names = chosen_with_graph(final, include, exclude)
     for other in inputs[:-1]:
         others = select(other.untied.specs, include, exclude, other.variable_names)

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 from tensorvfs.base.secrets import hide_secrets
@@ -69,8 +70,8 @@ def edit(
     the old names. The target's suffix chooses safetensors or npz over V2. A target that ends
     in a slash becomes a model folder, with the source's config and tokenizer.
 
-    ``dtype`` casts floats, but for step counters, quantized tensors with their scales, and those
-    that ``keep_dtype`` matches.
+    ``dtype`` casts floats, but for step counters, a state's numpy scalars, quantized tensors with
+    their scales, and those that ``keep_dtype`` matches.
     """
     keep_dtype, drop, include, exclude = map(as_list, (keep_dtype, drop, include, exclude))
     new_type = None if dtype is None else float_type(dtype)
@@ -80,6 +81,7 @@ def edit(
     output = Output(target, given.handle.source, format, overwrite, max_shard_size, num_shards)
     names, graph = given.untied.specs, given.object_graph()
 
+    require_matches([given], exclude)
     dropped = excluded(names, drop, given.variable_names, required=True)
     if strip_optimizer:
         if not (state := optimizer_state(names, graph, given.index.optimizer_state())):
@@ -98,8 +100,8 @@ def edit(
 
     tensors = renamed_set(given.untied, renamed, targets)
     if new_type:
-        spared = matching(names, keep_dtype, given.variable_names, required=True)
-        spared |= quantized_tensors(names)
+        spared = excluded(names, keep_dtype, given.variable_names, required=True)
+        spared |= quantized_tensors(names) | (given.state.scalars if given.state else set())
         floats = [
             new
             for old, new in renamed.items()
@@ -139,6 +141,20 @@ def convert(
     return edit(**locals())
 
 
+def require_matches(inputs: Sequence[Input], exclude: Sequence[str]) -> None:
+    """Refuse a pattern that leaves nothing out, since what was meant would then be written."""
+    names = [name for each in inputs for name in each.untied.specs]
+
+    def variables() -> dict[str, str]:
+        return {key: name for each in inputs for key, name in each.variable_names().items()}
+
+    for pattern in exclude:
+        if not matching(names, pattern, variables, required=False):
+            with suppress(UnimplementedError):  # The values are too many to be listed.
+                values = (inputs[-1].state or inputs[-1]).plain_values() or ()
+                matching([*names, *values], pattern, required=True)
+
+
 def chosen_with_graph(given: Input, include: Patterns, exclude: Patterns) -> list[str]:
     """Choose tensors to copy. The graph comes along unless it is excluded."""
     names = given.untied.specs
@@ -169,7 +185,8 @@ def finish(
     if graph := given.object_graph():
         tensors = _with_graph(graph, names, tensors, renamed, output)
     if given.state and STRUCTURE_NAME in tensors.specs:
-        tensors = given.state.follow(tensors, renamed, result.permuted)
+        is_for_others = output.format != "tensorflow"
+        tensors = given.state.follow(tensors, renamed, result.permuted, with_copies=is_for_others)
     if output.format == "tensorflow":
         require_loadable(output.location, tensors, given.tensors)
     result.skipped |= left_behind(given.handle.source.location, output.location)

@@ -35,23 +35,28 @@ class _View(NamedTuple):
 
 
 class SavedState:
-    """A tied array is stored once. In ``tensors``, each of its names is a tensor of its own."""
+    """In ``tensors``, each name of a tied array is a tensor of its own, stored as a copy or not."""
 
     def __init__(self, stored: TensorSet, uri: str) -> None:
         self.views: dict[str, _View] = {}
+        self.scalars: set[str] = set()
+        """The tensors that stand for numpy's scalars, such as a time or the best loss."""
         with reading_structure(stored.whole(STRUCTURE_NAME), uri) as self._tree:
-            for path, node in _tensor_nodes(self._tree):
+            nodes = list(_tensor_nodes(self._tree))
+            taken = {node["tensor"] for _, node in nodes}
+            for path, node in nodes:
                 name = stored_name = node["tensor"]
                 if name in self.views:
                     spellings = (name_of(path) + f"~{n}" * (n > 1) for n in count(1))
-                    name = next(
-                        n for n in spellings if n not in stored.specs and n not in self.views
-                    )
+                    taken.add(name := next(each for each in spellings if each not in taken))
+                if node["type"] == "numpy.scalar":
+                    self.scalars.add(name)
                 axes = node.pop("axes", range(len(stored.specs[stored_name].shape)))
                 node["tensor"], self.views[name] = name, _View(stored_name, tuple(axes))
+            unstored = {name: view for name, view in self.views.items() if name not in stored.specs}
             origins = {name: name for name in stored.specs}
-            origins |= {name: view.stored_name for name, view in self.views.items()}
-            moved = {name: view.axes for name, view in self.views.items() if _moves(view.axes)}
+            origins |= {name: view.stored_name for name, view in unstored.items()}
+            moved = {name: view.axes for name, view in unstored.items() if _moves(view.axes)}
         self.tensors: TensorSet = Permuted(Renamed(stored, origins), moved)
 
     def plain_values(self) -> dict[str, Any]:
@@ -59,11 +64,17 @@ class SavedState:
         return {name_of(path) or "value": value for path, value in _plain_values(self._tree, ())}
 
     def follow(
-        self, edited: TensorSet, renamed: Mapping[str, str], permuted: Container[str]
+        self,
+        edited: TensorSet,
+        renamed: Mapping[str, str],
+        permuted: Container[str],
+        *,
+        with_copies: bool,
     ) -> TensorSet:
         """Add the tree that puts the edited tensors under their new names, tied as they were.
 
         ``renamed`` has the new name of each tensor that is kept, and ``permuted`` has new names.
+        ``with_copies`` stores a tied array under each name, for programs that do not read the tree.
         """
         references: dict[str, dict[str, Any]] = {}
         firsts: dict[object, tuple[str, Shape]] = {}
@@ -80,7 +91,7 @@ class SavedState:
         for _, node in _tensor_nodes(tree):
             node |= references[node["tensor"]]
         tied = {renamed[old] for old in references} - {first for first, _ in firsts.values()}
-        stored = Renamed(edited, {name: name for name in edited.specs if name not in tied})
+        stored = Renamed(edited, {n: n for n in edited.specs if with_copies or n not in tied})
         return Merged(stored, as_tensor_set({STRUCTURE_NAME: encode_structure(tree)}))
 
 
