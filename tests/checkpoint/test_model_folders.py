@@ -115,3 +115,29 @@ def test_experiments_are_no_steps_and_two_series_are_no_run(local_root):
         make(f"{local_root}/{name}", model(1))
     with pytest.raises(errors.InvalidArgumentError, match="step_500, epoch_3"):
         tv.latest_checkpoint(local_root)
+
+
+@pytest.mark.slow
+def test_transformers_loads_what_the_tools_write(tmp_path):
+    transformers, torch = pytest.importorskip("transformers"), pytest.importorskip("torch")
+    config = transformers.GPT2Config(vocab_size=50, n_positions=8, n_embd=8, n_layer=1, n_head=2)
+    original, source = transformers.GPT2LMHeadModel(config).eval(), tmp_path / "hf"
+    original.save_pretrained(source)
+    tokenizer = transformers.GPT2Tokenizer(vocab={"a": 0, "b": 1, "ab": 2}, merges=[("a", "b")])
+    tokenizer.save_pretrained(source)
+
+    def assert_loads(expected, **choices):
+        loaded = transformers.AutoModelForCausalLM.from_pretrained(out, dtype="auto", **choices)
+        words = torch.arange(5)[None]
+        assert loaded.dtype == expected.dtype
+        assert torch.equal(loaded(words).logits, expected(words).logits)
+
+    tools.copy_checkpoint(source, out := f"{tmp_path}/out/")
+    assert_loads(original)
+    assert transformers.AutoTokenizer.from_pretrained(out).encode("aba") == [2, 0]
+    tools.convert(source, f"{out}model.fp32.safetensors", max_shard_size=2000)
+    assert_loads(original, variant="fp32")
+    original.bfloat16()
+    for limit in (1000, 2000, None):
+        tools.convert(source, out, dtype="bfloat16", max_shard_size=limit, overwrite=True)
+        assert_loads(original)
