@@ -8,7 +8,7 @@ import uuid
 from collections.abc import Iterator, Sequence
 from contextlib import closing
 from functools import partial
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import torch
@@ -34,6 +34,8 @@ from tensorvfs.checkpoint.model.chunks import Chunk
 from tensorvfs.checkpoint.model.faults import Malformed, data_loss
 from tensorvfs.errors import InvalidArgumentError
 from tensorvfs.filesystem_api.paths import PathLike
+
+_Wanted: TypeAlias = tuple[ReadItem, Chunk]
 
 _BATCH_BYTES = 128 << 20
 """One batch is read while the one before it is copied into the model."""
@@ -125,7 +127,8 @@ def _load(source: Source, items: Sequence[ReadItem], planner: dcp.LoadPlanner) -
     with closing(source.files):
         stored = Job(partial(_read_values, source, values))
         try:
-            for item, array in _read_tensors(source, tensors):
+            wanted = _read_in_place(source, _with_chunks(source, tensors), planner)
+            for item, array in _read_tensors(source, wanted):
                 target = planner.resolve_tensor(item).detach()
                 if target.shape != array.shape:
                     raise InvalidArgumentError(
@@ -152,16 +155,46 @@ def _read_values(source: Source, items: Sequence[ReadItem]) -> list[io.BytesIO]:
         raise data_loss(str(fault), fault, "read", source.location.uri)  # noqa: B904
 
 
-def _read_tensors(source: Source, items: Sequence[ReadItem]) -> Iterator[tuple[ReadItem, Array]]:
+def _with_chunks(source: Source, items: Sequence[ReadItem]) -> list[_Wanted]:
     names = {item.storage_index.fqn for item in items}
     chunks = {(name, c.region.start): c for name in names for c in source.chunks(name)}
     keys = [(item.storage_index.fqn, tuple(item.storage_index.offset or ())) for item in items]
     touched = list(dict.fromkeys(keys))
     exact = dict(zip(touched, validate(source, [chunks[key] for key in touched]), strict=True))
     wanted = [(item, exact[key]) for item, key in zip(items, keys, strict=True)]
-    wanted.sort(key=lambda pair: (pair[1].file, pair[1].offset))
+    return sorted(wanted, key=lambda pair: (pair[1].file, pair[1].offset))
 
-    def size(pair: tuple[ReadItem, Chunk]) -> int:
+
+def _read_in_place(
+    source: Source, wanted: list[_Wanted], planner: dcp.LoadPlanner
+) -> list[_Wanted]:
+    """Read whole chunks straight into the model's memory where that can be, and return the rest.
+
+    Another planner may expect each tensor to be committed before the next is resolved.
+    """
+    if type(planner) is not dcp.DefaultLoadPlanner:
+        return wanted
+    placed: dict[int, tuple[Chunk, Array]] = {}
+    rest = []
+    for item, chunk in wanted:
+        target, dtype = planner.resolve_tensor(item).detach(), chunk.spec.dtype
+        is_plain = type(target) is torch.Tensor and target.is_cpu and target.is_contiguous()
+        is_alike = (str(target.dtype), target.shape) == (f"torch.{dtype.name}", chunk.shape)
+        is_flagged = target.is_conj() or target.is_neg()
+        # Tied weights share their memory, which two reads must not fill at once.
+        if is_plain and is_alike and not is_flagged and target.data_ptr() not in placed:
+            memory = target.as_strided([target.numel()], [1]).view(torch.uint8).numpy()
+            placed[target.data_ptr()] = chunk, memory.view(dtype.dtype).reshape(chunk.shape)
+        else:
+            rest.append((item, chunk))
+    targets = {number: array for number, (_, array) in enumerate(placed.values())}
+    with source.allocating():
+        read_chunks(source, [chunk for chunk, _ in placed.values()], targets)
+    return rest
+
+
+def _read_tensors(source: Source, wanted: list[_Wanted]) -> Iterator[tuple[ReadItem, Array]]:
+    def size(pair: _Wanted) -> int:
         return math.prod(pair[0].lengths) * pair[1].spec.dtype.size
 
     ahead = None
@@ -176,13 +209,11 @@ def _read_tensors(source: Source, items: Sequence[ReadItem]) -> Iterator[tuple[R
             ahead.wait()
 
 
-def _read_batch(
-    source: Source, batch: Sequence[tuple[ReadItem, Chunk]]
-) -> list[tuple[ReadItem, Array]]:
+def _read_batch(source: Source, batch: Sequence[_Wanted]) -> list[tuple[ReadItem, Array]]:
     whole = [(item, chunk) for item, chunk in batch if item.lengths == chunk.shape]
     parts = [(item, chunk) for item, chunk in batch if item.lengths != chunk.shape]
 
-    def read_part(pair: tuple[ReadItem, Chunk]) -> Any:
+    def read_part(pair: _Wanted) -> Any:
         item, chunk = pair
         start = tuple(map(int.__add__, chunk.region.start, item.storage_offsets))
         return read_index(source, chunk.name, Box(start, tuple(item.lengths)).slices())

@@ -242,6 +242,22 @@ def test_without_collectives_a_rank_gets_its_own_values(tmp_path):
     assert state["seed"] == 1 and same(state["own"], W[1]) and same(state["w"], W)
 
 
+def test_the_reader_fills_tied_strided_and_planned_targets(tmp_path):
+    class OneAtATime(dcp.DefaultLoadPlanner):
+        def resolve_tensor(self, item):
+            self.room = torch.empty(item.lengths)
+            return self.room
+
+        def commit_tensor(self, item, tensor):
+            super().resolve_tensor(item).copy_(self.room)
+
+    save(tmp_path, [dict.fromkeys("abc", piece) for piece in rows(W)])
+    for planner in (dcp.DefaultLoadPlanner(), OneAtATime()):
+        state = dict.fromkeys("ab", torch.zeros_like(W)) | {"c": torch.zeros_like(W).T}
+        dcp.load(state, storage_reader=StorageReader(tmp_path), planner=planner)
+        assert all(same(each, W) for each in state.values())
+
+
 def test_the_reader_takes_other_formats_too(tmp_path):
     tv.save_checkpoint(tmp_path / "model.safetensors", {"a.w": W, "none": W[:0]})
     state = {"a": {"w": torch.zeros_like(W).double()}, "none": W[:0].clone()}

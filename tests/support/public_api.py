@@ -66,7 +66,11 @@ RETURNED_ONLY = {
 }
 """Exported classes that users do not construct. Nor do they construct the tools' results."""
 
-_FRAMEWORKS = {"jax": ("jax", "jax.sharding"), "torch": ("torch", "torch.utils.data")}
+_DISTRIBUTED = [f"torch.distributed{each}" for each in ("", ".checkpoint", ".checkpoint.planner")]
+_FRAMEWORKS = {
+    "jax": ("jax", "jax.sharding"),
+    "torch": ("torch", "torch.utils.data", "torch.futures", *_DISTRIBUTED),
+}
 _PROTOCOLS = "array contains dlpack dlpack_device enter exit getitem iter len next"
 _SPECIAL_METHODS = {f"__{name}__" for name in _PROTOCOLS.split()}
 
@@ -133,9 +137,13 @@ def _load(name):
     import_module("tensorvfs.runtime.choosing")  # Else the patch would unload it, and numpy.
     import_module("tensorvfs.records.sharding")
     stand_in = mock.MagicMock(IterableDataset=Iterable)
+    stand_in.distributed.checkpoint.StorageReader = object
     with mock.patch.dict(sys.modules, dict.fromkeys(stand_ins, stand_in)):
-        sys.modules.pop(name, None)
-        return SimpleNamespace(**runpy.run_module(name))
+        for each in (name, f"{name}_distributed"):
+            sys.modules.pop(each, None)
+        found = runpy.run_module(name)
+        lazy = {each: found["__getattr__"](each) for each in found["__all__"] if each not in found}
+        return SimpleNamespace(**found, **lazy)
 
 
 def _is_ours(kind):

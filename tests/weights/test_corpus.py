@@ -58,4 +58,5 @@ def test_the_folder_opens_and_slices_agree_in_another_process_too(folder, expect
     for name, whole in checkpoint.read().items():
         if whole.ndim:
             assert digest(checkpoint[name][..., 1::2]) == digest(whole[..., 1::2]), name
-    assert tools.verify(checkpoint).ok
+    verified = tools.verify(checkpoint)
+    assert (verified.ok, verified.damage) == (bool(checkpoint), [])

@@ -35,7 +35,7 @@ _ARCHIVE_ROOM = 1 << 20
 class TensorItem(Codec):
     """Decodes a chunk from its whole item. That is for those that ``narrowed`` cannot place."""
 
-    verifies = True
+    verifies = is_heavy = True
 
     def __init__(self, item: Item) -> None:
         require_known(item)
