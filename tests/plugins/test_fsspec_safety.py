@@ -148,3 +148,46 @@ def test_an_exception_leaves_the_old_file(server, local_root):
         file.write("half")
         raise KeyError
     assert contents(local_root) == {"a": b"old"}
+
+
+@pytest.mark.parametrize("has_facts", [True, False], ids=["MLST", "an older server"])
+@pytest.mark.parametrize("extra", [0, 1])
+def test_a_file_replaced_while_open_over_ftp_is_never_a_mix(local_root, has_facts, extra):
+    from pyftpdlib.handlers import FTPHandler
+
+    known = {k: v for k, v in FTPHandler.proto_cmds.items() if has_facts or k[:3] != "MLS"}
+    for name, content in [("a", b"A" * (1 << 20)), ("b", b"B" * ((1 << 20) + extra))]:
+        write(f"{local_root}/{name}", content)
+        os.utime(f"{local_root}/{name}", (0, 60 + (name == "b" and not has_facts)))
+    with ftp_server(local_root, proto_cmds=known) as ftp, tv.open(f"{ftp.uri}/a", "rb", 0) as file:
+        assert file.read(4) == b"AAAA"
+        file.seek(500_000)
+        assert file.read(4) == b"AAAA"
+        os.replace(f"{local_root}/b", f"{local_root}/a")
+        file.seek(900_000)
+        with pytest.raises(errors.AbortedError):
+            file.read(4)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"verify_tls": True},
+        {"verify_tls": False},
+        {"ca_bundle": "."},
+        {"storage_options": {"ssl": True}},
+    ],
+)
+def test_whoever_speaks_of_tls_sends_no_password_without_it(ftp, options):
+    tv.configure("ftp", **options)
+    with pytest.raises(errors.OpError, match=r"(?i)tls"):
+        tv.gfile.listdir(ftp.uri)
+    assert not ftp.passwords
+    tv.configure("ftp", storage_options={"tls": False})
+    assert tv.gfile.listdir(ftp.uri) == []
+
+
+def test_a_missing_file_is_called_missing(server):
+    for name in ("no", "no/such"):
+        with pytest.raises(errors.NotFoundError, match=r"(?i)no such file"):
+            read(f"{server.uri}/{name}")

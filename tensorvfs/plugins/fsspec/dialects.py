@@ -25,8 +25,14 @@ from tensorvfs.filesystem_api.errors import (
 )
 from tensorvfs.plugins.fsspec import trust
 
+TIME_KEYS = ("mtime", "LastModified", "last_modified", "updated", "modified", "modify", "created")
 _SFTP_PIECE = 256 << 10
 _MOST_LINKS = 8
+
+
+class Stamp(NamedTuple):
+    length: int
+    rest: str
 
 
 class _Entry(NamedTuple):
@@ -54,6 +60,11 @@ class Dialect:
     def describe(self, fs: Any, name: str) -> dict[str, Any]:
         info = dict(fs.info(name))
         return info | {"islink": True} if self.is_link(fs, name) else info
+
+    def stamp(self, fs: Any, name: str) -> Stamp | None:
+        """Return what changes with a file that has no version. None if opening it holds it."""
+        info = fs.info(name)
+        return Stamp(int(info["size"] or 0), str([info.get(key) for key in TIME_KEYS]))
 
     def is_link(self, fs: Any, name: str) -> bool:
         """Tell a link that ``info`` passes off as its target."""
@@ -145,6 +156,9 @@ class _Sftp(Dialect):
     ) -> tuple[Any, str]:
         return trust.checking_host_keys(backend, options)(**settings | _login(url)), "/"
 
+    def stamp(self, fs: Any, name: str) -> None:
+        return None
+
     def rename(self, fs: Any, old: str, new: str) -> None:
         for rename in (fs.ftp.posix_rename, fs.ftp.rename):  # The first is OpenSSH's extension.
             try:
@@ -189,15 +203,24 @@ class _Ftp(Dialect):
     """fsspec lists by MLSD, which shows no links, and takes a failure for an empty directory."""
 
     declared_options = (
-        Option("verify_tls", bool, True, "With TLS, check the server's certificate."),
-        Option("ca_bundle", str, None, "A file or folder of certificates to trust instead."),
+        Option("verify_tls", bool, None, "Use TLS. With false, accept any certificate."),
+        Option("ca_bundle", str, None, "Use TLS, and trust this file or folder of certificates."),
     )
     renames = True
 
     def connect(
         self, backend: type, url: str, options: Options, **settings: Any
     ) -> tuple[Any, str]:
+        settings = trust.ftp_settings(backend, options, settings)
         return trust.checking_certificates(backend, options)(**settings | _login(url)), "/"
+
+    def stamp(self, fs: Any, name: str) -> Stamp | None:
+        """Ask without a listing. MLST also tells apart two files of one length and second."""
+        for command in ("MLST", "MDTM"):
+            with suppress(ftplib.error_perm):
+                fs.ftp.voidcmd("TYPE I")
+                return Stamp(fs.ftp.size(name), fs.ftp.sendcmd(f"{command} {name}"))
+        return super().stamp(fs, name)
 
     def rename(self, fs: Any, old: str, new: str) -> None:
         try:

@@ -7,6 +7,7 @@ import sys
 import tempfile
 import weakref
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, TypeAlias
 
 from tensorvfs.base.exits import after_exit_handlers
@@ -17,6 +18,7 @@ from tensorvfs.filesystem_api.errors import TRANSLATED, AbortedError
 from tensorvfs.filesystem_api.files import Bytes
 from tensorvfs.filesystem_api.versions import is_same_version
 from tensorvfs.plugins.fsspec.backends import Backend
+from tensorvfs.plugins.fsspec.dialects import Dialect
 
 _Put: TypeAlias = Callable[[Any, str, str, Callable[[], None]], None]
 """Takes the fsspec filesystem, a local path, a name, and a function to call between blocks."""
@@ -33,6 +35,7 @@ class BackendReader(RandomAccessFile):
         locate: Callable[[], tuple[Backend, str]],
         stat_path: Callable[[], FileStatistics],
         statistics: FileStatistics,
+        dialect: Dialect,
     ) -> None:
         self._locate = locate
         self._stat_path = stat_path
@@ -40,6 +43,12 @@ class BackendReader(RandomAccessFile):
         self._lock = ForkSafeLock()
         self._handles: list[_Handle] = []
         """Ours is last. A forked child must leave its parent's cursor and connection alone."""
+        backend, name = locate()
+        self._take_stamp = lambda fs: dialect.stamp(fs, name)
+        has_version = backend.version is not None or statistics.version is not None
+        self._stamp = None if has_version else backend.look(self._take_stamp)
+        if self._stamp and self._stamp.length != statistics.length:
+            raise AbortedError("the file changed while it was being opened")
         self._archive_version = self._handle().backend.version
 
     def read_into(self, offset: int, buffer: memoryview) -> int:
@@ -66,17 +75,19 @@ class BackendReader(RandomAccessFile):
 
     def _require_same_version(self, backend: Backend) -> None:
         """fsspec cannot pin a read, so bytes count only if the version has outlasted them."""
+        with suppress(FileNotFoundError):
+            if self._is_same_version(backend):
+                return
+        raise AbortedError("the file has changed since it was opened")
+
+    def _is_same_version(self, backend: Backend) -> bool:
         if backend.version is not None:
-            is_same = backend.version == self._archive_version and not backend.is_overwritten
-        elif self._statistics.version is None:
-            is_same = True
-        else:
-            try:
-                is_same = is_same_version(self._stat_path(), self._statistics)
-            except FileNotFoundError:
-                is_same = False
-        if not is_same:
-            raise AbortedError("the file has changed since it was opened")
+            return backend.version == self._archive_version and not backend.is_overwritten
+        if self._stamp:
+            return backend.look(self._take_stamp) == self._stamp
+        # A forked child has opened it again, by name.
+        is_held = self._statistics.version is None and len(self._handles) == 1
+        return is_held or is_same_version(self._stat_path(), self._statistics)
 
     def _has_handle(self) -> bool:
         return bool(self._handles) and self._handles[-1].origin.is_here()

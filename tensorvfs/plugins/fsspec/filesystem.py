@@ -38,10 +38,9 @@ from tensorvfs.filesystem_api.errors import (
     UnimplementedError,
 )
 from tensorvfs.plugins.fsspec.backends import CHAIN, Backend, Backends
-from tensorvfs.plugins.fsspec.dialects import Dialect
+from tensorvfs.plugins.fsspec.dialects import TIME_KEYS, Dialect
 from tensorvfs.plugins.fsspec.files import BackendReader, SpooledWriter
 
-_TIME_KEYS = ("mtime", "LastModified", "last_modified", "updated", "modified", "modify", "created")
 _VERSION_KEYS = ("generation", "ETag", "etag", "sha", "blob_id", "md5", "md5Hash")
 _DIRECTORY = FileStatistics(length=0, mtime_nsec=0, is_directory=True)
 _CHANGING_METHODS = ("rm_file", "_rm", "_rm_file", "rm")
@@ -130,6 +129,10 @@ class FsspecFilesystem(Filesystem):
                 if self.is_root(path):  # An owner on the Hub is a root, and no name to its backend.
                     return _DIRECTORY
                 raise
+            except FileNotFoundError as error:
+                if str(error).strip("/") in name:  # Many backends give only the name.
+                    raise NotFoundError("no such file or directory") from error
+                raise
 
         return backend.look(describe)
 
@@ -169,7 +172,8 @@ class FsspecFilesystem(Filesystem):
         if statistics.is_symlink:
             backend, name = self._locate(path)
             backend.look(lambda fs: self.dialect.require_followable(fs, name))
-        return BackendReader(partial(self._locate, path), partial(self.stat, path), statistics)
+        locate, stat = partial(self._locate, path), partial(self.stat, path)
+        return BackendReader(locate, stat, statistics, self.dialect)
 
     def new_writable_file(self, path: str) -> WritableFile:
         return self._writer(path, follows_links=True)
@@ -260,7 +264,7 @@ class FsspecFilesystem(Filesystem):
 def _statistics(info: Mapping[str, Any], backend: Backend) -> FileStatistics:
     is_directory = info["type"] == "directory"
     length = 0 if is_directory else int(info["size"] or 0)
-    mtime_nsec = _nanoseconds(next((info[key] for key in _TIME_KEYS if info.get(key)), 0))
+    mtime_nsec = _nanoseconds(next((info[key] for key in TIME_KEYS if info.get(key)), 0))
     version = next((str(info[key]) for key in _VERSION_KEYS if info.get(key)), backend.version)
     return FileStatistics(
         length=length,

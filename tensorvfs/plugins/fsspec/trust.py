@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import ftplib
+import inspect
 import os
 import re
 import ssl
@@ -10,11 +12,19 @@ from contextlib import suppress
 from importlib import import_module
 from typing import Any
 
+from fsspec.config import conf
+
 from tensorvfs.filesystem_api import Options
 from tensorvfs.filesystem_api.errors import InvalidArgumentError, UnauthenticatedError
 
 _KNOWN_HOSTS = ("~/.ssh/known_hosts", "/etc/ssh/ssh_known_hosts")
 _SSH_PORT = 22
+_FOR_ANY_BACKEND = {
+    "skip_instance_cache",
+    "use_listings_cache",
+    "listings_expiry_time",
+    "max_paths",
+}
 
 
 def checking_host_keys(backend: Any, options: Options) -> type:
@@ -111,6 +121,17 @@ def _matches(pattern: str, host: str) -> bool:
     return re.fullmatch(wild, host, re.IGNORECASE) is not None
 
 
+def ftp_settings(backend: Any, options: Options, given: dict[str, Any]) -> dict[str, Any]:
+    """Return the FTP backend's arguments, so that whoever meant TLS never logs in without it."""
+    known = inspect.signature(backend.__init__).parameters
+    if unknown := given.keys() - {*known, *_FOR_ANY_BACKEND}:  # fsspec would ignore them.
+        raise InvalidArgumentError(
+            f"storage_options of FTP has no {', '.join(sorted(unknown))}; to encrypt, set tls"
+        )
+    means_tls = any(options[each] is not None for each in ("verify_tls", "ca_bundle"))
+    return {"tls": means_tls, **conf.get("ftp", {}), **given}
+
+
 def checking_certificates(backend: Any, options: Options) -> type:
     """Return a subclass of the FTP backend that, with TLS, verifies the server's certificate."""
 
@@ -128,6 +149,10 @@ def checking_certificates(backend: Any, options: Options) -> type:
                     f"the server's certificate is not trusted: {error.verify_message}; if it is "
                     "your own, name it or its authority in the option ca_bundle"
                 ) from error
+            except ftplib.error_perm as error:
+                if self.tls and not isinstance(self.ftp.sock, ssl.SSLSocket):
+                    raise UnauthenticatedError(f"the server offers no TLS: {error}") from error
+                raise
             if self.tls:  # fsspec leaves the data unencrypted under implicit TLS, and on a retry.
                 self.ftp.prot_p()
 
@@ -140,7 +165,7 @@ def _tls_context(host: str, options: Options) -> ssl.SSLContext:
             return super().wrap_socket(*arguments, **{"server_hostname": host, **settings})
 
     context = Context(ssl.PROTOCOL_TLS_CLIENT)  # Under implicit TLS fsspec names no host.
-    if not options["verify_tls"]:
+    if options["verify_tls"] is False:
         context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
     elif path := os.path.expanduser(options["ca_bundle"] or ""):
         try:
