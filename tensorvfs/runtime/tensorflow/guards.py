@@ -42,9 +42,11 @@ class UnreadStateFiles:
 
     @contextmanager
     def watching(self, uri: str, *, is_read: bool = False) -> Iterator[None]:
-        """Note how a step on a file ends. Only a read, or the file's absence, clears a failure."""
+        """Note how a step on a file ends. Only a restore, or an absent state, clears a failure."""
         if not uri.endswith("/checkpoint"):
             yield
+            if is_read and self._failures and _caller("tensorflow", "restore"):
+                self._failures.pop(_folder(uri), None)
             return
         try:
             yield
@@ -54,8 +56,6 @@ class UnreadStateFiles:
         except Exception as error:
             self._failures[_folder(uri)] = getattr(error, "message", None) or repr(error)
             raise
-        if is_read:
-            self._failures.pop(_folder(uri), None)
 
     def refuse_change(self, uri: str) -> None:
         """Raise if a file lies in such a folder, or in the one that a save makes there."""
@@ -66,7 +66,7 @@ class UnreadStateFiles:
                 raise FailedPreconditionError(
                     f"TensorFlow could not read this folder's state file ({failure}), so it may "
                     "have started afresh, and would now overwrite the checkpoints there; restart "
-                    "the job, or read the state again with a new CheckpointManager",
+                    "the job, or restore with a new CheckpointManager",
                     uri=uri,
                 )
 
@@ -106,7 +106,7 @@ def warn_of_local_folder(scheme: str) -> None:
 
 
 def _refuse_legacy_h5(schemes: Collection[str]) -> None:
-    saver = _keras_caller("save_model_to_hdf5")
+    saver = _caller("keras", "save_model_to_hdf5")
     target = str(saver.f_locals.get("filepath")) if saver else ""
     scheme, is_uri, _ = target.partition(":/")  # A pathlib.Path has dropped the second slash.
     if is_uri and scheme in schemes:
@@ -127,16 +127,16 @@ def _warn_of_new_folder(scheme: str) -> None:
 
 def refuse_shard_map(location: Location) -> None:
     """Stop ``save_weights(max_shard_size=...)``, which uploads its JSON and deletes its shards."""
-    if location.name.endswith("weights.json") and _keras_caller("save_weights_only"):
+    if location.name.endswith("weights.json") and _caller("keras", "save_weights_only"):
         raise UnimplementedError(
             f"Keras would upload this list of shards, but not the shards; {_ADVICE}",
             uri=location.uri,
         )
 
 
-def _keras_caller(function: str) -> FrameType | None:
+def _caller(package: str, function: str) -> FrameType | None:
     for frame, _ in traceback.walk_stack(sys._getframe()):
         module = frame.f_globals.get("__name__", "")
-        if frame.f_code.co_name == function and module.startswith("keras."):
+        if frame.f_code.co_name == function and module.startswith(f"{package}."):
             return frame
     return None

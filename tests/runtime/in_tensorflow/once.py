@@ -282,6 +282,8 @@ def check_a_state_file_that_could_not_be_read_keeps_its_folder_from_changing(fol
     manager = start()
     Shaky.is_down = False
     assert int(step) == 0 and gfile.exists(f"{run}/checkpoint")
+    latest = tf.train.latest_checkpoint(run)  # To look is not to restore.
+    assert tf.train.load_variable(latest, "step/.ATTRIBUTES/VARIABLE_VALUE") == 100
     for change in (manager.save, lambda: gfile.remove(f"{run}/ckpt-1.index")):
         with pytest.raises(tf.errors.FailedPreconditionError, match="the store is down"):
             change()
