@@ -7,8 +7,15 @@ import re
 HIDDEN = "<hidden>"
 
 # A URL that went through pathlib has one slash left after its scheme.
-# People paste passwords with a raw / or @ in them. What follows a colon is a port if it is digits.
-_PASSWORD = re.compile(r"(://?[^/\s:@]*:)(?!:|\d*/)[^\s@]*(?:@[^/\s@]*)*(?=@)")
+_PASSWORD = re.compile(
+    r"""(://?[^/\s:]*:)  # A login may be an e-mail address.
+    (?!:|\d*/)  # Digits before a slash are a port.
+    (?: [^\s@]*+  # People paste passwords with a raw / or @ in them,
+      | (?!\s|\d+[:,]\s) (?: \\. | (?!:/)[^\\"@\n] )*+  # or a space, within a line or JSON text.
+    ) (?=@)
+    (?: @ (?: [^/\s@]*+(?=@) | [^/:"@\n]*+(?=@) ) )*+""",
+    re.VERBOSE,
+)
 # A lone name before the @ is a token on the web, and a login or a container elsewhere.
 _WEB_TOKEN = re.compile(r"(\bhttps?://?)[^/\s:@]+(?=@)", re.IGNORECASE)
 # An escaped character stays whole, so that JSON is still JSON with its secrets hidden.

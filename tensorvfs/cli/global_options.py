@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import atexit
+import re
 from collections.abc import Callable
 from functools import partial, wraps
 from typing import Any
@@ -14,6 +15,10 @@ from tensorvfs.cli.output import human_size, printable
 from tensorvfs.filesystem_api import counters
 from tensorvfs.filesystem_api.errors import InvalidArgumentError
 
+_SETTING = re.compile(
+    r"([\w+.-]+(?:://(?:[^=]*@)?(?:\[[^=]*]|[^=:\s]*)(?::\d+)?/*)?)\.([\w-]+)=(.*)", re.DOTALL
+)
+"""A scheme or a bucket, whose name may hold dots, then the option's name and its value."""
 _GIVEN = "tensorvfs.given"
 _PLUGINS = "tensorvfs.plugins"
 _SETTINGS = "tensorvfs.settings"
@@ -105,11 +110,9 @@ def _note_plugins(context: click.Context, names: tuple[str, ...]) -> None:
 
 def _note_settings(context: click.Context, settings: tuple[str, ...]) -> None:
     for setting in settings:
-        key, equals, value = setting.partition("=")
-        target, _, name = key.rpartition(".")  # A bucket's name may hold dots.
-        if not (equals and target and name):
-            # The value stays out of the message: it may be a secret.
-            raise click.BadParameter(f"{key!r} does not have the form SCHEME.NAME=VALUE")
+        if not (match := _SETTING.fullmatch(setting)):  # Any part of it may be a secret.
+            raise click.BadParameter("it does not have the form SCHEME.NAME=VALUE")
+        target, name, value = match.groups()
         context.meta.setdefault(_SETTINGS, []).append((target, name.replace("-", "_"), value))
 
 

@@ -8,6 +8,10 @@ from tensorvfs.base.secrets import hide_secrets
     [
         ("sftp://me:pw@host/a@b", "sftp://me:<hidden>@host/a@b"),
         ("ftp://me:p@ss@host:21/a", "ftp://me:<hidden>@host:21/a"),
+        ("ftp://me:two  words@host/a b@c", "ftp://me:<hidden>@host/a b@c"),
+        ("ftp://me:4 you@ home@host/a", "ftp://me:<hidden>@host/a"),
+        ("ftp://me@lab.org:pw@host/a", "ftp://me@lab.org:<hidden>@host/a"),
+        ('["ftp://m:a \\"b@h", "x@y"]', '["ftp://m:<hidden>@h", "x@y"]'),
         ("s3://AKIA:se/cr+et@bucket/key", "s3://AKIA:<hidden>@bucket/key"),
         ("https://ghp_token@host/a", "https://<hidden>@host/a"),
         ("zip://m::sftp://me:pw@host/a.zip", "zip://m::sftp://me:<hidden>@host/a.zip"),
@@ -29,6 +33,10 @@ def test_secrets_are_hidden_and_hiding_twice_changes_nothing(text, shown):
         "s3://bucket/run?/key=0.1/what?x=1",
         "hf://user/model@main/a",
         "file://C:/mail/a@b",
+        "gs://bucket: me@lab.org lacks access",
+        "sftp://me@host:22: no key for me@host",
+        "from sftp://me@host:22 to sftp://me@other",
+        '{"uri": "http://host:80", "user": "me@lab.org"}',
         "dense/kernel:0@1",
     ],
 )

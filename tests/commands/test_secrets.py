@@ -165,3 +165,11 @@ def test_an_address_for_the_next_program_and_stored_data_keep_it(web_root, files
     tv.save_checkpoint(files / "note", {"source": np.array(uri.encode(), object)})
     for words in (["find", uri], ["cat", uri], ["ckpt", "show", f"{files}/note", "source"]):
         assert uri in CliRunner().invoke(tvfs, words).stdout
+
+
+@pytest.mark.parametrize("scope", ["s3", "s3://bucket"])
+@pytest.mark.parametrize("rest", [":{}", " {}", "{}", ":{}==", ":{}.a=b", ":a/{}.b="])
+def test_a_mistyped_option_does_not_show_its_value(scope, rest):
+    setting = f"{scope}.secret_access_key{rest.format(SECRET)}"
+    done = CliRunner().invoke(tvfs, ["-o", setting, "options", "s3"])
+    assert done.exit_code == 2 and "SCHEME.NAME=VALUE" in done.output and SECRET not in done.output
