@@ -38,6 +38,8 @@ class OptionScope(NamedTuple):
             raise InvalidArgumentError(
                 f"options apply to a scheme or a bucket, such as 's3://bucket', not to {text!r}"
             )
+        if {"*", "?"} & set(rest.rpartition("@")[2]):
+            raise InvalidArgumentError(f"options apply to one bucket, not to the pattern {text!r}")
         return cls(ALIASES.get(scheme, scheme), rest.rstrip("/"))
 
     def __str__(self) -> str:

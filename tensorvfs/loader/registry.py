@@ -169,7 +169,7 @@ class Registry:
     def _layers(self, scope: OptionScope, config: ConfigFile) -> Layered | None:
         """Return the layers that the config file puts in front of a scheme's own filesystem."""
         for each in reversed(scope.widest_first()):
-            for scheme in (scope.scheme, self._served_as(scope.scheme)):
+            for scheme in (scope.scheme, self._layered_as(scope.scheme)):
                 if (layers := config.layers.get(each._replace(scheme=scheme))) is not None:
                     return Layered(f"{scope.scheme}://", layers) if layers else None
         return None
@@ -183,7 +183,7 @@ class Registry:
         options = self.configuration().options(scope, declared, self.schemes, family)
         if overrides:
             options = overridden(options, overrides)
-        if scope.scheme == "s3a" and not self.origin("s3a") and self.origin("s3") == "built-in":
+        if self._is_s3_through_s3fs(scope.scheme):
             options = discovery.with_s3_settings(options, self.options(scope._replace(scheme="s3")))
         return factory.without_inherited(options) if isinstance(factory, Layered) else options
 
@@ -193,12 +193,19 @@ class Registry:
         is_ours = main and self.origin(scheme) == self.origin(main) == "built-in"
         return main if main and is_ours else scheme
 
+    def _is_s3_through_s3fs(self, scheme: str) -> bool:
+        return scheme == "s3a" and not self.origin("s3a") and self.origin("s3") == "built-in"
+
+    def _layered_as(self, scheme: str) -> str:
+        """Return the scheme whose layers apply too, since it reaches the same files."""
+        return "s3" if self._is_s3_through_s3fs(scheme) else self._served_as(scheme)
+
     def _declared_options(self, scheme: str, via: tuple[str, ...] = ()) -> list[Option]:
         """A scheme also takes the options of its layers, and of the scheme that it wraps."""
         factory = self.factory(scheme)
         declared = {option.name: option for option in getattr(factory, "declared_options", ())}
         for scope, layers in self.configuration().file.layers.items():
-            if self._served_as(scope.scheme) == self._served_as(scheme):
+            if self._served_as(scope.scheme) in (scheme, self._layered_as(scheme)):
                 declared |= {each.name: each for each in Layered("", layers).declared_options}
         if isinstance(factory, Layered) and scheme not in via:
             with suppress(UnimplementedError):  # It is reported when the scheme is used.

@@ -76,3 +76,22 @@ def test_a_storage_option_that_the_scheme_lacks_is_refused(root):
     with pytest.raises(errors.InvalidArgumentError, match="unknown option 'endpoint_ur'"):
         TensorVFSFileSystem(endpoint_ur="http://127.0.0.1:9").pipe_file(f"{uri}/a", b"")
     assert not tv.gfile.exists(f"{root}/a")
+
+
+@pytest.mark.parametrize("table", ["s3", f'"s3://{BUCKET}"'])
+def test_s3a_stands_behind_the_layers_of_s3(s3_root, registry, config, table, tmp_path):
+    pytest.importorskip("s3fs")
+    write(f"{s3_root}/a", b"x" * 500_000)
+    config(f"[{table}]\nlayers = ['cache', 'read_only']\ncache_dir = '{tmp_path}/blocks'")
+    filesystem, path = registry.resolve(s3_root.replace("s3:", "s3a:") + "/a")
+    with pytest.raises(errors.PermissionDeniedError, match="read-only"):
+        filesystem.delete_file(path)
+    with filesystem.new_random_access_file(path) as file:
+        assert file.read(0, 1) == b"x" and (tmp_path / "blocks").exists()
+
+
+@pytest.mark.parametrize("scope", ["s3://b*", "s3://b?", "s3://*"])
+def test_a_pattern_is_no_bucket(registry, config, scope):
+    config(f"['{scope}']\nlayers = ['read_only']")
+    with pytest.raises(errors.InvalidArgumentError, match="pattern"):
+        registry.resolve("s3://bk/a")

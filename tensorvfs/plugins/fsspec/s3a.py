@@ -25,6 +25,9 @@ def with_s3_settings(options: Options, s3: Options) -> Options:
 
     Its own endpoint takes none of them, and its own credentials take only the endpoint.
     """
+    for name in options.keys() & s3.keys():  # Those of the layers, which it shares.
+        if options.describe(name).source == "default" != s3.describe(name).source:
+            options = options.updated({name: s3[name]}, "s3")
     given = {**conf.get("s3", {}), **conf.get("s3a", {}), **(options["storage_options"] or {})}
     named = {*given, *(given.get("client_kwargs") or ())}
     if "endpoint_url" in named:
