@@ -5,6 +5,7 @@ from __future__ import annotations
 import atexit
 import sys
 import threading
+import traceback
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, TextIO
@@ -13,17 +14,42 @@ from tensorvfs.base.forks import after_fork
 from tensorvfs.base.secrets import hide_secrets
 from tensorvfs.base.text import printable
 
+_first_actions: list[Callable[[], None]] = []
 _last_actions: list[Callable[[], None]] = []
+_child_statuses: list[int] = []
 _unseen_failures: dict[object, str] = {}
 after_fork(_unseen_failures.clear)
+after_fork(_child_statuses.clear)
 
 
 def after_exit_handlers(action: Callable[[], None], *, first: bool = False) -> None:
     """Run something once every exit handler has run, as one of those may still write a file.
 
-    Actions run in the order given. One that is ``first`` can still use what the others shut down.
+    Actions run in the order given. One that is ``first`` can still use what the others shut down,
+    and also runs at the end of a multiprocessing child that has no exit handlers.
     """
-    _last_actions.insert(0 if first else len(_last_actions), action)
+    (_first_actions if first else _last_actions).append(action)
+
+
+def is_program_failing() -> bool:
+    """At the exit, tell whether an exception has ended the program."""
+    has_raised = hasattr(sys, "last_value") and not hasattr(sys, "ps1")  # A prompt outlives errors.
+    return any(_child_statuses) if _child_statuses else has_raised
+
+
+def is_past_waiting() -> bool:
+    """Tell whether Python has already waited for its threads, as it has in an exit handler."""
+    main = threading.main_thread()
+    return threading.current_thread() is main and not main.is_alive()
+
+
+def is_pool_worker() -> bool:
+    """Tell whether a pool runs this process. It may end it at any time, and ignores its status."""
+    if not _is_multiprocessing_child():
+        return False
+    process = sys.modules["multiprocessing"].current_process()
+    target = getattr(getattr(process, "_target", None), "__name__", None)
+    return process.daemon or target == "_process_worker"  # That is ProcessPoolExecutor's.
 
 
 def fail_at_exit(message: str) -> Callable[[], object]:
@@ -34,8 +60,7 @@ def fail_at_exit(message: str) -> Callable[[], object]:
     """
     key = object()
     _unseen_failures[key] = message
-    if _is_multiprocessing_child():  # It may run no exit handlers.
-        _fail_last_flush()
+    _watch_end_of_child()
     return lambda: _unseen_failures.pop(key, None)
 
 
@@ -48,22 +73,29 @@ class _LastHandler:
         self._is_exiting = True
 
     def __del__(self) -> None:
-        if not self._is_exiting:  # multiprocessing also drops the handlers, in a child, unrun.
-            return
-        for action in list(_last_actions):
-            try:
-                action()
-            except Exception as error:
-                sys.excepthook(type(error), error, error.__traceback__)
-        if _unseen_failures:
-            _fail_last_flush()
+        # One that another handler has registered is never called. multiprocessing also drops the
+        # handlers unrun, as a child starts, but then there is a caller.
+        if self._is_exiting or not sys._getframe().f_back:
+            _run(_first_actions)
+            _run(_last_actions)
+            if _unseen_failures:
+                _watch_last_flush()
+
+
+def _run(actions: list[Callable[[], None]]) -> None:
+    for action in list(actions):
+        try:
+            action()
+        except Exception as error:
+            sys.excepthook(type(error), error, error.__traceback__)
 
 
 class _FailingStderr:
     """Standard error, whose last flush reports the unseen failures and then fails itself.
 
     Python documents that it then exits with 120. ``os._exit`` could set a status too, but would
-    lose what the program's other files still hold in their buffers.
+    lose what the program's other files still hold in their buffers. That flush is also the last
+    step of a multiprocessing child.
     """
 
     def __init__(self, stream: TextIO | None) -> None:
@@ -78,9 +110,10 @@ class _FailingStderr:
 
     def flush(self) -> None:
         messages = []
-        while _unseen_failures and _is_last_flush():
+        is_last = sys.is_finalizing() or _end_child()
+        while _unseen_failures and is_last:
             messages.append(_unseen_failures.pop(next(iter(_unseen_failures))))
-        if self._stream:
+        if self._stream and not getattr(self._stream, "closed", False):
             with suppress(*((OSError, ValueError) if messages else ())):
                 for message in messages:
                     self._stream.write(f"tensorvfs: error: {printable(hide_secrets(message))}\n")
@@ -89,17 +122,27 @@ class _FailingStderr:
             raise OSError("the program could not store all that it wrote")
 
 
-def _fail_last_flush() -> None:
+def _watch_last_flush() -> None:
     if not isinstance(sys.stderr, _FailingStderr):
         sys.stderr = _FailingStderr(sys.stderr)
 
 
-def _is_last_flush() -> bool:
-    if sys.is_finalizing():
-        return True
-    main = threading.main_thread()
-    has_ended = threading.current_thread() is main and not main.is_alive()
-    return has_ended and _is_multiprocessing_child()
+def _watch_end_of_child() -> None:
+    if _is_multiprocessing_child():
+        _watch_last_flush()
+
+
+def _end_child() -> bool:
+    """Tell whether a multiprocessing child is at its end. The first time, do what comes last."""
+    if not (_is_multiprocessing_child() and is_past_waiting()):
+        return False
+    if not _child_statuses:
+        frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+        start = next((each for each in frames if each.f_code.co_name == "_bootstrap"), None)
+        _child_statuses.append(start.f_locals.get("exitcode", 0) if start else 0)
+        if sys.modules["multiprocessing"].get_start_method(allow_none=True) != "spawn":
+            _run(_first_actions)
+    return True
 
 
 def _is_multiprocessing_child() -> bool:
@@ -108,3 +151,5 @@ def _is_multiprocessing_child() -> bool:
 
 
 atexit.register(_LastHandler())
+with suppress(RuntimeError):  # It is exiting already. No public hook reaches a forked child.
+    threading._register_atexit(_watch_end_of_child)  # type: ignore[attr-defined]

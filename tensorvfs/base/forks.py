@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import sys
 import threading
 import weakref
 from abc import ABC, abstractmethod
@@ -32,7 +33,10 @@ class Origin:
 def when_dropped(owner: object, action: Callable[[], object]) -> weakref.finalize[[], object]:
     """Act once: when called, when the owner is dropped, or at exit. Never in a forked child."""
     origin = Origin()
-    return weakref.finalize(owner, lambda: action() if origin.is_here() else None)
+    is_too_late = sys.is_finalizing  # If first used in an exit handler, weakref misses the exit.
+    return weakref.finalize(
+        owner, lambda: action() if origin.is_here() and not is_too_late() else None
+    )
 
 
 class PerProcess(ABC):

@@ -174,8 +174,8 @@ class _Writer(_Stream):
         unclosed.forget(self)
         super().close()
 
-    def __exit__(self, kind: type[BaseException] | None, *exception: Any) -> None:
-        if kind is not None and self._raw.is_held_back:
+    def __exit__(self, kind: object, error: object, traceback: object) -> None:
+        if self._raw.is_held_back and not unclosed.ends_well(self, error or kind):
             self.abort()
         else:
             self.close()

@@ -31,9 +31,10 @@ def transaction(uri: PathLike | Location) -> Iterator[FileTransaction]:
     origin = Origin()
     try:
         yield staged
-    except BaseException:
+    except BaseException as error:
         if origin.is_here():  # A forked child that exits leaves it all to its parent.
             home.filesystem.abort_transaction(token)
+            unclosed.warn_if_unexpected(home.uri, error)
         raise
     else:
         home.filesystem.end_transaction(token)

@@ -16,11 +16,11 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
-from types import CodeType, FrameType, GeneratorType
+from types import CodeType, FrameType, FunctionType
 from typing import Any, Protocol
 
 from tensorvfs.base.drops import finish_dropped
-from tensorvfs.base.exits import after_exit_handlers, fail_at_exit
+from tensorvfs.base.exits import after_exit_handlers, fail_at_exit, is_program_failing
 from tensorvfs.base.forks import ForkSafeLock, Origin
 from tensorvfs.base.secrets import hide_secrets
 from tensorvfs.filesystem_api.errors import TRANSLATED, CancelledError
@@ -89,6 +89,28 @@ def dropped(file: Any) -> None:
         _finish(file, watched, is_failing=False)
 
 
+def ends_well(file: Any, error: object) -> bool:
+    """Tell whether a ``with`` block that ends with this exception, or None, publishes its file."""
+    watched = _watches.get(id(file))
+    if not (watched and watched.origin.is_here() and _is_no_failure(error)):
+        return error is None
+    if watched.needs_close:
+        forget(file)
+        warn_if_unexpected(file.name, error)
+    return not (watched.needs_close or watched.inner.has_failed)
+
+
+def warn_if_unexpected(name: object, error: object) -> None:
+    """Tell of a write that is discarded by an exception which nobody will see as a failure."""
+    if _is_no_failure(error):
+        _warn(f"the block that writes {name} was left early, so what it wrote is discarded")
+
+
+def _is_no_failure(error: object) -> bool:
+    is_clean_exit = isinstance(error, SystemExit) and error.code in (None, 0)
+    return is_clean_exit or isinstance(error, GeneratorExit)
+
+
 def _finish(file: Any, watched: _Watch, is_failing: bool, *, may_be_wrapped: bool = False) -> None:
     if watched.inner.has_failed:
         finish_dropped(partial(_abandon, file))
@@ -122,19 +144,34 @@ def _warn(message: str) -> None:
 
 
 def _close_wrappers(file: object, seen: set[int]) -> None:
-    """Close what stands in front of a file and still holds bytes for it, such as a ``GzipFile``."""
+    """End what holds a file and may have more to write, such as a ``GzipFile`` or its owner."""
     holders = gc.get_referrers(file)
-    if attributes := [each for each in holders if type(each) is dict]:
-        holders += gc.get_referrers(*attributes)
+    for kinds in ((dict, list, tuple), (dict,)):  # A collection, and then an object's attributes.
+        if containers := [each for each in holders if type(each) in kinds]:
+            holders += gc.get_referrers(*containers)
     for holder in holders:
         kind = type(holder)
-        closes_itself = hasattr(kind, "close") and hasattr(kind, "__del__")
+        is_stream = issubclass(kind, io.IOBase)
+        is_wrapper = is_stream or isinstance(getattr(kind, "__del__", None), FunctionType)
         # A raw stream that holds a file is part of it, as in GzipFile's own buffer.
-        is_wrapper = closes_itself and not issubclass(kind, io.RawIOBase | GeneratorType)
-        if is_wrapper and id(holder) not in seen:
+        if is_wrapper and not issubclass(kind, io.RawIOBase) and id(holder) not in seen:
             seen.add(id(holder))
             _close_wrappers(holder, seen)
-            holder.close()
+            holder.close() if is_stream else _finalize(holder)
+
+
+def _finalize(owner: object) -> None:
+    """Run a ``__del__`` now, in such a way that Python does not run it again, and let it raise."""
+    import ctypes
+
+    failures: list[Any] = []
+    hook, sys.unraisablehook = sys.unraisablehook, lambda each: failures.append(each.exc_value)
+    try:
+        ctypes.pythonapi.PyObject_CallFinalizer(ctypes.py_object(owner))
+    finally:
+        sys.unraisablehook = hook
+    if failures:
+        raise failures[0]
 
 
 def _finish_collected(phase: str = "stop", details: object = None) -> None:
@@ -180,7 +217,7 @@ def _trace_no_calls(frame: FrameType, event: str, argument: Any) -> None:
 
 
 def _finish_all() -> None:
-    is_failing = hasattr(sys, "last_value") and not hasattr(sys, "ps1")  # A prompt outlives errors.
+    is_failing = is_program_failing()
     _finish_collected()
     while _watches:
         watched = _watches.popitem()[1]

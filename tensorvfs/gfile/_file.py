@@ -164,8 +164,8 @@ class GFile:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, kind: type[BaseException] | None, *exception: object) -> None:
-        if kind is None:
+    def __exit__(self, kind: object, error: object, traceback: object) -> None:
+        if unclosed.ends_well(self, error or kind):
             self.close()
         else:
             with suppress(OpError):  # This must not hide the error that led here.

@@ -6,6 +6,7 @@ import zlib
 from typing import Any, Self
 
 from tensorvfs.base.crc32c import crc32c, mask
+from tensorvfs.files import unclosed
 from tensorvfs.files.opening import open as open_file
 from tensorvfs.filesystem_api.errors import FailedPreconditionError, InvalidArgumentError
 from tensorvfs.filesystem_api.files import Bytes
@@ -61,15 +62,15 @@ class RecordWriter:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, kind: type[BaseException] | None, *exception: object) -> None:
-        if kind is None:
+    def __exit__(self, kind: object, error: object, traceback: object) -> None:
+        if unclosed.ends_well(self._file, error or kind):
             self.close()
         elif not self._file.closed:
             try:
                 # With no trailer the file reads as cut off, and its records can be salvaged.
                 self._drain(zlib.Z_SYNC_FLUSH)
             finally:
-                self._file.__exit__(kind, *exception)
+                self._file.__exit__(kind, error, traceback)
 
     def __del__(self) -> None:
         if self._deflater and not self._file.closed:

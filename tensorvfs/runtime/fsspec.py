@@ -6,17 +6,22 @@
 from __future__ import annotations
 
 import os
+import sys
+import traceback
 from contextlib import ExitStack
 from datetime import UTC, datetime
 from functools import partial
+from itertools import islice
 from typing import IO, Any, cast
 
 import fsspec
+from fsspec.core import OpenFile
 from fsspec.utils import stringify_path
 
 from tensorvfs.errors import AlreadyExistsError, CancelledError, InvalidArgumentError, OpError
-from tensorvfs.files import copying, opening
+from tensorvfs.files import copying, opening, unclosed
 from tensorvfs.files.location import Location
+from tensorvfs.files.streams import BinaryWriter
 from tensorvfs.files.transaction import transaction
 from tensorvfs.filesystem_api import FileStatistics, Filesystem, paths
 from tensorvfs.filesystem_api.errors import NotADirectory
@@ -171,7 +176,11 @@ class TensorVFSFileSystem(fsspec.AbstractFileSystem):  # type: ignore[misc]
             cast(Any, reader).size = cast(Any, reader).raw.size()  # fsspec's helpers ask for it.
             return reader
         _make_parents(location)
-        return opening.open(location, mode) if autocommit else _deferred(location, mode)
+        if not autocommit:
+            return _deferred(location, mode)
+        writer = opening.open(location, mode)
+        writer.__class__ = _Writer
+        return writer
 
     def _type(self, path: str) -> str | None:
         """Unlike fsspec's own predicates, this lets a denied or failed request raise."""
@@ -202,6 +211,18 @@ class TensorVFSFileSystem(fsspec.AbstractFileSystem):  # type: ignore[misc]
         if location.child(child).uri == paths.join(location.uri, child):
             return plain
         return cast(str, self._strip_protocol(location.child(child).uri))  # It needs escaping.
+
+
+class _Writer(BinaryWriter):
+    """``with fsspec.open(...)`` calls ``close`` even after an exception, which must abort."""
+
+    def close(self) -> None:
+        for frame, _ in islice(traceback.walk_stack(sys._getframe()), 4):
+            if frame.f_code is OpenFile.__exit__.__code__ and self._raw.is_held_back:
+                error = sys.exception() if any(frame.f_locals.get("args", ())) else None
+                if not unclosed.ends_well(self, error):
+                    return self.abort()
+        super().close()
 
 
 def _needs_leading_slash(scheme: str, rest: str) -> bool:

@@ -10,9 +10,11 @@ import sys
 import zipfile
 from contextlib import suppress
 
+import fsspec
 import pytest
 
 import tensorvfs as tv
+import tensorvfs.runtime.fsspec
 from tensorvfs.records import RecordWriter, read_records
 from tests.support.shared import PROJECT
 from tests.support.stores import read, write
@@ -161,3 +163,154 @@ log.write("parent")
     done = run(program, local_root)
     assert (done.returncode, done.stderr) == (0, "")
     assert (read(f"{local_root}/log"), read(f"{local_root}/held")) == (b"child parent", b"once")
+
+
+def test_a_block_that_is_left_early_without_a_failure_stores_its_file(s3_root):
+    def lines(file):
+        with file:
+            file.write(b"kept")
+            yield
+
+    for opening in (tv.open, tv.gfile.GFile, lambda uri, _: RecordWriter(uri, "GZIP")):
+        write(whole := f"{s3_root}/whole", b"")
+        list(lines(opening(whole, "wb")))
+        for code in (None, 0, 1, "message"):
+            write(uri := f"{s3_root}/a", b"old")
+            with pytest.raises(SystemExit), opening(uri, "wb") as file:
+                file.write(b"kept")
+                sys.exit(code)
+            assert read(uri) == (b"old" if code else read(whole))
+        next(lines(opening(uri, "wb")))
+        assert read(uri) == read(whole)
+
+
+@pytest.mark.parametrize(
+    "start",
+    [
+        lambda uri: tv.open(uri, "w", atomic=True),
+        lambda uri: RecordWriter(uri, atomic=True),
+        tv.transaction,
+        tv.CheckpointWriter,
+        lambda uri: tv.CheckpointCoordinator(uri, 1),
+    ],
+)
+def test_what_is_whole_or_nothing_says_that_an_early_exit_discards_it(local_root, start):
+    warns = pytest.warns(RuntimeWarning, match="discarded")
+    with warns as said, pytest.raises(SystemExit), start(f"{local_root}/a"):
+        sys.exit(0)
+    assert len(said) == 1 and tv.gfile.listdir(local_root) == []
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs fork")
+def test_a_forked_child_that_exits_inside_the_block_publishes_nothing(s3_root):
+    program = """
+with tv.open(f"{root}/a", "w") as file, tv.gfile.GFile(f"{root}/b", "w") as gfile:
+    file.write("half"), gfile.write("half")
+    os.fork() or sys.exit()
+    assert os.wait()[1] == 0 and not tv.gfile.glob(f"{root}/*")
+"""
+    done = run(program, s3_root)
+    assert (done.returncode, done.stderr) == (0, "")
+
+
+CHILDREN = """
+import multiprocessing, sys, threading, tensorvfs as tv
+from concurrent.futures import ProcessPoolExecutor
+def start(uri):
+    global file
+    file = tv.open(uri, "w")
+    print("kept", end="", file=file, flush=True)
+def fail(uri):
+    start(uri), 1 / 0
+def go_on(uri):
+    start(uri)
+    sys.stderr = file
+    threading.Thread(target=lambda: (threading.main_thread().join(), file.write(" late"))).start()
+if __name__ == "__main__":
+    context, root = multiprocessing.get_context(sys.argv[1]), sys.argv[2]
+    for target in (fail, go_on):
+        child = context.Process(target=target, args=[f"{root}/{target.__name__}"])
+        child.start(), child.join(), print(child.exitcode, flush=True)
+    with ProcessPoolExecutor(1, context) as pool:
+        pool.submit(start, f"{root}/pool").result()
+"""
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs fork")
+@pytest.mark.parametrize("method", ["fork", "spawn", "forkserver"])
+def test_a_multiprocessing_child_ends_its_files_as_a_program_does(s3_root, tmp_path, method):
+    (tmp_path / "program.py").write_text(CHILDREN)
+    command = [sys.executable, tmp_path / "program.py", method, s3_root]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert (done.returncode, done.stdout.split()) == (0, ["1", "0"])
+    stored = {name: read(f"{s3_root}/{name}") for name in tv.gfile.listdir(s3_root)}
+    assert stored == {"go_on": b"kept late", "pool": b"kept"}
+
+
+OWNER = """
+class Owner:
+    def __del__(self):
+        self.files[0].write("kept")
+        self.files[0].close()
+owner = Owner()
+owner.files = [tv.open(f"{root}/a", "w")]
+"""
+HANDLER = """
+@atexit.register
+def write():
+    global file
+    file = tv.open(f"{root}/a", "w")
+    file.write("kept")
+"""
+
+
+@pytest.mark.parametrize("program", [OWNER, HANDLER], ids=["__del__", "first use in atexit"])
+def test_what_is_written_at_the_exit_is_stored(s3_root, program):
+    done = run(program, s3_root)
+    assert (done.returncode, done.stderr, read(f"{s3_root}/a")) == (0, "", b"kept")
+
+
+def test_an_owner_whose_last_write_fails_fails_the_program():
+    assert run(FULL + OWNER, "full://b").returncode == 120
+
+
+SAVE = """
+import multiprocessing, numpy, time
+from concurrent.futures import ProcessPoolExecutor
+from tensorvfs.checkpoint.writing import saving
+def slowly(*arguments, write=saving.write):
+    time.sleep(0.3), write(*arguments), 1 / ("fails" not in root)
+def save():
+    tv.CheckpointDirectory(root).save({"w": numpy.ones(3)}, 1, background=True)
+saving.write, fork = slowly, multiprocessing.get_context("fork")
+"""
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs fork")
+@pytest.mark.parametrize(
+    "start",
+    [
+        "atexit.register(save)",
+        "with fork.Pool(1) as pool: pool.apply(save)",
+        "with ProcessPoolExecutor(1, fork) as pool: pool.submit(save).result()",
+    ],
+)
+def test_a_background_save_that_nothing_would_wait_for_is_stored_or_fails(local_root, start):
+    done = run(SAVE + start, local_root)
+    assert (done.returncode, done.stderr) == (0, "")
+    assert tv.latest_checkpoint(local_root).endswith("ckpt-1")
+    assert run(SAVE + start, f"{local_root}/fails").returncode
+
+
+def test_an_exception_inside_fsspecs_open_leaves_the_old_object(s3_root):
+    for mode, content in [("w", "half"), ("wb", b"half")]:
+        write(uri := f"{s3_root}/a", b"old")
+        with suppress(ZeroDivisionError), fsspec.open(f"tvfs://{uri}", mode) as file:
+            file.write(content), 1 / 0
+        assert read(uri) == b"old"
+        try:
+            raise KeyError
+        except KeyError:
+            with fsspec.open(f"tvfs://{uri}", mode) as file:
+                file.write(content)
+        assert read(uri) == b"half"

@@ -8,7 +8,7 @@ from contextlib import suppress
 from functools import cache, partial
 from typing import Any, Self
 
-from tensorvfs.base.exits import fail_at_exit
+from tensorvfs.base.exits import fail_at_exit, is_past_waiting, is_pool_worker
 from tensorvfs.base.forks import Origin
 from tensorvfs.base.threads import Job
 from tensorvfs.checkpoint import latest, runs
@@ -42,6 +42,8 @@ class _BackgroundSave:
         self._origin = Origin()
         self._withdraw: Callable[[], object] = lambda: None
         self._job = Job(partial(self._run, save, prefix), holds_exit=True)
+        if is_past_waiting():
+            self._job.wait()
 
     def _run(self, save: Callable[[], None], prefix: Location) -> None:
         try:
@@ -115,7 +117,7 @@ class CheckpointDirectory:
 
         In the background, arrays are copied first, so training may change them at once. Its
         failure is raised by ``wait`` or by the next ``save``; without either, it fails the
-        program at its exit.
+        program at its exit. A pool's worker saves in the foreground, since a pool may end it.
         """
         return self._start(partial(as_tensor_set, tensors), number, background)
 
@@ -142,6 +144,7 @@ class CheckpointDirectory:
 
     def _start(self, gather: Callable[..., TensorSet], number: int | None, background: bool) -> str:
         self.wait()
+        background = background and not is_pool_worker()
         overwrite = number is not None
         if number is not None:
             number = _whole("a checkpoint's number", number, least=0)

@@ -29,6 +29,7 @@ from tensorvfs.checkpoint.writing.inputs import as_tensor_set
 from tensorvfs.checkpoint.writing.saving import cut, save, storable, whole_pieces
 from tensorvfs.checkpoint.writing.targets import Target
 from tensorvfs.errors import FailedPreconditionError, InvalidArgumentError, OpError
+from tensorvfs.files.unclosed import warn_if_unexpected
 from tensorvfs.filesystem_api import FileStatistics, paths
 from tensorvfs.filesystem_api.paths import PathLike
 from tensorvfs.loader.uris import uri_text
@@ -238,9 +239,11 @@ class CheckpointCoordinator:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, kind: type[BaseException] | None, *exception: object) -> None:
+    def __exit__(self, kind: object, error: object, traceback: object) -> None:
         was_open = self._give_up.alive
         self.abort()
+        if was_open:
+            warn_if_unexpected(self._prefix, error)
         if was_open and kind is None:
             raise FailedPreconditionError(
                 "nothing was saved: commit was not called", uri=self._prefix
@@ -315,11 +318,12 @@ class CheckpointWriter(TensorSink):
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, kind: type[BaseException] | None, *exception: object) -> None:
+    def __exit__(self, kind: object, error: object, traceback: object) -> None:
         if kind is None and not self._was_abandoned:
             self.commit()
-        else:
+        elif self._give_up.alive:
             self.abort()
+            warn_if_unexpected(self._prefix, error)
 
 
 class _Destination(Protocol):
