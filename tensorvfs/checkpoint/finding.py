@@ -51,6 +51,8 @@ from tensorvfs.loader.uris import uri_text
 
 SAVED_MODEL_FILES = ("saved_model.pb", "saved_model.pbtxt")
 VARIABLES = "variables"
+PIPELINE_INDEX = "model_index.json"
+"""A diffusers pipeline has this at its top, and its weights in folders."""
 _USUAL_NAMES = [
     *(f"{stem}.safetensors" for stem in ("model", "diffusion_pytorch_model", "adapter_model")),
     *(f"{stem}.bin" for stem in ("pytorch_model", "diffusion_pytorch_model", "adapter_model")),
@@ -60,7 +62,7 @@ _USUAL_NAMES = [
 """Hugging Face's in the order that its loaders prefer them, then that of an unzipped .keras."""
 _EXPORT = re.compile(r"\.(?:onnx|gguf|msgpack(?:\.index\.json)?)\Z", re.IGNORECASE)
 """Such a file often lies beside the model that it was made from, which then comes first."""
-_STEP = re.compile(
+STEP = re.compile(
     r"((?:(?:.*[-_.])?(?:checkpoint|ckpt|step|iter|iteration|epoch)[-_.=]?)?)([0-9]+)", re.I
 )
 """Folders such as ``run1`` and ``seed42`` are no steps."""
@@ -154,6 +156,7 @@ def _in_folder(folder: Location, may_be_run: bool = True) -> Found:
     unclaimed = {name: each for name, each in entries.items() if not is_numbered_shard(name)}
     if found := _only_one(folder, unclaimed, folder) or _model_in(folder, entries):
         return found
+    may_be_run &= PIPELINE_INDEX not in entries
     if may_be_run and (step := next(finished_steps(folder, entries), None)):
         return _in_folder(step, may_be_run=False)
     if not entries and not look(folder):
@@ -171,7 +174,7 @@ def _in_folder(folder: Location, may_be_run: bool = True) -> Found:
 def finished_steps(run: Location, entries: Mapping[str, FileStatistics]) -> Iterator[Location]:
     """Yield a run's step folders, the last first, and warn of those that are passed over."""
     folders = (name for name, each in entries.items() if each.is_directory)
-    steps = sorted(filter(None, map(_STEP.fullmatch, folders)), key=lambda step: -int(step[2]))
+    steps = sorted(filter(None, map(STEP.fullmatch, folders)), key=lambda step: -int(step[2]))
     if len({step[1] for step in steps}) > 1:
         raise prefixes.several(run, [step[0] for step in steps])
     places = [run.child(step[0]) for step in steps]

@@ -99,10 +99,26 @@ def test_a_file_in_only_one_folder_is_one_difference(folder, tmp_path):
 def test_a_pipeline_s_folders_are_covered_and_a_run_s_older_checkpoints_are_not(tmp_path):
     for name in ("unet", "vae", "checkpoint-100", ".cache"):
         tv.save_checkpoint(tmp_path / name / "model.safetensors", {"w": np.ones(2)})
+    (tmp_path / "model_index.json").write_text("{}")
     names = [each.name for each in tools.stats(tmp_path).tensors]
     assert names == ["unet/model.safetensors/w", "vae/model.safetensors/w"]
-    assert tools.verify(tmp_path).ok
-    (tmp_path / "config.json").write_text("{}")  # Now it is a model's folder, without the model.
+
+
+def test_a_run_stands_for_all_of_its_last_step_and_for_no_other(tmp_path):
+    trainer_folder(tmp_path / "step_9", moment=np.nan)
+    trainer_folder(tmp_path / "step_10")
+    assert tools.stats(tmp_path).files == [f"{tmp_path}/step_10/{name}" for name in FILES]
+    assert MOMENT in {each.name for each in tools.stats(tmp_path).tensors}
+
+
+@pytest.mark.filterwarnings("ignore:.*passed over")
+@pytest.mark.parametrize("other", ["config.json", "text/_METADATA", "500/optimizer.pt"])
+def test_a_folder_of_parts_needs_no_index_unless_it_holds_something_else(other, tmp_path):
+    for name in ("unet", "vae"):
+        tv.save_checkpoint(tmp_path / name / "model.safetensors", {"w": np.ones(2)})
+    write(f"{tmp_path}/scheduler/scheduler_config.json", b"{}")
+    assert ckpt("verify", tmp_path, "--json")["tensors"] == 2
+    write(f"{tmp_path}/{other}", b"{}")
     assert "no TensorFlow checkpoint" in ckpt("verify", tmp_path, status=3)
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import re
 import warnings
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -12,6 +11,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 from tensorvfs.base.threads import map_all
 from tensorvfs.checkpoint.checkpoint import Checkpoint, load_checkpoint, variable_names
+from tensorvfs.checkpoint.finding import PIPELINE_INDEX, STEP
 from tensorvfs.checkpoint.formats import registry
 from tensorvfs.checkpoint.formats.contract import Index
 from tensorvfs.checkpoint.formats.gguf import is_later_part
@@ -54,9 +54,6 @@ from tensorvfs.filesystem_api.paths import PathLike
 
 Readable: TypeAlias = PathLike | Checkpoint
 
-_OTHER_CHECKPOINT = re.compile(r"(?:checkpoint|ckpt)[-_]?\d+")
-_PIPELINE_INDEX = "model_index.json"
-"""A diffusers pipeline has this at its top, and its weights in folders."""
 _MODEL_CONFIG = "config.json"
 """What lies beside a model's weights. A scheduler or a tokenizer names its own otherwise."""
 
@@ -213,6 +210,9 @@ def open_contents(source: Readable, *, may_be_damaged: bool = False) -> Contents
     except (InvalidArgumentError, NotFoundError) as error:
         failure = error
     if folder and not (parts and parts[0].uri == folder.uri):  # A prefix may share its name.
+        path = parts[0].uri.removeprefix(folder.uri).lstrip("/") if parts else ""
+        if "/" in path and STEP.fullmatch(step := path.partition("/")[0]):
+            folder = folder.child(step)  # A run stands for its latest step.
         parts += _other_parts(folder, parts, failure)
         names = [part.scope or Location.of(part.uri).name for part in parts]
         if names and all(map(is_training_file, names)):
@@ -243,16 +243,20 @@ def _other_parts(folder: Location, model: list[Part], failure: OpError | None) -
     is_tensorflows = any(name.endswith(".index") or name == "variables" for name in entries)
     # With several models or a pipeline's, none is the folder's own. Other failures are faults.
     has_several = isinstance(failure, InvalidArgumentError) and not is_tensorflows
-    is_pipeline = _PIPELINE_INDEX in entries or (bool(failure) and not _is_for_a_model(entries))
-    if failure and not (has_several or is_pipeline):
-        return []
     files: dict[str, Location] = {}
+    is_only_parts = bool(failure) and not _is_for_a_model(entries)
     for name, entry in entries.items():
         if not entry.is_directory:
             files[name] = folder.child(name)
-        elif not (is_tensorflows or name.startswith(".") or _OTHER_CHECKPOINT.fullmatch(name)):
+        elif is_tensorflows or STEP.fullmatch(name):
+            is_only_parts = False
+        elif not name.startswith("."):
             inner = listing(below := folder.child(name)).items()
             files |= {f"{name}/{n}": below.child(n) for n, each in inner if not each.is_directory}
+            is_only_parts &= any(_is_weights(n) or n.endswith(_MODEL_CONFIG) for n, _ in inner)
+    is_pipeline = PIPELINE_INDEX in entries or is_only_parts
+    if failure and not (has_several or is_pipeline):
+        return []
 
     def open_part(path: str) -> Part:
         try:
@@ -283,7 +287,7 @@ def _leads(path: str) -> bool:
 def _missing_parts(folder: Location, files: Mapping[str, Location]) -> list[Part]:
     """Return the parts of a pipeline that have no folder, or a model's folder without the model."""
     held: dict[str, list[str]] = {}
-    if index := files.get(_PIPELINE_INDEX):
+    if index := files.get(PIPELINE_INDEX):
         try:
             named = json.loads(index.read_bytes()).items()
         except (ValueError, AttributeError, RecursionError) as fault:
