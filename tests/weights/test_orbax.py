@@ -121,6 +121,15 @@ def test_an_unfinished_save_is_refused_as_a_step_and_as_an_item(tmp_path):
             tv.load_checkpoint(path)
 
 
+def test_the_root_of_a_run_gives_its_latest_finished_step(tmp_path):
+    for step in ("9", "10", "11", "12.orbax-checkpoint-tmp"):
+        make_step(tmp_path / step, "default")
+    (tmp_path / "11/commit_success.txt").unlink()
+    edit_json(tmp_path / "11/_CHECKPOINT_METADATA", commit_timestamp_nsecs=None)
+    with pytest.warns(UserWarning, match="11 .*not finished"):
+        assert tv.load_checkpoint(tmp_path).uri.rstrip("/").endswith("10")
+
+
 def test_a_save_without_marks_counts_as_finished_except_on_gcs(tmp_path, gcs_root):
     old = make_step(tmp_path / "3", "default")
     (old / "commit_success.txt").unlink()
