@@ -96,7 +96,7 @@ arm: .arm/installed tools
 	touch $@
 
 .venv/frameworks: .venv/installed
-	$(BIN)/pip install -q $(TENSORFLOW) torch==2.13.0 torchdata tensorboard jax optax flax orbax-checkpoint transformers
+	$(BIN)/pip install -q $(TENSORFLOW) torch==2.13.0 torchdata tensorboard jax optax flax orbax-checkpoint onnx transformers
 	touch $@
 
 # TensorFlow 2.16 has the longer plugin table. The newest Keras cannot save with its numpy.
