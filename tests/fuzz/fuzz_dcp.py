@@ -20,7 +20,7 @@ with atheris.instrument_imports(include=["tensorvfs.checkpoint"]):
     from tensorvfs.checkpoint.formats.dcp import index
     from tensorvfs.checkpoint.formats.torch import naming
 
-CAPS = ["-rss_limit_mb=2048", "-timeout=20", "-max_len=16384"]
+CAPS = ["-rss_limit_mb=2048", "-timeout=20", "-max_len=16384", "-keep_seed=1"]
 FILES = {}
 
 

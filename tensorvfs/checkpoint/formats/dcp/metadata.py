@@ -14,7 +14,7 @@ from tensorvfs.checkpoint.model.chunks import Spec
 from tensorvfs.checkpoint.model.faults import Malformed
 from tensorvfs.files.ranges.open_files import stays_inside
 
-MAX_OPCODES = 25_000_000  # A chunk takes about 50.
+MAX_OPCODES = 25_000_000  # A chunk takes about 70.
 MAX_DEPTH = 100
 _LONGEST_NAME = 4096
 _MOST_FIELDS = 64
