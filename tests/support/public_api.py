@@ -136,6 +136,7 @@ def _load(name):
         return import_module(name)
     import_module("tensorvfs.runtime.choosing")  # Else the patch would unload it, and numpy.
     import_module("tensorvfs.records.sharding")
+    import_module("tensorvfs.checkpoint.formats.dcp.index")
     stand_in = mock.MagicMock(IterableDataset=Iterable)
     stand_in.distributed.checkpoint.StorageReader = object
     with mock.patch.dict(sys.modules, dict.fromkeys(stand_ins, stand_in)):
