@@ -1,5 +1,6 @@
 """A file that nobody closes is kept as the built-in would keep it, unless the program failed."""
 
+import bz2
 import gc
 import gzip
 import io
@@ -42,10 +43,12 @@ def test_a_dropped_file_is_there_at_once(root):
     assert tv.gfile.listdir(root) == ["a", "b", "c"] and not sys.gettrace()
 
 
-def test_a_collected_file_gets_the_end_of_its_wrapper(root):
+# Later Pythons' GzipFile cannot finish itself in a cycle, whatever file it wraps.
+@pytest.mark.parametrize("codec", [bz2, gzip] if sys.version_info < (3, 12) else [bz2])
+def test_a_collected_file_gets_the_end_of_its_wrapper(root, codec):
     def leave_in_a_cycle():
         cycle = [
-            gzip.GzipFile(None, "wb", 1, tv.open(f"{root}/a", "wb")),
+            codec.open(tv.open(f"{root}/a", "wb"), "wb"),
             tv.gfile.GFile(f"{root}/b", "w"),
         ]
         for file in cycle:
@@ -54,7 +57,7 @@ def test_a_collected_file_gets_the_end_of_its_wrapper(root):
 
     leave_in_a_cycle()
     gc.collect()
-    assert (gzip.decompress(read(f"{root}/a")), read(f"{root}/b")) == (b"text", b"text")
+    assert (codec.decompress(read(f"{root}/a")), read(f"{root}/b")) == (b"text", b"text")
 
 
 @pytest.mark.parametrize(
@@ -78,7 +81,7 @@ def test_a_file_dropped_by_an_exception_leaves_the_old_object(s3_root, fail):
 
 def run(program, root):
     start = f"import atexit, gzip, io, json, os, sys, zipfile, tensorvfs as tv\nroot = {root!r}\n"
-    command = [sys.executable, "-c", start + program]
+    command = [sys.executable, "-Wignore:This process:DeprecationWarning", "-c", start + program]
     return subprocess.run(command, cwd=PROJECT, capture_output=True, text=True)
 
 
