@@ -28,9 +28,10 @@ def value_in(path):
 
 
 def test_a_copy_takes_what_loading_needs_and_nothing_else(root):
-    make(f"{root}/hf", model(1) | {"secrets.txt": b"", "aws_config.json": b"", "train.py": b""})
+    needed = model(1) | {"additional_chat_templates/tools.jinja": b"{{ tools }}"}
+    make(f"{root}/hf", needed | {"secrets.txt": b"", "aws_config.json": b"", "train.py": b""})
     tools.copy_checkpoint(f"{root}/hf", f"{root}/out/")
-    assert contents(f"{root}/out") == model(1)
+    assert contents(f"{root}/out") == needed
 
 
 def test_a_config_that_is_no_models_stays_behind(local_root):

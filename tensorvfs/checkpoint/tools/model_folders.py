@@ -9,7 +9,7 @@ from contextlib import suppress
 from typing import Any
 
 from tensorvfs.checkpoint import prefixes
-from tensorvfs.checkpoint.commit.slots import Slot
+from tensorvfs.checkpoint.commit.slots import Slot, make_folder
 from tensorvfs.checkpoint.engine.source import Source
 from tensorvfs.checkpoint.model.names import is_training_file
 from tensorvfs.checkpoint.survey import Survey
@@ -20,12 +20,14 @@ from tensorvfs.files.location import Location
 
 _CONFIG, _ADAPTER_CONFIG = "config.json", "adapter_config.json"
 _CONFIG_KEYS = {"model_type", "architectures", "_class_name", "peft_type"}
+_TEMPLATES = "additional_chat_templates"
 _TYPE_KEYS = ("dtype", "torch_dtype")
 _MODEL_TYPES = ("float16", "bfloat16", "float32", "float64")
 _BESIDE = re.compile(
     r"(?:generation|tokenizer|(?:video_)?preprocessor|processor|quantize)_config\.json"
     r"|(?:tokenizer|tekken|special_tokens_map|added_tokens|normalizer)\.json"
     r"|[\w-]*vocab[\w-]*\.(?:json|txt)|merges\.txt|bpe\.codes|chat_template\.(?:jinja|json)"
+    r"|additional_chat_templates/[^/]+\.jinja"
     r"|(?:tokenizer|tiktoken|spiece|spm|sentencepiece(?:\.bpe)?)\.model|[\w.-]+\.(?:spm|tiktoken)"
 )
 """Only known names go along, since a model may lie among files that are nobody else's business."""
@@ -63,7 +65,7 @@ class ModelFiles:
         config_name = _ADAPTER_CONFIG if source.name.startswith("adapter_model") else _CONFIG
         if is_training_file(source.name) or not (config := _config(home.child(config_name))):
             return
-        ours, theirs = Survey(home), Survey(folder)
+        ours, theirs = _survey(home), _survey(folder)
         ours.among(_USUAL)  # A web server may not list its files.
         patterns = [_BESIDE, _CODE] if "auto_map" in config else [_BESIDE]
         self.names = sorted(n for n in ours.files if any(p.fullmatch(n) for p in patterns))
@@ -85,6 +87,7 @@ class ModelFiles:
 
     def write(self) -> None:
         for slot, content in self._writes:
+            make_folder(slot.location.parent)
             slot.write(content)
 
     def _require_no_leftovers(self, target: Survey) -> None:
@@ -94,6 +97,14 @@ class ModelFiles:
                 "with this one; delete that, or choose another folder",
                 uri=target.folder.uri,
             )
+
+
+def _survey(folder: Location) -> Survey:
+    survey = Survey(folder)
+    if _TEMPLATES in survey.folders:
+        below = Survey(folder.child(_TEMPLATES)).files
+        survey.files |= {f"{_TEMPLATES}/{name}": each for name, each in below.items()}
+    return survey
 
 
 def _config(file: Location) -> dict[str, Any] | None:
