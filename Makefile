@@ -39,6 +39,7 @@ models: .models/distilgpt2/model.safetensors
 tools: .tools/bin/minio .tools/bin/weed .tools/bin/azurite-blob
 
 bench: frameworks tools .tools/bin/aws
+	$(BIN)/pip install -q s3torchconnector tenacity
 	$(BIN)/python -m benchmarks $(SUITES)
 
 stress: .venv/frameworks tools

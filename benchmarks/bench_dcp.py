@@ -1,7 +1,4 @@
-"""``torch.distributed.checkpoint``: loading on two ranks from afar, and converting on disk.
-
-The far link's peer needs ``pip install s3torchconnector tenacity``.
-"""
+"""``torch.distributed.checkpoint``: loading on two ranks from afar, and converting on disk."""
 
 import os
 import shutil
