@@ -110,12 +110,11 @@ def test_a_keep_dtype_that_would_do_nothing_is_refused(options, message, save, t
         tools.convert(save("m", PLAIN), tmp_path / "out", **options)
 
 
-def test_a_tool_that_writes_refuses_an_exclude_that_matches_nothing(save, tmp_path):
+def test_a_tool_that_writes_warns_of_an_exclude_that_matches_nothing(save, tmp_path):
     plain, more = save("plain", PLAIN), save("more", PLAIN | {"optimizer/m": SCALE})
     for tool, source in ((tools.convert, more), (tools.edit, more), (tools.average, [more, plain])):
-        with pytest.raises(errors.InvalidArgumentError, match="'optimiser' matches no"):
-            tool(source, tmp_path / "out", exclude=["optimizer", "optimiser"])
-        assert not list(tmp_path.glob("out*"))
+        with pytest.warns(UserWarning, match="'optimiser' matches no"):
+            tool(source, tmp_path / "out", exclude=["optimizer", "optimiser"], dry_run=True)
         assert tool(source, tmp_path / "out", exclude="optimizer", dry_run=True).tensors == 2
 
 

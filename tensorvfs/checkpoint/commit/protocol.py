@@ -24,6 +24,7 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from contextlib import suppress
 from itertools import chain
 
+from tensorvfs.checkpoint.commit.originals import open_at
 from tensorvfs.checkpoint.commit.register import Register
 from tensorvfs.checkpoint.commit.slots import (
     Slot,
@@ -33,7 +34,6 @@ from tensorvfs.checkpoint.commit.slots import (
     staging_files,
 )
 from tensorvfs.checkpoint.formats.layout import Layout, SelfContained, can_rename
-from tensorvfs.checkpoint.formats.probe import files_of, probe_at
 from tensorvfs.checkpoint.survey import (
     ATTEMPTS,
     Manifest,
@@ -293,11 +293,12 @@ class Commit:
         if not self.exists:
             make_folder(self.folder)
         elif self.single and not self.old:
-            probe = probe_at(self.folder.child(self.name), is_likely=True)
-            try:
-                listing = self.layout.manifest_for(probe)
-            finally:
-                files_of(probe).close()
+            tensors: Collection[str] = ()
+            with suppress(OpError):  # A damaged file can be replaced too.
+                source = open_at(self.folder.child(self.name))
+                source.files.close()
+                tensors = source.index.specs
+            listing = self.layout.manifest_for(self.name, self.single.length, tensors)
             listing = self.register.with_nonce(listing)
             is_ours = self.register.swap(None, listing)
             self.old = self.register.read()

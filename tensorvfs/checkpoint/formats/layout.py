@@ -4,12 +4,9 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Container, Iterable, Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from tensorvfs.checkpoint.model.faults import Malformed
-
-if TYPE_CHECKING:
-    from tensorvfs.checkpoint.formats.probe import Probe
 
 STAMP_SIZE = 16
 NO_STAMP = bytes(STAMP_SIZE)
@@ -88,7 +85,7 @@ class Layout(ABC):
         """Return a manifest that finds the same data under the new names."""
         raise NotImplementedError
 
-    def manifest_for(self, single: Probe) -> bytes:
+    def manifest_for(self, single: str, size: int, tensors: Collection[str]) -> bytes:
         """Return a manifest that lists just this single file. ``has_single_file`` needs it."""
         raise NotImplementedError
 

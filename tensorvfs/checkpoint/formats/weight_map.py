@@ -11,14 +11,10 @@ import re
 import zlib
 from collections.abc import Callable, Collection, Container, Iterable, Mapping, Sequence
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from tensorvfs.checkpoint.formats.layout import NO_STAMP, STAMP_SIZE, Layout, Owner
 from tensorvfs.checkpoint.model.faults import Malformed
-from tensorvfs.errors import OpError
-
-if TYPE_CHECKING:
-    from tensorvfs.checkpoint.formats.probe import Probe
 
 _WEIGHTS = r"\.(?:safetensors|sft|bin|pt|pth|h5|hdf5|msgpack)"
 _ANY_INDEX = re.compile(r"(?:.*[._-])?index(?:[._-].*)?\.json|.+\.weights\.json", re.I | re.S)
@@ -132,15 +128,9 @@ class WeightMapLayout(Layout):
         }
         return json.dumps(content, indent=2).encode() + b"\n"
 
-    def manifest_for(self, single: Probe) -> bytes:
+    def manifest_for(self, single: str, size: int, tensors: Collection[str]) -> bytes:
         """List the file's tensors too, since some libraries prefer an index to the file."""
-        from tensorvfs.checkpoint.formats.registry import detect
-
-        names: Iterable[str] = ()
-        with suppress(Malformed, OpError):  # A damaged file can be replaced too.
-            if found := detect(single):
-                names = found.format.open(found.match).specs
-        return encode_weight_map(dict.fromkeys(names or [""], single.name), single.size)
+        return encode_weight_map(dict.fromkeys(tensors or [""], single), size)
 
     def owner(self, name: str) -> Owner | None:
         if not (tagged := _TAGGED.fullmatch(name)):

@@ -29,7 +29,7 @@ from tensorvfs.checkpoint.tools.editing import (
     chosen_with_graph,
     finish,
     plain_values_left_out,
-    require_matches,
+    warn_of_unmatched,
 )
 from tensorvfs.checkpoint.tools.inputs import Input, Readable, open_input
 from tensorvfs.checkpoint.tools.output import Output, Rewrite
@@ -71,7 +71,7 @@ def average(
     inputs = list(map(open_input, _listed(sources, last)))
     final = inputs[-1]
     output = Output(target, final.handle.source, None, overwrite, max_shard_size, None)
-    require_matches(inputs, exclude)
+    warn_of_unmatched(inputs, exclude)
     names = chosen_with_graph(final, include, exclude)
     for other in inputs[:-1]:
         others = select(other.untied.specs, include, exclude, other.variable_names)

@@ -81,7 +81,7 @@ def edit(
     output = Output(target, given.handle.source, format, overwrite, max_shard_size, num_shards)
     names, graph = given.untied.specs, given.object_graph()
 
-    require_matches([given], exclude)
+    warn_of_unmatched([given], exclude)
     dropped = excluded(names, drop, given.variable_names, required=True)
     if strip_optimizer:
         if not (state := optimizer_state(names, graph, given.index.optimizer_state())):
@@ -141,8 +141,8 @@ def convert(
     return edit(**locals())
 
 
-def require_matches(inputs: Sequence[Input], exclude: Sequence[str]) -> None:
-    """Refuse a pattern that leaves nothing out, since what was meant would then be written."""
+def warn_of_unmatched(inputs: Sequence[Input], exclude: Sequence[str]) -> None:
+    """A script may give one pattern for many checkpoints, so only ``drop`` has to match."""
     names = [name for each in inputs for name in each.untied.specs]
 
     def variables() -> dict[str, str]:
@@ -152,7 +152,8 @@ def require_matches(inputs: Sequence[Input], exclude: Sequence[str]) -> None:
         if not matching(names, pattern, variables, required=False):
             with suppress(UnimplementedError):  # The values are too many to be listed.
                 values = (inputs[-1].state or inputs[-1]).plain_values() or ()
-                matching([*names, *values], pattern, required=True)
+                if not matching([*names, *values], pattern, required=False):
+                    warnings.warn(f"--exclude {pattern!r} matches nothing", stacklevel=3)
 
 
 def chosen_with_graph(given: Input, include: Patterns, exclude: Patterns) -> list[str]:
