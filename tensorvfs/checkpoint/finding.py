@@ -66,7 +66,7 @@ STEP = re.compile(
     r"((?:(?:.*[-_.])?(?:checkpoint|ckpt|step|iter|iteration|epoch)[-_.=]?)?)([0-9]+)", re.I
 )
 """Folders such as ``run1`` and ``seed42`` are no steps."""
-_TRAINER_STATE = "trainer_state.json"
+TRAINER_STATE = "trainer_state.json"
 """Hugging Face's Trainer writes this last."""
 _MARKS_SOUGHT = 3
 _VARIANT = re.compile(r"\.[^.]+(?=\.(?:safetensors|bin)\Z)")
@@ -178,13 +178,13 @@ def finished_steps(run: Location, entries: Mapping[str, FileStatistics]) -> Iter
     if len({step[1] for step in steps}) > 1:
         raise prefixes.several(run, [step[0] for step in steps])
     places = [run.child(step[0]) for step in steps]
-    is_marked = cache(lambda step: bool(look(step.child(_TRAINER_STATE))))
+    is_marked = cache(lambda step: bool(look(step.child(TRAINER_STATE))))
     passed: list[str] = []
     for number, step in enumerate(places, 1):
         if is_marked(step):
             flaw = None
         elif any(map(is_marked, places[number : number + _MARKS_SOUGHT])):
-            flaw = f"it has no {_TRAINER_STATE}"
+            flaw = f"it has no {TRAINER_STATE}"
         else:
             flaw = _flaw_of(step)
         if flaw:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections import defaultdict
 from collections.abc import Container, Iterable, Mapping, Sequence
 from contextlib import suppress
@@ -21,6 +22,9 @@ from tensorvfs.errors import (
 )
 from tensorvfs.files.location import Location
 from tensorvfs.filesystem_api import FileStatistics
+
+_STALL_SECONDS, _LATEST_ARRIVAL = 1.0, 900.0
+_stalled: dict[Location, float] = {}
 
 ATTEMPTS = 5
 """How often to read or replace a manifest that keeps changing."""
@@ -143,5 +147,22 @@ class Survey:
 
 def delete_versions(folder: Location, versions: Mapping[str, FileStatistics]) -> None:
     if by_path := {folder.child(name).path: each for name, each in versions.items()}:
-        for failure in folder.filesystem.delete_unchanged_files(by_path).values():
-            raise failure
+        started = time.monotonic()
+        try:
+            for failure in folder.filesystem.delete_unchanged_files(by_path).values():
+                raise failure
+        finally:
+            if (now := time.monotonic()) - started > _STALL_SECONDS:
+                for file, until in list(_stalled.items()):
+                    if until < now:
+                        _stalled.pop(file, None)
+                _stalled.update(dict.fromkeys(map(folder.child, versions), now + _LATEST_ARRIVAL))
+
+
+def may_yet_be_deleted(file: Location) -> bool:
+    """Tell whether a request to delete a file took so long that a first try may still arrive.
+
+    Some stores ignore a delete's condition, and would then take a new file of that name.
+    """
+    is_remote = not file.filesystem.guarantees.atomic_rename
+    return is_remote and _stalled.get(file, 0) > time.monotonic()

@@ -43,7 +43,7 @@ class CheckpointSteps:
         self._mirrors: list[Mirror] = []
         self._whole: set[Location] = set()
         """The manifests at the target that are known to be good."""
-        self._waiting: list[tuple[FolderPair, Step]] = []
+        self.waiting: list[tuple[FolderPair, Step]] = []
         """Files that would have broken a checkpoint at the target."""
         self.has_gaps = False
         """A checkpoint left the source, and its successor may have been missed."""
@@ -70,7 +70,7 @@ class CheckpointSteps:
 
     def take_waiting_steps(self) -> None:
         """Shards without a manifest may take their place once the checkpoint there is deleted."""
-        for folder, step in self._waiting:
+        for folder, step in self.waiting:
             with self._journal.attempt(step.source.location):
                 if manifest := _user_of(folder, step.target.name, _files_of):
                     raise FailedPreconditionError(
@@ -173,7 +173,7 @@ class CheckpointSteps:
             if self._copier.is_equal(compared if is_needed else step):
                 return self._copier.skip(step)
             if is_needed:
-                return self._waiting.append((folder, step))
+                return self.waiting.append((folder, step))
             replace_file(replace(step, need="copy"), self._copier)
 
     def _take_groups(self, folder: FolderPair, groups: list[Group]) -> None:

@@ -70,7 +70,8 @@ def _take_steps(plan: Plan, copier: Copier) -> CheckpointSteps | None:
         tasks.sort(key=lambda task: -task[0])
     copier.each(lambda task: task[1](), tasks)
     checkpoints.take_pointers()
-    checkpoints.marks.publish()
+    if not checkpoints.waiting:
+        checkpoints.marks.publish()
     if plan.extras and (journal.failures or checkpoints.has_gaps):
         journal.warn("extra files are kept, since not everything was copied")
     elif journal.dry_run:
@@ -78,7 +79,9 @@ def _take_steps(plan: Plan, copier: Copier) -> CheckpointSteps | None:
     elif plan.extras:
         # On a disk that ignores case, an extra name may lead to a file that was just copied.
         checkpoints.delete_extras(as_listed=not is_store(plan.target.filesystem))
-    checkpoints.take_waiting_steps()
+    if checkpoints.waiting:
+        checkpoints.take_waiting_steps()
+        checkpoints.marks.publish()
     return checkpoints
 
 

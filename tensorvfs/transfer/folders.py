@@ -162,7 +162,7 @@ class FolderPair:
                 if manifest and (shared := sorted(set(manifest.files).intersection(names))):
                     raise FailedPreconditionError(
                         f"not copied, since the target's {other} needs the {shared[0]} that is "
-                        "there; delete that checkpoint, or use 'tvfs ckpt cp', which keeps both",
+                        "there; delete that checkpoint, or copy to another folder",
                         uri=self.source.child(head).uri,
                     )
 

@@ -1,64 +1,61 @@
-"""Copies the files that mark a folder as a finished checkpoint, after all that they vouch for."""
+"""Copies the files without which a checkpoint does not open, after all that they vouch for.
+
+This is for formats that have no one manifest to commit. Their replacement cannot be atomic, but the
+target is never a mix of two saves, and only a whole source may replace a whole target.
+"""
 
 from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterator
+from contextlib import closing, suppress
 from dataclasses import replace
+from fnmatch import fnmatchcase
 from functools import partial
 from itertools import groupby
 
+from tensorvfs.checkpoint.engine.handle import open_source
+from tensorvfs.checkpoint.engine.validating import sound_chunks
+from tensorvfs.checkpoint.finding import TRAINER_STATE, find_checkpoint
+from tensorvfs.checkpoint.formats.contract import Format
 from tensorvfs.checkpoint.formats.probe import look
 from tensorvfs.checkpoint.formats.registry import commit_marks
-from tensorvfs.errors import AbortedError, FailedPreconditionError
+from tensorvfs.errors import AbortedError, FailedPreconditionError, OpError
 from tensorvfs.files.location import Location
 from tensorvfs.filesystem_api import FileStatistics
 from tensorvfs.filesystem_api.versions import is_same_version
 from tensorvfs.transfer.copier import Copier
+from tensorvfs.transfer.mirror import replace_file
 from tensorvfs.transfer.plan import Step
+from tensorvfs.transfer.roles import manifest_layout
 
 
 class Marks:
-    """Takes the marks out of a plan's steps, until ``publish``."""
+    """``withdraw`` takes the marks out of a plan's steps, until ``publish``."""
 
     def __init__(self, copier: Copier) -> None:
         self._copier, self._plan, self._journal = copier, copier.plan, copier.plan.journal
-        self._names = commit_marks()
-        self._marks = [
-            step
-            for step in self._plan.steps.values()
-            if step.target.name in self._names and step.is_in_tree and not step.source.is_directory
-        ]
-        self._marks.sort(key=self._turn)
+        self._formats: dict[str, Format | None] = {**commit_marks(), TRAINER_STATE: None}
+        self._marks = sorted(self._find(), key=self._turn)
         self._below: dict[Location, list[Step]] = defaultdict(list)
         """The steps in each marked folder of the target, at any depth."""
         folders = {mark.target.parent for mark in self._marks}
         for step in self._plan.steps.values() if folders else ():
             for folder in folders.intersection(_above(step.target)):
                 self._below[folder].append(step)
-        for mark in self._marks:
-            del self._plan.steps[mark.target]
         self._withdrawn: set[Location] = set()
 
     def withdraw(self) -> None:
         """Unmark the target's checkpoints that are about to change, so that none is read mixed."""
-        if self._journal.dry_run or self._plan.no_clobber:
-            return
-        changing: dict[Location, bool] = {}
-
-        def withdraw(mark: Step) -> None:
-            folder = mark.target.parent
-            with self._journal.attempt(mark.source.location):
-                old = look(mark.target) if mark.need != "keep" else None
-                if old and not _may_be_one_file(old, mark.source.statistics):
-                    if folder not in changing:
-                        changing[folder] = any(map(self._replaces_data, self._below[folder]))
-                    if changing[folder]:
-                        mark.target.filesystem.delete_file(mark.target.path)
-                        self._withdrawn.add(mark.target)
-
-        for _, marks in groupby(reversed(self._marks), self._turn):
-            self._copier.each(withdraw, [each for each in marks if self._may_change(each)])
+        owned: dict[tuple[Location, Format], list[Step]] = defaultdict(list)
+        for mark in [] if self._journal.dry_run or self._plan.no_clobber else self._marks:
+            if (format := self._formats[self._pattern(mark)]) and mark.need != "keep":
+                owned[_checkpoint(mark.target, format), format].append(mark)
+        # An outer folder's marks vouch for those within it, and so go first.
+        for _, level in groupby(sorted(owned, key=_depth), _depth):
+            self._copier.each(lambda key: self._withdraw(key[1], owned[key]), list(level))
+        steps = self._plan.steps
+        self._marks = [steps.pop(mark.target) for mark in self._marks if mark.target in steps]
 
     def publish(self) -> None:
         for _, marks in groupby(self._marks, self._turn):
@@ -71,22 +68,73 @@ class Marks:
         stuck = (mark for mark in self._marks if mark.source.location.parent in failed)
         return {step.source.location for mark in stuck for step in self._below[mark.target.parent]}
 
+    def _find(self) -> list[Step]:
+        """Where a format's files have a manifest after all, that commits them."""
+        files = [step for step in self._plan.steps.values() if not step.source.is_directory]
+        marks = {step.target: step for step in files if self._pattern(step)}
+        others = (step.target for step in files if marks and step.target not in marks)
+        listed = {each.parent for each in others if manifest_layout(each.name)}
+
+        def is_listed(mark: Step) -> bool:
+            format = self._formats[self._pattern(mark)]
+            return bool(format and format.layout and mark.target.parent in listed)
+
+        return [mark for mark in marks.values() if not is_listed(mark)]
+
+    def _withdraw(self, format: Format, marks: list[Step]) -> None:
+        source, folder = marks[0].source.location, marks[0].target.parent
+        with self._journal.attempt(source):
+            if not any(step.writes for step in self._below[folder]):
+                return
+            present = [mark.target for mark in reversed(marks) if look(mark.target)]
+            old = _files_if_whole(present[0], format) if present else None
+            if not present or old == {present[0]}:
+                return
+            steps = self._below[folder]
+            if old and format.suffixes:
+                steps = [step for step in steps if step.target in old]
+            if not any(map(self._replaces_data, steps)):
+                return
+            if old and (flaw := self._flaw(source, format, old)):
+                for step in (*steps, *marks):
+                    self._plan.steps.pop(step.target, None)
+                    self._plan.left_behind.append(step.source.location)
+                message = f"{flaw}, so it would break the checkpoint at the target, which stays"
+                raise FailedPreconditionError(message, uri=source.uri)
+            for mark in present:
+                mark.filesystem.delete_file(mark.path)
+                self._withdrawn.add(mark)
+
+    def _flaw(self, source: Location, format: Format, old: set[Location]) -> str | None:
+        """Say why a source cannot replace the checkpoint that has these files."""
+        if not (new := _files_if_whole(source, format)):
+            return "it is not whole"
+        sent = {step.source.location for step in self._plan.steps.values()}
+        if format.suffixes and (lacking := new - sent):
+            return f"{min(each.name for each in lacking)} is left out"
+        # Where any file of the right name is part of a checkpoint, an old one would join the new.
+        staying = old - self._plan.steps.keys() - {each.location for each in self._plan.extras}
+        if format.is_folder and format.suffixes and staying:
+            return f"it has no {min(each.name for each in staying)}"
+        return None
+
     def _publish(self, failed: set[Location], mark: Step) -> None:
         source = mark.source.location
-        if mark.target in self._withdrawn:
-            mark = replace(mark, need="copy", old=None)
+        is_withdrawn = mark.target in self._withdrawn
+        mark = replace(mark, need="copy", old=None) if is_withdrawn else mark
         with self._journal.attempt(source):
-            if mark.writes and not self._journal.dry_run:
-                if source.parent in failed:
-                    message = "it is left out, since not all of its checkpoint was copied"
-                    raise FailedPreconditionError(message, uri=source.uri)
-                if not is_same_version(source.stat(), mark.source.statistics):
-                    message = "its checkpoint was saved during the copy; copy it again"
-                    raise AbortedError(message, uri=source.uri)
+            if self._journal.dry_run or mark.need == "keep" or self._copier.is_equal(mark):
+                return self._copier.take(mark)
+            if source.parent in failed:
+                message = "it is left out, since not all of its checkpoint was copied"
+                raise FailedPreconditionError(message, uri=source.uri)
+            if not is_same_version(source.stat(), mark.source.statistics):
+                message = "its checkpoint was saved during the copy; copy it again"
+                raise AbortedError(message, uri=source.uri)
+            format, mark = self._formats[self._pattern(mark)], replace(mark, need="copy")
+            if format and format.suffixes and not is_withdrawn and look(mark.target):
+                return replace_file(mark, self._copier)
             self._copier.take(mark)
-
-    def _may_change(self, mark: Step) -> bool:
-        return any(step.writes for step in self._below[mark.target.parent])
 
     def _replaces_data(self, listed: Step) -> bool:
         step = self._plan.steps.get(listed.target)
@@ -96,16 +144,40 @@ class Marks:
             is_equal = self._copier.is_equal(step)
             self._plan.steps[step.target] = replace(step, need="skip" if is_equal else "copy")
             return not is_equal
-        return bool(step.old or look(step.target))
+        old = step.old or look(step.target)
+        if old and _may_be_one_file(old, step.source.statistics):
+            return not self._copier.is_equal(replace(step, need="compare", old=old))
+        return bool(old)
 
     def _failed_folders(self) -> set[Location]:
         subjects = (each.subject for each in self._journal.failures)
         failed = [each for each in subjects if isinstance(each, Location)]
         return {folder for each in failed for folder in (each, *_above(each))}
 
+    def _pattern(self, step: Step) -> str:
+        return next((each for each in self._formats if fnmatchcase(step.target.name, each)), "")
+
     def _turn(self, mark: Step) -> tuple[int, int]:
         """Marks go in their format's order, and those of one name from the deepest up."""
-        return self._names.index(mark.target.name), -mark.target.path.count("/")
+        return [*self._formats].index(self._pattern(mark)), -mark.target.path.count("/")
+
+
+def _checkpoint(mark: Location, format: Format) -> Location:
+    return mark if format.suffixes and not format.is_folder else mark.parent
+
+
+def _depth(key: tuple[Location, Format]) -> int:
+    return key[0].path.count("/")
+
+
+def _files_if_whole(mark: Location, format: Format) -> set[Location] | None:
+    with suppress(OpError):
+        source = open_source(find_checkpoint(_checkpoint(mark, format)))
+        with closing(source.files):
+            sound_chunks(source)
+        if source.format.name == format.name:
+            return set(map(mark.parent.child, source.index.files))
+    return None
 
 
 def _may_be_one_file(one: FileStatistics, other: FileStatistics) -> bool:

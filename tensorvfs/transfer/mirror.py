@@ -54,7 +54,7 @@ class Mirror:
                     raise
 
     def _attempt(self, stack: ExitStack, is_listing_fresh: bool) -> None:
-        group, folder = self.group, self.folder
+        group, folder, self.is_whole = self.group, self.folder, False
         manifest_name = None if group.is_single else group.head
         # What the filters leave out is not retired, and a single file hides it anyway.
         is_whole_model = not group.is_single or bool(folder.other_form(group))
@@ -269,7 +269,7 @@ def replace_file(step: Step, copier: Copier) -> None:
             if step.is_rename or is_on_server(file, step.target):
                 original.verify(file.name.__eq__)
             inspect = original.inspector(file.name)
-        except DataLossError as error:
+        except (DataLossError, MissingShardError) as error:
             if opens(step.target):
                 error.message += "; the checkpoint at the target stays"
                 raise

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from contextlib import suppress
+from fnmatch import fnmatchcase
 
 from tensorvfs.checkpoint.formats.layout import Layout
 from tensorvfs.checkpoint.formats.registry import commit_marks, layouts
@@ -28,9 +29,10 @@ def rank(file: Entry) -> int:
     """Return a file's turn in a deletion: pointers and marks, manifests, then all else."""
     name = file.location.name
     known = layouts()
-    if name in commit_marks() or any(each.pointer == name for each in known):
-        return 0
-    return 1 if any(each.is_manifest(name) for each in known) else 2
+    if any(each.is_manifest(name) for each in known):
+        return 1
+    is_mark = any(fnmatchcase(name, pattern) for pattern in commit_marks())
+    return 0 if is_mark or any(each.pointer == name for each in known) else 2
 
 
 def latest_of(pointer: Location, layout: Layout) -> str | None:

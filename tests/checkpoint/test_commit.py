@@ -283,3 +283,13 @@ def test_a_private_checkpoint_stays_private(tmp_path, name, limits):
             file.chmod(0o600)
         replace()
         assert {file.stat().st_mode & 0o777 for file in (tmp_path / "own").iterdir()} == {0o600}
+
+
+def test_a_name_whose_delete_stalled_is_not_used_again(s3_root, monkeypatch):
+    monkeypatch.setattr("tensorvfs.checkpoint.survey._STALL_SECONDS", 0)
+    names = set()
+    for value in range(3):
+        tv.save_checkpoint(f"{s3_root}/m", tensors(value))
+        now = {name for name in tv.gfile.listdir(s3_root) if ".data-" in name}
+        assert names.isdisjoint(now) and value_at(f"{s3_root}/m") == value
+        names |= now

@@ -12,7 +12,7 @@ import tensorvfs as tv
 from tensorvfs import errors
 from tensorvfs.checkpoint import tools
 from tests.commands.conftest import tvfs  # noqa: F401
-from tests.files.support import contents, make
+from tests.files.support import contents, hooked, make
 
 CONFIG = {"model_type": "toy", "dtype": "float32", "text_config": {"torch_dtype": "float32"}}
 TOKENIZER = {"tokenizer.json": b"{}", "merges.txt": b"a b"}
@@ -69,6 +69,22 @@ def test_another_models_files_are_neither_lost_nor_mixed_in(local_root):
     with pytest.raises(errors.FailedPreconditionError, match="added_tokens"):
         tools.convert(source, out, overwrite=True)
     assert contents(out.rstrip("/")) == old
+
+
+def test_an_older_chat_template_is_not_left_beside_new_weights(local_root):
+    make(source := f"{local_root}/hf", model(1))
+    make(out := f"{local_root}/out", model(2) | {"chat_template.jinja": b"old"})
+    with pytest.raises(errors.FailedPreconditionError, match="chat_template"):
+        tools.copy_checkpoint(source, out)
+    assert value_in(out) == 2
+
+
+def test_a_copy_of_a_trainers_step_gets_its_state_last(local_root, memory_root):
+    make(local_root, model(1) | {"trainer_state.json": b"{}" * 999, "optimizer.pt": b"0"})
+    written = []
+    with hooked(lambda step, path: step == "close" and written.append(path)) as view:
+        tv.transfer.sync(local_root, view(memory_root), jobs=1)
+    assert len(written) == 6 and written[-1].endswith("trainer_state.json")
 
 
 @pytest.mark.skipif(os.name == "nt", reason="Windows has no modes")

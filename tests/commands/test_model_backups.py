@@ -11,7 +11,7 @@ from safetensors.numpy import save
 import tensorvfs as tv
 from tensorvfs.testing.faults import Crash
 from tests.commands.test_backups import COMMANDS, faulty, is_change, step_in, tensors
-from tests.files.support import contents, make
+from tests.files.support import contents, hooked, make
 from tests.support.stores import read
 from tests.weights.samples import FIXTURES
 
@@ -158,3 +158,19 @@ def test_a_stale_folder_does_not_take_the_checkpoints_of_a_newer_one(tvfs, local
 def test_a_sharded_variant_has_the_index_that_transformers_looks_for(local_root):
     tv.save_checkpoint(f"{local_root}/model.fp16.safetensors", tensors(1), max_shard_size=1)
     assert "model.safetensors.index.fp16.json" in contents(local_root)
+
+
+@pytest.mark.parametrize("saves", range(2, 9))
+def test_a_trainer_that_outruns_the_copy_leaves_the_backup_whole(local_root, memory_root, saves):
+    run, left = tv.CheckpointDirectory(local_root, max_to_keep=1), list(range(saves))
+    run.save(tensors(1))
+    tv.transfer.sync(local_root, memory_root)
+    run.save(tensors(2))
+
+    def save_again(operation, path):
+        if operation == "close" and left:
+            run.save(tensors(3 + left.pop()))
+
+    with hooked(save_again) as view, suppress(tv.errors.AbortedError):
+        tv.transfer.sync(local_root, view(memory_root), delete=True)
+    assert step_in(memory_root) >= 1

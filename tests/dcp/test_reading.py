@@ -5,6 +5,8 @@ import os
 import pickle
 import random
 import shutil
+import warnings
+from contextlib import suppress
 
 import pytest
 import torch
@@ -18,6 +20,7 @@ from tensorvfs.checkpoint.frameworks.torch_tensors import share
 from tensorvfs.loader.hosted_files import HostedReader
 from tensorvfs.runtime.torch import StorageReader
 from tests.dcp.ranks import WRITERS, cut, rows, save
+from tests.files.support import hooked
 from tests.support.stores import upload
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(single process|first rank's files)")
@@ -296,6 +299,32 @@ def test_sync_replaces_an_earlier_save(variant, tmp_path, s3_root):
     for number in (1, 2):
         tv.transfer.sync(two_ranks(tmp_path / str(number), variant, W * number), s3_root)
         assert same(tv.runtime.torch.read(s3_root)["w"], W * number)
+
+
+@pytest.mark.parametrize("variant", ["plain", "no collectives", "hugging face"])
+def test_a_replacement_never_opens_as_a_mix(variant, tmp_path, memory_root):
+    tv.transfer.sync(two_ranks(tmp_path / "1", variant, W), memory_root)
+    seen = []
+
+    def look(operation, path):
+        with suppress(errors.OpError), warnings.catch_warnings(action="ignore"):
+            seen.append(tv.runtime.torch.read(memory_root)["w"])
+
+    with hooked(look) as view:
+        tv.transfer.sync(two_ranks(tmp_path / "2", variant, W * 2), view(memory_root), jobs=1)
+    look(None, None)
+    assert same(seen[0], W) and same(seen[-1], W * 2)
+    assert all(same(each, W) or same(each, W * 2) for each in seen)
+
+
+@pytest.mark.parametrize("variant", ["plain", "no collectives", "hugging face"])
+def test_a_save_that_lacks_a_rank_does_not_replace_a_whole_one(variant, tmp_path, memory_root):
+    tv.transfer.sync(two_ranks(tmp_path / "1", variant, W), memory_root)
+    source = two_ranks(tmp_path / "2", variant, W * 2)
+    max([*source.glob("*.distcp"), *source.glob("*.safetensors")]).unlink()
+    with pytest.raises(errors.FailedPreconditionError, match="stays"):
+        tv.transfer.sync(source, memory_root)
+    assert same(tv.runtime.torch.read(memory_root)["w"], W)
 
 
 def test_the_tools_know_the_optimizer_and_the_plain_values(tmp_path):

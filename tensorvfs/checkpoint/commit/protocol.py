@@ -39,6 +39,7 @@ from tensorvfs.checkpoint.survey import (
     Manifest,
     Survey,
     delete_versions,
+    may_yet_be_deleted,
 )
 from tensorvfs.errors import (
     AbortedError,
@@ -319,6 +320,8 @@ class Commit:
                 raise self._overtaken()
 
     def _are_free(self, names: Sequence[str]) -> bool:
+        if any(may_yet_be_deleted(self.folder.child(name)) for name in names):
+            return False
         return not self.survey.among(names) and set(names).isdisjoint(self._old_files)
 
     def _reserve(self, first: Slot) -> bool:

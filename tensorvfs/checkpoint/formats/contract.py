@@ -120,7 +120,8 @@ class Format(ABC):
     is_folder: bool = False
     """Whether a checkpoint has a folder to itself, so that a copy's name is a folder's."""
     commit_marks: tuple[str, ...] = ()
-    """For a format with no manifest, the files that mark a folder and all below it as finished.
+    """Shell patterns for the files without which a checkpoint that has no manifest does not open.
+    They vouch for its files or, if the format has no suffixes, for all below their folder.
     Copies write them last, in this order."""
 
     @abstractmethod

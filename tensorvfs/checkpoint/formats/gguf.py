@@ -90,6 +90,7 @@ _WITHOUT_DECODER = {9: "Q8_1", 15: "Q8_K", 41: "Q1_0"}
 class GgufFormat(Format):
     name = "gguf"
     suffixes = (".gguf",)
+    commit_marks = ("*-00001-of-*.gguf",)
 
     def detect(self, probe: Probe) -> Match | None:
         return Match(probe) if probe.head.startswith(MAGIC) else None

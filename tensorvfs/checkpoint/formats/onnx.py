@@ -101,6 +101,7 @@ def _fields(read: Callable[[int, int], Bytes], start: int, stop: int) -> Iterato
 class OnnxFormat(Format):
     name = "onnx"
     suffixes = (".onnx",)
+    commit_marks = ("*.onnx",)
 
     def detect(self, probe: Probe) -> Match | None:
         """It has no magic number: a small version, then text about its maker, then a graph."""

@@ -112,9 +112,9 @@ def layouts(*, installed: bool = True) -> list[Layout]:
     return list(dict.fromkeys(each.layout for each in formats if each.layout))
 
 
-def commit_marks() -> list[str]:
-    """Return the names of the files that mark a folder as finished, in the order to write them."""
-    return [name for each in _at_hand() for name in each.commit_marks]
+def commit_marks() -> dict[str, Format]:
+    """Return the patterns for files that mark a folder as finished, in the order to write them."""
+    return {pattern: each for each in _at_hand() for pattern in each.commit_marks}
 
 
 def detect(probe: Probe, format_name: str | None = None) -> Found | None:

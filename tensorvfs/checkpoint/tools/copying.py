@@ -48,7 +48,8 @@ def copy_checkpoint(
     handle = SourceHandle.of(open_source(find_checkpoint(source)))
     try:
         origin = handle.source
-        if origin.format.commit_marks or any("/" in file for file in origin.index.files):
+        is_tree = origin.format.commit_marks and not origin.format.suffixes
+        if is_tree or any("/" in file for file in origin.index.files):
             message = "its files are a tree of folders; copy it with 'tvfs cp -r' or 'tvfs sync'"
             raise FailedPreconditionError(message, uri=origin.location.uri)
         layout = origin.format.layout if origin.index.listing is not None else None

@@ -11,11 +11,11 @@ from typing import Any
 from tensorvfs.checkpoint import prefixes
 from tensorvfs.checkpoint.commit.slots import Slot, make_folder
 from tensorvfs.checkpoint.engine.source import Source
+from tensorvfs.checkpoint.finding import deciding_file
 from tensorvfs.checkpoint.model.names import is_training_file
 from tensorvfs.checkpoint.survey import Survey
 from tensorvfs.checkpoint.tensor_sets import TensorSet
 from tensorvfs.errors import AlreadyExistsError, FailedPreconditionError
-from tensorvfs.files.copying import is_same
 from tensorvfs.files.location import Location
 
 _CONFIG, _ADAPTER_CONFIG = "config.json", "adapter_config.json"
@@ -80,10 +80,11 @@ class ModelFiles:
             if old and not overwrite:
                 message = "it exists; replacing it needs --overwrite (overwrite=True)"
                 raise AlreadyExistsError(message, uri=folder.child(name).uri)
-            if old and name == config_name and not is_same(home, folder):
-                self._require_no_leftovers(theirs)
             like = tuple(filter(None, (ours.get(name), old)))
             self._writes.append((Slot(folder.child(name), old, like), content))
+        has_other_config = any(slot.replaces for slot, _ in self._writes)
+        if (has_other_config or deciding_file(theirs.files)) and self.names[1:]:
+            self._require_no_leftovers(theirs)
 
     def write(self) -> None:
         for slot, content in self._writes:

@@ -47,6 +47,7 @@ class DcpFormat(Format):
     suffixes = (".distcp", ".safetensors")
     layout = DcpLayout()
     is_folder = True
+    commit_marks = ("__*.metadata", "shard-00001-model-*.safetensors")
 
     def detect(self, probe: Probe) -> Match | None:
         if not probe.name:

@@ -22,7 +22,7 @@ class PiecesIndex(Index):
     """No file has the tensors' shapes, so each ends where its furthest piece does."""
 
     def __init__(self, folder: Probe, files: Sequence[str]) -> None:
-        # A copy publishes the last of these last. Until then, each tensor lacks its start.
+        # ckpt cp publishes the last of these last. Until then, each tensor lacks its start.
         self.files, self.metadata = files[::-1], {"format": "pt"}
         self._pieces: dict[str, dict[Box, Chunk]] = {}
         for pieces in map_all(
