@@ -82,3 +82,52 @@ def test_it_brings_customer_supplied_keys_over_tls(minio_server):
         assert tv.load_variable(f"s3a://{BUCKET}/run/model", "w") == 3
         with pytest.raises(OpError):
             read(f"s3://{BUCKET}/run/model.index")
+
+
+@pytest.fixture
+def keys(s3_server, s3_root):
+    """Return a function that stores keys in a new folder, and lists those that are there."""
+    folder = s3_root.split("/", 3)[3] + "/"
+
+    def keys(*names):
+        for name in names:
+            s3_server.put(BUCKET, folder + name, name.encode())
+        return s3_server.keys(BUCKET, folder)
+
+    tv.configure("s3", endpoint=s3_server.endpoint)
+    keys.uri = s3_root.replace("s3", "s3a", 1)
+    return keys
+
+
+@pytest.mark.parametrize("name", ["u//", "t//x", "t/a/../x", "t/./x", "t/x?versionId=1", "t/x/"])
+def test_a_name_never_stands_for_another_key(keys, name):
+    before = keys("t/x", "t/x/1", "u/y")
+    uri = f"{keys.uri}/{name}"
+    for act in (
+        read,
+        tv.gfile.remove,
+        tv.gfile.rmtree,
+        lambda uri: write(uri, b"new"),
+        lambda uri: tv.transfer.remove(uri, recursive=True),
+        lambda uri: tv.transfer.move(uri, f"{keys.uri}/moved"),
+    ):
+        with pytest.raises(OpError):
+            act(uri)
+    assert keys() == before
+    assert read(f"{keys.uri}/t/x") == b"t/x"
+
+
+@pytest.mark.parametrize("odd", ["t//x", "t/../x", "t/./x", "t/a?versionId=1", "t/a/1"])
+def test_a_listing_reports_a_key_that_s3fs_cannot_address(keys, odd):
+    keys("t/a", odd)
+    with pytest.raises(OpError, match="use s3://"):
+        tv.gfile.listdir(f"{keys.uri}/t")
+
+
+def test_a_folder_may_be_named_with_its_slash(keys):
+    keys("t/", "t/a", "t/d/b", "u")
+    assert sorted(tv.gfile.listdir(f"{keys.uri}/t/")) == ["a", "d"]
+    tv.gfile.makedirs(f"{keys.uri}/t/d/")
+    tv.transfer.sync(f"{keys.uri}/t/d/", f"{keys.uri}/copy/")
+    tv.transfer.remove(f"{keys.uri}/t/d/", recursive=True)
+    assert keys() == ["copy/b", "t/", "t/a", "u"]

@@ -25,6 +25,8 @@ def filesystem_class(protocol: str) -> type[FsspecFilesystem]:
     base = FsspecFilesystem
     if backend.__name__ == "HfFileSystem":
         from tensorvfs.plugins.fsspec.hub import HubFilesystem as base
+    elif backend.__name__ == "S3FileSystem":
+        from tensorvfs.plugins.fsspec.s3_keys import S3fsFilesystem as base
     members = {
         "protocol": protocol,
         "backend_class": backend,

@@ -156,12 +156,18 @@ class FsspecFilesystem(Filesystem):
                     raise UnimplementedError(f"it cannot be listed: {error}") from error
                 raise
 
-        listing = {each["name"].strip("/"): each for each in backend.look(list_directory)}
+        for name, info in self._by_name(directory, backend.look(list_directory), prefix):
+            yield name, _statistics(info, backend)
+
+    def _by_name(
+        self, directory: str, entries: list[dict[str, Any]], prefix: str
+    ) -> Iterator[tuple[str, dict[str, Any]]]:
+        listing = {each["name"].strip("/"): each for each in entries}
         listing.pop(directory.strip("/"), None)  # An object store's marker of the directory.
         for full_name, info in listing.items():
             name = full_name.rpartition("/")[2]
             if name.startswith(prefix) and name not in ("", ".", ".."):
-                yield name, _statistics(info, backend)
+                yield name, info
 
     def new_random_access_file(self, path: str) -> RandomAccessFile:
         return self.open_listed_file(path, self.stat(path))
