@@ -33,6 +33,10 @@ _UNSAFE_CALLS = {
     # These lock the resolver or OpenSSL, as when a cloud's library fetches a token.
     "getaddrinfo",
     "create_default_context",
+    "create_urllib3_context",
+    "SSLContext.__new__",
+    "SSLContext.load_default_certs",
+    "SSLSocket._create",
     "ssl_wrap_socket",
     "SSLSocket.do_handshake",
 }

@@ -99,3 +99,31 @@ with serving(Slow, certificate().server) as origin:
     job.result()
 """
     run(code, tmp_path)
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        "botocore.httpsession.URLLib3Session()",  # As in a search for S3's credentials.
+        "urllib3.util.create_urllib3_context()",  # As in a request for Google's or Azure's token.
+        "context.load_default_certs()",
+    ],
+)
+def test_a_fork_lets_a_tls_context_be_made(tmp_path, call):
+    code = f"""
+import botocore.httpsession, ssl, types, urllib3
+
+ended, context, native = [], ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT), ssl._SSLContext
+
+def pause():
+    has_begun.set()
+    time.sleep(0.3)
+    ended.append(True)
+
+ssl._SSLContext = types.SimpleNamespace(__new__=lambda *given: pause() or native.__new__(*given))
+context.set_default_verify_paths = pause
+Job(lambda: {call})
+has_begun.wait()
+fork_and(lambda: ended)
+"""
+    run(code, tmp_path)
