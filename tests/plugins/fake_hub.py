@@ -14,11 +14,12 @@ _ROUTE = re.compile(
 
 
 @contextmanager
-def hub(folder, seen=None):
+def hub(folder, seen=None, limits=None):
     """Serve each ``owner/model`` below a folder at ``main``. One named ``gated`` wants a token.
 
     A file lies on another server, at an address that is signed for the range that came with the
-    request, if one did. ``seen`` gets each request's kind and headers.
+    request, if one did. ``seen`` gets each request's kind and headers. Each of ``limits`` is the
+    ``RateLimit`` with which one request is refused.
     """
     seen = [] if seen is None else seen
 
@@ -41,6 +42,8 @@ def hub(folder, seen=None):
 
     class Hub(Handler):
         def answer(self, body):
+            if limits:
+                return self.reply(429, {"RateLimit": limits.pop()}, b"{}")
             route = _ROUTE.fullmatch(urlsplit(self.path).path)
             if not route or not (repo := folder / route["repo"]).is_dir():
                 return self.refuse(404, "RepoNotFound")

@@ -12,8 +12,13 @@ from tests.support.stores import read, write
 
 
 @pytest.fixture
-def seen(tmp_path):
-    with hub(tmp_path, requests := []) as endpoint:
+def limits():
+    return []
+
+
+@pytest.fixture
+def seen(tmp_path, limits):
+    with hub(tmp_path, requests := [], limits) as endpoint:
         tv.configure("hf", storage_options={"endpoint": endpoint})
         yield requests
     tv.unregister_filesystem("hf")
@@ -60,3 +65,12 @@ def test_a_mirror_without_etags_never_mixes_two_versions(seen, tmp_path):
         write(f"{tmp_path}/owner/model/untagged", b"new" * 3_000_000)
         with pytest.raises(errors.AbortedError):
             file.read(8_999_997, 3)
+
+
+def test_a_rate_limit_on_the_look_at_a_repository_is_waited_for(seen, limits, tmp_path):
+    write(f"{tmp_path}/owner/model/file", b"content")
+    limits.append('"api";r=0;t=9000')
+    with pytest.raises(errors.UnavailableError, match="wait of 9000 s"):
+        read("hf://owner/model/file")
+    limits.append('"api";r=0;t=1')
+    assert read("hf://owner/model/file") == b"content"

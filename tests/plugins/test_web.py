@@ -161,7 +161,9 @@ def test_a_redirects_target_is_used_until_it_expires(server):
 
 def test_bad_redirects_and_headers_are_refused(server, tmp_path):
     server.redirects |= {"/loop": "/loop", "/local": f"file://{tmp_path}/site/top/big"}
-    with pytest.raises(errors.FailedPreconditionError, match="redirects"):
+    with pytest.raises(errors.UnknownError, match="redirects"):
+        tv.load_checkpoint(f"{server.url}/loop")
+    with pytest.raises(errors.UnknownError, match="redirects"):
         read(f"{server.url}/loop")
     with pytest.raises(errors.InvalidArgumentError, match="not http"):
         read(f"{server.url}/local")

@@ -11,6 +11,8 @@ from tensorvfs.filesystem_api import FileStatistics, RandomAccessFile
 from tensorvfs.filesystem_api.errors import AbortedError, IsADirectory, NotFoundError
 from tensorvfs.filesystem_api.versions import is_same_version
 from tensorvfs.plugins.fsspec.filesystem import FsspecFilesystem
+from tensorvfs.plugins.http.client import TRANSIENT_STATUSES
+from tensorvfs.plugins.http.messages import Headers, Response
 from tensorvfs.plugins.web.client import WEB_OPTIONS, WebClient, WebRequest
 from tensorvfs.plugins.web.files import WebReader, probe
 from tensorvfs.plugins.web.filesystem import HTTPSFilesystem
@@ -31,6 +33,24 @@ class HubFilesystem(FsspecFilesystem):
     def cleanup(self) -> None:
         super().cleanup()
         self._client.close()
+
+    def stat(self, path: str) -> FileStatistics:
+        """Every use starts here, with the one request that the Hub's backend does not retry."""
+        request, describe = WebRequest.of(""), super().stat
+        request.origin = "the Hub"
+
+        def attempt(_: object) -> FileStatistics:
+            try:
+                return describe(path)
+            except Exception as error:
+                answer: Any = getattr(error.__cause__ or error, "response", None)
+                if getattr(answer, "status_code", None) not in TRANSIENT_STATUSES:
+                    raise
+                headers = Headers(map(":".join, answer.headers.items()))
+                response = Response(answer.status_code, headers)
+                raise self._client.transient(request, response) from error
+
+        return self._client.retry(request, attempt)
 
     def open_listed_file(self, path: str, statistics: FileStatistics) -> RandomAccessFile:
         if statistics.is_directory:

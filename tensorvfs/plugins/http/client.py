@@ -174,16 +174,20 @@ class Client(ABC, Generic[_R]):
             except Redirected:
                 continue
             if response.status in TRANSIENT_STATUSES and response.status not in accept:
-                renewal = _quota_renewal(response)
-                wait = retry_after(response) or renewal
-                raise Transient(self.error(request, response), wait, is_rate_limit=renewal > 0)
+                raise self.transient(request, response)
             self._policy.note_answer(request.origin)
             if response.is_ok or response.status in accept:
                 return response
             raise self.error(request, response)
-        raise errors.FailedPreconditionError(
+        raise errors.UnknownError(
             f"there were more than {_MOST_REDIRECTS} redirects; {self.describe(response)}"
         )
+
+    def transient(self, request: _R, response: Response) -> Transient:
+        """Return the failure for an answer that may pass, with the wait that it asks for."""
+        renewal = _quota_renewal(response)
+        wait = retry_after(response) or renewal
+        return Transient(self.error(request, response), wait, is_rate_limit=renewal > 0)
 
     def describe(self, response: Response) -> str:
         """Give the server's reason and its id for the request, fit to print."""

@@ -54,6 +54,14 @@ def _require_unchanged(opened: FileStatistics, response: Response) -> None:
         raise AbortedError("the file has changed since it was opened")
 
 
+def _require_stored_bytes(response: Response) -> None:
+    """Tell a range of a compressed file, which has the range's length, from a compressed range."""
+    encoding, sent = response.headers.get("Content-Encoding").lower(), response.range
+    is_encoded = response.status == 206 and encoding not in ("", "identity")
+    if is_encoded and sent and response.headers.get("Content-Length") != str(sent[1] + 1 - sent[0]):
+        raise InternalError(f"the server compresses ranges unasked (Content-Encoding {encoding!r})")
+
+
 class _RangeIgnored(Exception):
     """Some servers and proxies honour ranges only now and then."""
 
@@ -107,6 +115,7 @@ class WebReader(RandomAccessFile, PerProcess):
         if response.status == 404:
             raise self._client.error(request, response)
         _require_unchanged(self._statistics, response)
+        _require_stored_bytes(response)
         is_from_start = request.headers["Range"].startswith("bytes=0-")
         if response.status == 200 and not (is_from_start and response.range):
             raise _RangeIgnored
