@@ -104,7 +104,8 @@ class Walker:
             self.on_error(top, translate(error))
 
     def _is_wanted(self, name: str, statistics: FileStatistics) -> bool:
-        if self.max_depth is not None and name.count("/") >= self.max_depth:
+        # A store's folder with an empty name keeps its slash.
+        if self.max_depth is not None and name.removesuffix("/").count("/") >= self.max_depth:
             return False
         if is_excluded := self.exclude.cover(name, statistics.is_directory):
             self.excluded.append(name)

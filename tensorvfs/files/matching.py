@@ -19,6 +19,7 @@ from tensorvfs.filesystem_api.errors import (
     InvalidArgumentError,
     IsADirectory,
     NoSuchBucket,
+    NotADirectory,
     NotFoundError,
     OpError,
 )
@@ -58,6 +59,9 @@ def expand(text: str, on_error: OnError = raise_error) -> Matches:
     location = locate(text)
     try:
         named = Entry(location, describe(location), location.name, is_named=True)
+        lost_slash = text.endswith("/") and not location.uri.endswith("/")
+        if lost_slash and not named.is_directory:
+            raise NotADirectory("it is a file, not a folder", uri=text)
         return Matches(text, [named], False)
     except NoSuchBucket:
         raise

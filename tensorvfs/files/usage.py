@@ -23,7 +23,7 @@ def measure(top: Entry, max_depth: int, on_error: OnError) -> list[Usage]:
     for entry in Walker(on_error).walk(top.location):
         if entry.statistics.is_symlink:
             continue
-        names = tuple(entry.name.split("/"))
+        names = tuple(entry.name.removesuffix("/").split("/"))
         if entry.is_directory:
             if len(names) <= max_depth:
                 folders[names] = Usage(entry.location)

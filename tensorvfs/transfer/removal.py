@@ -20,6 +20,7 @@ from tensorvfs.filesystem_api.errors import (
     FailedPreconditionError,
     IsADirectory,
     NoSuchBucket,
+    NotADirectory,
     NotFoundError,
     OpError,
 )
@@ -91,9 +92,18 @@ def _remove_tree(top: Entry, journal: Journal, itemize: bool) -> None:
         if not journal.dry_run:
             # In a store, a folder may have gone with its content.
             with suppress(*[NotFoundError] * itemize):
-                location.filesystem.delete_recursively(location.path)
+                location.filesystem.delete_recursively(_path_of_folder_alone(top))
         for folder in reversed(folders):
             journal.record(deletion(folder))
+
+
+def _path_of_folder_alone(folder: Entry) -> str:
+    """In a store, a file may share a matched folder's name. Then only a slash spares it."""
+    location = folder.location
+    if folder.is_named or location.filesystem.guarantees.real_directories:
+        return location.path
+    found = location.stat_if_exists()
+    return f"{location.path}/" if found and not found.is_directory else location.path
 
 
 def _delete_files(
@@ -168,9 +178,11 @@ def _delete_as_listed(
 
 
 def _delete_empty_folder(folder: Location) -> None:
-    # On a store it may have gone with its content, and there may be no operation for it.
+    # On a store it may have gone with its content, leaving a file that shares its name. And there
+    # may be no operation for it.
+    is_prefix = not folder.filesystem.guarantees.real_directories
     try:
-        with suppress(NotFoundError):
+        with suppress(NotFoundError, *[NotADirectory] * is_prefix):
             if folder.filesystem.implements("delete_dir") or folder.stat():
                 folder.filesystem.delete_dir(folder.path)
     except FailedPreconditionError as error:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Sequence, Set
 
 from tensorvfs.files.journal import Journal
@@ -49,7 +50,7 @@ def plan_sync(
         journal.warn("nothing is deleted, since the source could not all be listed")
         delete = False
     walker = Walker(journal.fail, exclude=plan.exclude)
-    present = {entry.name: entry for entry in walker.walk(pair.target)} if exists else {}
+    present = _by_name(list(walker.walk(pair.target)), entries) if exists else {}
     wanted = {entry.name for entry in entries}
     plan.unmatched = [old for name, old in present.items() if name not in wanted]
 
@@ -72,7 +73,8 @@ def plan_sync(
             for above in folders_above(name)
         }
         for name, old in present.items():  # An empty folder that was not asked for stays too.
-            if name not in holders and not plan.exclude.includes(name, old.is_directory):
+            is_holder = old.is_directory and old.name in holders
+            if not is_holder and not plan.exclude.includes(old.name, old.is_directory):
                 protected.update([name, *folders_above(name)])
         _add_deletions(plan, wanted, present, protected, clashes)
     stuck = clashes & present.keys()
@@ -110,6 +112,18 @@ def _checked_pair(source: Location, target: Location, delete: bool) -> Pair:
     return pair
 
 
+def _by_name(present: Sequence[Entry], sources: Sequence[Entry]) -> dict[str, Entry]:
+    """Of a store's file and folder of one name, what the source lacks gets a key of its own."""
+    counts = Counter(each.name for each in present)
+    wanted = {(each.name, each.is_directory) for each in sources if counts[each.name] > 1}
+
+    def key(old: Entry) -> str:
+        is_extra_twin = counts[old.name] > 1 and (old.name, old.is_directory) not in wanted
+        return f"{old.name}\0{old.is_directory}" if is_extra_twin else old.name
+
+    return {key(old): old for old in present}
+
+
 def _leads_nowhere(entry: Entry) -> bool:
     return entry.statistics.is_symlink and not entry.location.stat_if_exists()
 
@@ -143,7 +157,7 @@ def _add_deletions(
 ) -> None:
     """Move from ``present`` to the plan all that has to go."""
     for name in list(present):
-        if name in protected:
+        if name in protected or present[name].name in protected:
             continue
         if _is_among(name, clashes):
             plan.obstacles.append(present.pop(name))

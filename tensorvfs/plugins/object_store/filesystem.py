@@ -356,13 +356,18 @@ class ObjectStoreFilesystem(Filesystem):
     def delete_dir(self, path: str) -> None:
         key = Key.of(path)
         listing = directories.entries(self._session.store, key, "", recursive=False)
-        names = [name for name, _ in islice(listing, 2)]
+        names = dict(islice(listing, 2))
         if any(names):
             raise FailedPreconditionError("the directory is not empty", errno=errno.ENOTEMPTY)
         if not key.name:
             raise FailedPreconditionError("it is a bucket, and tensorvfs never deletes one")
         if not names:
             raise directories.refusal(self._session, key)
+        if length := names[""].length:
+            raise FailedPreconditionError(
+                f"its marker holds {length} bytes, so only a recursive delete removes it",
+                errno=errno.ENOTEMPTY,
+            )
         self._session.store.delete(key.as_directory)
 
     def delete_recursively(self, path: str) -> None:
