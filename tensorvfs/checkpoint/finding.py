@@ -68,6 +68,8 @@ STEP = re.compile(
 """Folders such as ``run1`` and ``seed42`` are no steps."""
 TRAINER_STATE = "trainer_state.json"
 """Hugging Face's Trainer writes this last."""
+_TRAINER_STEP, _TRAINER_ARGUMENTS = "checkpoint-", "training_args.bin"
+"""It writes these with the weights; so does its ``save_model``, to a folder of any name."""
 _MARKS_SOUGHT = 3
 _VARIANT = re.compile(r"\.[^.]+(?=\.(?:safetensors|bin)\Z)")
 
@@ -183,7 +185,7 @@ def finished_steps(run: Location, entries: Mapping[str, FileStatistics]) -> Iter
     for number, step in enumerate(places, 1):
         if is_marked(step):
             flaw = None
-        elif any(map(is_marked, places[number : number + _MARKS_SOUGHT])):
+        elif any(map(is_marked, places[number : number + _MARKS_SOUGHT])) or _is_trainers(step):
             flaw = f"it has no {TRAINER_STATE}"
         else:
             flaw = _flaw_of(step)
@@ -195,6 +197,10 @@ def finished_steps(run: Location, entries: Mapping[str, FileStatistics]) -> Iter
             passed.clear()
         if not flaw:
             yield step
+
+
+def _is_trainers(step: Location) -> bool:
+    return step.name.startswith(_TRAINER_STEP) and bool(look(step.child(_TRAINER_ARGUMENTS)))
 
 
 def _flaw_of(step: Location) -> str | None:

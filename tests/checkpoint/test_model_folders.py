@@ -124,6 +124,17 @@ def test_a_trainers_step_is_finished_by_its_state(root):
     assert tv.latest_checkpoint(root) == f"{root}/checkpoint-2"
 
 
+def test_a_trainers_first_step_is_unfinished_without_its_state(memory_root):
+    files = model(1) | {"training_args.bin": b"arguments"}
+    make(f"{memory_root}/run/checkpoint-1", files)
+    with pytest.warns(UserWarning, match="trainer_state.json"):
+        assert tv.latest_checkpoint(f"{memory_root}/run") is None
+    # Neither Trainer.save_model nor a loop of one's own ever writes that state.
+    make(f"{memory_root}/exports/epoch-1", files)
+    make(f"{memory_root}/own/checkpoint-1", model(1) | {"optimizer.pt": b"moments"})
+    assert value_in(f"{memory_root}/exports") == value_in(f"{memory_root}/own") == 1
+
+
 def test_experiments_are_no_steps_and_two_series_are_no_run(local_root):
     for name in ("run1", "run2"):
         make(f"{local_root}/{name}", model(1))
