@@ -79,6 +79,8 @@ def average(
     specs = final.untied.specs
     quantized = quantized_tensors(specs)
     quantized |= {name for name, (dtype, shape) in specs.items() if dtype == "int8" and shape[1:]}
+    for index in (each.index for each in inputs):
+        quantized.update(filter(index.quantization, index.specs))
     combined = [name for name in names if name in quantized or _is_averaged(name, specs)]
     same = {name: name for name in names}
     mean = _Mean([(each.uri, each.untied) for each in inputs], combined, quantized)
