@@ -20,13 +20,13 @@ QUANTIZED = gguf.quants.quantize(VALUES, Q8_0)
 SAMPLE = {"q": (QUANTIZED, Q8_0), "f": (VALUES, None), "i": (np.arange(3, dtype=np.int16), None)}
 
 
-def write(path, tensors=SAMPLE, alignment=None, **options):
+def write(path, tensors=SAMPLE, alignment=None, epsilon=1e-5, word="token", **options):
     writer = gguf.GGUFWriter(path, "llama", **options)
     if alignment:
         writer.add_custom_alignment(alignment)
-    writer.add_layer_norm_rms_eps(1e-5)
+    writer.add_layer_norm_rms_eps(epsilon)
     writer.add_array("nested", [[1, 2], [3]])
-    writer.add_token_list([f"token {n}" for n in range(300)])
+    writer.add_token_list([f"{word} {n}" for n in range(300)])
     for name, (array, kind) in tensors.items():
         writer.add_tensor(name, array, raw_dtype=kind)
     writer.write_header_to_file()
@@ -75,11 +75,11 @@ def test_a_listing_shows_the_quantization_and_the_metadata(tmp_path):
     assert "float32 (Q8_0)" in shown and "general.architecture" in shown
     listed = json.loads(tvfs("ckpt", "ls", "--json", path, check=0).stdout)
     assert [each.get("quantization") for each in listed["tensors"]] == ["Q8_0", None, None]
+    assert listed["metadata"].pop("tokenizer.ggml.tokens").startswith("[300 strings, CRC ")
     assert listed["metadata"] == {
         "general.architecture": "llama",
         "llama.attention.layer_norm_rms_epsilon": "1e-05",
         "nested": "[[1, 2], [3]]",
-        "tokenizer.ggml.tokens": "[300 strings]",
     }
 
 
@@ -134,3 +134,28 @@ def test_counts_past_the_limit_are_refused_at_once(tmp_path):
     (tmp_path / "m.gguf").write_bytes(b"GGUF" + struct.pack("<IQQ", 3, 1 << 40, 0))
     with pytest.raises(errors.DataLossError, match="limit of 5,000,000"):
         tv.load_checkpoint(tmp_path / "m.gguf")
+
+
+def test_diff_compares_the_headers_but_not_how_files_are_laid_out(tmp_path):
+    path = write(tmp_path / "m.gguf")
+    other = write(tmp_path / "other.gguf", epsilon=1e-6, word="TOKEN")
+    epsilon, tokens = tools.diff(path, other).values
+    assert (epsilon.first, epsilon.second) == ("1e-05", "1e-06")
+    assert tokens.name == "tokenizer.ggml.tokens"
+    (tmp_path / "split").mkdir()
+    write(tmp_path / "split/m.gguf", split_max_tensors=1)
+    assert tools.diff(path, write(other, alignment=256)).ok
+    assert tools.diff(path, tmp_path / "split").ok
+    assert not tools.convert(path, tmp_path / "m.safetensors").skipped
+    assert tools.diff(path, tmp_path / "m.safetensors").ok
+
+
+def test_average_refuses_quantized_tensors_that_differ(tmp_path):
+    path, target = write(tmp_path / "m.gguf"), tmp_path / "mean.safetensors"
+    for changed in (gguf.quants.quantize(-VALUES, Q8_0), Q8_0), (-VALUES, None):
+        other = write(tmp_path / "other.gguf", SAMPLE | {"q": changed})
+        with pytest.raises(errors.InvalidArgumentError, match="'q' belongs to quantized"):
+            tools.average([path, other], target)
+    assert not target.exists()
+    tools.average([path, write(other, SAMPLE | {"f": (-VALUES, None)})], target)
+    assert not tv.load_variable(target, "f").any()

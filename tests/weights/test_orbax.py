@@ -110,6 +110,25 @@ def test_a_step_is_its_only_tree_and_several_are_named_by_item(tmp_path):
         tv.load_checkpoint(tmp_path / "two")
 
 
+def test_diff_compares_json_items_and_custom_metadata(tmp_path):
+    def step(name, data, **custom):
+        folder = make_step(tmp_path / name, "state")
+        (folder / "data").mkdir()
+        (folder / "data/metadata").write_text(json.dumps(data))
+        edit_json(folder / "_CHECKPOINT_METADATA", item_handlers=None, custom_metadata=custom)
+        return folder
+
+    first = step("first", {"pos": 0, "seed": 5}, run="a")
+    assert tools.diff(first, step("reordered", {"seed": 5, "pos": 0}, run="a")).ok
+    found = tools.diff(first, step("later", {"pos": 2, "seed": 5}, run="b")).values
+    assert [(each.name, each.first, each.second) for each in found] == [
+        ("custom_metadata/run", "'a'", "'b'"),
+        ("data/pos", "0", "2"),
+    ]
+    with pytest.raises(errors.DataLossError, match="levels"):
+        tools.diff(first, step("deep", {"pos": json.loads("[" * 300 + "]" * 300)}))
+
+
 def test_an_unfinished_save_is_refused_as_a_step_and_as_an_item(tmp_path):
     temporary = make_step(tmp_path / "7.orbax-checkpoint-tmp-12", "default")
     uncommitted = make_step(tmp_path / "8", "default")

@@ -6,7 +6,8 @@ import json
 import math
 import re
 import struct
-from collections.abc import Iterator, Sequence
+import zlib
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -15,7 +16,7 @@ from tensorvfs.checkpoint.formats.codecs import joined
 from tensorvfs.checkpoint.formats.contract import Format, Index, Match
 from tensorvfs.checkpoint.formats.probe import Probe, hints_of
 from tensorvfs.checkpoint.model.boxes import Shape, runs
-from tensorvfs.checkpoint.model.chunks import Chunk, Codec, Spec
+from tensorvfs.checkpoint.model.chunks import Chunk, Codec, HasMetadataValues, Spec
 from tensorvfs.checkpoint.model.dtypes import dtype_named, foreign
 from tensorvfs.checkpoint.model.faults import CutShort, Foreign, Malformed
 from tensorvfs.errors import UnimplementedError
@@ -33,6 +34,7 @@ _LONGEST_ARRAY_SHOWN = 256
 _FIRST_READ = 256 << 10
 _ELEMENTS_AT_ONCE = 1 << 20
 _PART = re.compile(r"(.*-)(\d{5})(-of-\d{5}\.gguf)", re.DOTALL | re.IGNORECASE)
+_LAYOUT_KEYS = ("split.", "general.alignment")
 _STRING, _ARRAY = 8, 9
 _NUMBERS = dict(zip((*range(8), 10, 11, 12), "BbHhIif?Qqd", strict=True))
 _PLAIN_TYPES = {
@@ -138,7 +140,7 @@ class _Entry(NamedTuple):
     offset: int
 
 
-class _GgufIndex(Index):
+class _GgufIndex(Index, HasMetadataValues):
     lists_metadata = True
 
     def __init__(self, parts: Sequence[_Header]) -> None:
@@ -152,11 +154,14 @@ class _GgufIndex(Index):
                 self.specs[entry.name] = _spec(entry, part.is_big_endian)
         self.files = [part.file for part in parts[::-1]]
         self._lengths = {part.file: part.length for part in parts}
-        self.version = parts[0].version
+        self.version, self._values = parts[0].version, parts[0].values
         self.metadata = {
             key: value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
-            for key, value in parts[0].values.items()
+            for key, value in self._values.items()
         }
+
+    def metadata_values(self) -> Mapping[str, Any]:
+        return {key: each for key, each in self._values.items() if not key.startswith(_LAYOUT_KEYS)}
 
     def quantization(self, name: str) -> str | None:
         blocks = QUANTIZATIONS.get(self._entries[name][0].type)
@@ -246,14 +251,19 @@ class _Header:
             raise Malformed(f"a value has the unknown type {kind}, or arrays nest too deeply")
         (kind,), count = self._numbers("I"), self._length()
         if count > _LONGEST_ARRAY_SHOWN and kind in _NUMBERS:
-            self._skip(count * struct.calcsize(_NUMBERS[kind]))
-            return f"[{count:,} numbers]"
+            start = self._skip(count * struct.calcsize(_NUMBERS[kind]))
+            return self._summary(f"{count:,} numbers", start)
         self._spend(count)
         if count > _LONGEST_ARRAY_SHOWN and kind == _STRING:
+            start = self._position
             for _ in range(count):
                 self._skip(self._length())
-            return f"[{count:,} strings]"
+            return self._summary(f"{count:,} strings", start)
         return [self._value(kind, depth + 1) for _ in range(count)]
+
+    def _summary(self, what: str, start: int) -> str:
+        """The CRC tells two vocabularies of one length apart."""
+        return f"[{what}, CRC {zlib.crc32(memoryview(self._content)[start : self._position]):08x}]"
 
     def _text(self) -> str:
         return self._take(self._length()).decode(errors="replace")

@@ -6,6 +6,7 @@ import re
 from abc import abstractmethod
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
+from typing import Any
 
 from tensorvfs.base.threads import map_all
 from tensorvfs.checkpoint.formats import foreign
@@ -26,7 +27,7 @@ from tensorvfs.checkpoint.formats.weight_map import (
     parse_weight_map,
     shards_in,
 )
-from tensorvfs.checkpoint.model.chunks import Chunk
+from tensorvfs.checkpoint.model.chunks import Chunk, HasPlainValues
 from tensorvfs.checkpoint.model.faults import Malformed, MissingShardError
 from tensorvfs.errors import PermissionDeniedError
 from tensorvfs.filesystem_api.versions import is_same_version
@@ -83,7 +84,9 @@ class ShardableFormat(Format):
         if not all(map(is_tagged, names)):  # A copy may have put other shards under these names.
             _require_unchanged(probe)
         shards = dict(zip(names, indexes, strict=True))
-        return _ShardedIndex(probe.name, content, shards, homes if self.lists_tensors else {})
+        has_values = any(isinstance(shard, HasPlainValues) for shard in indexes)
+        kind = _ShardedIndexWithValues if has_values else _ShardedIndex
+        return kind(probe.name, content, shards, homes if self.lists_tensors else {})
 
     def _is_listing(self, probe: Probe) -> bool:
         if not re.match(rb'(\xef\xbb\xbf)?\s*\{\s*"', probe.head):
@@ -163,3 +166,13 @@ class _ShardedIndex(Index):
         if all(names is None for names in declared):
             return None
         return {name for names in declared for name in names or ()}
+
+
+class _ShardedIndexWithValues(_ShardedIndex, HasPlainValues):
+    def plain_values(self, read: ReadRanges) -> Mapping[str, Any]:
+        """A name that an earlier shard has too gets its own shard's number."""
+        values: dict[str, Any] = {}
+        for number, shard in enumerate(self._shards, 1):
+            own = shard.plain_values(read) if isinstance(shard, HasPlainValues) else {}
+            values |= {f"{name}~{number}" if name in values else name: own[name] for name in own}
+        return values

@@ -117,3 +117,11 @@ class HasPlainValues(ABC):
     @abstractmethod
     def plain_values(self, read: ReadRanges) -> Mapping[str, Any]:
         """Return them by name, as Python's scalars or lists of those."""
+
+
+class HasMetadataValues(ABC):
+    """An index whose metadata is part of the model or its state, in a form of its format's own."""
+
+    @abstractmethod
+    def metadata_values(self) -> Mapping[str, Any]:
+        """Return it as plain values by name, to be compared with another of that format."""

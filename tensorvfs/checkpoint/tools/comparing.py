@@ -83,7 +83,7 @@ class Comparison:
     second: str
     tensors: list[Difference]
     values: list[ValueDifference] = field(default_factory=list)
-    """Of PyTorch files and saved states, the values that are no tensors and that differ."""
+    """The values that are no tensors and that differ, where both sides have a place for any."""
     values_compared: int = 0
     files: list[str] = field(default_factory=list)
     """The checkpoints that were read: more than two for folders that hold more than a model."""
@@ -232,13 +232,21 @@ def _pair_values(
             return part.opened.state.plain_values()
         return part.opened.plain_values() if part.opened else None
 
+    def pair(part: Part, one: Mapping[str, Any], two: Mapping[str, Any]) -> None:
+        for name in {**one, **two}:
+            unique = part.named(name)
+            unique += f"~{len(pairs)}" if unique in pairs else ""
+            pairs[unique] = one.get(name, _ABSENT), two.get(name, _ABSENT)
+
     others = {part.scope: part for part in second.parts} if second else {}
-    pairs = {}
+    pairs: dict[str, tuple[Any, Any]] = {}
     for part in first.parts if first else ():
-        two = values_of(others[part.scope]) if part.scope in others else None
-        if two is not None and (one := values_of(part)) is not None:
-            for name in {**one, **two}:
-                pairs[part.named(name)] = one.get(name, _ABSENT), two.get(name, _ABSENT)
+        if not (part.opened and (other := others.get(part.scope)) and other.opened):
+            continue
+        if (two := values_of(other)) is not None and (one := values_of(part)) is not None:
+            pair(part, one, two)
+        if part.opened.handle.source.format.name == other.opened.handle.source.format.name:
+            pair(part, part.opened.metadata_values(), other.opened.metadata_values())
     return pairs
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import warnings
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from functools import cached_property
 from typing import Any, NamedTuple, TypeAlias
 
@@ -19,7 +19,7 @@ from tensorvfs.checkpoint.formats.probe import listing, look
 from tensorvfs.checkpoint.formats.tensorflow.layout import STATE_NAME
 from tensorvfs.checkpoint.formats.tensorflow.object_graph import ObjectGraph
 from tensorvfs.checkpoint.formats.weight_map import is_numbered_shard
-from tensorvfs.checkpoint.model.chunks import HasPlainValues, Spec
+from tensorvfs.checkpoint.model.chunks import HasMetadataValues, HasPlainValues, Spec
 from tensorvfs.checkpoint.model.dtypes import foreign
 from tensorvfs.checkpoint.model.faults import Malformed, MissingShardError, data_loss
 from tensorvfs.checkpoint.model.names import (
@@ -98,8 +98,18 @@ class Input:
         """Return the numbers and text beside the tensors; None if the format can hold none."""
         if not isinstance(self.index, HasPlainValues):
             return None
-        try:
+        with self._naming_faults():
             return self.index.plain_values(self.handle.source.read_ranges)
+
+    def metadata_values(self) -> Mapping[str, Any]:
+        """Return what of the metadata is part of the model or its state, and not free text."""
+        with self._naming_faults():
+            return self.index.metadata_values() if isinstance(self.index, HasMetadataValues) else {}
+
+    @contextmanager
+    def _naming_faults(self) -> Iterator[None]:
+        try:
+            yield
         except Malformed as fault:
             raise data_loss(str(fault), fault, "read", self.uri) from fault
         except UnimplementedError as error:
