@@ -277,6 +277,7 @@ def test_first_connections_that_stall_are_tried_again(is_command, stalls, monkey
                 assert read(f"{origin}/a") == b"content"
         finally:
             over.set()
+            tv.unregister_filesystem("https")
 
 
 @on("gcs")
@@ -487,6 +488,7 @@ def test_the_customary_authorities(source, monkeypatch, tmp_path):
     with serving(Content, certificate().server) as origin:
         tv.configure(origin, retries=0)
         assert read(f"{origin}/a") == b"content"
+    tv.unregister_filesystem("https")  # Its client would go on trusting this source.
 
 
 @on("minio")
