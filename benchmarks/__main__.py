@@ -9,7 +9,6 @@ import importlib
 import json
 import multiprocessing
 import sys
-from concurrent.futures import ProcessPoolExecutor
 from dataclasses import asdict
 from pathlib import Path
 
@@ -21,7 +20,7 @@ SUITES = sorted(
 )
 
 
-def run_suite(name):
+def run_suite(name, results):
     isolate()
     rows = []
     for row in importlib.import_module(f"benchmarks.bench_{name}").run():
@@ -29,7 +28,22 @@ def run_suite(name):
         cells = f"{row.job:<46} {row.ours:>9}  {row.peer:<38} {row.ratio:<17}"
         print(f"{cells} {row.target:<12} {verdict}".rstrip(), flush=True)
         rows.append(row)
-    return rows
+    results.send(rows)
+
+
+def in_fresh_process(name):
+    """Not in a pool, whose workers save in the foreground."""
+    context = multiprocessing.get_context("spawn")
+    ours, theirs = context.Pipe(duplex=False)
+    process = context.Process(target=run_suite, args=(name, theirs))
+    process.start()
+    theirs.close()
+    try:
+        return ours.recv()
+    except EOFError:
+        sys.exit(f"the suite {name} has failed")
+    finally:
+        process.join()
 
 
 def main():
@@ -43,8 +57,7 @@ def main():
     rows = []
     for name in arguments.suites or SUITES:
         print(f"\n{name}", flush=True)
-        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-            rows += pool.submit(run_suite, name).result()
+        rows += in_fresh_process(name)
     if arguments.json:
         arguments.json.write_text(json.dumps([asdict(row) for row in rows], indent=1) + "\n")
     missed = sum(row.met is False for row in rows)

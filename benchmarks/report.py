@@ -27,6 +27,12 @@ SHOWN = [
     ("Download 498 MB, TLS", "Download 498 MB", ["aws", "s5cmd"]),
     ("Upload 2,000 files of 4 KiB, TLS", "Upload 2,000 files of 4 KiB", ["aws", "s5cmd"]),
     ("Read 300,000 records of 500 bytes", "Read 300,000 records of 500 bytes", ["tf_record"]),
+    ("Read 200 small record files from S3", "Read 200 small shards by pattern, far link", ["tf"]),
+    ("Sync 2,000 unchanged files, TLS", "Sync 2,000 unchanged files", ["aws", "s5cmd"]),
+    ("`dcp.load` of gpt2 through `tvfs://`", "dcp.load through tvfs://, two ranks", ["s3fs"]),
+    ("The same, with `StorageReader`", "dcp.load gpt2 on two ranks, far link", ["s3torch"]),
+    ("Convert gpt2 from DCP", "gpt2 from DCP to safetensors, whole process", ["dcp_to_torch"]),
+    ("Load gpt2 from disk, Orbax", "Read gpt2 from an Orbax checkpoint", ["Orbax"]),
 ]
 
 
