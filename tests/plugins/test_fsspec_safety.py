@@ -109,7 +109,9 @@ def test_a_full_disk_leaves_the_old_file(server, local_root, tmp_path):
     assert contents(local_root) == {"a": b"old"}
 
 
-@pytest.mark.parametrize("lacks", [{"replace"}, {"replace", "rename"}], ids=str)
+@pytest.mark.parametrize(
+    "lacks", [{"replace"}, {"replace", "rename"}], ids=lambda names: "+".join(sorted(names))
+)
 def test_a_server_that_cannot_replace_takes_only_new_files(server, local_root, lacks):
     server.lacks |= lacks
     write(f"{server.uri}/a", b"old")
