@@ -39,7 +39,10 @@ class Marks:
         self._marks = sorted(self._find(), key=self._turn)
         self._below: dict[Location, list[Step]] = defaultdict(list)
         """The steps in each marked folder of the target, at any depth."""
-        folders = {mark.target.parent for mark in self._marks}
+        unmatched = (each.location for each in self._plan.unmatched if not each.is_directory)
+        self._unmatched = [each for each in unmatched if self._pattern(each)]
+        """The marks that only the target of a sync has."""
+        folders = {each.parent for each in (*self._unmatched, *(m.target for m in self._marks))}
         for step in self._plan.steps.values() if folders else ():
             for folder in folders.intersection(_above(step.target)):
                 self._below[folder].append(step)
@@ -49,8 +52,12 @@ class Marks:
         """Unmark the target's checkpoints that are about to change, so that none is read mixed."""
         owned: dict[tuple[Location, Format], list[Step]] = defaultdict(list)
         for mark in [] if self._journal.dry_run or self._plan.no_clobber else self._marks:
-            if (format := self._formats[self._pattern(mark)]) and mark.need != "keep":
+            if (format := self._formats[self._pattern(mark.target)]) and mark.need != "keep":
                 owned[_checkpoint(mark.target, format), format].append(mark)
+        for lone in self._unmatched:
+            format = self._formats[self._pattern(lone)]
+            if format and not format.layout and (_checkpoint(lone, format), format) not in owned:
+                self._spare(lone, format)
         # An outer folder's marks vouch for those within it, and so go first.
         for _, level in groupby(sorted(owned, key=_depth), _depth):
             self._copier.each(lambda key: self._withdraw(key[1], owned[key]), list(level))
@@ -71,12 +78,12 @@ class Marks:
     def _find(self) -> list[Step]:
         """Where a format's files have a manifest after all, that commits them."""
         files = [step for step in self._plan.steps.values() if not step.source.is_directory]
-        marks = {step.target: step for step in files if self._pattern(step)}
+        marks = {step.target: step for step in files if self._pattern(step.target)}
         others = (step.target for step in files if marks and step.target not in marks)
         listed = {each.parent for each in others if manifest_layout(each.name)}
 
         def is_listed(mark: Step) -> bool:
-            format = self._formats[self._pattern(mark)]
+            format = self._formats[self._pattern(mark.target)]
             return bool(format and format.layout and mark.target.parent in listed)
 
         return [mark for mark in marks.values() if not is_listed(mark)]
@@ -96,14 +103,29 @@ class Marks:
             if not any(map(self._replaces_data, steps)):
                 return
             if old and (flaw := self._flaw(source, format, old)):
-                for step in (*steps, *marks):
-                    self._plan.steps.pop(step.target, None)
-                    self._plan.left_behind.append(step.source.location)
-                message = f"{flaw}, so it would break the checkpoint at the target, which stays"
-                raise FailedPreconditionError(message, uri=source.uri)
+                raise self._refusal([*steps, *marks], flaw, source)
             for mark in present:
                 mark.filesystem.delete_file(mark.path)
                 self._withdrawn.add(mark)
+
+    def _spare(self, mark: Location, format: Format) -> None:
+        """Keep a source that has no such mark from changing the checkpoint that this one marks."""
+        steps = self._below[mark.parent]
+        if self._journal.dry_run or not any(step.writes and step.old for step in steps):
+            return
+        with self._journal.attempt(mark):
+            if old := _files_if_whole(mark, format):
+                steps = [step for step in steps if step.target in old or not format.suffixes]
+                if changed := next(filter(self._replaces_data, steps), None):
+                    raise self._refusal(steps, f"it has no {mark.name}", changed.source.location)
+
+    def _refusal(self, steps: list[Step], flaw: str, source: Location) -> OpError:
+        """Take these steps out of the plan, and return the error that says why."""
+        for step in steps:
+            self._plan.steps.pop(step.target, None)
+            self._plan.left_behind.append(step.source.location)
+        message = f"{flaw}, so it would break the checkpoint at the target, which stays"
+        return FailedPreconditionError(message, uri=source.uri)
 
     def _flaw(self, source: Location, format: Format, old: set[Location]) -> str | None:
         """Say why a source cannot replace the checkpoint that has these files."""
@@ -131,7 +153,7 @@ class Marks:
             if not is_same_version(source.stat(), mark.source.statistics):
                 message = "its checkpoint was saved during the copy; copy it again"
                 raise AbortedError(message, uri=source.uri)
-            format, mark = self._formats[self._pattern(mark)], replace(mark, need="copy")
+            format, mark = self._formats[self._pattern(mark.target)], replace(mark, need="copy")
             if format and format.suffixes and not is_withdrawn and look(mark.target):
                 return replace_file(mark, self._copier)
             self._copier.take(mark)
@@ -154,12 +176,12 @@ class Marks:
         failed = [each for each in subjects if isinstance(each, Location)]
         return {folder for each in failed for folder in (each, *_above(each))}
 
-    def _pattern(self, step: Step) -> str:
-        return next((each for each in self._formats if fnmatchcase(step.target.name, each)), "")
+    def _pattern(self, file: Location) -> str:
+        return next((each for each in self._formats if fnmatchcase(file.name, each)), "")
 
     def _turn(self, mark: Step) -> tuple[int, int]:
         """Marks go in their format's order, and those of one name from the deepest up."""
-        return [*self._formats].index(self._pattern(mark)), -mark.target.path.count("/")
+        return [*self._formats].index(self._pattern(mark.target)), -mark.target.path.count("/")
 
 
 def _checkpoint(mark: Location, format: Format) -> Location:

@@ -9,6 +9,7 @@ import tensorvfs as tv
 from tensorvfs import errors
 from tensorvfs.transfer import copy, move, sync
 from tensorvfs.transfer.copier import Copier
+from tests.files.support import contents
 from tests.weights.jax_samples import JAX
 
 MARKS = ["_METADATA", "_CHECKPOINT_METADATA", "commit_success.txt"]
@@ -93,3 +94,15 @@ def test_a_save_that_ends_during_the_copy_is_not_marked(source, memory_root, mon
     with pytest.raises(errors.OpError, match="saved during the copy"):
         sync(source, memory_root)
     assert not tv.gfile.exists(f"{memory_root}/commit_success.txt")
+
+
+@pytest.mark.parametrize("delete", [False, True])
+def test_an_unmarked_source_does_not_change_a_finished_checkpoint(source, memory_root, delete):
+    sync(source, memory_root)
+    before = contents(memory_root)
+    shutil.copy(source / "params.kernel/0.0", source / "params.kernel/0.1")
+    for name in MARKS:
+        (source / name).unlink()
+    with pytest.raises(errors.FailedPreconditionError, match="stays"):
+        sync(source, memory_root, delete=delete)
+    assert contents(memory_root) == before
