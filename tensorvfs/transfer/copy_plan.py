@@ -97,6 +97,7 @@ def _add_tree(plan: Plan, pair: Pair, occupants: Occupants, renames: bool) -> No
     if is_disk_like:
         occupants.find_folder(pair.name)
     exists = target_folder_exists(pair)
+    plan.merges |= exists
     entries, filters = plan.list_source(pair, follow_links=not renames), plan.filters_of(pair)
     if pair.is_one_of_several and not (entries or filters.includes("", is_directory=True)):
         return

@@ -20,6 +20,7 @@ from tensorvfs.checkpoint.finding import TRAINER_STATE, find_checkpoint
 from tensorvfs.checkpoint.formats.contract import Format
 from tensorvfs.checkpoint.formats.probe import look
 from tensorvfs.checkpoint.formats.registry import commit_marks
+from tensorvfs.checkpoint.survey import Survey
 from tensorvfs.errors import AbortedError, FailedPreconditionError, OpError
 from tensorvfs.files.location import Location
 from tensorvfs.filesystem_api import FileStatistics
@@ -39,9 +40,8 @@ class Marks:
         self._marks = sorted(self._find(), key=self._turn)
         self._below: dict[Location, list[Step]] = defaultdict(list)
         """The steps in each marked folder of the target, at any depth."""
-        unmatched = (each.location for each in self._plan.unmatched if not each.is_directory)
-        self._unmatched = [each for each in unmatched if self._pattern(each)]
-        """The marks that only the target of a sync has."""
+        self._unmatched = [each for each in self._only_at_target() if self._pattern(each)]
+        """The marks that only the target has."""
         folders = {each.parent for each in (*self._unmatched, *(m.target for m in self._marks))}
         for step in self._plan.steps.values() if folders else ():
             for folder in folders.intersection(_above(step.target)):
@@ -88,6 +88,18 @@ class Marks:
 
         return [mark for mark in marks.values() if not is_listed(mark)]
 
+    def _only_at_target(self) -> list[Location]:
+        found = [each.location for each in self._plan.unmatched if not each.is_directory]
+
+        def survey(folder: Location) -> None:
+            with self._journal.attempt(folder):
+                files = map(folder.child, Survey(folder).files)
+                found.extend(each for each in files if each not in self._plan.steps)
+
+        if self._plan.merges and not (self._plan.no_clobber or self._journal.dry_run):
+            self._copier.each(survey, list(self._plan.folders))
+        return found
+
     def _withdraw(self, format: Format, marks: list[Step]) -> None:
         source, folder = marks[0].source.location, marks[0].target.parent
         with self._journal.attempt(source):
@@ -111,7 +123,7 @@ class Marks:
     def _spare(self, mark: Location, format: Format) -> None:
         """Keep a source that has no such mark from changing the checkpoint that this one marks."""
         steps = self._below[mark.parent]
-        if self._journal.dry_run or not any(step.writes and step.old for step in steps):
+        if self._journal.dry_run or not any(step.writes for step in steps):
             return
         with self._journal.attempt(mark):
             if old := _files_if_whole(mark, format):

@@ -70,6 +70,8 @@ class Plan:
     """Each source folder, with all that was found in it."""
     folders: dict[Location, Entry] = field(default_factory=dict)
     """The source folders, by target."""
+    merges: bool = False
+    """Whether ``cp`` or ``mv`` puts a folder into one that exists, which it has not listed."""
     unmatched: list[Entry] = field(default_factory=list)
     """What the target of a sync holds and the source lacks."""
     extras: list[Entry] = field(default_factory=list)

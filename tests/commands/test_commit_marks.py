@@ -2,6 +2,7 @@
 
 import os
 import shutil
+from functools import partial
 
 import pytest
 
@@ -96,13 +97,13 @@ def test_a_save_that_ends_during_the_copy_is_not_marked(source, memory_root, mon
     assert not tv.gfile.exists(f"{memory_root}/commit_success.txt")
 
 
-@pytest.mark.parametrize("delete", [False, True])
-def test_an_unmarked_source_does_not_change_a_finished_checkpoint(source, memory_root, delete):
+@pytest.mark.parametrize("command", [*COMMANDS.values(), partial(sync, delete=True)])
+def test_an_unmarked_source_does_not_change_a_finished_checkpoint(source, memory_root, command):
     sync(source, memory_root)
     before = contents(memory_root)
     shutil.copy(source / "params.kernel/0.0", source / "params.kernel/0.1")
     for name in MARKS:
         (source / name).unlink()
     with pytest.raises(errors.FailedPreconditionError, match="stays"):
-        sync(source, memory_root, delete=delete)
-    assert contents(memory_root) == before
+        command(f"{source}/.", memory_root)
+    assert contents(memory_root) == before and (source / "params.kernel/0.1").exists()
