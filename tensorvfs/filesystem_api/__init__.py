@@ -3,6 +3,7 @@
 from tensorvfs.filesystem_api.declarations import (
     CopyDetails,
     FileStatistics,
+    FileVersion,
     Guarantees,
     ReadHints,
     UnfinishedWrite,
@@ -27,6 +28,7 @@ __all__ = [
     "CopyDetails",
     "EnvironmentVariable",
     "FileStatistics",
+    "FileVersion",
     "Filesystem",
     "FilesystemWrapper",
     "Guarantees",

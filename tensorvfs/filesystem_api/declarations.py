@@ -36,6 +36,18 @@ class FileStatistics:
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
+class FileVersion:
+    """One step in the history of a name: a content that it had, or its deletion."""
+
+    id: str
+    """What ``open_version`` and ``copy_version`` take. A deletion may have an empty one."""
+    time_nsec: int | None
+    """When the step was taken. None for a deletion whose time the service does not record."""
+    statistics: FileStatistics | None
+    """None for a deletion."""
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
 class Guarantees:
     """What a filesystem promises. Code above the loader asks this, never the scheme."""
 

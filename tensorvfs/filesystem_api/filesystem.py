@@ -13,6 +13,7 @@ from tensorvfs.filesystem_api.atomic import PutFile, RenamedFile, create_file, r
 from tensorvfs.filesystem_api.declarations import (
     CopyDetails,
     FileStatistics,
+    FileVersion,
     Guarantees,
     ReadHints,
     UnfinishedWrite,
@@ -175,6 +176,10 @@ class Filesystem:
                 raise OutOfRangeError(f"the file ends before its {length} bytes do")
         return ReadOnlyMemoryRegion(content)
 
+    def presign(self, path: str, seconds: int) -> str:
+        """Return a URL from which anyone can download a file, for so many seconds."""
+        raise self._unimplemented("presigned URLs")
+
     # Writing
 
     def new_writable_file(self, path: str) -> WritableFile:
@@ -225,14 +230,7 @@ class Filesystem:
                 return
             if may_overwrite_itself(self, source, self, target):
                 return
-            buffer = memoryview(bytearray(self.read_hints.piece_size))
-            with create_file(self, target) as writer:
-                offset = 0
-                while count := reader.read_into(offset, buffer):
-                    writer.append(buffer[:count])
-                    offset += count
-                    progress.copied(count)
-                writer.sync()
+            _copy_into(self, reader, target)
 
     def link_file(self, source: str, target: str) -> None:
         """Give a file's content a second name, durably: a hard link if possible, else a copy.
@@ -339,6 +337,32 @@ class Filesystem:
     def discard_unfinished_write(self, write: UnfinishedWrite) -> None:
         """Throw away one of ``list_unfinished_writes``."""
         self.delete_file(write.path)
+
+    # Earlier versions
+
+    def scan_versions(
+        self, path: str, *, prefix: str = "", recursive: bool = False
+    ) -> Iterator[tuple[str, list[FileVersion]]]:
+        """List the files that a directory has or had, each once, with its history, newest first.
+
+        Names are as in ``scan``, in any order. Unless the scan is recursive, each directory that
+        has any history is listed too, with none of its own. A missing directory lists nothing.
+        """
+        raise self._unimplemented("earlier versions of files")
+
+    def open_version(self, path: str, version_id: str) -> RandomAccessFile:
+        """Open a version from a file's history. ``NotFoundError`` if it has no such version."""
+        raise self._unimplemented("earlier versions of files")
+
+    def copy_version(
+        self, source: str, version_id: str, target: str, *, if_absent: bool = False
+    ) -> None:
+        """As ``copy_file``, from a version of the source. The target may be the source itself.
+
+        With ``if_absent``, ``AlreadyExistsError`` if the target exists.
+        """
+        with self.open_version(source, version_id) as reader:
+            _copy_into(self, reader, target, if_absent)
 
     # Directories
 
@@ -465,6 +489,19 @@ class Filesystem:
 
     def _unimplemented(self, what: str) -> UnimplementedError:
         return UnimplementedError(f"{type(self).__name__} does not offer {what}")
+
+
+def _copy_into(
+    filesystem: Filesystem, reader: RandomAccessFile, target: str, if_absent: bool = False
+) -> None:
+    buffer = memoryview(bytearray(filesystem.read_hints.piece_size))
+    with create_file(filesystem, target, if_absent=if_absent) as writer:
+        offset = 0
+        while count := reader.read_into(offset, buffer):
+            writer.append(buffer[:count])
+            offset += count
+            progress.copied(count)
+        writer.sync()
 
 
 OPERATIONS = tuple(

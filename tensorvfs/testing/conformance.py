@@ -80,6 +80,8 @@ def select_checks(topics: Iterable[str] | None, rules: Iterable[str] | None) -> 
 
 def _run(check: Check, trial: Trial) -> Result:
     filesystem, about = trial.filesystem, (check.operations, check.rule)
+    if check.needs and not filesystem.implements(check.needs):
+        return Result(*about, "unsupported", f"It has no {check.needs}.")
     is_basic = check.guarantee == "atomic_writes"  # The operation cannot exist without it.
     if check.writes and not filesystem.implements("new_writable_file"):
         is_writer = is_basic or WRITING_OPERATIONS.issuperset(check.operations)
@@ -174,6 +176,10 @@ class FilesystemConformance:
     def test_transactions(self, uri: str) -> None:
         """The transaction operations."""
         self._check(uri, "transactions")
+
+    def test_versions(self, uri: str) -> None:
+        """Listing, reading and copying earlier versions of files."""
+        self._check(uri, "versions")
 
     def test_configuration(self, uri: str) -> None:
         """The configuration operations. No check leaves an option changed."""

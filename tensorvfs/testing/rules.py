@@ -45,14 +45,16 @@ class Check:
     writes: bool = False
     guarantee: str | None = None
     """The rule binds only a filesystem that declares this."""
+    needs: str | None = None
+    """The rule binds only a filesystem that has this optional operation."""
 
 
 class Topic(list[Check]):
     """The checks of one part of the contract."""
 
-    def __init__(self, *, writes: bool = False) -> None:
+    def __init__(self, *, writes: bool = False, needs: str | None = None) -> None:
         super().__init__()
-        self._writes = writes
+        self._writes, self._needs = writes, needs
 
     def check(
         self, *operations: str, guarantee: str | None = None, writes: bool | None = None
@@ -62,9 +64,8 @@ class Topic(list[Check]):
         def add(function: CheckFunction) -> CheckFunction:
             rule = " ".join((inspect.getdoc(function) or function.__name__).split())
             changes_files = self._writes if writes is None else writes
-            self.append(
-                Check(function.__name__, operations, rule, function, changes_files, guarantee)
-            )
+            conditions = changes_files, guarantee, self._needs
+            self.append(Check(function.__name__, operations, rule, function, *conditions))
             return function
 
         return add

@@ -79,6 +79,8 @@ def test_a_single_file_can_be_checked(three_methods):
 def test_every_operation_has_a_check_and_memory_passes_each(memory_root):
     verdicts = check_filesystem(memory_root).operations
     assert set(verdicts) == set(OPERATIONS) - {"init", "cleanup"}  # The loader calls these two.
+    for name in ("presign", "scan_versions", "open_version", "copy_version"):  # Only stores have.
+        assert verdicts.pop(name) == "unsupported"
     assert set(verdicts.values()) == {"native", "default"}
 
 

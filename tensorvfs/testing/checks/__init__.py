@@ -11,6 +11,7 @@ from tensorvfs.testing.checks import (
     overrides,
     reading,
     transactions,
+    versions,
     writing,
 )
 
@@ -24,6 +25,7 @@ TOPICS = {
     "hosts": hosts.topic,
     "guarantees": guarantees.topic,
     "transactions": transactions.topic,
+    "versions": versions.topic,
     "configuration": configuration.topic,
     "overrides": overrides.topic,
 }

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 
 from tensorvfs.base import checksums
 from tensorvfs.errors import InvalidArgumentError, NotFoundError, OutOfRangeError
-from tensorvfs.testing.rules import NotApplicable, Topic, raises, require, same
+from tensorvfs.testing.rules import Doubt, NotApplicable, Topic, Violation, raises, require, same
 from tensorvfs.testing.threads import together, while_watching
 from tensorvfs.testing.trial import HEAD_BYTES, Trial, read_head
 
@@ -206,3 +206,23 @@ def survives_a_flush(trial: Trial) -> None:
     with trial.filesystem.new_random_access_file(sample.path) as file:
         trial.filesystem.flush_caches()
         same(read_head(file), sample.head, "the content after a flush")
+
+
+@topic.check("presign")
+def presigns_a_url_that_needs_no_credentials(trial: Trial) -> None:
+    """A presigned URL gives the bytes that a read gives, to a client with no credentials."""
+    from urllib.error import HTTPError, URLError
+    from urllib.request import urlopen
+
+    file = trial.sample.file
+    url = trial.filesystem.presign(file.path, 60)
+    try:
+        with urlopen(url, timeout=60) as response:
+            same(response.read(len(file.head)), file.head, "the download")
+    except HTTPError as error:
+        error.close()
+        raise Violation(f"the server answered {error.code} {error.reason}") from None
+    except URLError as error:  # Its certificate may be one that only the plugin trusts.
+        raise Doubt(f"the URL could not be reached: {error.reason}") from None
+    with raises(NotFoundError, "presigning a missing file"):
+        trial.filesystem.presign(trial.sample.missing, 60)
