@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from typing import Any, ClassVar
@@ -10,7 +10,7 @@ from typing import Any, ClassVar
 from tensorvfs.filesystem_api.declarations import CopyDetails, FileStatistics, UnfinishedWrite
 from tensorvfs.filesystem_api.errors import OpError
 from tensorvfs.filesystem_api.files import RandomAccessFile, ReadOnlyMemoryRegion, WritableFile
-from tensorvfs.filesystem_api.filesystem import Filesystem
+from tensorvfs.filesystem_api.filesystem import OPERATIONS, Filesystem
 
 WRITING_OPERATIONS = frozenset(
     {
@@ -37,30 +37,79 @@ WRITING_OPERATIONS = frozenset(
 )
 """The operations that change a filesystem. Transactions change it only through these."""
 
+_WRITERS = {"wrap_writer", "new_writable_file", "new_atomic_file"}
+_FILES = {"wrap_reader", "outer_length", "new_random_access_file", *_WRITERS}
+
+# The methods of a layer that each operation would skip if it were forwarded. One that is not here,
+# such as a copy, a checksum or a memory map, is taken to skip all that deals with files.
+_SKIPS: dict[str, set[str]] = {
+    "path_exists": {"stat"},
+    "paths_exist": {"stat", "path_exists"},
+    "is_directory": {"stat"},
+    "get_file_size": {"stat", "outer_length"},
+    "scan": {"stat", "get_children"},
+    "open_listed_file": {"stat", *_FILES},
+    "new_appendable_file": _WRITERS,
+    "new_atomic_file": {"new_writable_file"},
+    "link_file": {"copy_file", *_FILES},
+    "rename_file_if": {"rename_file"},
+    "rename_dir": {"rename_file"},
+    "delete_files": {"delete_file"},
+    "delete_unchanged_files": {"delete_file", "delete_files"},
+    "delete_recursively": {"delete_file", "delete_files", "delete_dir"},
+    "recursively_create_dir": {"create_dir"},
+} | {
+    operation: set()
+    for operation in (
+        *("init", "cleanup", "flush_caches", "set_filesystem_configuration"),
+        *("translate_name", "format_uri", "canonical_path", "is_root"),
+        *("stat", "get_children", "new_random_access_file", "new_writable_file"),
+        *("set_mtime", "rename_file", "delete_file", "create_dir", "delete_dir"),
+        *("list_unfinished_writes", "discard_unfinished_write"),
+    )
+}
+
+_GUARANTEED_BY = {
+    "atomic_rename": "rename_file",
+    "conditional_writes": "new_atomic_file",
+    "ordered_scans": "scan",
+    "atomic_transactions": "end_transaction",
+}
+
 
 class FilesystemWrapper(Filesystem):
-    """Forwards every operation to ``inner``, through a few hooks.
+    """A layer: it forwards operations to ``inner``, through a few hooks.
 
     Override ``around`` to watch or refuse operations, ``inner_path`` and ``outer_path`` to move
-    them, and ``wrap_reader`` and ``wrap_writer`` to stand in front of files. Globs and
-    transactions are not forwarded: their defaults run on the wrapper, so the hooks see each step.
+    them, and ``wrap_reader``, ``wrap_writer`` and ``outer_length`` to change files.
+
+    No operation goes around a method that a layer overrides. Where forwarding would do that, the
+    operation's default runs on the layer instead. So under ``wrap_writer`` a copy is read and
+    written, and not made on the server. Globs and transactions always run on the layer.
     """
 
-    keeps_content: ClassVar[bool] = True
-    """Whether reads give the bytes of ``inner``, so that its checksums hold here too. A class that
-    stands in front of readers has to say so."""
+    is_transparent: ClassVar[bool] = False
+    """Set this in a class whose methods only watch, so that operations may go around them.
+    It covers the methods of that one class, and not those of its bases or subclasses."""
+
+    _overridden: ClassVar[frozenset[str]] = frozenset()
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        bodies = [vars(each) for each in cls.__mro__ if each not in FilesystemWrapper.__mro__]
+        names = {name for body in bodies if not body.get("is_transparent") for name in body}
+        cls._overridden = own = frozenset(names & {*OPERATIONS, *_FILES})
+        for operation in OPERATIONS:
+            is_forwarded = getattr(cls, operation) is not getattr(Filesystem, operation)
+            if is_forwarded and operation not in own and own & _SKIPS.get(operation, _FILES):
+                setattr(cls, operation, getattr(Filesystem, operation))
 
     def __init__(self, inner: Filesystem, options: Mapping[str, Any] | None = None) -> None:
         super().__init__(options)
         self.inner = inner
-        self.guarantees = replace(inner.guarantees, atomic_transactions=False)
+        lost = [name for name, by in _GUARANTEED_BY.items() if not Filesystem.implements(self, by)]
+        self.guarantees = replace(inner.guarantees, **dict.fromkeys(lost, False))
         self.read_hints = inner.read_hints
-
-    def __init_subclass__(cls) -> None:
-        super().__init_subclass__()
-        own = vars(cls).keys()
-        if "keeps_content" not in own and own & {"wrap_reader", "new_random_access_file"}:
-            cls.keeps_content = False
 
     def around(self, operation: str, *paths: str) -> AbstractContextManager[object]:
         """Return the context that a forwarded operation runs in."""
@@ -75,18 +124,47 @@ class FilesystemWrapper(Filesystem):
         return path
 
     def wrap_reader(self, path: str, file: RandomAccessFile) -> RandomAccessFile:
-        """Return the file that callers read."""
+        """Return the file that callers read. It needs ``read_into`` and ``close``."""
         return file
 
     def wrap_writer(self, path: str, file: WritableFile) -> WritableFile:
-        """Return the file that callers write."""
+        """Return the file that callers write. It needs ``append``, ``flush``, ``sync``, ``close``
+        and ``abort``."""
         return file
 
+    def outer_length(self, length: int) -> int:
+        """Return the length of a file as callers read it, from its length in ``inner``."""
+        return length
+
     def implements(self, operation: str) -> bool:
-        inherited = getattr(FilesystemWrapper, operation)
-        if getattr(type(self), operation) is not inherited:
-            return True
-        return inherited is not getattr(Filesystem, operation) and self.inner.implements(operation)
+        is_forwarded = getattr(type(self), operation) is getattr(FilesystemWrapper, operation)
+        has_own = super().implements(operation)
+        return has_own and (not is_forwarded or self.inner.implements(operation))
+
+    def _outer_statistics(self, found: FileStatistics) -> FileStatistics:
+        if found.is_directory or self._overridden.isdisjoint(_FILES):
+            return found
+        length = self.outer_length(found.length)
+        return replace(found, length=length, checksums={}, content_encoding=None)
+
+    def _outer_reader(self, path: str, file: RandomAccessFile) -> RandomAccessFile:
+        try:
+            wrapped = self.wrap_reader(path, file)
+        except BaseException:
+            file.close()
+            raise
+        if self._overridden.isdisjoint(_FILES):
+            return wrapped
+        tells_own_lengths = "stat" in self._overridden and "outer_length" not in self._overridden
+        described = wrapped if tells_own_lengths else file
+        return _DescribedFile(wrapped, lambda: self._outer_statistics(described.stat()))
+
+    def _outer_writer(self, path: str, file: WritableFile) -> WritableFile:
+        try:
+            return self.wrap_writer(path, file)
+        except BaseException:
+            file.abort()
+            raise
 
     def init(self) -> None:
         self.inner.init()
@@ -109,11 +187,6 @@ class FilesystemWrapper(Filesystem):
     def stat(self, path: str) -> FileStatistics:
         with self.around("stat", path):
             return self._outer_statistics(self.inner.stat(self.inner_path(path)))
-
-    def _outer_statistics(self, found: FileStatistics) -> FileStatistics:
-        if self.keeps_content or not (found.checksums or found.content_encoding):
-            return found
-        return replace(found, checksums={}, content_encoding=None)
 
     def get_children(self, path: str) -> list[str]:
         with self.around("get_children", path):
@@ -141,18 +214,19 @@ class FilesystemWrapper(Filesystem):
     ) -> Iterator[tuple[str, FileStatistics]]:
         with self.around("scan", path):
             listing = self.inner.scan(self.inner_path(path), prefix=prefix, recursive=recursive)
-            if not self.keeps_content:
+            if self._overridden:
                 listing = ((name, self._outer_statistics(each)) for name, each in listing)
             yield from listing
 
     def new_random_access_file(self, path: str) -> RandomAccessFile:
         with self.around("new_random_access_file", path):
-            return self.wrap_reader(path, self.inner.new_random_access_file(self.inner_path(path)))
+            file = self.inner.new_random_access_file(self.inner_path(path))
+            return self._outer_reader(path, file)
 
     def open_listed_file(self, path: str, statistics: FileStatistics) -> RandomAccessFile:
         with self.around("open_listed_file", path):
             file = self.inner.open_listed_file(self.inner_path(path), statistics)
-            return self.wrap_reader(path, file)
+            return self._outer_reader(path, file)
 
     def new_read_only_memory_region_from_file(self, path: str) -> ReadOnlyMemoryRegion:
         with self.around("new_read_only_memory_region_from_file", path):
@@ -160,11 +234,11 @@ class FilesystemWrapper(Filesystem):
 
     def new_writable_file(self, path: str) -> WritableFile:
         with self.around("new_writable_file", path):
-            return self.wrap_writer(path, self.inner.new_writable_file(self.inner_path(path)))
+            return self._outer_writer(path, self.inner.new_writable_file(self.inner_path(path)))
 
     def new_appendable_file(self, path: str) -> WritableFile:
         with self.around("new_appendable_file", path):
-            return self.wrap_writer(path, self.inner.new_appendable_file(self.inner_path(path)))
+            return self._outer_writer(path, self.inner.new_appendable_file(self.inner_path(path)))
 
     def new_atomic_file(
         self, path: str, *, if_absent: bool = False, if_version: str | None = None
@@ -173,19 +247,11 @@ class FilesystemWrapper(Filesystem):
             file = self.inner.new_atomic_file(
                 self.inner_path(path), if_absent=if_absent, if_version=if_version
             )
-            return self.wrap_writer(path, file)
+            return self._outer_writer(path, file)
 
     def start_copy(self, path: str, details: CopyDetails) -> WritableFile:
-        kind = type(self)
-        if kind.new_atomic_file is not FilesystemWrapper.new_atomic_file:
-            return super().start_copy(path, details)
-        if kind.wrap_writer is not FilesystemWrapper.wrap_writer:  # It has to see every byte.
-            details = replace(details, token=None, on_token=None)
-        return self._forward_copy(path, details)
-
-    def _forward_copy(self, path: str, details: CopyDetails) -> WritableFile:
         with self.around("new_atomic_file", path):  # A hook that goes by names knows this one.
-            return self.wrap_writer(path, self.inner.start_copy(self.inner_path(path), details))
+            return self._outer_writer(path, self.inner.start_copy(self.inner_path(path), details))
 
     def discard_copy(self, path: str, token: str) -> None:
         with self.around("discard_copy", path):
@@ -196,8 +262,6 @@ class FilesystemWrapper(Filesystem):
             self.inner.copy_file(self.inner_path(source), self.inner_path(target))
 
     def link_file(self, source: str, target: str) -> None:
-        if type(self).copy_file is not FilesystemWrapper.copy_file:  # It may change the bytes.
-            return super().link_file(source, target)
         with self.around("copy_file", source, target):
             self.inner.link_file(self.inner_path(source), self.inner_path(target))
 
@@ -206,8 +270,6 @@ class FilesystemWrapper(Filesystem):
             return self.inner.get_attributes(self.inner_path(path))
 
     def get_checksums(self, path: str, statistics: FileStatistics) -> Mapping[str, str]:
-        if not self.keeps_content:
-            return {}
         with self.around("get_checksums", path):
             return self.inner.get_checksums(self.inner_path(path), statistics)
 
@@ -220,8 +282,6 @@ class FilesystemWrapper(Filesystem):
             self.inner.rename_file(self.inner_path(source), self.inner_path(target))
 
     def rename_file_if(self, source: str, target: str, *, version: str | None) -> None:
-        if self._refines("rename_file_if", "rename_file"):
-            return super().rename_file_if(source, target, version=version)
         with self.around("rename_file", source, target):
             moved = self.inner_path(source), self.inner_path(target)
             self.inner.rename_file_if(*moved, version=version)
@@ -241,23 +301,12 @@ class FilesystemWrapper(Filesystem):
         return {outer[path]: error for path, error in failures.items()}
 
     def delete_unchanged_files(self, listed: Mapping[str, FileStatistics]) -> dict[str, OpError]:
-        if self._refines("delete_unchanged_files", "delete_file", "delete_files"):
-            return super().delete_unchanged_files(listed)
+        if self._overridden and not all(each.version for each in listed.values()):
+            return super().delete_unchanged_files(listed)  # Lengths decide, and ours may differ.
         outer = {self.inner_path(path): path for path in listed}
         with self.around("delete_files", *listed):
             failures = self.inner.delete_unchanged_files({n: listed[p] for n, p in outer.items()})
         return {outer[path]: error for path, error in failures.items()}
-
-    def _refines(self, conditional: str, *plain: str) -> bool:
-        """Tell whether a subclass changes a plain operation, but not its conditional form.
-
-        That form then has to go through the plain one. Hooks see both under the plain name.
-        """
-
-        def is_own(name: str) -> bool:
-            return getattr(type(self), name) is not getattr(FilesystemWrapper, name)
-
-        return any(map(is_own, plain)) and not is_own(conditional)
 
     def list_unfinished_writes(self, path: str) -> list[UnfinishedWrite]:
         with self.around("list_unfinished_writes", path):
@@ -293,3 +342,26 @@ class FilesystemWrapper(Filesystem):
             self.options = self.inner.options
         else:
             super().set_filesystem_configuration(values)
+
+
+def may_change_bytes(filesystem: Filesystem) -> bool:
+    """Tell whether some layer may show files otherwise than they are stored."""
+    return isinstance(filesystem, FilesystemWrapper) and (
+        not filesystem._overridden.isdisjoint(_FILES) or may_change_bytes(filesystem.inner)
+    )
+
+
+class _DescribedFile(RandomAccessFile):
+    """A layer's file, with the statistics that the layer gives."""
+
+    def __init__(self, file: RandomAccessFile, describe: Callable[[], FileStatistics]) -> None:
+        self._file, self._describe = file, describe
+
+    def read_into(self, offset: int, buffer: memoryview) -> int:
+        return self._file.read_into(offset, buffer)
+
+    def stat(self) -> FileStatistics:
+        return self._describe()
+
+    def close(self) -> None:
+        self._file.close()

@@ -7,7 +7,6 @@ from contextlib import suppress
 from typing import Any
 
 from tensorvfs.filesystem_api import (
-    CopyDetails,
     FileStatistics,
     Filesystem,
     FilesystemWrapper,
@@ -35,7 +34,7 @@ class HostedFilesystem(FilesystemWrapper):
     files stay out of listings, and a condition that the plugin does not declare is refused.
     """
 
-    keeps_content = True
+    is_transparent = True
 
     def __init__(self, scheme: str, plugin: Filesystem) -> None:
         super().__init__(plugin)
@@ -128,9 +127,6 @@ class HostedFilesystem(FilesystemWrapper):
             if (if_absent or if_version is not None) and not self.guarantees.conditional_writes:
                 raise UnimplementedError(f"{self.scheme}:// does not offer conditional writes")
         return super().new_atomic_file(path, if_absent=if_absent, if_version=if_version)
-
-    def start_copy(self, path: str, details: CopyDetails) -> WritableFile:
-        return self._forward_copy(path, details)
 
     def start_transaction(self) -> Transaction:
         with self.around("start_transaction"):

@@ -23,6 +23,8 @@ class FaultyFilesystem(FilesystemWrapper):
     Run the code once to learn ``operations``, and then once for each with ``fail`` or ``crash``.
     """
 
+    is_transparent = True
+
     def __init__(self, inner: Filesystem) -> None:
         super().__init__(inner)
         self.operations: list[tuple[str, ...]] = []
@@ -78,6 +80,8 @@ class FaultyFilesystem(FilesystemWrapper):
     ) -> WritableFile:
         file = super().new_atomic_file(path, if_absent=if_absent, if_version=if_version)
         return _FaultyFile(self, path, file, is_in_place=False)
+
+    start_copy = Filesystem.start_copy  # So that a copy's file can fail too.
 
     def rename_file(self, source: str, target: str) -> None:
         with self.around("rename_file", source, target):

@@ -14,6 +14,7 @@ from tensorvfs.files.listing import Entry, folders_above
 from tensorvfs.files.location import Location
 from tensorvfs.filesystem_api import paths
 from tensorvfs.filesystem_api.errors import AlreadyExistsError, FailedPreconditionError, OpError
+from tensorvfs.filesystem_api.wrapper import may_change_bytes
 from tensorvfs.transfer.destinations import is_alias, is_store, lies_within, look_at, unwrapped
 from tensorvfs.transfer.plan import Plan, Step
 
@@ -213,7 +214,10 @@ class _Sources:
 
 
 def _is_onto_itself(step: Step, sources: _Sources) -> bool:
-    """Tell a source that is its own target, or a link to it."""
+    """Tell a source that is its own target, or a link to it, and reads the same at both ends."""
+    ends = {step.source.location.filesystem, step.target.filesystem}
+    if len(ends) > 1 and any(map(may_change_bytes, ends)):
+        return False
     source = sources.real_name(step.source.location)
     real = source.canonical() if step.source.statistics.is_symlink else source
     return real == sources.real_name(step.target)

@@ -27,6 +27,7 @@ from tensorvfs.filesystem_api import FileStatistics
 from tensorvfs.filesystem_api.errors import AbortedError
 from tensorvfs.filesystem_api.splitting import reads_are_cheap
 from tensorvfs.filesystem_api.versions import is_same_version
+from tensorvfs.filesystem_api.wrapper import may_change_bytes
 
 if TYPE_CHECKING:
     import sqlite3
@@ -163,13 +164,13 @@ def are_equal(
         return True
     for near, far in (ends, ends[::-1]):
         # The version of a small object is often its MD5, which saves a request.
-        version, is_small = far.statistics.version or "", length <= _SMALL_BYTES
+        version, is_small = _possible_md5(far), length <= _SMALL_BYTES
         could_be = len(version) == 32 and is_small and not far.statistics.checksums
         if could_be and _is_near(near) and checksum(near, "md5", on_bytes, length) == version:
             return True
     stored = [{} if is_prefix else _stored_checksums(source), _stored_checksums(target)]
     for ours, other in zip(stored, ends[::-1], strict=True):
-        if not is_prefix and ours.get("md5", "none") == other.statistics.version:
+        if not is_prefix and ours.get("md5", "none") == _possible_md5(other):
             return True
     if algorithm := _best(stored[0].keys() & stored[1].keys(), length):
         return stored[0][algorithm] == stored[1][algorithm]
@@ -193,6 +194,11 @@ def _best(algorithms: Mapping[str, str] | set[str], length: int) -> str | None:
     """A CRC is cheap, but a file that ends in its own CRC always has the same one."""
     hashes = set(algorithms) - checksums.CRCS if length <= _SMALL_BYTES else ()
     return checksums.cheapest(hashes or algorithms)
+
+
+def _possible_md5(file: Entry) -> str:
+    """Return a file's version, unless that is of stored bytes which a layer changes."""
+    return "" if may_change_bytes(file.location.filesystem) else file.statistics.version or ""
 
 
 def _stored_checksums(file: Entry) -> Mapping[str, str]:

@@ -72,6 +72,8 @@ class Actor:
 
 
 class Stepped(FilesystemWrapper):
+    is_transparent = True
+
     def __init__(self, inner):
         super().__init__(inner)
         self.read_hints = replace(inner.read_hints, parallelism=1)

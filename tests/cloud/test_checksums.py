@@ -246,8 +246,9 @@ def test_a_layer_that_may_change_bytes_hides_the_checksums(cloud):
         def wrap_reader(self, path, file):
             return file
 
-    class Watching(Changing):
-        keeps_content = True
+    class Watching(FilesystemWrapper):
+        is_transparent = True
+        wrap_reader = Changing.wrap_reader
 
     cloud.put("a", b"x")
     for layer, expected in (Changing(cloud.fs), False), (Watching(cloud.fs), True):

@@ -29,7 +29,7 @@ def state(tmp_path_factory, monkeypatch):
 class FarStore(FilesystemWrapper):
     """A store whose clock is wrong, which may keep checksums, and whose reads may flip a bit."""
 
-    keeps_content = True
+    is_transparent = True
 
     def __init__(self, *, has_checksums=True, skew=0):
         super().__init__(MemoryFilesystem())

@@ -91,6 +91,8 @@ def hooked(hook, inner="memory://", scheme="hooked"):
             self.file.abort()
 
     class Hooked(FilesystemWrapper):
+        is_transparent = True
+
         def around(self, operation, *paths):
             for path in paths:
                 hook(operation, path)

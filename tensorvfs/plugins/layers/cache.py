@@ -34,7 +34,7 @@ class CacheLayer(FilesystemWrapper):
     invalidation. Files without a version pass through uncached, as do listings and statistics.
     """
 
-    keeps_content = True
+    is_transparent = True
     declared_options = (
         Option(
             "cache_dir", str, None, "Where blocks are kept; by default the user's cache folder."
@@ -43,14 +43,10 @@ class CacheLayer(FilesystemWrapper):
     )
 
     def wrap_reader(self, path: str, file: RandomAccessFile) -> RandomAccessFile:
-        try:
-            statistics = file.stat()
-            if statistics.version is None:
-                return file
-            return _CachedReader(file, statistics, self._store(), self._key(path, statistics))
-        except BaseException:
-            file.close()
-            raise
+        statistics = file.stat()
+        if statistics.version is None:
+            return file
+        return _CachedReader(file, statistics, self._store(), self._key(path, statistics))
 
     def new_read_only_memory_region_from_file(self, path: str) -> ReadOnlyMemoryRegion:
         return Filesystem.new_read_only_memory_region_from_file(self, path)
@@ -73,6 +69,7 @@ class CacheLayer(FilesystemWrapper):
         origin = self.inner
         while isinstance(origin, FilesystemWrapper):
             identity.append(type(origin).__name__)
+            identity += (origin.options.get(each.name) for each in origin.declared_options)
             path = origin.inner_path(path)
             origin = origin.inner
         options = [(each.name, each.value) for each in origin.get_filesystem_configuration()]
