@@ -7,7 +7,12 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from typing import Any, ClassVar
 
-from tensorvfs.filesystem_api.declarations import CopyDetails, FileStatistics, UnfinishedWrite
+from tensorvfs.filesystem_api.declarations import (
+    CopyDetails,
+    FileStatistics,
+    FileVersion,
+    UnfinishedWrite,
+)
 from tensorvfs.filesystem_api.errors import OpError
 from tensorvfs.filesystem_api.files import RandomAccessFile, ReadOnlyMemoryRegion, WritableFile
 from tensorvfs.filesystem_api.filesystem import OPERATIONS, Filesystem
@@ -20,6 +25,7 @@ WRITING_OPERATIONS = frozenset(
         "start_copy",
         "discard_copy",
         "copy_file",
+        "copy_version",
         "link_file",
         "set_mtime",
         "rename_file",
@@ -48,9 +54,12 @@ _SKIPS: dict[str, set[str]] = {
     "is_directory": {"stat"},
     "get_file_size": {"stat", "outer_length"},
     "scan": {"stat", "get_children"},
+    "scan_versions": {"stat", "get_children", "scan"},
+    "open_version": {"stat", "new_random_access_file"},
     "open_listed_file": {"stat", *_FILES},
     "new_appendable_file": _WRITERS,
     "new_atomic_file": {"new_writable_file"},
+    "copy_version": {"copy_file", "open_version", *_FILES},
     "link_file": {"copy_file", *_FILES},
     "rename_file_if": {"rename_file"},
     "rename_dir": {"rename_file"},
@@ -232,6 +241,10 @@ class FilesystemWrapper(Filesystem):
         with self.around("new_read_only_memory_region_from_file", path):
             return self.inner.new_read_only_memory_region_from_file(self.inner_path(path))
 
+    def presign(self, path: str, seconds: int) -> str:
+        with self.around("presign", path):
+            return self.inner.presign(self.inner_path(path), seconds)
+
     def new_writable_file(self, path: str) -> WritableFile:
         with self.around("new_writable_file", path):
             return self._outer_writer(path, self.inner.new_writable_file(self.inner_path(path)))
@@ -316,6 +329,32 @@ class FilesystemWrapper(Filesystem):
     def discard_unfinished_write(self, write: UnfinishedWrite) -> None:
         with self.around("discard_unfinished_write", write.path):
             self.inner.discard_unfinished_write(replace(write, path=self.inner_path(write.path)))
+
+    def scan_versions(
+        self, path: str, *, prefix: str = "", recursive: bool = False
+    ) -> Iterator[tuple[str, list[FileVersion]]]:
+        def outer(version: FileVersion) -> FileVersion:
+            found = version.statistics
+            return replace(version, statistics=found and self._outer_statistics(found))
+
+        with self.around("scan_versions", path):
+            for name, history in self.inner.scan_versions(
+                self.inner_path(path), prefix=prefix, recursive=recursive
+            ):
+                yield name, list(map(outer, history)) if self._overridden else history
+
+    def open_version(self, path: str, version_id: str) -> RandomAccessFile:
+        with self.around("open_version", path):
+            file = self.inner.open_version(self.inner_path(path), version_id)
+            return self._outer_reader(path, file)
+
+    def copy_version(
+        self, source: str, version_id: str, target: str, *, if_absent: bool = False
+    ) -> None:
+        with self.around("copy_version", source, target):
+            self.inner.copy_version(
+                self.inner_path(source), version_id, self.inner_path(target), if_absent=if_absent
+            )
 
     def create_dir(self, path: str) -> None:
         with self.around("create_dir", path):
