@@ -1,5 +1,5 @@
-/* The loops that run once for each small tensor or record, and libcurl's progress callbacks.
- * _kernels.pyi says what the loops return.
+/* The loops that run once for each small tensor, record or saved value, and libcurl's progress
+ * callbacks. _kernels.pyi says what the loops return.
  *
  * They take only sound input in its usual form, and report nothing: at anything else they stop,
  * and the Python code, which can do all their work, goes on and finds the words.
@@ -194,6 +194,26 @@ end:
     return result;
 }
 
+/* Values. This keeps the GIL, which takes longer to get back than a megabyte takes to scan. */
+
+static PyObject *carries(PyObject *module, PyObject *arguments) {
+    enum { WORDS = 16 }; /* Compilers turn a loop of fixed length into vector instructions. */
+    Py_buffer view;
+    unsigned long long signs, addend;
+    if (!PyArg_ParseTuple(arguments, "y*KK", &view, &signs, &addend)) return NULL;
+    Cursor rest = {view.buf, (const uint8_t *)view.buf + view.len};
+    uint64_t word, sums[WORDS] = {0}, last[WORDS] = {0}, all = 0;
+    for (; left(&rest) >= sizeof sums; rest.at += sizeof sums)
+        for (int n = 0; n < WORDS; n++) {
+            memcpy(&word, rest.at + n * sizeof word, sizeof word);
+            sums[n] |= (word & ~signs) + addend;
+        }
+    if (left(&rest)) memcpy(last, rest.at, left(&rest));
+    for (int n = 0; n < WORDS; n++) all |= sums[n] | ((last[n] & ~signs) + addend);
+    PyBuffer_Release(&view);
+    return PyBool_FromLong((all & signs) != 0);
+}
+
 /* Transfers. libcurl calls these two without the GIL, and another thread reads the count. */
 
 Py_EXPORTED_SYMBOL int tensorvfs_count_request(int64_t *count, char *server, char *client,
@@ -212,6 +232,7 @@ static PyMethodDef methods[] = {
     {"split_records", split_records, METH_VARARGS, NULL},
     {"split_block", split_block, METH_VARARGS, NULL},
     {"split_entries", split_entries, METH_O, NULL},
+    {"carries", carries, METH_VARARGS, NULL},
     {NULL, NULL, 0, NULL},
 };
 

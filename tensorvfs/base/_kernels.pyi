@@ -12,3 +12,9 @@ def split_entries(values: list[bytes], /) -> tuple[list[bytes], bytes]:
 
     The numbers are int64, four to a row. An unusual entry stays whole, and its row is all -1.
     """
+
+def carries(data: memoryview, signs: int, addend: int, /) -> bool:
+    """Tell whether any 64-bit word, cleared of ``signs``, gets one back when ``addend`` is added.
+
+    The last word is filled up with zeros.
+    """

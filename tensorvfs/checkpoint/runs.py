@@ -13,6 +13,7 @@ from itertools import islice
 from tensorvfs.checkpoint import prefixes
 from tensorvfs.checkpoint.finding import finished_steps
 from tensorvfs.checkpoint.formats.tensorflow.layout import STATE_NAME
+from tensorvfs.checkpoint.formats.tensorflow.state import SETS_ASIDE
 from tensorvfs.checkpoint.latest import (
     DanglingStateError,
     find_latest,
@@ -74,7 +75,11 @@ def last_checkpoints(checkpoint_dir: PathLike, count: int) -> list[str]:
     folder = Location.of(checkpoint_dir)
     if state := get_checkpoint_state(checkpoint_dir):
         paths = [*state.all_model_checkpoint_paths, state.model_checkpoint_path]
-        last, holder = list(dict.fromkeys(reversed(paths)))[:count], "its state file lists"
+        aside = state._notes.get(SETS_ASIDE, {})
+        current = [path for path in paths if ntpath.basename(path) not in aside]
+        last, holder = list(dict.fromkeys(reversed(current)))[:count], "its state file lists"
+        if current != paths:
+            holder = "apart from those that a rollback set aside, it has"
     else:
         steps = finished_steps(folder, prefixes.listing(folder))
         last, holder = [step.uri for step in islice(steps, count)], "its finished steps are"

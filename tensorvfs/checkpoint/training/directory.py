@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import ntpath
 from collections.abc import Callable, Mapping
-from contextlib import suppress
 from functools import cache, partial
+from itertools import chain
 from typing import Any, Self
 
 from tensorvfs.base.exits import fail_at_exit, is_past_waiting, is_pool_worker
@@ -17,7 +17,9 @@ from tensorvfs.checkpoint.formats.tensorflow.layout import STATE_NAME, V2_LAYOUT
 from tensorvfs.checkpoint.formats.tensorflow.v2_writer import V2Writer
 from tensorvfs.checkpoint.tasks import Runner
 from tensorvfs.checkpoint.tensor_sets import TensorSet
+from tensorvfs.checkpoint.training.history import Save
 from tensorvfs.checkpoint.training.nested.state import load_state, state_tensors
+from tensorvfs.checkpoint.training.retention import Best, as_metrics, ranking, rules_among, whole
 from tensorvfs.checkpoint.training.rotation import FolderView, Rotation
 from tensorvfs.checkpoint.writing import saving
 from tensorvfs.checkpoint.writing.inputs import Snapshot, as_tensor_set
@@ -28,11 +30,8 @@ from tensorvfs.filesystem_api.paths import PathLike
 from tensorvfs.loader.uris import uri_text
 
 
-def _whole(what: str, value: Any, *, least: int) -> int:
-    with suppress(TypeError, ValueError, OverflowError):
-        if int(value) == value and value >= least:
-            return int(value)
-    raise InvalidArgumentError(f"{what} must be a whole number from {least} up, not {value!r}")
+def _checked(number: Any) -> int:
+    return whole("a checkpoint's number", number, least=0)
 
 
 class _BackgroundSave:
@@ -63,6 +62,9 @@ class _BackgroundSave:
 class CheckpointDirectory:
     """Saves ``ckpt-1``, ``ckpt-2``, ... and keeps the last ``max_to_keep``; None keeps all.
 
+    Beside those it keeps the ones that ``keep_best`` names, and each whose number is a multiple of
+    ``keep_every``. A later job with other settings does not delete what these have kept.
+
     Numbering goes on from what the folder holds. Checkpoints of another ``checkpoint_name`` are
     never deleted. As a context manager, it waits for a background save at the end.
     """
@@ -72,18 +74,26 @@ class CheckpointDirectory:
         directory: PathLike,
         max_to_keep: int | None = None,
         *,
+        keep_best: Best | None = None,
+        keep_every: int | None = None,
         checkpoint_name: str = "ckpt",
         max_shard_size: int | str | None = None,
     ) -> None:
         if max_to_keep is not None:
-            max_to_keep = _whole("max_to_keep", max_to_keep, least=1)
+            max_to_keep = whole("max_to_keep", max_to_keep, least=1)
+        if keep_every is not None:
+            keep_every = whole("keep_every", keep_every, least=1)
+        if not isinstance(keep_best, Best | None):
+            raise InvalidArgumentError(
+                f"keep_best takes a rule such as tensorvfs.Best('loss', 'min'), not {keep_best!r}"
+            )
         if not checkpoint_name or ntpath.basename(checkpoint_name) != checkpoint_name:
             raise InvalidArgumentError(
                 f"checkpoint_name must be a bare name, not {checkpoint_name!r}"
             )
         self.directory = uri_text(directory)
         self._folder = Location.of(directory).canonical()
-        self._rotation = Rotation(self._folder, checkpoint_name, max_to_keep)
+        self._rotation = Rotation(self._folder, checkpoint_name, max_to_keep, keep_best, keep_every)
         self._limit = shard_size_limit(max_shard_size)
         self._pending: _BackgroundSave | None = None
         self._snapshot = Snapshot()
@@ -104,35 +114,99 @@ class CheckpointDirectory:
 
     @property
     def checkpoints(self) -> list[str]:
-        """The prefixes that are kept, oldest first: those of its own name, if there are any."""
-        survey = self._rotation.survey()
-        names = self._rotation.own(survey) or list(survey.saved_at)
-        names = names or ([] if survey.state_file.state else self._rotation.unlisted(survey))
-        return [self._folder.child(name).uri for name in names]
+        """The prefixes that are kept, oldest first: those of its own name, if there are any.
+
+        Those that a rollback has set aside are left out.
+        """
+        view = self._rotation.survey()
+        others = (name for name in view.roster.saved_at if name not in view.roster.aside)
+        return [self._folder.child(name).uri for name in self._rotation.current(view) or others]
+
+    @property
+    def best_checkpoint(self) -> str | None:
+        """The prefix of the best finished save, or None if there is none.
+
+        Without ``keep_best``, it goes by the rule of the job that wrote the folder.
+        """
+        view, rule = self._rotation.survey(), self._rotation.keep_best
+        names = self._rotation.current(view)
+        noted = [why for name, why in view.roster.kept.items() if self._rotation.number(name) >= 0]
+        rules = [rule] if rule else rules_among(chain.from_iterable(noted))
+        if len(rules) > 1:
+            named = " and ".join(f"{each.mode} {each.metric!r}" for each in rules)
+            message = f"checkpoints were kept by {named}; choose one with keep_best"
+            raise InvalidArgumentError(message, uri=self._folder.uri)
+        best = ranking(rules[0], self._rotation.remarks(view, names)) if rules else []
+        return self._folder.child(best[0]).uri if best else None
+
+    def history(self) -> list[Save]:
+        """Return the kept saves of this ``checkpoint_name``, oldest first, reading no weights.
+
+        Each has ``number``, ``prefix``, ``time``, ``metrics`` and ``is_finite``. Those that a
+        rollback has set aside are left out.
+        """
+        self.wait()
+        view = self._rotation.survey()
+        return [
+            Save(
+                self._rotation.number(name),
+                self._folder.child(name).uri,
+                view.roster.saved_at.get(name) or view.modified_at(name),
+                dict(remarks.metrics) if remarks else {},
+                not remarks.non_finite if remarks and remarks.non_finite is not None else None,
+            )
+            for name, remarks in self._rotation.remarks(view, self._rotation.current(view)).items()
+        ]
 
     def save(
-        self, tensors: Mapping[str, Any], number: int | None = None, *, background: bool = False
+        self,
+        tensors: Mapping[str, Any],
+        number: int | None = None,
+        *,
+        metrics: Mapping[str, Any] | None = None,
+        background: bool = False,
     ) -> str:
-        """Save under the next number, or the one given, and give the prefix.
+        """Save under the next number, or the one given, and return the prefix.
 
+        ``metrics`` are named numbers, such as the loss, which are committed with the checkpoint.
         In the background, arrays are copied first, so training may change them at once. Its
         failure is raised by ``wait`` or by the next ``save``; without either, it fails the
         program at its exit. A pool's worker saves in the foreground, since a pool may end it.
         """
-        return self._start(partial(as_tensor_set, tensors), number, background)
+        return self._start(partial(as_tensor_set, tensors), number, metrics, background)
 
-    def save_state(self, tree: Any, number: int | None = None, *, background: bool = False) -> str:
+    def save_state(
+        self,
+        tree: Any,
+        number: int | None = None,
+        *,
+        metrics: Mapping[str, Any] | None = None,
+        background: bool = False,
+    ) -> str:
         """As ``save``, for nested state such as ``tensorvfs.save_state`` takes."""
-        return self._start(partial(state_tensors, tree), number, background)
+        return self._start(partial(state_tensors, tree), number, metrics, background)
 
-    def load_state(self, like: Any = None) -> Any:
-        """Give the state last saved under this ``checkpoint_name``, or None on a new run.
+    def load_state(self, like: Any = None, *, number: int | None = None) -> Any:
+        """Return the state last saved under this ``checkpoint_name``, or None on a new run.
 
+        With ``number``, it returns the state of that save, or raises ``NotFoundError``.
         A damaged checkpoint or state file raises, so that no job starts from scratch unawares.
         """
         self.wait()
-        name = self._rotation.resumable()
+        if number is None:
+            name = self._rotation.resumable()
+        else:
+            name = self._rotation.find(_checked(number), self._rotation.survey())
         return None if name is None else load_state(self._folder.child(name).uri, like)
+
+    def roll_back(self, number: int) -> str:
+        """Make an earlier save the latest, keep it from being pruned, and return its prefix.
+
+        The later ones are set aside: they no longer count as part of the run, and pruning takes
+        them first. Nothing is deleted until the next save, so rolling back to one undoes this.
+        """
+        self.wait()
+        return self._folder.child(self._rotation.roll_back(_checked(number))).uri
 
     def wait(self) -> None:
         """Wait for the background save, and raise its failure if it had one."""
@@ -142,19 +216,26 @@ class CheckpointDirectory:
             if failure:
                 raise failure
 
-    def _start(self, gather: Callable[..., TensorSet], number: int | None, background: bool) -> str:
+    def _start(
+        self,
+        gather: Callable[..., TensorSet],
+        number: int | None,
+        metrics: Mapping[str, Any] | None,
+        background: bool,
+    ) -> str:
         self.wait()
+        writer = V2Writer(as_metrics(metrics))
         background = background and not is_pool_worker()
         overwrite = number is not None
         if number is not None:
-            number = _whole("a checkpoint's number", number, least=0)
+            number = _checked(number)
         # The folder is read while the arrays are copied. Only the next number has to wait for it.
         survey = Job(self._rotation.survey).result if background else cache(self._rotation.survey)
         values = gather(snapshot=self._snapshot if background else None)
         if number is None:
             number = self._rotation.next_number(survey())
-        prefix = self._folder.child(f"{self._rotation.checkpoint_name}-{number}")
-        work = partial(self._save, prefix, values, overwrite, survey)
+        prefix = self._folder.child(self._rotation.name(number))
+        work = partial(self._save, prefix, writer, values, overwrite, survey)
         if background:
             self._pending = _BackgroundSave(work, prefix)
         else:
@@ -162,10 +243,15 @@ class CheckpointDirectory:
         return prefix.uri
 
     def _save(
-        self, prefix: Location, values: TensorSet, overwrite: bool, survey: Callable[[], FolderView]
+        self,
+        prefix: Location,
+        writer: V2Writer,
+        values: TensorSet,
+        overwrite: bool,
+        survey: Callable[[], FolderView],
     ) -> None:
         before = survey()  # A damaged state file is better found before the save than after.
-        writer, commit = V2Writer(), Commit(self._folder, prefix.name, V2_LAYOUT)
+        commit = Commit(self._folder, prefix.name, V2_LAYOUT)
         require_replaceable(commit, overwrite)
         values = saving.storable(writer, values)
         files = saving.share_out(writer, values, self._limit, 1)

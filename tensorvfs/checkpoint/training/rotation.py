@@ -2,20 +2,27 @@
 
 from __future__ import annotations
 
+import math
 import ntpath
 import re
 import time
-from dataclasses import dataclass
-from itertools import chain
+import warnings
+from collections.abc import Callable, Iterable, Mapping
+from copy import deepcopy
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import chain, count
 
 from tensorvfs.checkpoint import latest, prefixes
 from tensorvfs.checkpoint.commit.protocol import Commit
 from tensorvfs.checkpoint.commit.slots import CONFLICTS, discard_quietly, make_folder, staging_files
 from tensorvfs.checkpoint.formats.tensorflow.layout import INDEX_SUFFIX, V2_LAYOUT
-from tensorvfs.checkpoint.formats.tensorflow.state import CheckpointState
-from tensorvfs.checkpoint.survey import Survey
-from tensorvfs.checkpoint.training.state_file import Doomed, StateFile
-from tensorvfs.errors import PermissionDeniedError
+from tensorvfs.checkpoint.formats.tensorflow.remarks import Remarks
+from tensorvfs.checkpoint.survey import Survey, read_manifest
+from tensorvfs.checkpoint.training.history import RemarksCache
+from tensorvfs.checkpoint.training.retention import PERIODIC, ROLLBACK, Best, ranking, reason_of
+from tensorvfs.checkpoint.training.state_file import Doomed, Roster, StateFile
+from tensorvfs.errors import AbortedError, DataLossError, NotFoundError, PermissionDeniedError
 from tensorvfs.files.location import Location
 from tensorvfs.filesystem_api import FileStatistics
 from tensorvfs.filesystem_api.atomic import create_file
@@ -24,23 +31,57 @@ _STATE_ATTEMPTS = 10
 _MARK_SUFFIX = ".unlisted"
 
 
-@dataclass
 class FolderView:
     """A folder as it was at one time."""
 
-    state_file: StateFile
-    listing: Survey
-    saved_at: dict[str, float]
-    """The listed checkpoints of any name that lie in this very folder, oldest first."""
+    def __init__(self, folder: Location) -> None:
+        try:
+            self.state_file = StateFile.read(folder)
+            self.listing = Survey(folder, entries=prefixes.listing(folder))
+        except PermissionDeniedError as denial:
+            if folder.filesystem.guarantees.real_directories:
+                raise
+            raise PermissionDeniedError(
+                "a training folder has to be listed and read, which takes s3:ListBucket and "
+                f"s3:GetObject on S3, or storage.objects.list and get on GCS: {denial.message}",
+                uri=folder.uri,
+            ) from denial
+        self.roster = roster = Roster()
+        """Without the checkpoints that are gone, or lie in another folder."""
+        if state := self.state_file.state:
+            paths = self.state_file.paths
+            times = dict(zip(paths[:-1], state.all_model_checkpoint_timestamps, strict=False))
+            for written in paths:
+                name = ntpath.basename(written)
+                if self.index(name) and (name == written or self._leads_here(written)):
+                    roster.saved_at[name] = times.get(written, self.modified_at(name))
+            self.roster = roster = Roster.of(state, roster.saved_at)
+            roster.pruning = {n: d for n, d in roster.pruning.items() if self._is_unfinished(n, d)}
 
-    @property
-    def files(self) -> dict[str, FileStatistics]:
-        return self.listing.files
+    def index(self, name: str) -> FileStatistics | None:
+        return self.listing.files.get(name + INDEX_SUFFIX)
+
+    def modified_at(self, name: str) -> float:
+        return self.listing.files[name + INDEX_SUFFIX].mtime_nsec / 1e9
 
     def files_of(self, name: str) -> dict[str, FileStatistics]:
         """Return a checkpoint's shards, of any save, and its companions."""
         saves = self.listing.saves(V2_LAYOUT).get(name, {}).values()
         return self.listing.among([*chain.from_iterable(saves), *V2_LAYOUT.companions(name)])
+
+    def _leads_here(self, written: str) -> bool:
+        if found := latest.find_written(self.listing.folder, written):
+            found.close()
+        return found is not None and found.location.parent.canonical() == self.listing.folder
+
+    def _is_unfinished(self, name: str, doomed: Doomed) -> bool:
+        """Tell whether a doomed checkpoint is still there, in whole or part, and not put back."""
+        if name in self.roster.saved_at:
+            return False
+        index = self.index(name)
+        return (
+            doomed.has_index(index) if index else any(map(doomed.has, self.files_of(name).values()))
+        )
 
 
 @dataclass(frozen=True)
@@ -48,69 +89,68 @@ class Rotation:
     folder: Location
     checkpoint_name: str
     max_to_keep: int | None
+    keep_best: Best | None = None
+    keep_every: int | None = None
+    _remarks: RemarksCache = field(default_factory=RemarksCache, compare=False)
+
+    # Looking
 
     def survey(self) -> FolderView:
-        try:
-            state_file = StateFile.read(self.folder)
-            files, saved_at = prefixes.listing(self.folder), {}
-        except PermissionDeniedError as denial:
-            if self.folder.filesystem.guarantees.real_directories:
-                raise
-            raise PermissionDeniedError(
-                "a training folder has to be listed and read, which takes s3:ListBucket and "
-                f"s3:GetObject on S3, or storage.objects.list and get on GCS: {denial.message}",
-                uri=self.folder.uri,
-            ) from denial
-        if state := state_file.state:
-            listed = state.all_model_checkpoint_paths
-            times = dict(zip(listed, state.all_model_checkpoint_timestamps, strict=False))
-            for written in (*listed, state.model_checkpoint_path):
-                name = ntpath.basename(written)
-                index = files.get(name + INDEX_SUFFIX)
-                if index and (name == written or self._leads_here(written)):
-                    saved_at[name] = times.get(written, index.mtime_nsec / 1e9)
-        return FolderView(state_file, Survey(self.folder, entries=files), saved_at)
+        return FolderView(self.folder)
 
-    def is_own(self, name: str) -> bool:
-        return self._number(name) >= 0
+    def name(self, number: int) -> str:
+        return f"{self.checkpoint_name}-{number}"
 
-    def own(self, survey: FolderView) -> list[str]:
-        return list(filter(self.is_own, survey.saved_at))
+    def number(self, name: str) -> int:
+        """Return a checkpoint's number, or -1 if it has another name."""
+        match = re.fullmatch(rf"{re.escape(self.checkpoint_name)}-([0-9]+)", name)
+        return int(match[1]) if match else -1
+
+    def current(self, view: FolderView) -> list[str]:
+        """Return our checkpoints that are not set aside, oldest first."""
+        return self._current(view.roster) if view.state_file.state else self._unlisted(view)
+
+    def remarks(self, view: FolderView, names: Iterable[str]) -> Mapping[str, Remarks | None]:
+        return self._remarks.read(view.listing, names)
 
     def resumable(self) -> str | None:
-        """Give the checkpoint to go on from. One that is listed but missing is given too."""
-        survey = self.survey()
-        state = survey.state_file.state
-        listed = [*state.all_model_checkpoint_paths, state.model_checkpoint_path] if state else []
-        if own := list(filter(self.is_own, map(ntpath.basename, listed))):
+        """Return the checkpoint to go on from, even if it is listed but missing."""
+        view = self.survey()
+        if own := self._own(map(ntpath.basename, view.state_file.paths)):
             return own[-1]
-        if not survey.files:
+        if not view.listing.files:
             latest.require_store(self.folder)
         # The first save may have been killed just before it was listed.
-        return next(reversed(self.unlisted(survey)), None)
+        return next(reversed(self._unlisted(view)), None)
 
-    def unlisted(self, survey: FolderView) -> list[str]:
-        """Return the checkpoints of our name that no state file lists, in order of number."""
-        whole = (V2_LAYOUT.checkpoint_name(n) for n in survey.files if V2_LAYOUT.is_manifest(n))
-        own = (each for each in whole if self.is_own(each) and each not in survey.saved_at)
-        return sorted(own, key=self._number)
+    def find(self, number: int, view: FolderView) -> str:
+        """Return the name of the checkpoint with a number, whether or not it is listed."""
+        there = [*self._own(view.roster.saved_at), *self._unlisted(view)]
+        for name in there:
+            if self.number(name) == number:
+                return name
+        numbers = prefixes.name_list([str(n) for n in sorted(map(self.number, there))[::-1]])
+        raise NotFoundError(
+            f"there is no checkpoint {number}; the folder has {numbers or 'none'}",
+            uri=self.folder.child(self.name(number)).uri,
+        )
 
-    def next_number(self, survey: FolderView) -> int:
+    def next_number(self, view: FolderView) -> int:
         # A V2 index, even a renamed one, a V1 file or a V1 shard.
         ending = r"(?:(?:\D.*)?\.index.*|-\d+-of-\d+)?"
         numbered = re.compile(rf"{re.escape(self.checkpoint_name)}-([0-9]+){ending}")
-        matches = filter(None, map(numbered.fullmatch, survey.files))
-        numbers = [int(match[1]) for match in matches]
-        if state := survey.state_file.state:  # Shards that it lists were a whole checkpoint once.
-            listed = [*state.all_model_checkpoint_paths, state.model_checkpoint_path]
-            present = filter(survey.files_of, map(ntpath.basename, listed))
-            numbers += map(self._number, present)
-        return 1 + max([0, *numbers])
+        matches = filter(None, map(numbered.fullmatch, view.listing.files))
+        # Shards that the state file lists were a whole checkpoint once.
+        listed = filter(view.files_of, map(ntpath.basename, view.state_file.paths))
+        return 1 + max([0, *(int(match[1]) for match in matches), *map(self.number, listed)])
+
+    # Changing
 
     def announce(self, name: str, before: FolderView) -> None:
-        """Mark a first save as ours, since no state file can tell that if it is killed."""
-        is_known_by_number = self.own(before) or self._number(name) == 1
-        if self.max_to_keep and not is_known_by_number and name + INDEX_SUFFIX not in before.files:
+        """Mark a save as ours if, were it killed before it is listed, its number would not tell."""
+        highest, number = self._highest(before.roster), self.number(name)
+        is_known_by_number = number == 1 if highest is None else number > highest
+        if self.max_to_keep and not is_known_by_number and not before.index(name):
             make_folder(self.folder)
             staging = staging_files(self.folder, [name + _MARK_SUFFIX])
             mark = self.folder.child(name + _MARK_SUFFIX)
@@ -119,95 +159,171 @@ class Rotation:
             discard_quietly(self.folder, staging)
 
     def add(self, name: str, before: FolderView) -> None:
-        """List a checkpoint whose save began at that survey, and delete those it pushes out."""
-        for attempts_left in reversed(range(_STATE_ATTEMPTS)):
+        """List a checkpoint whose save began at that view, and delete those it pushes out."""
+        # The state changes first, so that it never names a deleted checkpoint.
+        view, roster = self._update(partial(self._with_save, name, before))
+        for old in self._own(roster.pruning):
+            self._delete(old, roster.pruning[old], view)
+        marked = (each for each in self._marked(view) if self.number(each) <= self.number(name))
+        view.listing.delete(each + _MARK_SUFFIX for each in marked)
+        if roster.pruning:
+            self._warn_of_absent_metric(view, roster)
+
+    def roll_back(self, number: int) -> str:
+        """Make a checkpoint the latest, set the later ones aside, and return its name."""
+        view, _ = self._update(partial(self._rolled_back, number))
+        return self.find(number, view)
+
+    def _update(self, change: Callable[[FolderView], Roster]) -> tuple[FolderView, Roster]:
+        for attempt in count(1):
             try:
-                survey = self.survey()
-                state, pruning = self._next_state(name, before, survey)
-                # The state changes first, so that it never names a deleted checkpoint.
-                survey.state_file.replace(state, pruning)
+                roster = change(view := self.survey())
+                view.state_file.replace(roster)
                 break
             except CONFLICTS:
-                if not attempts_left:
+                if attempt == _STATE_ATTEMPTS:
                     raise
-        for old in filter(self.is_own, pruning):
-            self._delete(old, pruning[old], survey)
-        survey.listing.delete(each + _MARK_SUFFIX for each in self._marked(survey, up_to=name))
+        return view, roster
 
-    def _next_state(
-        self, name: str, before: FolderView, now: FolderView
-    ) -> tuple[CheckpointState, dict[str, Doomed]]:
-        pruning = _unfinished_pruning(now)
+    def _with_save(self, name: str, before: FolderView, now: FolderView) -> Roster:
+        roster, number = deepcopy(now.roster), self.number(name)
+        saved_at = roster.saved_at
         # A slow save must not push out the later ones of another process.
         later = {
-            each: now.saved_at[each]
-            for each in self.own(now)
-            if self._number(each) > self._number(name)
-            and before.saved_at.get(each) != now.saved_at[each]
+            each: saved_at.pop(each)
+            for each in self._current(roster)
+            if self.number(each) > number and before.roster.saved_at.get(each) != saved_at[each]
         }
-        saved_at = {each: when for each, when in now.saved_at.items() if each not in later}
-        saved_at |= self._orphans(name, now, pruning)
-        if not later:
+        self._adopt_orphans(roster, now, below=number)
+        now.listing.look_at([name + INDEX_SUFFIX])
+        # That process may even have pruned it already.
+        is_doomed = roster.pruning.get(name) not in (None, before.roster.pruning.get(name))
+        if now.index(name) and not is_doomed:
+            roster.pruning.pop(name, None)
+            if roster.aside.pop(name, None):
+                roster.kept.pop(name, None)
             saved_at.pop(name, None)
-            pruning.pop(name, None)
-        if not later or (name not in pruning and name + INDEX_SUFFIX in now.files):
-            saved_at.setdefault(name, time.time())
+            saved_at[name] = time.time()
+        elif not later:
+            message = "another process deleted this checkpoint as soon as it was saved"
+            raise AbortedError(message, uri=self.folder.child(name).uri)
         saved_at |= later
-        own = list(filter(self.is_own, saved_at))
-        for dropped in own[: -self.max_to_keep] if self.max_to_keep else ():
-            pruning[dropped] = Doomed.of(now.files[dropped + INDEX_SUFFIX], now.files_of(dropped))
-            del saved_at[dropped]
-        names, times, old = list(saved_at), list(saved_at.values()), now.state_file.state
-        preserved = (old and old.last_preserved_timestamp) or min(times) - 1
-        return CheckpointState(names[-1], names, times, preserved), pruning
+        self._note_reasons(roster, now)
+        self._prune(roster, now)
+        return roster
 
-    def _orphans(
-        self, name: str, survey: FolderView, pruning: dict[str, Doomed]
-    ) -> dict[str, float]:
-        """Give what was committed since the state was last written, but never listed."""
-        unlisted = (each for each in self.unlisted(survey) if each not in pruning)
-        earlier = [each for each in unlisted if self._number(each) < self._number(name)]
-        if listed := self.own(survey):
-            newest = max(map(self._number, listed))
-            orphans = [each for each in earlier if self._number(each) > newest]
-        else:  # Anything but marked saves and a lone number 1 was put here by someone else.
-            marked = self._marked(survey, up_to=name)
-            unmarked = [self._number(each) for each in earlier if each not in marked]
-            orphans = [each for each in earlier if each in marked or unmarked == [1]]
-        return {each: survey.files[each + INDEX_SUFFIX].mtime_nsec / 1e9 for each in orphans}
+    def _note_reasons(self, roster: Roster, view: FolderView) -> None:
+        """Note what our settings keep. What other settings kept is not ours to release."""
+        current = self._current(roster)
+        for name in current:
+            if self.keep_every and self.number(name) % self.keep_every == 0:
+                roster.kept.setdefault(name, set()).add(PERIODIC)
+        if self.keep_best:
+            reason, remarks = reason_of(self.keep_best), self.remarks(view, current)
+            for name in filter(remarks.get, current):  # One that cannot be read may be the best.
+                roster.kept.get(name, set()).discard(reason)
+            for name in ranking(self.keep_best, remarks):
+                roster.kept.setdefault(name, set()).add(reason)
 
-    def _marked(self, survey: FolderView, up_to: str) -> list[str]:
-        names = (n.removesuffix(_MARK_SUFFIX) for n in survey.files if n.endswith(_MARK_SUFFIX))
-        return [each for each in names if 0 <= self._number(each) <= self._number(up_to)]
+    def _prune(self, roster: Roster, view: FolderView) -> None:
+        for name in self._own(roster.saved_at)[: -self.max_to_keep] if self.max_to_keep else ():
+            if roster.kept.get(name) and name not in roster.aside:
+                roster.preserved_until = max(roster.preserved_until, roster.saved_at[name])
+            elif index := view.index(name):
+                roster.pruning[name] = Doomed.of(index, view.files_of(name))
+                del roster.saved_at[name]
+        # A note outlives its checkpoint until the run is past it, for the sake of _highest.
+        newest = max(map(self.number, self._current(roster)), default=-1)
+        for name in self._own(roster.aside):
+            if name not in roster.saved_at and self.number(name) < newest:
+                del roster.aside[name]
 
-    def _delete(self, name: str, doomed: Doomed, survey: FolderView) -> None:
+    def _rolled_back(self, number: int, view: FolderView) -> Roster:
+        name, roster = self.find(number, view), deepcopy(view.roster)
+        self._require_whole(name, view)
+        saved_at, aside = roster.saved_at, roster.aside
+        self._adopt_orphans(roster, view)
+        own = self._own(saved_at)
+        later = {each for each in [*own, *self._unlisted(view)] if self.number(each) > number}
+        earlier, regained = own[: own.index(name)] if name in own else own, []
+        if rollback := aside.pop(name, None):  # This undoes that rollback, up to here.
+            regained = [each for each in earlier if aside.get(each) == rollback]
+            later.update(e for e in own if saved_at[e] > saved_at.get(name, math.inf))
+            for each in regained:
+                del aside[each]
+        else:
+            later.update(own[len(earlier) + 1 :])
+        serial = next(str(n) for n in count(1) if str(n) not in view.roster.aside.values())
+        for each in sorted(later, key=self.number):
+            aside.setdefault(each, serial)
+        saved_at.setdefault(name, view.modified_at(name))
+        roster.kept.setdefault(name, set()).add(ROLLBACK)
+        order = sorted(saved_at, key=lambda n: (n not in aside, n == name, n in regained))
+        roster.saved_at = {each: saved_at[each] for each in order}
+        return roster
+
+    def _require_whole(self, name: str, view: FolderView) -> None:
+        manifest = read_manifest(self.folder.child(name + INDEX_SUFFIX), V2_LAYOUT)
+        if not (manifest and manifest.content):
+            fault = "its index cannot be read"
+        elif missing := sorted(set(manifest.files) - set(view.listing.among(manifest.files))):
+            fault = f"it lacks {prefixes.name_list(missing)}"
+        else:
+            return
+        raise DataLossError(fault, operation="roll_back", uri=self.folder.child(name).uri)
+
+    def _delete(self, name: str, doomed: Doomed, view: FolderView) -> None:
         """Delete the very files that were doomed, and none of a later save under that name."""
-        commit = Commit(self.folder, name, V2_LAYOUT, survey.listing)
+        commit = Commit(self.folder, name, V2_LAYOUT, view.listing)
         if not commit.old or doomed.has_index(commit.old.statistics):
-            newer = [n for n, each in survey.files_of(name).items() if not doomed.has(each)]
+            newer = [n for n, each in view.files_of(name).items() if not doomed.has(each)]
             commit.retire(spare=() if commit.old else newer, takes_strays=True)
 
-    def _number(self, name: str) -> int:
-        """Give a checkpoint's number, or -1 if it has another name."""
-        match = re.fullmatch(rf"{re.escape(self.checkpoint_name)}-([0-9]+)", name)
-        return int(match[1]) if match else -1
+    def _warn_of_absent_metric(self, view: FolderView, roster: Roster) -> None:
+        """It may be misspelt, or only not measured yet, so this cannot be an error."""
+        if self.keep_best:
+            remarks = filter(None, self.remarks(view, self._current(roster)).values())
+            given = sorted({metric for each in remarks for metric in each.metrics})
+            if given and self.keep_best.metric not in given:
+                warnings.warn(
+                    f"keep_best keeps nothing so far: no checkpoint in {self.folder} has the "
+                    f"metric {self.keep_best.metric!r}, only {prefixes.name_list(given)}",
+                    stacklevel=1,
+                )
 
-    def _leads_here(self, written: str) -> bool:
-        found = latest.find_written(self.folder, written)
-        if found:
-            found.close()
-        return found is not None and found.location.parent.canonical() == self.folder
+    # Whose checkpoints they are
 
+    def _own(self, names: Iterable[str]) -> list[str]:
+        return [name for name in names if self.number(name) >= 0]
 
-def _unfinished_pruning(survey: FolderView) -> dict[str, Doomed]:
-    """Return the notes whose checkpoints are still there, in whole or part, and not put back."""
-    return {
-        name: doomed
-        for name, doomed in survey.state_file.pruning.items()
-        if name not in survey.saved_at
-        if (
-            doomed.has_index(index)
-            if (index := survey.files.get(name + INDEX_SUFFIX))
-            else any(map(doomed.has, survey.files_of(name).values()))
-        )
-    }
+    def _current(self, roster: Roster) -> list[str]:
+        return [name for name in self._own(roster.saved_at) if name not in roster.aside]
+
+    def _highest(self, roster: Roster) -> int | None:
+        """Return the highest number that the run is known to have reached."""
+        return max(map(self.number, self._own([*roster.saved_at, *roster.aside])), default=None)
+
+    def _unlisted(self, view: FolderView) -> list[str]:
+        """Return ours that are neither listed nor being deleted, in order of number."""
+        whole = map(V2_LAYOUT.checkpoint_name, filter(V2_LAYOUT.is_manifest, view.listing.files))
+        known = {*view.roster.saved_at, *view.roster.pruning}
+        return sorted(self._own(name for name in whole if name not in known), key=self.number)
+
+    def _marked(self, view: FolderView) -> list[str]:
+        marks = (name for name in view.listing.files if name.endswith(_MARK_SUFFIX))
+        return self._own(name.removesuffix(_MARK_SUFFIX) for name in marks)
+
+    def _adopt_orphans(self, roster: Roster, view: FolderView, below: float = math.inf) -> None:
+        """List the saves that were killed just before they could list themselves.
+
+        Any other unlisted checkpoint was put here, or kept, by someone else.
+        """
+        unlisted = [each for each in self._unlisted(view) if self.number(each) < below]
+        ours, highest = set(self._marked(view)), self._highest(view.roster)
+        if highest is not None:
+            ours.update(each for each in unlisted if self.number(each) > highest)
+        elif set(unlisted) - ours == {self.name(1)}:
+            ours.add(self.name(1))
+        for each in filter(ours.__contains__, unlisted):
+            roster.saved_at[each] = view.modified_at(each)
+            roster.aside.pop(each, None)  # Such a note was on an earlier save of that number.

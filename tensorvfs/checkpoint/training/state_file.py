@@ -1,31 +1,36 @@
-"""A training folder's state file, with notes on the checkpoints that are being deleted.
+"""A training folder's state file, with our notes on the checkpoints.
 
-A note is a comment, which TensorFlow skips. It lets the next save finish what a kill cut short:
-an unlisted checkpoint alone proves nothing, since people and TensorFlow keep some on purpose.
+A note is a comment, which TensorFlow skips, so one compare-and-swap changes list and notes alike:
+
+    # tensorvfs keeps ckpt-300 REASON...        Pruning spares it.
+    # tensorvfs sets-aside ckpt-400 ROLLBACK    The rollback of that serial number left it behind.
+    # tensorvfs prunes ckpt-100 VERSION...      It is being deleted.
+
+The last lets the next save finish what a kill cut short: an unlisted checkpoint alone proves
+nothing, since people and TensorFlow keep some on purpose.
 """
 
 from __future__ import annotations
 
-import re
 import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
-from urllib.parse import quote, unquote
 
 from tensorvfs.checkpoint import latest
 from tensorvfs.checkpoint.commit.slots import discard_quietly, staging_files
 from tensorvfs.checkpoint.formats.tensorflow.layout import STATE_NAME
 from tensorvfs.checkpoint.formats.tensorflow.state import (
+    KEEPS,
     MAX_STATE_BYTES,
+    PRUNES,
+    SETS_ASIDE,
     CheckpointState,
     encode_state,
 )
 from tensorvfs.files.location import Location
 from tensorvfs.filesystem_api import FileStatistics
 from tensorvfs.filesystem_api.atomic import create_file
-
-_NOTE = re.compile(r"^# tensorvfs prunes (\S+) (\S+)((?: [0-9a-f]{8})*)\r?$", re.MULTILINE)
 
 
 class Doomed(NamedTuple):
@@ -56,14 +61,46 @@ def _digest(file: FileStatistics) -> str:
 
 
 @dataclass
+class Roster:
+    """What a state file says of the checkpoints in its own folder, each by its name."""
+
+    saved_at: dict[str, float] = field(default_factory=dict)
+    """The listed ones in the order of pruning: any that are set aside, then oldest first."""
+    kept: dict[str, set[str]] = field(default_factory=dict)
+    aside: dict[str, str] = field(default_factory=dict)
+    pruning: dict[str, Doomed] = field(default_factory=dict)
+    preserved_until: float = 0.0
+    """TensorFlow's manager deletes no checkpoint that was saved at or before this time."""
+
+    @classmethod
+    def of(cls, state: CheckpointState, saved_at: dict[str, float]) -> Roster:
+        keeps, aside, prunes = (state._notes.get(verb, {}) for verb in (KEEPS, SETS_ASIDE, PRUNES))
+        return cls(
+            saved_at,
+            {name: set(reasons) for name, reasons in keeps.items()},
+            {name: words[0] for name, words in aside.items()},
+            {name: Doomed(words[0], frozenset(words[1:])) for name, words in prunes.items()},
+            state.last_preserved_timestamp,
+        )
+
+    def as_state(self) -> CheckpointState:
+        names, times = list(self.saved_at), list(self.saved_at.values())
+        state = CheckpointState(names[-1], names, times, self.preserved_until or min(times) - 1)
+        state._notes = {
+            KEEPS: {name: sorted(self.kept[name]) for name in names if self.kept.get(name)},
+            SETS_ASIDE: {name: [rollback] for name, rollback in self.aside.items()},
+            PRUNES: {name: [index, *sorted(rest)] for name, (index, rest) in self.pruning.items()},
+        }
+        return state
+
+
+@dataclass
 class StateFile:
     """One version of the file. Without a ``state``, there is none."""
 
     location: Location
     state: CheckpointState | None = None
     version: str | None = None
-    pruning: dict[str, Doomed] = field(default_factory=dict)
-    """By the checkpoint's name."""
 
     @classmethod
     def read(cls, folder: Location) -> StateFile:
@@ -74,24 +111,19 @@ class StateFile:
                 content = file.read(0, min(statistics.length, MAX_STATE_BYTES + 1))
         except FileNotFoundError:
             return cls(location)
-        notes = _NOTE.findall(content.decode(errors="replace"))
-        pruning = {
-            unquote(name, errors="surrogateescape"): Doomed(
-                unquote(index), frozenset(digests.split())
-            )
-            for name, index, digests in notes
-        }
-        return cls(location, latest.decode_state(location, content), statistics.version, pruning)
+        return cls(location, latest.decode_state(location, content), statistics.version)
 
-    def replace(self, state: CheckpointState, pruning: dict[str, Doomed]) -> None:
+    @property
+    def paths(self) -> list[str]:
+        """The listed paths as they are written, with the latest last."""
+        state = self.state
+        return [*state.all_model_checkpoint_paths, state.model_checkpoint_path] if state else []
+
+    def replace(self, roster: Roster) -> None:
         """Write the next version. One of ``CONFLICTS`` if another writer has done so first."""
-        notes = "".join(
-            " ".join(["# tensorvfs prunes", quote(name, errors="surrogateescape"), quote(index)])
-            + "".join(f" {digest}" for digest in sorted(digests))
-            + "\n"
-            for name, (index, digests) in pruning.items()
-        )
-        location = self.location
+        location, content = self.location, encode_state(roster.as_state())
+        if self.state and content == encode_state(self.state):
+            return  # As when each rank of a job rolls back.
         staging = staging_files(location.parent, [location.name])
         with create_file(
             location.filesystem,
@@ -100,6 +132,6 @@ class StateFile:
             if_version=self.version,
             replace_link=True,
         ) as file:
-            file.append(encode_state(state) + notes.encode())
+            file.append(content)
             file.sync()
         discard_quietly(location.parent, staging)

@@ -30,10 +30,14 @@ MESSAGES = message_classes(
         "Extent": "int64 start = 1; int64 length = 2",
         "Slice": "repeated Extent extent = 1",
         "Version": "int32 producer = 1; int32 min_consumer = 2; packed int32 bad_consumers = 3",
-        "Header": "int32 num_shards = 1; int32 endianness = 2; Version version = 3",
+        # Fields from 1000 up are our own, as are the messages in them.
+        "Header": """int32 num_shards = 1; int32 endianness = 2; Version version = 3;
+            bytes remarks = 1000""",
+        "Remarks": "repeated Metric metric = 1; fixed32 seal = 2",
+        "Metric": "bytes name = 1; double value = 2",
         "Entry": """int32 dtype = 1; bytes shape = 2; int32 shard_id = 3; int64 offset = 4;
             int64 size = 5; fixed32 crc32c = 6; repeated Slice slices = 7;
-            uint32 block_size = 1000; bytes block_crcs = 1001""",  # The last two are our own.
+            uint32 block_size = 1000; bytes block_crcs = 1001; uint32 finiteness = 1002""",
         "Entries": "repeated Entry entry = 1",
         "V1Tensor": "bytes name = 1; bytes shape = 2; int32 type = 3; repeated Slice slice = 4",
         "V1Meta": "repeated V1Tensor tensor = 1; Version versions = 2",

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import os
+import re
 from dataclasses import dataclass, field
+from urllib.parse import quote, unquote
 
 from google.protobuf import text_format
 
@@ -11,6 +13,10 @@ from tensorvfs.base.protos import message_classes
 from tensorvfs.checkpoint.model.faults import Malformed
 
 MAX_STATE_BYTES = 16 << 20
+KEEPS, SETS_ASIDE, PRUNES = "keeps", "sets-aside", "prunes"
+"""The verbs of our notes, which ``training/state_file.py`` explains."""
+
+_NOTE = re.compile(r"# tensorvfs (\S+) (\S+)((?: \S+)+)")
 
 # Paths are bytes here, since a file from another locale need not hold UTF-8 in its escapes.
 _State = message_classes(
@@ -32,24 +38,32 @@ class CheckpointState:
     all_model_checkpoint_paths: list[str] = field(default_factory=list)
     all_model_checkpoint_timestamps: list[float] = field(default_factory=list)
     last_preserved_timestamp: float = 0.0
+    _notes: dict[str, dict[str, list[str]]] = field(default_factory=dict, repr=False, compare=False)
+    """The words of tensorvfs's own comments, by their verb and then the checkpoint's name."""
 
 
 def parse_state(content: bytes) -> CheckpointState:
     if len(content) > MAX_STATE_BYTES:
         raise Malformed(f"it is larger than {MAX_STATE_BYTES >> 20} MiB, the limit")
     try:
-        message = text_format.MergeLines(content.decode("utf-8-sig").splitlines(), _State())
+        lines = content.decode("utf-8-sig").splitlines()
+        message = text_format.MergeLines(lines, _State())
     except UnicodeDecodeError as error:
         raise Malformed(f"it is not UTF-8 text (offset {error.start}); save it as that") from error
     except text_format.ParseError as error:
         raise Malformed(f"line {str(error)[:300]}") from error
     if not message.model_checkpoint_path:
         raise Malformed("it has no model_checkpoint_path")
+    notes: dict[str, dict[str, list[str]]] = {}
+    for note in filter(None, map(_NOTE.fullmatch, map(str.strip, lines))):
+        name, *words = (unquote(w, errors="surrogateescape") for w in [note[2], *note[3].split()])
+        notes.setdefault(note[1], {})[name] = words
     return CheckpointState(
         _path(message.model_checkpoint_path),
         [_path(each) for each in message.all_model_checkpoint_paths],
         list(message.all_model_checkpoint_timestamps),
         message.last_preserved_timestamp,
+        notes,
     )
 
 
@@ -60,7 +74,13 @@ def encode_state(state: CheckpointState) -> bytes:
         all_model_checkpoint_timestamps=state.all_model_checkpoint_timestamps,
         last_preserved_timestamp=state.last_preserved_timestamp or None,
     )
-    return text_format.MessageToString(message).encode()
+    notes = (
+        " ".join(quote(word, "/:", errors="surrogateescape") for word in (verb, name, *words))
+        for verb, by_name in state._notes.items()
+        for name, words in by_name.items()
+    )
+    comments = "".join(f"# tensorvfs {note}\n" for note in notes)
+    return (text_format.MessageToString(message) + comments).encode()
 
 
 def _path(stored: bytes) -> str:

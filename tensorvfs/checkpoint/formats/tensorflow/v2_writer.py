@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from tensorvfs.base.crc32c import mask
 from tensorvfs.checkpoint.formats.tensorflow import messages, payloads, slices
 from tensorvfs.checkpoint.formats.tensorflow.messages import MESSAGES
+from tensorvfs.checkpoint.formats.tensorflow.remarks import encode_remarks
 from tensorvfs.checkpoint.formats.tensorflow.table import MAX_INDEX_BYTES
 from tensorvfs.checkpoint.formats.tensorflow.table_writer import build_table
 from tensorvfs.checkpoint.formats.writer import Piece, Writer
@@ -17,6 +18,7 @@ from tensorvfs.checkpoint.model.block_checksums import BLOCK_SIZE, BlockSummer
 from tensorvfs.checkpoint.model.boxes import Box
 from tensorvfs.checkpoint.model.chunks import Spec
 from tensorvfs.checkpoint.model.dtypes import DType
+from tensorvfs.checkpoint.model.finiteness import Finiteness, finiteness
 from tensorvfs.errors import ResourceExhaustedError
 from tensorvfs.filesystem_api import WritableFile
 
@@ -38,10 +40,20 @@ class Entry(NamedTuple):
     masked_crc: int
     block_crcs: bytes
     """Those of a numeric value that is larger than a block."""
+    finiteness: Finiteness | None = None
+    """None if the values were not examined."""
 
 
 class V2Writer(Writer):
+    """With ``metrics``, even empty ones, it writes a training run's save, which has ``remarks``.
+
+    Without them, an index of small tensors is byte for byte what TensorFlow would write.
+    """
+
     task_size = 1 << 30
+
+    def __init__(self, metrics: Mapping[str, float] | None = None) -> None:
+        self.metrics = metrics
 
     def refusal(self, piece: Piece, names: Mapping[str, Spec]) -> str | None:
         dtype = piece.spec.dtype
@@ -66,16 +78,18 @@ class V2Writer(Writer):
         self, file: WritableFile, pieces: Sequence[Piece], metadata: Mapping[str, str]
     ) -> list[Entry]:
         """A shard has no header, so this may be called again to append more pieces."""
-        return [_append(file, piece) for piece in pieces]
+        return [_append(file, piece, examines=self.metrics is not None) for piece in pieces]
 
     def manifest(self, files: Mapping[str, Iterable[Entry]]) -> bytes:
-        header = MESSAGES["Header"](
-            num_shards=len(files), version={"producer": messages.FORMAT_VERSION}
-        )
-        table = {b"": header.SerializeToString()}
+        table: dict[bytes, bytes] = {}
+        worst: dict[str, Finiteness] = {}
+        is_examined = True
         partitioned: dict[tuple[str, Spec], list[dict[str, Any]]] = {}
         for shard, entries in enumerate(files.values()):
-            for name, spec, box, offset, size, crc, block_crcs in entries:
+            for name, spec, box, offset, size, crc, block_crcs, flag in entries:
+                is_examined &= flag is not None
+                if flag:
+                    worst[name] = max(flag, worst.get(name, flag))
                 key = messages.encode_name(name)
                 if box.shape != spec.shape:
                     extents = slices.extents_of(box, spec.shape)
@@ -89,10 +103,20 @@ class V2Writer(Writer):
                     crc32c=crc or None,
                     block_size=BLOCK_SIZE if block_crcs else None,
                     block_crcs=block_crcs or None,
+                    finiteness=flag or None,
                 )
         for (name, spec), listed in partitioned.items():
-            table[messages.encode_name(name)] = _encode(spec, slices=listed)
-        index = build_table(sorted(table.items()))
+            table[messages.encode_name(name)] = _encode(
+                spec, slices=listed, finiteness=worst.get(name)
+            )
+        rows = sorted(table.items())
+        header = MESSAGES["Header"](
+            num_shards=len(files), version={"producer": messages.FORMAT_VERSION}
+        )
+        if self.metrics is not None:
+            sealed = [value for _, value in rows] if is_examined else None
+            header.remarks = encode_remarks(self.metrics, sealed)
+        index = build_table([(b"", header.SerializeToString()), *rows])
         if len(index) > MAX_INDEX_BYTES:
             raise ResourceExhaustedError("the index would pass the limit of 1 GiB")
         return index
@@ -111,14 +135,17 @@ def name_fault(name: str) -> str | None:
     return None
 
 
-def _append(file: WritableFile, piece: Piece) -> Entry:
+def _append(file: WritableFile, piece: Piece, *, examines: bool) -> Entry:
     offset, dtype, block_crcs = file.tell(), piece.spec.dtype, b""
+    flag = Finiteness.FINITE if examines else None
     if dtype.size:
         summer = BlockSummer()
         for array in piece.arrays():
             view = byte_view(array)
             for start in range(0, len(view), 4 * BLOCK_SIZE):  # Summed while it is in the cache.
                 summer.add(part := view[start : start + 4 * BLOCK_SIZE])
+                if flag is not None and flag < Finiteness.NAN:
+                    flag = max(flag, finiteness(dtype, part))
                 file.append(part)
                 del part
             del array, view  # So that it is freed before the next is read.
@@ -130,7 +157,8 @@ def _append(file: WritableFile, piece: Piece) -> Entry:
         (elements,) = piece.arrays()
         stored, crc = payloads.encode(dtype, elements)
         file.append(stored)
-    return Entry(piece.name, piece.spec, piece.box, offset, file.tell() - offset, crc, block_crcs)
+    size = file.tell() - offset
+    return Entry(piece.name, piece.spec, piece.box, offset, size, crc, block_crcs, flag)
 
 
 def _encode(spec: Spec, **fields: Any) -> Any:
