@@ -1,4 +1,4 @@
-"""The manual's examples run, and its links lead somewhere."""
+"""The manual's examples run, its links lead somewhere, and its tables are those of the code."""
 
 import importlib.util
 import os
@@ -11,17 +11,23 @@ from pathlib import Path
 
 import pytest
 
+from docs import renew_tables
 from tests import servers
 from tests.support.c_plugins import CAN_BUILD
 from tests.support.shared import PROJECT
 
-PAGES = [*sorted(PROJECT.glob("*.md")), *sorted(PROJECT.glob("docs/*.md"))]
+PAGES = [*sorted(PROJECT.glob("*.md")), *sorted(PROJECT.glob("docs/**/*.md"))]
 NEEDS = {
-    "nested-state.md": ("torch", "jax"),
-    "runtimes.md": ("tensorflow", "torch", "jax"),
-    "tutorial.md": ("tensorflow", "torch"),
+    "docs/tutorial.md": ("tensorflow", "torch"),
+    "docs/saving.md": ("torch", "jax"),
+    "docs/frameworks.md": ("tensorflow", "torch", "jax"),
+    "docs/design/frameworks.md": ("torch", "jax"),
 }
 BLOCK = re.compile(r"^(?<!<!-- not run -->\n)```(python|sh)\n(.*?)^```", re.DOTALL | re.MULTILINE)
+
+
+def name_of(page):
+    return page.relative_to(PROJECT).as_posix()
 
 
 def examples(page, language):
@@ -31,7 +37,7 @@ def examples(page, language):
 @pytest.mark.parametrize(
     ("page", "language"),
     [
-        pytest.param(page, language, id=f"{page.name}-{language}")
+        pytest.param(page, language, id=f"{name_of(page)}-{language}")
         for page in PAGES
         for language in ("python", "sh")
         if examples(page, language)
@@ -39,18 +45,19 @@ def examples(page, language):
 )
 @pytest.mark.slow
 def test_examples_run(page, language, tmp_path):
-    for module in NEEDS.get(page.name, ()):
+    for module in NEEDS.get(name_of(page), ()):
         if not importlib.util.find_spec(module):
             pytest.skip(f"{module} is not installed")
-    if page.name == "native-plugins.md" and not CAN_BUILD:
+    if (page.name, language) == ("writing-a-plugin.md", "sh") and not CAN_BUILD:
         pytest.skip("native plugins need Linux and a C compiler")
-    if page.name == "azure.md" and not shutil.which("azurite-blob"):
+    needs_azure = any("az://" in code for code in examples(page, language))
+    if needs_azure and not shutil.which("azurite-blob"):
         pytest.skip("azurite-blob is not on PATH; `make tools` installs it")
     shutil.copytree(PROJECT / "examples", tmp_path / "examples")
     script = tmp_path / "page"
     script.write_text("\n".join(examples(page, language)), "utf-8")
     command = [sys.executable, script] if language == "python" else ["bash", "-e", script]
-    azure = servers.azurite() if page.name == "azure.md" else nullcontext()
+    azure = servers.azurite() if needs_azure else nullcontext()
     with servers.moto(), servers.fake_gcs(), azure:
         path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
         result = subprocess.run(
@@ -59,7 +66,7 @@ def test_examples_run(page, language, tmp_path):
     assert result.returncode == 0, result.stderr
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES, ids=name_of)
 def test_links_lead_somewhere(page):
     for file, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
         target = page.parent / file if file else page
@@ -67,3 +74,9 @@ def test_links_lead_somewhere(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text("utf-8"), re.MULTILINE)
             assert anchor in {re.sub(r"[^\w -]", "", h.lower()).replace(" ", "-") for h in headings}
+
+
+@pytest.mark.parametrize("page", renew_tables.GENERATED, ids=name_of)
+def test_generated_tables_are_current(page):
+    current = renew_tables.renewed(page)
+    assert page.read_text("utf-8") == current, "run `python -m docs.renew_tables`"

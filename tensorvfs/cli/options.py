@@ -88,7 +88,7 @@ def _describe(scope: OptionScope) -> list[dict[str, Any]]:
                 "scope": str(scope),
                 "name": name,
                 "value": _as_json(value),
-                "text": _as_typed(option.type, value),
+                "text": as_typed(option.type, value),
                 "type": _type_name(option.type),
                 "source": described.source,
                 "description": described.description,
@@ -109,12 +109,12 @@ def _as_json(value: object) -> object:
     return value if is_number or isinstance(value, str | int | None) else str(value)
 
 
-def _as_typed(kind: type, value: object) -> str:
-    """Give a value as ``-o`` would take it."""
+def as_typed(kind: type, value: object) -> str:
+    """Return a value as ``-o`` would take it."""
     if value is None:
         return "-"
     if isinstance(value, list):
-        items = [_as_typed((*get_args(kind), str)[0], item) for item in value]
+        items = [as_typed((*get_args(kind), str)[0], item) for item in value]
         is_plain = items and all(re.fullmatch(r"[^\s,[][^\s,]*", item) for item in items)
         return ",".join(items) if is_plain else json.dumps(_as_json(value), ensure_ascii=False)
     if kind is ByteSize and isinstance(value, int) and value:

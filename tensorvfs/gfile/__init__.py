@@ -1,7 +1,7 @@
 """``tf.io.gfile`` on every tensorvfs filesystem: ``from tensorvfs import gfile``.
 
 Names, arguments and error names are TensorFlow's, and the errors are in ``tensorvfs.errors``.
-docs/from-tensorflow.md lists the deliberate differences.
+docs/design/files.md lists the deliberate differences.
 """
 
 from tensorvfs.gfile._file import GFile

@@ -23,7 +23,7 @@ DISTILGPT2 = PROJECT / ".models" / "distilgpt2"
 def test_the_manuals_mapping_ports_a_square_kernel(tmp_path):
     torch = pytest.importorskip("torch")
     library = pytest.importorskip("safetensors.torch")
-    manual = (PROJECT / "docs" / "checkpoint-tools.md").read_text()
+    manual = (PROJECT / "docs" / "converting.md").read_text()
     (mapping := tmp_path / "names").write_text(re.search(r"# TensorFlow  [^`]*", manual)[0])
     kernel, bias, inputs = (RANDOM.random(shape, np.float32) for shape in [(8, 8), 8, (5, 8)])
     source = tv.save_checkpoint(tmp_path / "tf", {"hidden/kernel": kernel, "hidden/bias": bias})

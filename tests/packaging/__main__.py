@@ -7,6 +7,8 @@ A case is a source (wheel, sdist, git) under a condition, as in ``sdist-no-compi
 """
 
 import argparse
+import re
+import shutil
 import sys
 import tempfile
 import time
@@ -29,6 +31,7 @@ TESTS = (
     "tests/cloud/test_writing.py",
     "tests/commands/test_looking.py",
 )
+_BUILT = shutil.ignore_patterns("*.so")  # Another case may have built these in the tree.
 
 
 def install_and_use(source, condition, release, environment):
@@ -62,11 +65,23 @@ def collect_tests(release, environment):
     return run(environment.python, "-m", "pytest", "-q", "--collect-only", cwd=release.tree)
 
 
+def follow_readme(release, environment):
+    """A Python that starts in the clone imports its source, so that needs the C extension."""
+    clone = shutil.copytree(release.tree, release.folder / "clone", ignore=_BUILT)
+    command = re.search(
+        r'^pip install (.*)"\.(.*)"', (clone / "README.md").read_text("utf-8"), re.M
+    )
+    environment.pip(*command[1].split(), f"{clone}{command[2]}")
+    program = "import tensorvfs.runtime.tensorflow._shim as shim; print(shim.__file__)"
+    return run(environment.python, "-c", program, cwd=clone)
+
+
 CASES = {
     **{f"{s}-{c}": partial(install_and_use, s, c) for c in CONDITIONS for s in SOURCES},
     "tests-lowest": partial(run_tests, "lowest"),
     "tests-newest": partial(run_tests, "newest"),
     "tests-dev-extra": collect_tests,
+    "readme": follow_readme,
 }
 
 

@@ -11,6 +11,6 @@ def test_the_guide_shows_the_whole_example_as_it_is():
 
 
 def test_the_guide_shows_the_start_of_the_remote_example_as_it_is():
-    guide = (PROJECT / "docs/writing-a-plugin.md").read_text(encoding="utf-8")
+    guide = (PROJECT / "docs/design/plugins.md").read_text(encoding="utf-8")
     (shown,) = re.findall(r"```python\n(@api.refuse_paths.*?)```", guide, re.DOTALL)
     assert shown in (PROJECT / "examples/sftp_plugin.py").read_text(encoding="utf-8")
