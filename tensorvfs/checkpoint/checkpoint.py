@@ -34,22 +34,24 @@ def load_checkpoint(
 ) -> Checkpoint:
     """Open a checkpoint of any format, reading only its index.
 
-    Give a PyTorch, Keras, safetensors or npz file, a model's folder or the index of its shards; or
-    a TensorFlow checkpoint's prefix, any of its files, a state file, a training folder or a
-    SavedModel. Content decides the format, not the name.
+    The path may be a checkpoint's file, a model's folder, the index of its shards, or a training
+    folder, which stands for its latest checkpoint. For TensorFlow it may also be a prefix, a state
+    file or a SavedModel. The content decides the format, not the name.
 
-    When tensors are read one after another, others are fetched ahead, up to ``fetch_ahead`` bytes:
-    by default ``TENSORVFS_FETCH_AHEAD``, or 256 MiB. With 0, none are.
+    If you read tensors one after another, the next ones are prefetched, using up to ``fetch_ahead``
+    bytes. The default is ``TENSORVFS_FETCH_AHEAD``, or else 256 MiB. Pass 0 to turn prefetching
+    off.
     """
     budget = budget_of(fetch_ahead)
     return Checkpoint(SourceHandle.of(open_source(find_checkpoint(ckpt_dir_or_file)), budget))
 
 
 class Checkpoint(Mapping[str, Tensor]):
-    """A checkpoint's tensors by name. It is thread-safe, and can be pickled.
+    """A read-only mapping from names to lazy tensors. It is thread-safe, and can be pickled.
 
-    The mapping leaves out the object graph. The methods with TensorFlow's names see every entry.
-    A tensor can be asked for by its variable's name too, though only keys are listed, or ``in`` it.
+    You can look up a TensorFlow 2 tensor by its key or by its variable's name, but iteration and
+    ``in`` know only the keys. The mapping leaves out the object graph, whereas the methods with
+    TensorFlow's names, such as ``get_tensor``, see every entry.
     """
 
     def __init__(self, handle: SourceHandle) -> None:
@@ -62,12 +64,12 @@ class Checkpoint(Mapping[str, Tensor]):
 
     @property
     def format(self) -> str:
-        """``tensorflow``, ``torch``, ``keras``, ``safetensors``, ``npz``, or a registered name."""
+        """The name of the format, such as ``tensorflow``, ``safetensors``, ``torch`` or ``dcp``."""
         return self._handle.source.format.name
 
     @property
     def format_version(self) -> int:
-        """For TensorFlow's, 1 or 2. A format that has no versions gives 1."""
+        """1 or 2 for a TensorFlow checkpoint, and 1 for a format that has no versions."""
         return self._handle.source.index.version
 
     @property
@@ -90,9 +92,9 @@ class Checkpoint(Mapping[str, Tensor]):
         return parse_graph(self.get_tensor(OBJECT_GRAPH_KEY), self.uri)
 
     def read(self, names: Iterable[str] | None = None) -> dict[str, Array]:
-        """Read tensors into writable arrays, planned together, in parallel and checksummed.
+        """Read tensors in parallel, verify their checksums, and return a dict of writable arrays.
 
-        Without ``names``, all but the variants and the object graph.
+        Without ``names``, it reads every tensor except TensorFlow's variants and object graph.
         """
         from tensorvfs.checkpoint.engine.assembling import read_tensors
 
@@ -103,9 +105,9 @@ class Checkpoint(Mapping[str, Tensor]):
     def stream(
         self, names: Iterable[str] | None = None, *, memory_budget: int = 256 << 20
     ) -> Iterator[tuple[str, Array]]:
-        """Yield what ``read`` would, one tensor at a time, reading ahead within a budget in bytes.
+        """Yield each tensor's name and array, reading ahead by at most ``memory_budget`` bytes.
 
-        A tensor larger than the budget is read alone.
+        It covers the same tensors as ``read``. A tensor larger than the budget is read by itself.
         """
         from tensorvfs.checkpoint.engine.assembling import stream
 
@@ -116,7 +118,7 @@ class Checkpoint(Mapping[str, Tensor]):
         return arrays if names is None else _under_names(arrays, keys)
 
     def close(self) -> None:
-        """Close the open files, and free what was fetched ahead. A later read still works."""
+        """Close the files and free the prefetched tensors. A later read opens the files again."""
         self._handle.close()
 
     def get_tensor(self, tensor_str: str | bytes) -> Any:

@@ -34,10 +34,10 @@ def list_variables(ckpt_dir_or_file: PathLike) -> list[tuple[str, list[int]]]:
 def load_variable(
     ckpt_dir_or_file: PathLike, name: str, *, fetch_ahead: int | str | None = None
 ) -> Any:
-    """Read one tensor, ignoring a final ``:0``.
+    """Read one tensor by its name, ignoring a final ``:0``.
 
-    This is cheap in a loop. Each call looks whether the checkpoint has changed; while it has not,
-    the index is not parsed again, and tensors are fetched ahead as by ``load_checkpoint``.
+    This is cheap to call in a loop. As long as the checkpoint has not changed, its index is not
+    parsed again, and the next tensors are prefetched.
     """
     budget = budget_of(fetch_ahead)
     source = open_source(find_checkpoint(ckpt_dir_or_file), use_cache=True)

@@ -39,7 +39,10 @@ class DanglingStateError(NotFoundError):
 def get_checkpoint_state(
     checkpoint_dir: PathLike, latest_filename: str | None = None
 ) -> CheckpointState | None:
-    """Give a folder's state with its paths made usable, or None without a state file."""
+    """Read a training folder's state file, or return None if it has none.
+
+    The paths in the result are resolved against the folder, so that they can be opened as they are.
+    """
     folder = Location.of(checkpoint_dir)
     state = read_state(folder, latest_filename or STATE_NAME)
     if state is None:

@@ -44,7 +44,7 @@ class Tensor:
 
     @property
     def quantization(self) -> str | None:
-        """How values that are read as float32 are stored, such as GGUF's ``Q4_K``; else None."""
+        """How a quantized tensor is stored, such as ``Q4_K``, or None. It is read as float32."""
         return self._handle.source.index.quantization(self.name)
 
     def numpy(self) -> Array:
@@ -66,7 +66,10 @@ class Tensor:
         return array if dtype is None else array.astype(dtype, copy=False)
 
     def __getitem__(self, index: Any) -> Any:
-        """Index as numpy does, reading little else. A stored piece read whole is verified."""
+        """Index as numpy does, reading little more than the elements that are selected.
+
+        Every checksum whose bytes are all read is verified.
+        """
         from tensorvfs.checkpoint.engine.slicing import read_index
 
         return read_index(self._handle.source, self.name, index)
@@ -77,7 +80,7 @@ class Tensor:
         return self.shape[0]
 
     def __iter__(self) -> Iterator[Any]:
-        """Yield the rows in bounded memory. Damage is raised at the latest before the last row."""
+        """Yield the rows, in bounded memory. Any damage raises an error before the last row."""
         from tensorvfs.checkpoint.engine.assembling import flat_arrays
         from tensorvfs.checkpoint.model.arrays import in_step
 

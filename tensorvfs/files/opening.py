@@ -133,14 +133,18 @@ def open(
 ) -> IO[Any]:
     """Open a file on any filesystem, as the built-in ``open`` does. Text is UTF-8 by default.
 
-    The modes are ``r``, ``w``, ``a`` and ``x``, each with ``b`` for binary. A reader can seek; a
-    writer cannot, and also has ``sync()`` and ``abort()``. ``buffering`` is the size of the buffer,
-    or 1 to flush each line. With 0 a reader fetches just the bytes asked for, and nothing ahead.
+    The modes are ``r``, ``w``, ``a`` and ``x``, each with ``b`` for binary. A reader can seek. A
+    writer cannot, but it has the extra methods ``sync()`` and ``abort()``.
 
-    Where files are real, a writer works in place. With ``atomic``, and always on an object store,
-    the old content stays until the close: an exception in the ``with`` block discards the new. A
-    plain file that is dropped, or open at a clean exit, is closed for you. An atomic file appears
-    only if you close it, and is then durable.
+    On local disk, a writer changes the file in place. With ``atomic``, and always on an object
+    store, the old content stays until you close the file, and an exception in the ``with`` block
+    discards the new content.
+
+    A file that is dropped, or is still open at a clean exit, is closed for you. An atomic file is
+    the exception: it appears only if you close it, and is then durable.
+
+    ``buffering`` is the size of the buffer, or 1 to flush each line. With 0, a reader fetches
+    exactly the bytes that you ask for, and prefetches nothing.
     """
     parsed = Mode.parse(mode, encoding, newline, buffering)
     location = Location.of(uri)

@@ -192,7 +192,7 @@ class _Writer(_Stream):
 
 
 class BinaryWriter(_Writer, io.BufferedWriter):
-    """What ``open`` gives for ``wb``, ``ab`` and ``xb``. It can tell, but not seek."""
+    """The file that ``open`` returns for ``wb``, ``ab`` and ``xb``. It can tell, but not seek."""
 
     def __init__(self, raw: RawWriter, buffer_size: int = BUFFER_BYTES) -> None:
         self._raw = raw
@@ -213,7 +213,7 @@ class UnbufferedWriter(BinaryWriter):
 
 
 class TextWriter(_Writer, io.TextIOWrapper):
-    """What ``open`` gives for ``w``, ``a`` and ``x``."""
+    """The file that ``open`` returns for ``w``, ``a`` and ``x``."""
 
     def __init__(
         self, raw: RawWriter, encoding: str, newline: str | None, buffer_size: int

@@ -19,11 +19,13 @@ from tensorvfs.filesystem_api.paths import PathLike
 
 @contextmanager
 def transaction(uri: PathLike | Location) -> Iterator[FileTransaction]:
-    """Stage changes on the filesystem that serves ``uri``, and publish them as the block ends.
+    """Stage changes on the filesystem that serves ``uri``, and publish them when the block ends.
 
-    Each file is published atomically, in the order staged, so the last can mark the whole as
-    done. An exception changes nothing. Only the files that are touched are reserved, so other
-    transactions may work in the same folder, and plain calls never join this one.
+    Each file is published atomically, in the order staged, so the last one can mark the set as
+    complete. An exception changes nothing.
+
+    Other transactions may work on other files in the same folder. Calls that do not go through the
+    transaction object are not part of it.
     """
     home = Location.of(uri)
     token = home.filesystem.start_transaction()
@@ -85,7 +87,10 @@ class FileTransaction:
         return opened
 
     def copy(self, source: PathLike, target: PathLike) -> None:
-        """Stage a copy. A source on another filesystem is read now, one on this at the end."""
+        """Stage a copy.
+
+        A source on another filesystem is read now. One on the same filesystem is read at the end.
+        """
         origin, destination = Location.of(source), self._locate(target)
         if origin.filesystem is destination.filesystem:
             self._token.copy_file(self._locate(source).path, destination.path)

@@ -9,9 +9,10 @@ from tensorvfs.base.secrets import hide_secrets
 
 
 class OpError(Exception):
-    """Base of every tensorvfs error. It names the operation and the URI where they are known.
+    """The base class of every tensorvfs error.
 
-    Its text hides passwords and signatures. Only ``uri`` has them, so that it can be used again.
+    Its message names the operation and the URI where they are known, and hides passwords and
+    signatures. The attribute ``uri`` has the whole URI, so that you can use it again.
     """
 
     error_code: ClassVar[int] = 2

@@ -22,13 +22,14 @@ class RandomAccessFile(ABC):
 
     @abstractmethod
     def read_into(self, offset: int, buffer: memoryview) -> int:
-        """Fill a flat byte buffer from ``offset`` and give the count.
+        """Fill a flat byte buffer from ``offset``, and return the number of bytes read.
 
-        Thread-safe. The count is short only at the end of the file, and 0 at or past it.
+        This must be thread-safe. The count is short only at the end of the file, and 0 at or past
+        it.
         """
 
     def read(self, offset: int, n: int) -> bytes:
-        """Return exactly ``n`` bytes; ``OutOfRangeError`` if the file ends before they do."""
+        """Return exactly ``n`` bytes, or raise ``OutOfRangeError`` if the file ends too soon."""
         if offset < 0 or n < 0:
             raise InvalidArgumentError(f"cannot read {n} bytes at offset {offset}")
         # A length taken from a damaged file must not be allocated before it is known to exist.
@@ -39,7 +40,7 @@ class RandomAccessFile(ABC):
         raise OutOfRangeError(f"the file ends before the {n} bytes at offset {offset} do")
 
     def stat(self) -> FileStatistics:
-        """Describe the version that is open. Without this, the host stats the path instead."""
+        """Describe the version that is open. If you omit this, tensorvfs stats the path instead."""
         raise UnimplementedError("this file has no statistics of its own")
 
     def close(self) -> None:  # noqa: B027
@@ -79,13 +80,14 @@ class WritableFile(ABC):
         """
 
     def tell(self) -> int:
-        """Return the length of the file so far. The host counts for a plugin that does not."""
+        """Return the length of the file so far. If you omit this, tensorvfs counts the bytes."""
         raise UnimplementedError("this file cannot tell its position")
 
     def hold_start(self, size: int) -> bool:
-        """Ask a new atomic file to let its first ``size`` bytes be rewritten; False if it cannot.
+        """Ask a new atomic file to let its first ``size`` bytes be rewritten later.
 
-        It is for a header that depends on what follows, and comes before the first ``append``.
+        Return False if it cannot. This is called before the first ``append``, for a header that
+        depends on the data after it.
         """
         return False
 
@@ -94,7 +96,7 @@ class WritableFile(ABC):
         raise UnimplementedError("this file cannot rewrite its start")
 
     def flush(self) -> None:  # noqa: B027
-        """Hand buffered bytes on. This promises nothing on an object store."""
+        """Pass buffered bytes to the storage. On an object store, they need not become visible."""
 
     def sync(self) -> None:
         """Make the bytes so far durable and visible.
@@ -104,7 +106,10 @@ class WritableFile(ABC):
         self.flush()
 
     def stage(self) -> None:
-        """Do all the work of an atomic file but publishing. Only ``close`` or ``abort`` follows."""
+        """Store all of an atomic file's data, but do not publish it yet.
+
+        The next call is ``close`` or ``abort``.
+        """
         self.sync()
 
     def abort(self) -> None:  # noqa: B027

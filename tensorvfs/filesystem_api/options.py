@@ -66,7 +66,7 @@ _NATIVE: dict[type, tuple[type, ...]] = {float: (int, float), ByteSize: (int, By
 
 
 class EnvironmentVariable(NamedTuple):
-    """A variable that people already set, with the conversion from its unit or spelling."""
+    """Another tool's variable that sets an option, with a function to convert its value."""
 
     name: str
     convert: Callable[[str], Any] = str
@@ -174,7 +174,7 @@ class OptionValue:
 
 
 class Options(Mapping[str, Any]):
-    """The checked value of every declared option. A factory is called with one of these."""
+    """The validated value of every declared option. A plugin is constructed with one of these."""
 
     def __init__(self, declared: Iterable[Option] = ()) -> None:
         self.declared = {option.name: option for option in declared}

@@ -33,10 +33,11 @@ _VAGUE = (NotFoundError, UnknownError)
 
 
 def refuse_paths_through_files(plugin: _Plugin) -> _Plugin:
-    """Decorate a plugin's class, so that a path through a file is ``FailedPreconditionError``.
+    """Decorate a plugin's class, so that a path such as ``a.txt/b`` is ``FailedPreconditionError``.
 
-    ``real_directories`` promises that of every operation. When one finds nothing, or fails without
-    saying why, this stats the path's parents up to the first that exists. Success costs nothing.
+    The guarantee ``real_directories`` requires that error, but many servers say only "no such
+    file". So when an operation finds nothing, or fails without a reason, this stats the path's
+    parents up to the first that exists. An operation that succeeds costs nothing extra.
     """
     stat = plugin.stat
     for name, count in _PATH_COUNTS.items():

@@ -32,10 +32,10 @@ class _Step:
 
 
 class Transaction:
-    """A token, and the way to stage operations in it.
+    """A set of changes to one filesystem that are published when the transaction ends.
 
-    Writes go to atomic files that are finished but not published. Copies, renames and removals
-    are checked now and carried out at the end, in order with the writes.
+    Writes go to atomic files, which are finished but not yet published. Copies, renames and
+    removals are checked at once. At the end, all of these are carried out in the order staged.
     """
 
     def __init__(self, filesystem: Filesystem, table: TransactionTable) -> None:
@@ -63,7 +63,7 @@ class Transaction:
         return file
 
     def copy_file(self, source: str, target: str) -> None:
-        """Stage a copy of the source as it will be at this point of the end."""
+        """Stage a copy. It copies the source as the steps staged before it will have left it."""
         self._require_file(source)
         self._require_room(target)
         self._table.reserve(target, self)

@@ -61,15 +61,15 @@ class GFile:
         return self._is_closed
 
     def readable(self) -> bool:
-        """Say whether the mode allows reading."""
+        """Return whether the mode allows reading."""
         return self._action not in ("w", "a")
 
     def writable(self) -> bool:
-        """Say whether the mode allows writing."""
+        """Return whether the mode allows writing."""
         return self._action != "r"
 
     def seekable(self) -> bool:
-        """Say whether ``seek`` works, which it does in the modes that read."""
+        """Return whether ``seek`` works, which it does in the modes that read."""
         return self.readable()
 
     def fileno(self) -> int:
@@ -77,13 +77,13 @@ class GFile:
         raise io.UnsupportedOperation("a GFile has no file descriptor")
 
     def size(self) -> int:
-        """Give the length of the file, with all that has been written to it."""
+        """Return the length of the file, including all that has been written to it."""
         if self._writer:
             return self._writer.size()
         return Location.of(self._name).stat().length
 
     def read(self, n: int | None = -1) -> Any:
-        """Read ``n`` bytes, or all that is left. Text goes on to the end of a character."""
+        """Read ``n`` bytes, or all that is left. In text mode, it never splits a character."""
         reader = self._reading()
         if n is not None and n < -1:
             raise self._error(InvalidArgumentError, f"cannot read {n} bytes")
@@ -92,22 +92,22 @@ class GFile:
         return self._decoded(reader.read(n))
 
     def readinto(self, buffer: Any) -> int:
-        """Fill a buffer with bytes, and give their count."""
+        """Fill a buffer with bytes, and return their count."""
         return int(self._reading().readinto(buffer))
 
     def readline(self, size: int = -1) -> Any:
-        """Read up to and including the next newline. At the end, give an empty string."""
+        """Read up to and including the next newline. At the end, return an empty string."""
         return self._decoded(self._reading().readline(size))
 
     def readlines(self) -> list[Any]:
-        """Give the lines that are left, with their newlines."""
+        """Return the lines that are left, with their newlines."""
         return list(self)
 
     def __iter__(self) -> Self:
         return self
 
     def __next__(self) -> Any:
-        """Give the next line."""
+        """Return the next line."""
         if line := self.readline():
             return line
         raise StopIteration
@@ -131,11 +131,11 @@ class GFile:
         return reached
 
     def tell(self) -> int:
-        """Give the position, in bytes."""
+        """Return the position, in bytes."""
         return int((self._writing() if self.writable() else self._reading()).tell())
 
     def write(self, file_content: Any) -> int:
-        """Write text or bytes, whatever the mode, and give the length of what was passed."""
+        """Write text or bytes, whatever the mode, and return the length of what was passed."""
         writer = self._writing()
         if isinstance(file_content, str):
             writer.write(file_content.encode())
@@ -154,7 +154,7 @@ class GFile:
             self._writer.flush()
 
     def close(self) -> None:
-        """Finish the file. In ``w`` and ``a`` modes it exists afterwards, written to or not."""
+        """Finish the file. In modes ``w`` and ``a`` it exists afterwards, even if it is empty."""
         try:
             if not self._is_closed and self._action[0] in "wa":
                 self._writing()

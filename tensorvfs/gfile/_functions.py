@@ -29,7 +29,7 @@ _Visit: TypeAlias = tuple[str, list[str], list[str]]
 
 
 def exists(path: PathLike) -> bool:
-    """Tell whether a file or directory exists. A denied or failed request raises."""
+    """Return whether a file or directory exists. A denied or failed request raises an error."""
     try:
         location = Location.of(path)
         return location.filesystem.path_exists(location.path)
@@ -38,7 +38,7 @@ def exists(path: PathLike) -> bool:
 
 
 def isdir(path: PathLike) -> bool:
-    """Tell whether the path is a directory. A denied or failed request raises."""
+    """Return whether the path is a directory. A denied or failed request raises an error."""
     try:
         location = Location.of(path)
         return location.filesystem.is_directory(location.path)
@@ -47,12 +47,12 @@ def isdir(path: PathLike) -> bool:
 
 
 def stat(path: PathLike) -> FileStatistics:
-    """Give ``length``, ``mtime_nsec`` and ``is_directory``."""
+    """Return the path's ``length``, ``mtime_nsec`` and ``is_directory``."""
     return Location.of(path).stat()
 
 
 def listdir(path: PathLike) -> list[str]:
-    """Give the bare names in a directory, sorted."""
+    """Return the names in a directory, sorted and without their path."""
     location = Location.of(path)
     try:
         return sorted(location.filesystem.get_children(location.path))
@@ -126,7 +126,7 @@ def rename(src: PathLike, dst: PathLike, overwrite: bool = False) -> None:
 
 
 def glob(pattern: PathLike | Iterable[PathLike]) -> list[str]:
-    """Give the sorted matches of a pattern, or of each of several in turn."""
+    """Return the sorted matches of a pattern, or of each of several patterns in turn."""
     if isinstance(pattern, Iterable) and not isinstance(pattern, str | bytes):
         return [match for each in pattern for match in glob(each)]
     text = uri_text(pattern)
@@ -148,8 +148,9 @@ def walk(
 ) -> Iterator[tuple[str, list[str], list[str]]]:
     """Yield ``(directory, subdirectories, files)`` for a tree, as ``os.walk`` does.
 
-    Links are followed, except round a loop. ``onerror`` hears of each directory that cannot be
-    listed. Without it a missing one is passed over, and any other failure raises.
+    Links are followed, unless they form a loop. ``onerror`` is called with the error of each
+    directory that cannot be listed. Without it, a missing directory is skipped, and any other
+    failure raises.
     """
     visits = _walk_down(uri_text(top), onerror)
     return (visit for _, visit in visits) if topdown else _deepest_first(visits)
@@ -197,5 +198,5 @@ def join(path: PathLike, *paths: PathLike) -> str:
 
 
 def get_registered_schemes() -> list[str]:
-    """Give the schemes that are built in, installed or registered; ``""`` is the local disk."""
+    """Return the schemes that are built in, installed or registered. ``""`` is the local disk."""
     return sorted({*default_registry.schemes(), *ALIASES})

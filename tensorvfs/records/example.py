@@ -39,17 +39,18 @@ def _message_classes() -> dict[str, Any]:
 
 
 def parse_example(record: Bytes) -> dict[str, NDArray[Any]]:
-    """Return a serialized ``tf.train.Example`` as flat arrays of int64, float32 or ``bytes``.
+    """Parse a serialized ``tf.train.Example`` into a dict of flat arrays.
 
-    ``InvalidArgumentError`` if the record is anything else.
+    The arrays hold int64, float32 or ``bytes``. Any other record raises ``InvalidArgumentError``.
     """
     return _parse_features(_parse_message("Example", record).features)
 
 
 def parse_sequence_example(record: Bytes) -> tuple[Features, FeatureLists]:
-    """Return a ``tf.train.SequenceExample``'s context, and its feature lists with an array a step.
+    """Parse a ``tf.train.SequenceExample``, and return its context and its feature lists.
 
-    An Example parses too, as a context alone. ``InvalidArgumentError`` for anything else.
+    Each feature list has one array for each step. An Example parses as a context with no lists, and
+    any other record raises ``InvalidArgumentError``.
     """
     message = _parse_message("SequenceExample", record)
     lists = _by_name(message.feature_lists)

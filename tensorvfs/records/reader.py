@@ -23,12 +23,13 @@ _MOST_LISTED = 100
 def read_records(
     uris: Sources, *, salvage: bool = False, max_record_size: int = MAX_RECORD_SIZE
 ) -> Generator[bytes, None, None]:
-    """Yield the records of a TFRecord file, of a pattern's matches, or of several of either.
+    """Yield the records of TFRecord files, given as a URI, a pattern, or a list of either.
 
-    GZIP and ZLIB are recognised, and every checksum is verified. Damage, or an end that is cut
-    off, raises ``DataLossError`` once the records before it have been yielded. With ``salvage``
-    it is a warning instead, and reading goes on: at the next whole record of a plain file, and
-    with the next file after a compressed one.
+    GZIP and ZLIB are detected, and every checksum is verified. A damaged or truncated file raises
+    ``DataLossError`` after the records before the damage have been yielded.
+
+    With ``salvage``, damage is a warning instead. Reading then goes on at the next whole record, or
+    with the next file if the damaged one is compressed.
     """
     with closing(read_runs(uris, salvage, max_record_size)) as runs:
         for _, records in runs:

@@ -43,7 +43,7 @@ class RecordWriter:
         self._file.write(self._deflater.compress(frame) if self._deflater else frame)
 
     def flush(self) -> None:
-        """Hand on the records so far. This promises nothing on an object store."""
+        """Let readers of a local file see the records so far. On an object store, use ``sync``."""
         self._require_open()
         self._drain(zlib.Z_SYNC_FLUSH)
         self._file.flush()

@@ -16,9 +16,10 @@ __all__ = ["as_array"]
 
 
 def as_array(tensor: Tensor, chunks: Any = None) -> Any:
-    """Give a tensor as a dask array, each of whose chunks reads only its own elements.
+    """Return a tensor as a Dask array, in which each chunk reads only its own elements.
 
-    By default chunks are runs of rows. Each verifies the blocks that it touches, if there are any.
+    By default, a chunk is a run of rows. If the file has block checksums, each chunk verifies the
+    blocks that it touches.
     """
     dask_array = _import("dask.array")
     if chunks is None:

@@ -25,11 +25,11 @@ def read(
     *,
     sharding: _Shardings | None = None,
 ) -> dict[str, jax.Array]:
-    """Read the named tensors, or all that hold numbers, onto devices.
+    """Read tensors into a dict of JAX arrays: those named, or all that hold numbers.
 
     ``sharding`` is one for all tensors, a mapping by name, or a function of each ``Tensor``. A
-    tensor without one goes to the default device. A process reads just the slices of its own
-    devices, each once. It verifies the checksum of each stored piece that it needs all of.
+    tensor without one goes to the default device. Each process reads only the slices that its own
+    devices hold, and verifies every checksum whose bytes it reads in full.
     """
     with numeric_tensors(checkpoint, names) as (source, chosen):
         if isinstance(sharding, Mapping):

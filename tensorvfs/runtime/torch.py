@@ -34,11 +34,11 @@ def read(
     *,
     device: torch.device | str | int = "cpu",
 ) -> dict[str, torch.Tensor]:
-    """Read the named tensors, or all that hold numbers, verifying their checksums.
+    """Read tensors into a dict of PyTorch tensors: those named, or all that hold numbers.
 
-    On the CPU each keeps the memory that it was read into. Another device is filled tensor by
+    Checksums are verified. On the CPU, no extra copy is made. Another device is filled tensor by
     tensor, so the host never holds the whole checkpoint. A type that PyTorch lacks, such as int4,
-    is widened exactly, to int8 or float32.
+    is widened without loss to int8 or float32.
     """
     device = torch.device(device)
     with numeric_tensors(checkpoint, names) as (source, chosen):

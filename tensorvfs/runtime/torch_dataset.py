@@ -41,11 +41,13 @@ class _Progress:
 
 
 class RecordDataset(IterableDataset):  # type: ignore[misc]
-    """Gives each record, through ``transform``, to exactly one worker of one rank in each epoch.
+    """An ``IterableDataset`` of TFRecord files that can resume in the middle of an epoch.
+
+    In each epoch, each record goes to exactly one worker of one rank, which calls ``transform`` on
+    it. ``rank`` and ``world_size`` default to those of ``torch.distributed``.
 
     With a ``shuffle_buffer``, that many records are shuffled at a time, in an order set by ``seed``
-    and the epoch. ``rank`` and ``world_size`` default to those of ``torch.distributed``. With
-    ``repeat``, one epoch follows another without end.
+    and the epoch. With ``repeat``, one epoch follows another without end.
     """
 
     def __init__(
@@ -88,7 +90,10 @@ class RecordDataset(IterableDataset):  # type: ignore[misc]
         return int(self._epoch)
 
     def set_epoch(self, epoch: int) -> None:
-        """Choose the next pass's order. A loaded state stays in force if it is of this epoch."""
+        """Set the epoch, which decides the order of the next pass.
+
+        If a state from this same epoch has been loaded, the pass still resumes from it.
+        """
         self._epoch.fill_(epoch)
         if epoch != self._progress.epoch:
             self._progress = _Progress(epoch, [])
@@ -134,7 +139,7 @@ class RecordDataset(IterableDataset):  # type: ignore[misc]
             yield batch
 
     def state_dict(self) -> dict[str, Any]:
-        """Give the place after the last record or batch that was handed out, as plain values."""
+        """Return the position after the last record or batch that was yielded, as plain values."""
         if self._was_read_elsewhere and not get_worker_info():
             raise FailedPreconditionError(f"the position is not known: {_WORKERS_ADVICE}")
         return {

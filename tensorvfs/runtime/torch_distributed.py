@@ -79,7 +79,7 @@ class StorageReader(dcp.StorageReader):  # type: ignore[misc]
     def set_up_storage_reader(
         self, metadata: meta.Metadata, is_coordinator: bool, *args: Any, **kwargs: Any
     ) -> None:
-        """Note the rank, which gets its own copy of what several saved without collectives."""
+        """Note the rank. If the ranks saved without collectives, each then reads its own copy."""
         self._rank = kwargs.get("rank", 0)
 
     def prepare_local_plan(self, plan: dcp.LoadPlan) -> dcp.LoadPlan:

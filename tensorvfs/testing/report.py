@@ -10,7 +10,7 @@ Status: TypeAlias = Literal["native", "default", "unsupported", "failing", "unch
 
 @dataclass(frozen=True)
 class Result:
-    """How one rule fared."""
+    """The outcome of checking one rule."""
 
     operations: tuple[str, ...]
     rule: str

@@ -30,7 +30,10 @@ _MOST_BLOCKS = 512
 
 
 class Probe:
-    """A name in a folder, and what has been learnt of it. The empty name is the folder itself."""
+    """A format's view of one path: what the path is, and a way to read it.
+
+    A probe has a name within a folder. The probe of the folder itself has the empty name.
+    """
 
     def __init__(
         self,
@@ -55,7 +58,7 @@ class Probe:
 
     @property
     def is_file(self) -> bool:
-        """Whether a file has this name. From here on, only that version of it is read."""
+        """Whether the path is a file. Later reads are pinned to the version that this found."""
         if self._is_file is None:
             # Opening is the cheapest way to look for a likely file, and the dearest for a folder.
             could_be = self.name and (self._is_likely or (self._look() and not self.is_folder))
@@ -93,7 +96,10 @@ class Probe:
         return self._tail
 
     def read(self, offset: int, size: int) -> bytes:
-        """Return exactly these bytes. ``Malformed``, with nothing allocated, if one is missing."""
+        """Return ``size`` bytes from ``offset``.
+
+        If the file is too short, raise ``Malformed`` before allocating any memory.
+        """
         self._require_range(offset, size)
         for known, start in ((self._head, 0), (self._tail, max(self.size - END_SIZE, 0))):
             if known is not None and start <= offset <= start + len(known) - size:
@@ -101,7 +107,7 @@ class Probe:
         return bytes(self.read_many([(offset, size)])[0]) if size else b""
 
     def read_many(self, ranges: Sequence[tuple[int, int]]) -> Sequence[Bytes]:
-        """As ``read`` for each offset and size, in parallel and in few requests."""
+        """Read several (offset, size) ranges as ``read`` does, in parallel and in few requests."""
         for offset, size in ranges:
             self._require_range(offset, size)
         require_unencoded(self._files, self.name)
@@ -123,7 +129,7 @@ class Probe:
         )
 
     def siblings(self, prefix: str = "") -> list[str]:
-        """List the names in the folder that start so; none if the filesystem cannot list."""
+        """List the names in the folder with this prefix, or none if the filesystem cannot list."""
         return list(listing(self._files.folder, prefix))
 
     @contextmanager

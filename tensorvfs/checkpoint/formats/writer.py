@@ -20,7 +20,7 @@ MAX_FILES = 99_999
 
 
 class Piece(NamedTuple):
-    """A tensor, or one box of it, that is to be written."""
+    """A tensor, or a rectangular part of one, that is to be written."""
 
     name: str
     spec: Spec
@@ -33,7 +33,7 @@ class Piece(NamedTuple):
 
     @property
     def is_whole(self) -> bool:
-        """Whether it is all of its tensor."""
+        """Whether the piece covers its whole tensor."""
         return self.box.shape == self.spec.shape
 
 
@@ -47,15 +47,18 @@ class Writer(ABC):
 
     @abstractmethod
     def refusal(self, piece: Piece, names: Mapping[str, Spec]) -> str | None:
-        """Say why a tensor cannot be stored beside all these, if it cannot."""
+        """Return why the format cannot store this piece, or None if it can.
+
+        ``names`` has the spec of every tensor that is being saved, by name.
+        """
 
     @abstractmethod
     def write(
         self, file: WritableFile, pieces: Sequence[Piece], metadata: Mapping[str, str]
     ) -> Any:
-        """Append the pieces to a new file, and return what ``manifest`` has to know of it.
+        """Append the pieces to a new file, which the caller closes.
 
-        Reading the pieces in their order is the fastest. The caller closes the file.
+        What you return is passed on to ``manifest``. The pieces are fastest to read in their order.
         """
 
     def manifest(self, files: Mapping[str, Any]) -> bytes:
@@ -76,9 +79,10 @@ class Writer(ABC):
     def share_out(
         self, pieces: Iterable[Piece], limit: int | None, count: int
     ) -> list[list[Piece]]:
-        """Return the pieces of each file: at most ``limit`` bytes, in ``count`` files or more.
+        """Divide the pieces among files, and return a list of pieces for each file.
 
-        A piece that passes the limit gets a file to itself. No file is empty but a lone one.
+        There are at least ``count`` files, each of at most ``limit`` bytes. A piece that is larger
+        than the limit gets a file to itself. A file is empty only if it is the only one.
         """
         packer = Packer(limit)
         files: list[list[Piece]] = [[]]

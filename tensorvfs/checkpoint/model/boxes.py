@@ -15,7 +15,7 @@ MAX_CORNERS = 1 << 21
 
 
 class Box(NamedTuple):
-    """A region, by its first index and its shape."""
+    """A rectangular region of a tensor, given by its first index and its shape."""
 
     start: Shape
     shape: Shape

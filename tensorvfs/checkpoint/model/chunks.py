@@ -19,7 +19,7 @@ ReadRanges: TypeAlias = Callable[[Sequence[tuple[str, int, int]]], Sequence[Byte
 
 
 class Spec(NamedTuple):
-    """What a listing says of a tensor."""
+    """A tensor's type and shape."""
 
     dtype: DType
     shape: Shape
@@ -46,15 +46,15 @@ class Codec(ABC):
 
     @abstractmethod
     def decode(self, chunk: Chunk, stored: Iterator[Bytes]) -> Iterator[Array]:
-        """Turn the chunk's bytes, which come in pieces, into flat arrays of its type in C order.
+        """Yield the chunk's values as flat arrays in C order, from its bytes, which come in pieces.
 
-        The engine counts the elements, and stops at the first too many. The text of a
-        ``Malformed`` follows the tensor's name, as in "has an unknown tag".
+        The engine stops you as soon as you yield too many elements. If you raise ``Malformed``, its
+        text is put after the tensor's name, so word it like "has an unknown tag".
         """
 
 
 class Chunk(NamedTuple):
-    """The stored bytes of a tensor, or of one box of it."""
+    """Where and how the bytes of a tensor, or of a rectangular part of it, are stored."""
 
     name: str
     spec: Spec
@@ -82,7 +82,7 @@ class Chunk(NamedTuple):
 
     @property
     def region(self) -> Box:
-        """Its box, also where that is the whole tensor."""
+        """The part of the tensor that it holds. Unlike ``box``, this is never None."""
         return self.box or Box.whole(self.spec.shape)
 
     @property

@@ -14,8 +14,8 @@ if TYPE_CHECKING:
 class DType:
     """An element type, with the commonly used attributes of ``tf.DType``.
 
-    It equals its name, its numpy type and TensorFlow's own object for it. Those three hash
-    differently; this hashes as the name.
+    It compares equal to its name, its numpy type and TensorFlow's ``DType``. It hashes like its
+    name, so use the name to look it up in a dict or set.
     """
 
     def __init__(self, number: int, name: str, size: int, label: str | None = None) -> None:
@@ -135,7 +135,10 @@ def foreign(name: str) -> DType:
 
 
 def dtype_named(name: str) -> DType:
-    """Return the type that numpy calls so, or ``string``. Any other can be listed but not read."""
+    """Return the type with this numpy name, or the type ``string``.
+
+    Any other name gives a type whose tensors can be listed but not read.
+    """
     return _KNOWN.get(str(name)) or foreign(name)
 
 

@@ -6,7 +6,10 @@ CHECKSUM_FAILS = "fails its checksum"
 
 
 class Malformed(Exception):
-    """Bytes break their format. Whoever knows the file and tensor makes a ``DataLossError``."""
+    """Raised by a format when a file's bytes break its rules.
+
+    The user gets a ``DataLossError`` with this message, and with the file's and the tensor's name.
+    """
 
 
 class CutShort(Malformed):

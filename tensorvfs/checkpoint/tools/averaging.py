@@ -61,11 +61,13 @@ def average(
     executor: Any = None,
     progress: Progress | None = None,
 ) -> Average:
-    """Average checkpoints, or the ``last`` few of one training folder.
+    """Write the mean of several checkpoints, or of the ``last`` few of one training folder.
 
-    Floats are summed in wide precision and keep their type. Integers, strings, step counters,
-    lookup tables, the object graph and a state's structure come from the final checkpoint. NaN is
-    refused, and so are infinities and quantized weights that are not the same in every source.
+    Floats are summed in a wider type, and keep their own. Integers, strings, step counters, lookup
+    tables, the object graph and a state's structure are copied from the last checkpoint.
+
+    A source with NaN is refused. So are infinities and quantized weights, unless they are the same
+    in every source.
     """
     include, exclude = as_list(include), as_list(exclude)
     inputs = list(map(open_input, _listed(sources, last)))

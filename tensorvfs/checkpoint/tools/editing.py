@@ -63,15 +63,18 @@ def edit(
     executor: Any = None,
     progress: Progress | None = None,
 ) -> Rewrite:
-    """Write a changed copy of a checkpoint, whose object graph stays valid.
+    """Write a copy of a checkpoint with tensors renamed, dropped, cast or resharded.
 
-    ``rename`` holds regular expressions and their replacements; ``mapping`` holds exact names, or
-    is a file of them. It can permute axes too: ``{"kernel": ("weight", (1, 0))}``. Patterns go by
-    the old names. The target's suffix chooses safetensors or npz over V2. A target that ends
-    in a slash becomes a model folder, with the source's config and tokenizer.
+    The target's suffix selects safetensors or npz, and any other name gives TensorFlow's V2 format.
+    A target that ends in a slash becomes a model folder, with the source's config and tokenizer.
+    TensorFlow's object graph is updated to match the changes.
 
-    ``dtype`` casts floats, but for step counters, a state's numpy scalars, quantized tensors with
-    their scales, and those that ``keep_dtype`` matches.
+    ``mapping`` maps old names to new ones, or is the path of a mapping file. It can permute axes
+    too, as in ``{"kernel": ("weight", (1, 0))}``. ``rename`` holds regular expressions with their
+    replacements, and applies after it. Patterns such as ``drop`` match the old names.
+
+    ``dtype`` casts the floats. Step counters, a state's numpy scalars, quantized tensors and their
+    scales keep their type, and so do the tensors that ``keep_dtype`` matches.
     """
     keep_dtype, drop, include, exclude = map(as_list, (keep_dtype, drop, include, exclude))
     new_type = None if dtype is None else float_type(dtype)
@@ -133,9 +136,9 @@ def convert(
     executor: Any = None,
     progress: Progress | None = None,
 ) -> Rewrite:
-    """Write a checkpoint of any format as V2, safetensors or npz, as the target's suffix says.
+    """Convert a checkpoint to safetensors, npz or TensorFlow's V2, by the target's suffix.
 
-    A tensor that the target cannot hold is an error, unless ``skip_unsupported`` lets it be
+    A tensor that the target cannot hold is an error. With ``skip_unsupported``, it is left out and
     listed in the result instead.
     """
     return edit(**locals())

@@ -103,9 +103,10 @@ def _bin(value: float, exponent: int) -> int:
 
 @dataclass
 class TensorStatistics:
-    """The range, mean, deviation and histogram are of the finite values, and None without any.
+    """The statistics of one tensor.
 
-    Complex numbers count by their magnitude. Strings and variants have no statistics.
+    The range, mean, deviation and histogram cover the finite values, and are None if there are
+    none. Complex numbers count by their magnitude. Strings and variants have no statistics.
     """
 
     name: str
@@ -137,7 +138,7 @@ class Statistics:
 
     @property
     def examined(self) -> int:
-        """The number of tensors in which any value was looked at."""
+        """The number of tensors whose values were examined."""
         return sum(bool(each.histogram or each.nan or each.inf) for each in self.tensors)
 
     @property
@@ -161,9 +162,10 @@ def stats(
     executor: Any = None,
     progress: Progress | None = None,
 ) -> Statistics:
-    """Return each tensor's range, mean, standard deviation, zeros, NaN, Inf and histogram.
+    """Return each tensor's range, mean, deviation, histogram, and counts of zeros, NaN and Inf.
 
-    Of a folder, it reads every weights file. Tensors outside the model have their file as a scope.
+    Given a folder, it reads every weights file there. A tensor outside the model is named after its
+    file, as in ``optimizer.pt/state/0/exp_avg``.
     """
     given, include, exclude = open_contents(source), as_list(include), as_list(exclude)
     tensors, variables = given.tensors, given.variable_names()

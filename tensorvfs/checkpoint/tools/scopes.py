@@ -25,7 +25,7 @@ _BOOKKEEPING = re.compile(r"global_step|save_counter/\.ATTRIBUTES/VARIABLE_VALUE
 
 @dataclass
 class Scope:
-    """A scope with its totals. One that is itself a tensor has a ``key``."""
+    """A group of tensors, with their total size. If it is a single tensor, it has a ``key``."""
 
     name: str
     parameters: int = 0
@@ -40,7 +40,10 @@ class Scope:
 
 
 def tree(source: Readable, *, include: Patterns = (), exclude: Patterns = ()) -> list[Scope]:
-    """Return up to three trees: ``weights``, ``optimizer state`` and ``other``."""
+    """Group a checkpoint's tensors by scope, and add up their sizes.
+
+    There are up to three trees, named ``weights``, ``optimizer state`` and ``other``.
+    """
     given = open_input(source)
     try:
         graph = given.object_graph()

@@ -39,7 +39,10 @@ _KINDS: dict[type, str] = {
 
 @dataclass(frozen=True)
 class Damage:
-    """One finding. The tensor and offset are None when nothing could be listed."""
+    """One fault that ``verify`` found.
+
+    Its tensor and offset are None if the checkpoint's tensors could not even be listed.
+    """
 
     kind: str
     """``missing shard``, ``truncated``, ``flipped bits``, ``foreign shard`` or ``bad index``.
@@ -73,7 +76,7 @@ class Verification:
 
     @property
     def ok(self) -> bool:
-        """Whether there are tensors, all were read, and every checksum that there is holds."""
+        """Whether there are tensors, all of them could be read, and no checksum failed."""
         return bool(self.tensors) and not self.damage
 
 
@@ -87,7 +90,8 @@ def verify(
 ) -> Verification:
     """Check every tensor against its checksum, and report all the damage.
 
-    Of a folder, it reads every weights file. Tensors outside the model have their file as a scope.
+    Given a folder, it reads every weights file there. A tensor outside the model is named after its
+    file, as in ``optimizer.pt/state/0/exp_avg``.
     """
     given = open_contents(source, may_be_damaged=True)
     include, exclude = as_list(include), as_list(exclude)

@@ -47,10 +47,14 @@ def collect_garbage(
     dry_run: bool = False,
     unindexed: bool = False,
 ) -> Garbage:
-    """Delete staging files, open uploads and shards that their index does not use, and list them.
+    """Delete what killed writers left in a folder, and return a list of it.
 
-    Only age tells a dead writer from a slow one. A writer that loses its files fails its save.
-    Shards whose index is missing, or seems to have been renamed, go only with ``unindexed``.
+    That is staging files, open uploads, and shards that their index does not use. Anything newer
+    than ``older_than`` is spared, since a running save may own it. If a running save does lose its
+    files, it fails and the old checkpoint stays.
+
+    Shards whose index is missing, or seems to have been renamed, are deleted only with
+    ``unindexed``.
     """
     if not isinstance(older_than, timedelta) or older_than < timedelta(0):
         message = f"older_than must be a timedelta that is not negative, not {older_than!r}"

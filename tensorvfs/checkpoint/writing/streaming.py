@@ -136,7 +136,7 @@ class ShardWriter(TensorSink):
         return self._record
 
     def abort(self) -> None:
-        """Drop what is not closed yet."""
+        """Discard the shard, unless it has been closed."""
         if not self._record:
             self._is_aborted = True
             if self._file:
@@ -189,10 +189,11 @@ def publish_shards(commit: Commit, records: Iterable[ShardRecord]) -> None:
 
 
 class CheckpointCoordinator:
-    """Claims a prefix and hands out picklable shard writers, which write the final names.
+    """Saves one checkpoint from several workers, each of which writes one shard.
 
-    Each worker sends back what its writer's ``close()`` returns, and ``commit`` then writes only
-    the index. As a context manager, it aborts unless ``commit`` was called.
+    Send each worker one of ``shard_writers``, which can be pickled. Collect what the writers'
+    ``close()`` calls return, and pass that to ``commit``. As a context manager, it aborts unless
+    ``commit`` was called.
     """
 
     def __init__(self, prefix: PathLike, num_shards: int, *, overwrite: bool = True) -> None:
@@ -251,9 +252,9 @@ class CheckpointCoordinator:
 
 
 class CheckpointWriter(TensorSink):
-    """Takes one tensor or slice at a time, so the checkpoint can be larger than memory.
+    """Saves a checkpoint one tensor or slice at a time, so that it can be larger than memory.
 
-    As a context manager it commits on success and aborts on an exception. It is for one thread.
+    As a context manager it commits on success and aborts on an exception. Use it from one thread.
     Formats other than V2 start with a list of their tensors, so they go through a temporary file.
     """
 

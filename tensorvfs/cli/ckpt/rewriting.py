@@ -19,12 +19,17 @@ from tensorvfs.filesystem_api.options import parse_size
 
 _output_options = together(
     click.option(
-        "--max-shard-size", type=parse_size, metavar="SIZE", help="Such as 500MB or 2GiB; not npz."
+        "--max-shard-size",
+        type=parse_size,
+        metavar="SIZE",
+        help="Split the output into shards of this size, such as 500MB or 2GiB. Not for npz.",
     ),
     click.option(
-        "--skip-unsupported", is_flag=True, help="List what the target cannot hold, and go on."
+        "--skip-unsupported",
+        is_flag=True,
+        help="Leave out the tensors that the format cannot hold.",
     ),
-    click.option("--overwrite", is_flag=True, help="Replace the target, in one step."),
+    click.option("--overwrite", is_flag=True, help="Replace an existing target, atomically."),
     click.option("--dry-run", is_flag=True, help="Show the plan, and write nothing."),
     job_options,
 )
@@ -41,7 +46,7 @@ _conversion_options = together(
     click.option(
         "--format",
         metavar="NAME",
-        help="tensorflow, safetensors, npz or a plugin's. Without it, TARGET's suffix decides.",
+        help="Write tensorflow, safetensors, npz or a plugin's format, whatever TARGET's suffix.",
     ),
 )
 
@@ -50,9 +55,10 @@ _conversion_options = together(
 @_conversion_options
 @_output_options
 def convert(**arguments: Any) -> None:
-    """Convert between checkpoints, safetensors and npz.
+    """Convert a checkpoint to safetensors, npz or TensorFlow's V2 format.
 
-    TARGET is a .safetensors file, an .npz file, or the prefix of a V2 checkpoint.
+    TARGET is a .safetensors file, an .npz file, or the prefix of a V2 checkpoint. If it ends in a
+    slash, it becomes a Hugging Face folder, with the source's config and tokenizer.
 
     \b
     Examples:
@@ -66,19 +72,27 @@ def convert(**arguments: Any) -> None:
 @click.command()
 @_conversion_options
 @click.option(
-    "--rename", nargs=2, multiple=True, metavar="REGEX NEW", help="Replace in every name, in order."
+    "--rename",
+    nargs=2,
+    multiple=True,
+    metavar="REGEX NEW",
+    help="Replace REGEX with NEW in every name. May be repeated.",
 )
 @click.option(
-    "--mapping", type=URI, help="A file of 'old new' or 'old new (1, 0)' lines, CSV, or JSON."
+    "--mapping",
+    type=URI,
+    help="Rename by a file with lines such as 'old new' or 'old new (1, 0)', or by CSV or JSON.",
 )
 @click.option("--drop", multiple=True, metavar="PATTERN", help="Leave these tensors out.")
 @click.option("--strip-optimizer", is_flag=True, help="Leave the optimizer's state out.")
 @click.option(
-    "--num-shards", type=click.IntRange(1), help="Spread the tensors over so many shards."
+    "--num-shards", type=click.IntRange(1), help="Spread the tensors over this many shards."
 )
 @_output_options
 def edit(**arguments: Any) -> None:
-    """Rename, drop or reshard tensors, keeping the object graph valid.
+    """Write a copy of a checkpoint with tensors renamed, dropped, cast or resharded.
+
+    TARGET is as for convert. Patterns match the old names.
 
     \b
     Examples:
@@ -93,14 +107,17 @@ def edit(**arguments: Any) -> None:
 @click.argument("sources", type=URI, nargs=-1, required=True)
 @click.argument("target", type=URI)
 @click.option(
-    "--last", type=click.IntRange(1), metavar="N", help="The last N of one training folder."
+    "--last",
+    type=click.IntRange(1),
+    metavar="N",
+    help="Take the last N checkpoints of one training folder.",
 )
 @_output_options
 def average(**arguments: Any) -> None:
-    """Average the floats of several checkpoints.
+    """Write the mean of several checkpoints.
 
-    Integers, step counters, lookup tables and the object graph come from the final one. NaN and
-    quantized weights are refused.
+    Only floats are averaged. Integers, step counters, lookup tables and the object graph are copied
+    from the last checkpoint. NaN and quantized weights are refused.
 
     \b
     Examples:

@@ -68,7 +68,7 @@ def _age(text: str) -> timedelta:
 @click.option("--dry-run", is_flag=True, help="Only list what would be deleted.")
 @json_option
 def gc(folder: str, as_json: bool, dry_run: bool, **choices: Any) -> None:
-    """Delete what killed writers left: unused shards, staging files and open uploads.
+    """Delete the unused shards, temporary files and unfinished uploads that killed writers left.
 
     \b
     Example:

@@ -43,7 +43,7 @@ _bridge = cache(Bridge)
 
 @dataclass(frozen=True)
 class Installation:
-    """Where things stand after ``install``."""
+    """The result of ``install``: the schemes that are now served, and those that were skipped."""
 
     served: tuple[str, ...]
     """The schemes that TensorFlow now reaches through tensorvfs."""
