@@ -8,11 +8,12 @@ A case is a source (wheel, sdist, git) under a condition, as in ``sdist-no-compi
 
 import argparse
 import re
+import shlex
 import shutil
 import sys
 import tempfile
 import time
-from contextlib import ExitStack
+from contextlib import ExitStack, chdir
 from fnmatch import fnmatch
 from functools import partial
 from pathlib import Path
@@ -68,10 +69,9 @@ def collect_tests(release, environment):
 def follow_readme(release, environment):
     """A Python that starts in the clone imports its source, so that needs the C extension."""
     clone = shutil.copytree(release.tree, release.folder / "clone", ignore=_BUILT)
-    command = re.search(
-        r'^pip install (.*)"\.(.*)"', (clone / "README.md").read_text("utf-8"), re.M
-    )
-    environment.pip(*command[1].split(), f"{clone}{command[2]}")
+    command = re.search(r"pip install (.*)", (clone / "README.md").read_text("utf-8"))[1]
+    with chdir(clone):
+        environment.pip(*shlex.split(command, comments=True))
     program = "import tensorvfs.runtime.tensorflow._shim as shim; print(shim.__file__)"
     return run(environment.python, "-c", program, cwd=clone)
 
