@@ -13,5 +13,4 @@ def test_the_whole_table_is_offered_with_a_key_and_a_data_lake_uri(cloud):
     container, folder = cloud.folder.split("/")
     report = check_filesystem(f"abfss://{container}@testing.dfs.core.windows.net/{folder}")
     report.assert_passed()
-    lacking = {name for name, status in report.operations.items() if status == "unsupported"}
-    assert lacking <= {"presign", "scan_versions", "open_version", "copy_version"}
+    assert "unsupported" not in report.operations.values()

@@ -18,8 +18,7 @@ def test_the_whole_table_is_offered_over_tls_and_with_the_caches_on(cloud):
     cloud.configure(stat_cache_seconds=60, block_cache_size="64MiB", block_size="1MiB")
     report = check_filesystem(cloud.uri)
     report.assert_passed()
-    lacking = {name for name, status in report.operations.items() if status == "unsupported"}
-    assert lacking <= {"presign", "scan_versions", "open_version", "copy_version"}
+    assert "unsupported" not in report.operations.values()
 
 
 def test_an_emulator_that_we_did_not_write():

@@ -33,6 +33,8 @@ def get_bucket(state, call, bucket):
 
 def list_objects(state, call, bucket):
     state.require("objects.list")
+    if call.query.pop("versions", "") == "true":
+        return list_versions(state, call, bucket)
     call.allow("prefix", "delimiter", "maxResults", "pageToken", "fields", "prettyPrint")
     prefix, delimiter = call.query.get("prefix", ""), call.query.get("delimiter")
     state.require_inside(prefix)
@@ -53,6 +55,25 @@ def list_objects(state, call, bucket):
             start = name + "\0"
     # Empty lists are left out, as the service leaves them out.
     page |= {name: found for name, found in [("items", items), ("prefixes", prefixes)] if found}
+    return json_reply(page)
+
+
+def list_versions(state, call, bucket):
+    call.allow("prefix", "delimiter", "pageToken", "fields", "prettyPrint")
+    prefix, delimiter = call.query.get("prefix", ""), call.query.get("delimiter")
+    state.require_inside(prefix)
+    asked, rows = re.findall(r"\w+", call.query["fields"]), []
+    for stored in state.bucket(bucket).generations():
+        if (name := stored.resource["name"]).startswith(prefix):
+            if not delimiter or (end := name.find(delimiter, len(prefix))) < 0:
+                rows.append(("items", {k: v for k, v in stored.resource.items() if k in asked}))
+            elif ("prefixes", name[: end + 1]) not in rows[-1:]:
+                rows.append(("prefixes", name[: end + 1]))
+    start = int(call.query.get("pageToken", 0))
+    end = start + state.page_size
+    page = {"nextPageToken": str(end)} if rows[end:] else {}
+    for kind, row in rows[start:end]:
+        page.setdefault(kind, []).append(row)
     return json_reply(page)
 
 

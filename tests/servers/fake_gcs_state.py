@@ -82,6 +82,16 @@ class Stored:
 class Bucket:
     objects: dict = field(default_factory=dict)
     names: list = field(default_factory=list)
+    is_versioned: bool = False
+    noncurrent: list = field(default_factory=list)
+
+    def retire(self, stored, time):
+        if self.is_versioned:
+            self.noncurrent.append(Stored(stored.content, stored.resource | {"timeDeleted": time}))
+
+    def generations(self):
+        every = [*self.noncurrent, *self.objects.values()]
+        return sorted(every, key=lambda each: (each.resource["name"], each.resource["generation"]))
 
 
 class State:
@@ -147,9 +157,12 @@ class State:
     def find(self, bucket, name, generation=None):
         self.require_inside(name)
         stored = self.bucket(bucket).objects.get(name)
-        if stored is None or generation not in (None, stored.resource["generation"]):
-            raise Refusal(404, "notFound", "No such object.")
-        return stored
+        if stored and generation in (None, stored.resource["generation"]):
+            return stored
+        for each in self.bucket(bucket).noncurrent:
+            if (each.resource["name"], each.resource["generation"]) == (name, generation):
+                return each
+        raise Refusal(404, "notFound", "No such object.")
 
     def check_generation(self, bucket, name, wanted):
         stored = self.bucket(bucket).objects.get(name)
@@ -165,6 +178,7 @@ class State:
             resource = {key: value for key, value in (fields or {}).items() if key in _SETTABLE}
             self._settle_attributes(resource)
             resource |= {"name": name, "size": str(len(content)), "updated": now()}
+            resource["timeCreated"] = resource["updated"]
             resource["generation"] = str(next(self._generations))
             resource["crc32c"] = crc_of(content)
             if has_md5:
@@ -175,6 +189,7 @@ class State:
             else:
                 self.check_deletable(name)
                 self.soft_deleted.append(len(place.objects[name].content))
+                place.retire(place.objects[name], resource["timeCreated"])
             place.objects[name] = Stored(bytes(content), resource)
             return resource
 
@@ -201,6 +216,7 @@ class State:
             raise Refusal(403, "forbidden", "The object is under a hold.")
         self.soft_deleted += [] if is_hard else [len(stored.content)]
         place = self.bucket(bucket)
+        place.retire(stored, now())
         del place.objects[name], place.names[bisect.bisect_left(place.names, name)]
 
     def keys(self, bucket, prefix):

@@ -173,6 +173,8 @@ def abort(state, call, bucket, name):
 
 
 def list_parts(state, call, bucket, name):
+    if "uploadId" not in call.query:  # A presigned download, whose signature a test checks.
+        return 200, {}, state.find(bucket, name).content
     upload = _multipart(state, call, bucket, name, "part-number-marker")
     left = sorted(
         each for each in upload.parts if each > int(call.query.get("part-number-marker", 0))

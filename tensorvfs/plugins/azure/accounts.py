@@ -51,6 +51,13 @@ class Accounts:
             self._accounts.setdefault(host, self._at(host) if host else self._configured())
         return self._accounts[host]
 
+    def name_of(self, bucket: str) -> str:
+        """Return the name of a container's account."""
+        host = self.other_host(bucket)
+        if name := account_at(host)[0] if host else self._settings.name:
+            return name
+        raise InvalidArgumentError("signing a URL needs the option az.account_name")
+
     def other_host(self, bucket: str) -> str:
         """Return the host that a bucket names, in one spelling; none for the configured account."""
         if "@" not in bucket:

@@ -6,7 +6,7 @@ import re
 from urllib.parse import quote, unquote
 
 from tensorvfs.filesystem_api.errors import InvalidArgumentError
-from tensorvfs.plugins.object_store.store import Key
+from tensorvfs.plugins.object_store.store import UNVERSIONED, Key
 
 # Credentials go to the host that a URI names, so it has to be one of Microsoft's.
 ACCOUNT_HOST = re.compile(
@@ -34,7 +34,9 @@ def container_of(bucket: str) -> str:
 
 
 def split_version(key: Key) -> tuple[str, str]:
-    """Return a blob's name, and any version asked for with adlfs's ``name?versionid=ID``."""
+    """Return a blob's name and the version asked for, also with adlfs's ``name?versionid=ID``."""
+    if key.version_id:
+        return key.name, "" if key.version_id == UNVERSIONED else key.version_id
     match = _VERSION.search(key.name)
     return (key.name[: match.start()], unquote(match[1])) if match else (key.name, "")
 

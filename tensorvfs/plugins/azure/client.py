@@ -4,18 +4,28 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from datetime import UTC, datetime, timedelta
 from email.utils import formatdate
+from xml.etree.ElementTree import Element
 
 from tensorvfs.filesystem_api import Options, errors
 from tensorvfs.filesystem_api.errors import OpError
 from tensorvfs.plugins.azure.accounts import Accounts
 from tensorvfs.plugins.azure.addresses import container_of, split_version, url_target
-from tensorvfs.plugins.azure.credentials import HOW_TO_SIGN_IN, Credential, Grant
+from tensorvfs.plugins.azure.credentials import (
+    CLOCK_SKEW,
+    HOW_TO_SIGN_IN,
+    Credential,
+    Grant,
+    Period,
+    TokenSource,
+    delegated_download,
+)
 from tensorvfs.plugins.http.messages import Response
 from tensorvfs.plugins.http.retries import Transient
 from tensorvfs.plugins.object_store.client import StoreClient, StoreRequest
-from tensorvfs.plugins.object_store.multipart import read_xml_error
-from tensorvfs.plugins.object_store.store import Key
+from tensorvfs.plugins.object_store.multipart import read_xml, read_xml_error, write_xml
+from tensorvfs.plugins.object_store.store import UNVERSIONED, Key, no_such_version
 
 _API_VERSION = "2023-11-03"
 _NOT_SIGNED_IN = {"AuthenticationFailed", "PublicAccessNotPermitted"}
@@ -66,11 +76,39 @@ class AzureClient(StoreClient):
         """Return a blob's headers, or the answer that it is missing."""
         return self.call(StoreRequest("HEAD", key), accept=(404,))
 
+    def presign(self, key: Key, seconds: int) -> str:
+        account, now = self.accounts.of(key.bucket), datetime.now(UTC)
+        period = now - CLOCK_SKEW, now + timedelta(seconds=seconds)
+        credential = account.credential
+        if isinstance(credential, TokenSource):
+            name = self.accounts.name_of(key.bucket)
+            grant = delegated_download(name, key, period, self._delegation_key(key.bucket, period))
+        else:
+            grant = credential.grant_download(key, period)
+        return _signed(account.endpoint + url_target(key), grant)
+
+    def _delegation_key(self, bucket: str, period: Period) -> Element:
+        """Fetch the key with which the holder of a token signs."""
+        start, expiry = (f"{each:%Y-%m-%dT%H:%M:%SZ}" for each in period)
+        request = StoreRequest(
+            "POST",
+            Key("@".join(["", *bucket.split("@")[1:]]), ""),  # The account, and no container.
+            {"restype": "service", "comp": "userdelegationkey"},
+            headers={"Content-Type": "application/xml"},
+            body=write_xml("KeyInfo", "", [], Start=start, Expiry=expiry),
+        )
+        return read_xml(self, self.call(request), "UserDelegationKey")
+
     def secrets(self) -> Iterable[str | None]:
         return self._last_grant.secrets
 
     def interpret(self, request: StoreRequest, response: Response) -> None:
         super().interpret(request, response)
+        if request.key.version_id and not request.query:
+            # An id that is malformed gets 400, and an emulator ignores it.
+            served = response.headers.get("x-ms-version-id", UNVERSIONED)
+            if response.status == 400 or (response.is_ok and served != request.key.version_id):
+                raise no_such_version(request.key)
         if response.is_ok:
             return
         document = read_xml_error(response)

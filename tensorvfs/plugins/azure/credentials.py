@@ -9,8 +9,10 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import UTC, datetime, timedelta
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Any, NamedTuple, TypeAlias
 from urllib.parse import parse_qs, quote, unquote
+from xml.etree.ElementTree import Element
 
 from tensorvfs.base.forks import ForkSafeLock, PerProcess
 from tensorvfs.filesystem_api import errors
@@ -23,9 +25,12 @@ HOW_TO_SIGN_IN = (
     "az.sas_token, or set az.anonymous for a public container"
 )
 _SCOPE = "https://storage.azure.com/.default"
-_CLOCK_SKEW = timedelta(minutes=15)
+CLOCK_SKEW = timedelta(minutes=15)
 _SAS_LIFE = timedelta(minutes=45)
 _RENEWAL_SECONDS = 300
+
+Period: TypeAlias = tuple[datetime, datetime]
+"""When a signature starts and ends to be good."""
 
 
 class Grant(NamedTuple):
@@ -55,6 +60,10 @@ class Credential:
         """Return what the server shows when it fetches a blob for a copy."""
         return self.grant(key.bucket)
 
+    def grant_download(self, key: Key, period: Period) -> Grant:
+        """Return what lets anyone read one blob for a while."""
+        return Grant()
+
     def distrust(self) -> bool:
         """Forget a grant that was refused, and tell whether another can be had."""
         return False
@@ -73,6 +82,12 @@ class SharedAccessSignature(Credential):
 
     def grant(self, bucket: str) -> Grant:
         return self._grant
+
+    def grant_download(self, key: Key, period: Period) -> Grant:
+        raise errors.UnimplementedError(
+            "a SAS cannot sign a URL, and passing it on would give away all that it allows; set "
+            "az.account_key, or sign in with `az login`"
+        )
 
 
 class AccountKey(Credential):
@@ -98,15 +113,21 @@ class AccountKey(Credential):
         return grant
 
     def grant_reading(self, key: Key) -> Grant:
-        with needing_the_extra():
-            from azure.storage.blob import generate_blob_sas
-        name, version = split_version(key)
-        blob = {"container_name": container_of(key.bucket), "blob_name": name}
-        return self._sign(generate_blob_sas, "r", **blob, version_id=version)
+        return self._sign(_for_blob(key), "r")
 
-    def _sign(self, generate: Callable[..., str], permission: str, **resource: str) -> Grant:
+    def grant_download(self, key: Key, period: Period) -> Grant:
+        return self._sign(_for_blob(key), "r", period)
+
+    def _sign(
+        self,
+        generate: Callable[..., str],
+        permission: str,
+        period: Period | None = None,
+        **resource: str,
+    ) -> Grant:
         now = datetime.now(UTC)
-        terms = {"permission": permission, "start": now - _CLOCK_SKEW, "expiry": now + _SAS_LIFE}
+        start, expiry = period or (now - CLOCK_SKEW, now + _SAS_LIFE)
+        terms = {"permission": permission, "start": start, "expiry": expiry}
         try:
             return Grant(generate(self._account, account_key=self._key, **terms, **resource))
         except ValueError:
@@ -165,6 +186,26 @@ class TokenSource(Credential, PerProcess):
             attempts = math.inf if self._grant.token else first_contact_attempts()
             raise Transient(kind(f"cannot get a token ({error})"), most_attempts=attempts) from None
         self._grant, self._expiry = Grant(token=token.token), token.expires_on
+
+
+def delegated_download(account: str, key: Key, period: Period, delegation: Element) -> Grant:
+    """As ``grant_download``, with the user delegation key that the service gave for a token."""
+    with needing_the_extra():
+        from azure.storage.blob import UserDelegationKey
+    signer = UserDelegationKey()
+    for field in delegation:  # SignedOid is signed_oid.
+        setattr(signer, re.sub("(?<=.)(?=[A-Z])", "_", field.tag).lower(), field.text)
+    terms = {"permission": "r", "start": period[0], "expiry": period[1]}
+    return Grant(_for_blob(key)(account, user_delegation_key=signer, **terms))
+
+
+def _for_blob(key: Key) -> Callable[..., str]:
+    """Return the function that makes a SAS for one blob."""
+    with needing_the_extra():
+        from azure.storage.blob import generate_blob_sas
+    name, version = split_version(key)
+    container = container_of(key.bucket)
+    return partial(generate_blob_sas, container_name=container, blob_name=name, version_id=version)
 
 
 def _awaited(result: Any) -> Any:

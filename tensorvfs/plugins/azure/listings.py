@@ -14,11 +14,12 @@ from urllib.parse import unquote
 from xml.etree.ElementTree import Element
 
 from tensorvfs.base.checksums import from_base64
-from tensorvfs.filesystem_api import FileStatistics
+from tensorvfs.filesystem_api import FileStatistics, FileVersion
 from tensorvfs.plugins.http.messages import Response
 from tensorvfs.plugins.object_store.client import StoreClient, StoreRequest
+from tensorvfs.plugins.object_store.file_times import parse_rfc3339
 from tensorvfs.plugins.object_store.multipart import read_xml
-from tensorvfs.plugins.object_store.store import Key, Page
+from tensorvfs.plugins.object_store.store import UNVERSIONED, Key, ListedVersion, Page
 
 _FOLDER = "x-ms-meta-hdi_isfolder"
 FOLDER_HEADERS = {_FOLDER: "true"}
@@ -70,6 +71,20 @@ def pages(client: StoreClient, prefix: Key, *, recursive: bool, page_size: int) 
         if is_last := not document.findtext("NextMarker"):
             objects += ((name, MARKER) for name in sorted(early))
         yield Page(objects, prefixes, is_last)
+
+
+def versions(client: StoreClient, prefix: Key, *, recursive: bool) -> Iterator[ListedVersion | str]:
+    """A version's id is the time when it was made. No deletion's time is recorded."""
+    query = {"include": "metadata,versions"} | ({} if recursive else {"delimiter": "/"})
+    for document in documents(client, prefix, query):
+        yield from map(name_of, document.iterfind("Blobs/BlobPrefix"))
+        for blob in document.iterfind("Blobs/Blob"):
+            if not _is_listed_folder(blob):
+                id, statistics = blob.findtext("VersionId") or UNVERSIONED, _statistics(blob)
+                time = parse_rfc3339(id) or statistics.mtime_nsec
+                version = FileVersion(id=id, time_nsec=time, statistics=statistics)
+                is_current = id == UNVERSIONED or blob.findtext("IsCurrentVersion") == "true"
+                yield ListedVersion(name_of(blob), version, is_current)
 
 
 def name_of(entry: Element) -> str:

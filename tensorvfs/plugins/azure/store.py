@@ -27,6 +27,7 @@ from tensorvfs.plugins.object_store.store import (
     SMALLEST_PART,
     Condition,
     Key,
+    ListedVersion,
     Page,
     Store,
     Upload,
@@ -124,6 +125,12 @@ class AzureStore(Store):
                     if (blob := folder_blob(prefix)) and is_folder(self.client.look(blob)):
                         page.objects.append((prefix.name, listings.MARKER))
             yield page
+
+    def versions(self, prefix: Key, *, recursive: bool) -> Iterator[ListedVersion | str]:
+        return listings.versions(self.client, prefix, recursive=recursive)
+
+    def presign(self, key: Key, seconds: int) -> str:
+        return self.client.presign(key, seconds)
 
     def has_directory(self, key: Key) -> bool:
         # Listing the name without its slash shows the folder's blob too, and so saves a request.

@@ -12,10 +12,13 @@ from tensorvfs.base.forks import ForkSafeLock, PerProcess
 from tensorvfs.filesystem_api import Options
 from tensorvfs.filesystem_api.errors import (
     InvalidArgumentError,
+    PermissionDeniedError,
     UnauthenticatedError,
     UnavailableError,
+    UnimplementedError,
 )
 from tensorvfs.plugins.http.retries import Transient, first_contact_attempts
+from tensorvfs.plugins.object_store.store import Key
 
 if not find_spec("gcsfs"):  # Raised now, the host names the extra to install.
     raise ModuleNotFoundError("No module named 'gcsfs'")
@@ -67,6 +70,41 @@ class GCSAccount(PerProcess):
         if project := self._options["project"] or (can_find and self._credentials().project):
             return str(project)
         raise InvalidArgumentError(f"{purpose} needs the option gs.project (GOOGLE_CLOUD_PROJECT)")
+
+    def presign(self, endpoint: str, key: Key, seconds: int, query: dict[str, str]) -> str:
+        """Sign with the service account's key, or have IAM sign for an account that has none."""
+        from google.auth.credentials import Signing
+        from google.auth.exceptions import GoogleAuthError
+        from google.cloud.storage import Client
+
+        credentials: Any = None if self._given_token else self._credentials().credentials
+        through_iam = {}
+        if not isinstance(credentials, Signing):
+            if not (email := getattr(credentials, "service_account_email", None)):
+                raise UnimplementedError(
+                    "GCS signs URLs only for a service account, and these credentials are not "
+                    "one's; set gs.credentials_file to its key, or to a file that impersonates it"
+                )
+            through_iam = {"service_account_email": email, "access_token": credentials.token}
+        client = Client(project=None, credentials=credentials)
+        try:
+            url = (
+                client.bucket(key.bucket)
+                .blob(key.name)
+                .generate_signed_url(
+                    seconds,
+                    api_access_endpoint=endpoint,
+                    version="v4",
+                    query_parameters=query,
+                    **through_iam,
+                )
+            )
+        except GoogleAuthError as error:
+            raise PermissionDeniedError(
+                f"IAM did not sign the URL ({error}); that takes the role Service Account Token "
+                "Creator on the service account"
+            ) from None
+        return str(url)
 
     def _credentials(self) -> Any:
         with self._lock:

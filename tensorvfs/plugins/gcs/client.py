@@ -55,6 +55,13 @@ class GCSClient(StoreClient):
         path = request.path or f"/{request.key.bucket}/{quote(request.key.name)}"
         return self._endpoint + path + request.encoded_query, headers
 
+    def presign(self, key: Key, seconds: int) -> str:
+        if self.account.is_anonymous:
+            return f"{self._endpoint}/{key.bucket}/{quote(key.name)}"
+        is_paid = self.options["requester_pays"]
+        query = {"userProject": self.account.project("gs.requester_pays")} if is_paid else {}
+        return self.account.presign(self._endpoint, key, seconds, query)
+
     def secrets(self) -> Iterable[str | None]:
         return [self.account.last_token]
 

@@ -20,8 +20,15 @@ JSON = {"Content-Type": "application/json; charset=UTF-8"}
 
 def describe(client: GCSClient, key: Key) -> dict[str, Any] | None:
     """Return an object's resource, or None if it is missing."""
-    response = client.call(StoreRequest("GET", key, path=API + resource(key)), accept=(404,))
-    return client.read_json(response, "size", "generation", "updated") if response.is_ok else None
+    if key.version_id and not key.version_id.isdecimal():
+        return None
+    query = {"generation": key.version_id} if key.version_id else {}
+    response = client.call(StoreRequest("GET", key, query, API + resource(key)), accept=(404,))
+    if not response.is_ok:
+        return None
+    found = client.read_json(response, "size", "generation", "updated")
+    # An emulator may ignore the generation.
+    return found if key.version_id in ("", str(found["generation"])) else None
 
 
 def delete(client: GCSClient, key: Key, version: str | None = None) -> None:

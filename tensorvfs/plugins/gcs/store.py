@@ -10,7 +10,7 @@ from contextlib import suppress
 from typing import Any
 
 from tensorvfs.base.checksums import from_base64
-from tensorvfs.filesystem_api import FileStatistics, Options, UnfinishedWrite, progress
+from tensorvfs.filesystem_api import FileStatistics, FileVersion, Options, UnfinishedWrite, progress
 from tensorvfs.filesystem_api.errors import NotFoundError, PermissionDeniedError, UnimplementedError
 from tensorvfs.filesystem_api.files import Bytes
 from tensorvfs.plugins.gcs import attributes, objects, staging, uploads
@@ -18,11 +18,17 @@ from tensorvfs.plugins.gcs.client import API, GCSClient, resource
 from tensorvfs.plugins.object_store import multipart
 from tensorvfs.plugins.object_store.attributes import Attributes
 from tensorvfs.plugins.object_store.client import StoreRequest
-from tensorvfs.plugins.object_store.store import Condition, Key, Page, Store, Upload, replaced
-
-_LISTED_FIELDS = (
-    "items(name,size,generation,updated,crc32c,md5Hash,contentEncoding),prefixes,nextPageToken"
+from tensorvfs.plugins.object_store.store import (
+    Condition,
+    Key,
+    ListedVersion,
+    Page,
+    Store,
+    Upload,
+    replaced,
 )
+
+_LISTED_FIELDS = "name,size,generation,updated,crc32c,md5Hash,contentEncoding"
 _DELETED = re.compile(rb"Content-ID: <response-(\d+)>\s+HTTP/1\.1 (?:20\d|404)", re.IGNORECASE)
 _NO_XML_API = NotFoundError, UnimplementedError
 """How emulators, which have only the JSON API, answer."""
@@ -56,15 +62,27 @@ class GCSStore(Store):
         return (_statistics(found), attributes.read(found)) if found else None
 
     def pages(self, prefix: Key, *, recursive: bool, page_size: int = 1000) -> Iterator[Page]:
-        query = {"maxResults": str(page_size), "fields": _LISTED_FIELDS, "prettyPrint": "false"}
+        for page in self._listing(prefix, recursive, _LISTED_FIELDS, maxResults=str(page_size)):
+            listed = [(item["name"], _statistics(item)) for item in page.get("items") or ()]
+            yield Page(listed, page.get("prefixes") or [], not page.get("nextPageToken"))
+
+    def versions(self, prefix: Key, *, recursive: bool) -> Iterator[ListedVersion | str]:
+        fields = f"{_LISTED_FIELDS},timeCreated,timeDeleted"
+        for page in self._listing(prefix, recursive, fields, versions="true"):
+            yield from page.get("prefixes") or ()
+            yield from map(_version, page.get("items") or ())
+
+    def presign(self, key: Key, seconds: int) -> str:
+        return self._client.presign(key, seconds)
+
+    def _listing(
+        self, prefix: Key, recursive: bool, fields: str, **query: str
+    ) -> Iterator[dict[str, Any]]:
+        query |= {"fields": f"items({fields}),prefixes,nextPageToken", "prettyPrint": "false"}
         query |= {"prefix": prefix.name} if prefix.name else {}
         query |= {} if recursive else {"delimiter": "/"}
         bucket = Key(prefix.bucket, "")
-        for page in self._documents(
-            StoreRequest("GET", bucket, query, path=API + resource(bucket))
-        ):
-            listed = [(item["name"], _statistics(item)) for item in page.get("items") or ()]
-            yield Page(listed, page.get("prefixes") or [], not page.get("nextPageToken"))
+        return self._documents(StoreRequest("GET", bucket, query, path=API + resource(bucket)))
 
     def _documents(self, request: StoreRequest) -> Iterator[dict[str, Any]]:
         while True:
@@ -185,3 +203,9 @@ def _statistics(item: dict[str, Any]) -> FileStatistics:
         checksums=from_base64(crc32c=item.get("crc32c"), md5=item.get("md5Hash")),
         content_encoding="gzip" if "gzip" in (item.get("contentEncoding") or "").lower() else None,
     )
+
+
+def _version(item: dict[str, Any]) -> ListedVersion:
+    start, end = multipart.nanoseconds(item["timeCreated"]), item.get("timeDeleted")
+    version = FileVersion(id=str(item["generation"]), time_nsec=start, statistics=_statistics(item))
+    return ListedVersion(item["name"], version, not end, end and multipart.nanoseconds(end))

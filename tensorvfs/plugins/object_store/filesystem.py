@@ -5,6 +5,7 @@ from __future__ import annotations
 import errno
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
+from dataclasses import replace
 from itertools import islice
 from typing import Any
 
@@ -14,6 +15,7 @@ from tensorvfs.filesystem_api import (
     CopyDetails,
     FileStatistics,
     Filesystem,
+    FileVersion,
     Guarantees,
     Options,
     RandomAccessFile,
@@ -34,18 +36,20 @@ from tensorvfs.filesystem_api.errors import (
     PermissionDeniedError,
 )
 from tensorvfs.filesystem_api.trees import check_directory_move
-from tensorvfs.plugins.object_store import directories, trees
+from tensorvfs.plugins.object_store import directories, history, trees
 from tensorvfs.plugins.object_store.attributes import Attributes
 from tensorvfs.plugins.object_store.directories import DIRECTORY
 from tensorvfs.plugins.object_store.reader import ObjectReader
 from tensorvfs.plugins.object_store.session import StoreSession
-from tensorvfs.plugins.object_store.store import Condition, Key, Store
+from tensorvfs.plugins.object_store.store import Condition, Key, Store, no_such_version
 from tensorvfs.plugins.object_store.writer import (
     AtomicObjectWriter,
     CopyWriter,
     ObjectWriter,
     discard_copy,
 )
+
+_LONGEST_SIGNATURE = 7 * 86_400
 
 
 class ObjectStoreFilesystem(Filesystem):
@@ -59,6 +63,7 @@ class ObjectStoreFilesystem(Filesystem):
     guarantees = Guarantees(
         atomic_put=True, conditional_writes=True, pinned_reads=True, ordered_scans=True
     )
+    limits_bandwidth = True
 
     def __init__(self, options: Mapping[str, Any] | None = None) -> None:
         super().__init__(options)
@@ -118,9 +123,12 @@ class ObjectStoreFilesystem(Filesystem):
         return super().get_attributes(path)
 
     def get_checksums(self, path: str, statistics: FileStatistics) -> Mapping[str, str]:
-        if statistics.is_directory or not CRCS.isdisjoint(statistics.checksums):
+        return {} if statistics.is_directory else self._checksums(Key.of(path), statistics)
+
+    def _checksums(self, key: Key, statistics: FileStatistics) -> Mapping[str, str]:
+        if not CRCS.isdisjoint(statistics.checksums):
             return statistics.checksums
-        return self._session.store.checksums(Key.of(path), statistics)
+        return self._session.store.checksums(key, statistics)
 
     def paths_exist(self, paths: Iterable[str]) -> list[bool]:
         return map_all(self.path_exists, paths, self._session.parallelism)
@@ -179,6 +187,13 @@ class ObjectStoreFilesystem(Filesystem):
         if statistics.is_directory or statistics.version is None:
             return self.new_random_access_file(path)
         return ObjectReader(self._session, Key.of(path), statistics)
+
+    def presign(self, path: str, seconds: int) -> str:
+        if not 0 < seconds <= _LONGEST_SIGNATURE:
+            raise InvalidArgumentError("a presigned URL lasts from 1 second to 7 days")
+        key = Key.of(path)
+        self._file(key)  # That also finds the region which S3 must be signed for.
+        return self._session.store.presign(key, seconds)
 
     def _open(self, key: Key) -> ObjectReader | None:
         found = self._session.store.open(key) if key.can_be_file else None
@@ -324,6 +339,32 @@ class ObjectStoreFilesystem(Filesystem):
             self.delete_file(write.path)
         else:
             self._session.store.abort_upload(Key.of(write.path), write.upload_id)
+
+    # Earlier versions
+
+    def scan_versions(
+        self, path: str, *, prefix: str = "", recursive: bool = False
+    ) -> Iterator[tuple[str, list[FileVersion]]]:
+        return history.histories(self._session.store, Key.of(path), prefix, recursive=recursive)
+
+    def open_version(self, path: str, version_id: str) -> RandomAccessFile:
+        key, statistics, _ = self._described_version(path, version_id)
+        checksums = self._checksums(key, statistics)  # No one can ask for them by the path.
+        return ObjectReader(self._session, key, replace(statistics, checksums=checksums))
+
+    def copy_version(
+        self, source: str, version_id: str, target: str, *, if_absent: bool = False
+    ) -> None:
+        described = self._described_version(source, version_id)
+        self._session.copy(*described, self._creatable(target, if_absent), if_absent=if_absent)
+
+    def _described_version(
+        self, path: str, version_id: str
+    ) -> tuple[Key, FileStatistics, Attributes]:
+        key = Key.of(path)._replace(version_id=version_id)
+        if key.can_be_file and version_id and (described := self._session.store.describe(key)):
+            return key, *described
+        raise no_such_version(key)
 
     # Directories
 

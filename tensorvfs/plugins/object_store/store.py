@@ -11,11 +11,12 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import ClassVar, NamedTuple
 
-from tensorvfs.filesystem_api import FileStatistics, UnfinishedWrite
+from tensorvfs.filesystem_api import FileStatistics, FileVersion, UnfinishedWrite
 from tensorvfs.filesystem_api.errors import (
     AbortedError,
     AlreadyExistsError,
     InvalidArgumentError,
+    NotFoundError,
     OpError,
     PermissionDeniedError,
 )
@@ -27,6 +28,8 @@ LARGEST_PART = 5 << 30
 MOST_PARTS = 10_000
 MOST_BASE_PARTS = 1024
 """How many of an upload's parts may be copied from the object that it extends."""
+UNVERSIONED = "null"
+"""S3's id for an object that was written while its bucket kept no versions."""
 
 _BUCKET_NAME = re.compile(r"\$?[A-Za-z0-9][\w.-]*(@[\w.-]+)?", re.ASCII)
 """Azure has ``$web``, and ``container@host``."""
@@ -56,6 +59,8 @@ class Key(NamedTuple):
 
     bucket: str
     name: str
+    version_id: str = ""
+    """Which of the versions that the bucket keeps is meant, if not the current one."""
 
     @classmethod
     def of(cls, path: str) -> Key:
@@ -102,6 +107,16 @@ class Page(NamedTuple):
     is_last: bool
 
 
+class ListedVersion(NamedTuple):
+    """One entry of a listing of versions, with its object's whole name."""
+
+    name: str
+    version: FileVersion
+    is_current: bool
+    end_nsec: int | None = None
+    """When it was replaced or deleted, if the service tells."""
+
+
 @dataclass(frozen=True)
 class Condition:
     """What must hold for a write to go through, and what it stores besides the bytes."""
@@ -127,6 +142,10 @@ class Condition:
 def replaced() -> OpError:
     """Return the error for a pinned version that is gone."""
     return AbortedError("the object was replaced or deleted while it was being read")
+
+
+def no_such_version(key: Key) -> OpError:
+    return NotFoundError(f"the file has no version {key.version_id!r} to read")
 
 
 class Upload(ABC):
@@ -218,6 +237,14 @@ class Store(ABC):
     @abstractmethod
     def pages(self, prefix: Key, *, recursive: bool, page_size: int = 1000) -> Iterator[Page]:
         """List the keys that start with a prefix: all, or grouped at their next ``/``."""
+
+    @abstractmethod
+    def versions(self, prefix: Key, *, recursive: bool) -> Iterator[ListedVersion | str]:
+        """As ``pages``, with every version that is kept. A text is a group's prefix."""
+
+    @abstractmethod
+    def presign(self, key: Key, seconds: int) -> str:
+        """Return a URL that downloads an object. Without credentials it has no signature."""
 
     def has_directory(self, key: Key) -> bool:
         """Tell whether any key lies below this one. A bucket that exists counts."""

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import botocore.session
 from botocore import exceptions
-from botocore.auth import S3SigV4Auth
+from botocore.auth import S3SigV4Auth, S3SigV4QueryAuth
 from botocore.awsrequest import AWSRequest
 from botocore.config import Config
 from botocore.credentials import Credentials, ReadOnlyCredentials
@@ -208,6 +208,13 @@ def sign(
     request.context["client_config"] = _UNSIGNED_BODY
     S3SigV4Auth(keys, address.service, address.region).add_auth(request)
     return dict(request.headers.items())
+
+
+def presign(keys: ReadOnlyCredentials, address: Address, url: str, seconds: int) -> str:
+    """Return the URL with a signature for downloads."""
+    request = AWSRequest("GET", url)
+    S3SigV4QueryAuth(keys, address.service, address.region, seconds).add_auth(request)
+    return str(request.url)
 
 
 def _secret(credentials: Credentials) -> str:

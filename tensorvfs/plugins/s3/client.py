@@ -14,8 +14,8 @@ from tensorvfs.plugins.http.messages import Response
 from tensorvfs.plugins.http.retries import Transient
 from tensorvfs.plugins.object_store.client import StoreClient, StoreRequest, md5_header
 from tensorvfs.plugins.object_store.multipart import read_xml_error
-from tensorvfs.plugins.object_store.store import Condition, Key
-from tensorvfs.plugins.s3.account import HOW_TO_SIGN_IN, S3Account, sign
+from tensorvfs.plugins.object_store.store import UNVERSIONED, Condition, Key, no_such_version
+from tensorvfs.plugins.s3.account import HOW_TO_SIGN_IN, Address, S3Account, presign, sign
 
 CHECKSUM_TYPE = "x-amz-checksum-type"
 
@@ -109,13 +109,28 @@ class S3Client(StoreClient):
                 self._wants_bare_etags |= response.is_ok
         return response
 
-    def prepare(self, request: StoreRequest) -> tuple[str, dict[str, str]]:
-        bucket, name = request.key
+    def presign(self, key: Key, seconds: int) -> str:
+        payer = {"x-amz-request-payer": "requester"} if self.options["requester_pays"] else {}
+        address, url = self._locate(StoreRequest("GET", key, payer))
+        if self.options["anonymous"]:
+            return url
+        try:
+            return presign(self._account.keys(), address, url, seconds)
+        except Transient as failure:
+            raise failure.error from None
+
+    def _locate(self, request: StoreRequest) -> tuple[Address, str]:
+        bucket, name, version_id = request.key
         address = self._account.address(bucket, self._regions.get(bucket))
-        request.region = address.region
         has_path = address.url.count("/") > 2
         url = address.url + (f"/{quote(name)}" if name or not has_path else "")
-        url += request.encoded_query
+        if version_id:
+            request = replace(request, query=request.query | {"versionId": version_id})
+        return address, url + request.encoded_query
+
+    def prepare(self, request: StoreRequest) -> tuple[str, dict[str, str]]:
+        address, url = self._locate(request)
+        request.region = address.region
         headers = dict(request.headers)
         if self.options["requester_pays"]:
             headers["x-amz-request-payer"] = "requester"
@@ -142,6 +157,8 @@ class S3Client(StoreClient):
         self._account.has_worked |= response.is_ok
         self.server = response.headers.get("Server") or self.server
         self.is_cloudflare |= self.server == "cloudflare"
+        if request.key.version_id and not request.query and _lacks_version(request, response):
+            raise no_such_version(request.key)
         if response.is_ok and request.method not in ("PUT", "POST"):
             self._refuse_inflated(request, response)
             return
@@ -228,6 +245,14 @@ def version_of(response: Response) -> str:
     return response.headers.get("ETag").strip('"')
 
 
+def _lacks_version(request: StoreRequest, response: Response) -> bool:
+    """Tell the answer for an id that is malformed, is a delete marker's, or was ignored."""
+    if response.is_ok:
+        return response.headers.get("x-amz-version-id", UNVERSIONED) != request.key.version_id
+    read_xml_error(response)
+    return response.status == 405 or response.code == "InvalidArgument"
+
+
 def _refuses_checksum(request: StoreRequest, response: Response) -> bool:
     is_sent = any(name.startswith("x-amz-checksum-") for name in request.headers)
     return is_sent and "checksum" in f"{response.code} {response.message}".lower()
@@ -244,6 +269,10 @@ def _permission(request: StoreRequest) -> str:
         return f"{', '.join(named)}, and s3.server_side_encryption if the bucket demands it"
     if "tagging" in request.query:
         return "s3:GetObjectTagging"
+    if request.key.version_id:
+        return "s3:GetObjectVersion"
+    if "versions" in request.query:
+        return "s3:ListBucketVersions"
     if request.key.name:
         return "s3:GetObject, and s3:ListBucket to be told that a key is missing"
     if "uploads" in request.query:

@@ -9,7 +9,7 @@ from dataclasses import replace
 from xml.etree.ElementTree import Element
 
 from tensorvfs.base.checksums import DIGEST_SIZES, from_base64
-from tensorvfs.filesystem_api import FileStatistics, Options, UnfinishedWrite
+from tensorvfs.filesystem_api import FileStatistics, FileVersion, Options, UnfinishedWrite
 from tensorvfs.filesystem_api.errors import PermissionDeniedError
 from tensorvfs.filesystem_api.files import Bytes
 from tensorvfs.plugins.http.messages import Response
@@ -18,8 +18,10 @@ from tensorvfs.plugins.object_store.attributes import Attributes
 from tensorvfs.plugins.object_store.client import StoreRequest, md5_header
 from tensorvfs.plugins.object_store.multipart import read_xml
 from tensorvfs.plugins.object_store.store import (
+    UNVERSIONED,
     Condition,
     Key,
+    ListedVersion,
     Page,
     Store,
     Upload,
@@ -107,7 +109,7 @@ class S3Store(Store):
         except PermissionDeniedError:
             # Whoever may list only a prefix can get this answer for a missing key in it too.
             with suppress(PermissionDeniedError):
-                if not self.is_listed(key):
+                if not (key.version_id or self.is_listed(key)):
                     return None
             raise
         return None if response.status == 404 else response
@@ -175,6 +177,34 @@ class S3Store(Store):
             if not token or token == query.get("continuation-token"):
                 raise self._client.malformed("a listing that can be continued")
             query["continuation-token"] = token
+
+    def versions(self, prefix: Key, *, recursive: bool) -> Iterator[ListedVersion | str]:
+        query = {"versions": "", "encoding-type": "url"}
+        query |= {"prefix": prefix.name} if prefix.name else {}
+        query |= {} if recursive else {"delimiter": "/"}
+        position: dict[str, str] = {}
+        while True:
+            request = StoreRequest("GET", Key(prefix.bucket, ""), query | position)
+            page = read_xml(self._client, self._client.call(request), "ListVersionsResult")
+            decode = multipart.name_decoder(page)
+            for each in page:
+                if each.tag == "CommonPrefixes":
+                    yield decode(each.findtext("Prefix", ""))
+                elif each.tag in ("Version", "DeleteMarker"):
+                    is_current = each.findtext("IsLatest") == "true"
+                    yield ListedVersion(
+                        decode(each.findtext("Key", "")), _version(each), is_current
+                    )
+            if page.findtext("IsTruncated") != "true":
+                return
+            before, position = position, {"key-marker": decode(page.findtext("NextKeyMarker", ""))}
+            if version_id := page.findtext("NextVersionIdMarker"):
+                position["version-id-marker"] = version_id
+            if not position["key-marker"] or position == before:
+                raise self._client.malformed("a listing that can be continued")
+
+    def presign(self, key: Key, seconds: int) -> str:
+        return self._client.presign(key, seconds)
 
     def read_into(self, key: Key, pinned: FileStatistics, offset: int, buffer: memoryview) -> None:
         request = StoreRequest("GET", key, headers={"If-Match": quoted(pinned.version)})
@@ -292,4 +322,12 @@ def _listed(entry: Element) -> FileStatistics:
         mtime_nsec=multipart.nanoseconds(entry.findtext("LastModified", "")) // _SECOND * _SECOND,
         is_directory=False,
         version=entry.findtext("ETag", "").strip('"'),
+    )
+
+
+def _version(entry: Element) -> FileVersion:
+    return FileVersion(
+        id=entry.findtext("VersionId") or UNVERSIONED,
+        time_nsec=multipart.nanoseconds(entry.findtext("LastModified", "")),
+        statistics=_listed(entry) if entry.tag == "Version" else None,
     )

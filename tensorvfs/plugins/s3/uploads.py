@@ -38,7 +38,9 @@ def checksum_headers(kind: str, data: Bytes) -> dict[str, str]:
 
 
 def source_headers(source: Key, pinned: FileStatistics) -> dict[str, str]:
-    return {"x-amz-copy-source": quote(f"/{source}"), _SOURCE_VERSION: quoted(pinned.version)}
+    version = source.version_id and f"?versionId={quote(source.version_id, safe='')}"
+    name = quote(f"/{source}") + version
+    return {"x-amz-copy-source": name, _SOURCE_VERSION: quoted(pinned.version)}
 
 
 def require_version(client: S3Client, key: Key, pinned: FileStatistics) -> None:
