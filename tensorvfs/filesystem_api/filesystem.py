@@ -61,6 +61,8 @@ class Filesystem:
     guarantees: Guarantees = Guarantees()
     read_hints: ReadHints = ReadHints()
     options: Options = Options()
+    limits_bandwidth: ClassVar[bool] = False
+    """It calls ``bandwidth.pace`` for its own traffic, so the host need not slow its files."""
 
     def __init__(self, options: Mapping[str, Any] | None = None) -> None:
         if not isinstance(options, Options):

@@ -50,6 +50,10 @@ class OptionScope(NamedTuple):
         return [OptionScope(self.scheme), self] if self.authority else [self]
 
 
+PROCESS = OptionScope("*")
+"""The scope of the options that belong to no scheme. A config file has them above its tables."""
+
+
 @dataclass(frozen=True)
 class ConfigFile:
     """What a config file says. Its relative paths are already taken from its own folder."""
@@ -95,6 +99,8 @@ def _read(path: str, identity: tuple[int, int, int]) -> ConfigFile:
     config = ConfigFile(
         path, tuple(each if is_module_name(each) else _beside(folder, each) for each in plugins)
     )
+    if "bwlimit" in content:
+        config.options[PROCESS] = {"bwlimit": content.pop("bwlimit")}
     for heading, table in content.items():
         if not isinstance(table, dict):
             raise InvalidArgumentError(
@@ -103,10 +109,8 @@ def _read(path: str, identity: tuple[int, int, int]) -> ConfigFile:
         scope = OptionScope.parse(heading)
         if scope in config.options:
             raise InvalidArgumentError(f"[{heading}] is the second table for {scope}")
-        if "plugins" in table:
-            raise InvalidArgumentError(
-                f"'plugins' must come before [{heading}] and any other table"
-            )
+        for name in sorted(table.keys() & {"plugins", "bwlimit"}):
+            raise InvalidArgumentError(f"{name!r} must come before [{heading}] and any other table")
         if scope.scheme not in built_in() and scope.scheme.lower() in built_in():
             raise InvalidArgumentError(
                 f"[{heading}] would apply to nothing; schemes are lower case"

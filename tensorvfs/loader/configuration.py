@@ -9,12 +9,23 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, TypeAlias
 
-from tensorvfs.filesystem_api import EnvironmentVariable, Option, Options
+from tensorvfs.filesystem_api import ByteSize, EnvironmentVariable, Option, Options
 from tensorvfs.filesystem_api.errors import InvalidArgumentError
-from tensorvfs.loader.config_file import VARIABLE, ConfigFile, OptionScope, read_config
+from tensorvfs.loader.config_file import PROCESS, VARIABLE, ConfigFile, OptionScope, read_config
 from tensorvfs.loader.discovery import ALIASES
 
 __all__ = ["Configuration", "OptionScope"]
+
+PROCESS_OPTIONS = (
+    Option(
+        "bwlimit",
+        ByteSize,
+        0,
+        "Bytes per second that the whole process may send, and as many that it may receive; "
+        "0 is no limit.",
+        minimum=0,
+    ),
+)
 
 _PREFIX = "TENSORVFS_"
 _Values: TypeAlias = tuple[str, Mapping[str, Any]]
@@ -85,16 +96,22 @@ class Configuration:
             *(each for name in names for each in self._own_variables(name, options, schemes)),
             *(("configure", self.configured.get(each, {})) for each in scopes),
         ]
-        # Only a winning value is parsed, so a stronger source can always cure a bad weaker one.
-        winners = {
-            name: (source, value) for source, values in sources for name, value in values.items()
-        }
-        for name, (source, value) in winners.items():
-            try:
-                options = options.updated({name: value() if callable(value) else value}, source)
-            except (InvalidArgumentError, ValueError) as error:
-                raise InvalidArgumentError(f"{scope}, from {source}: {error}") from None
-        return options
+        return _merged(options, sources, str(scope))
+
+    def process_options(self) -> Options:
+        """Merge the options that belong to no scheme."""
+        options = Options(PROCESS_OPTIONS)
+        variables = {name: _PREFIX + name.upper() for name in options}
+        sources = [
+            (self.file.path, self.file.options.get(PROCESS, {})),
+            *(
+                (v, {name: text})
+                for name, v in variables.items()
+                if (text := self.variables.get(v))
+            ),
+            ("configure", self.configured.get(PROCESS, {})),
+        ]
+        return _merged(options, sources, "the process")
 
     def _own_variables(
         self, scheme: str, options: Options, schemes: Callable[[], Iterable[str]]
@@ -109,6 +126,19 @@ class Configuration:
                     name = variable.removeprefix(prefix).lower()
                     if name in options or not belongs_to_longer_scheme(variable, prefix):
                         yield variable, {name: text}
+
+
+def _merged(options: Options, sources: Iterable[_Values], owner: str) -> Options:
+    """Only a winning value is parsed, so a stronger source can always cure a bad weaker one."""
+    winners = {
+        name: (source, value) for source, values in sources for name, value in values.items()
+    }
+    for name, (source, value) in winners.items():
+        try:
+            options = options.updated({name: value() if callable(value) else value}, source)
+        except (InvalidArgumentError, ValueError) as error:
+            raise InvalidArgumentError(f"{owner}, from {source}: {error}") from None
+    return options
 
 
 def _customary_variables(declared: Iterable[Option]) -> Iterator[_Values]:

@@ -52,8 +52,11 @@ def layered(wraps: PathLike, *layers: Layer) -> Factory:
     return Layered(uri if paths.is_uri(uri) else os.path.abspath(uri), layers)
 
 
-def configure(target: str, /, **options: Any) -> None:
-    """Set options for a scheme (``"s3"``) or one bucket (``"s3://bucket"``). None unsets one."""
+def configure(target: str | None = None, /, **options: Any) -> None:
+    """Set options for a scheme (``"s3"``) or one bucket (``"s3://bucket"``). None unsets one.
+
+    With no target, set those of the whole process, as in ``configure(bwlimit="50MiB")``.
+    """
     default_registry.configure(target, **options)
 
 

@@ -7,8 +7,10 @@ from collections.abc import Callable
 from tensorvfs.filesystem_api import (
     FileStatistics,
     Filesystem,
+    FilesystemWrapper,
     RandomAccessFile,
     WritableFile,
+    bandwidth,
     counters,
 )
 from tensorvfs.filesystem_api.errors import (
@@ -19,12 +21,24 @@ from tensorvfs.filesystem_api.errors import (
     UnimplementedError,
 )
 from tensorvfs.filesystem_api.files import Bytes
-from tensorvfs.filesystem_api.splitting import read_in_parallel
+from tensorvfs.filesystem_api.splitting import read_in_parallel, reads_are_cheap
 from tensorvfs.loader.calls import PluginCalls
 
 
 def _flat(view: memoryview) -> memoryview:
     return view.cast("B") if view.nbytes else memoryview(bytearray())
+
+
+def _paced_size(host: Filesystem | None) -> int:
+    """Return how many bytes to move between waits for ``bwlimit``, or 0 if the host need not."""
+    if not (bandwidth.limit and host) or reads_are_cheap(host.read_hints):
+        return 0
+    plugin = host
+    while isinstance(plugin, FilesystemWrapper):
+        plugin = plugin.inner
+        if plugin.limits_bandwidth or isinstance(plugin, type(host)):  # A layer's inner host does.
+            return 0
+    return max(bandwidth.limit // 4, 1024)
 
 
 class HostedReader(RandomAccessFile):
@@ -58,6 +72,18 @@ class HostedReader(RandomAccessFile):
         return count
 
     def _read_piece(self, offset: int, piece: memoryview) -> int:
+        if not (size := _paced_size(self._host)):
+            return self._ask(offset, piece)
+        done = 0
+        while done < len(piece):
+            count = self._ask(offset + done, piece[done : done + size])
+            bandwidth.pace("down", count)
+            done += count
+            if count < size:
+                break
+        return done
+
+    def _ask(self, offset: int, piece: memoryview) -> int:
         count = self._file.read_into(offset, piece)
         if not (isinstance(count, int) and 0 <= count <= len(piece)):
             raise InternalError(f"the plugin answered {count!r} to a read of {len(piece)} bytes")
@@ -98,9 +124,16 @@ class HostedWriter(WritableFile):
     def append(self, data: Bytes) -> None:
         view = memoryview(data)
         view = _flat(view) if view.c_contiguous else memoryview(view.tobytes())
-        self._write("append", lambda: self._file.append(view))
+        self._write("append", lambda: self._append(view))
         self._length += len(view)
         counters.add("bytes_written", self._calls.scheme, len(view))
+
+    def _append(self, data: memoryview) -> None:
+        if not (size := _paced_size(self._host)):
+            return self._file.append(data)
+        for start in range(0, len(data), size):
+            self._file.append(piece := data[start : start + size])
+            bandwidth.pace("up", len(piece))
 
     def tell(self) -> int:
         with self._calls.around("tell", self._path):

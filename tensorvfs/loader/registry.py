@@ -11,7 +11,7 @@ from functools import partial
 from typing import Any, TypeAlias
 
 from tensorvfs.base.forks import ForkSafeLock, Origin
-from tensorvfs.filesystem_api import Filesystem, Option, Options, paths
+from tensorvfs.filesystem_api import Filesystem, Option, Options, bandwidth, paths
 from tensorvfs.filesystem_api.errors import (
     AlreadyExistsError,
     InvalidArgumentError,
@@ -20,8 +20,8 @@ from tensorvfs.filesystem_api.errors import (
     UnimplementedError,
 )
 from tensorvfs.loader import discovery, validation
-from tensorvfs.loader.config_file import ConfigFile
-from tensorvfs.loader.configuration import Configuration, OptionScope
+from tensorvfs.loader.config_file import PROCESS, ConfigFile
+from tensorvfs.loader.configuration import PROCESS_OPTIONS, Configuration, OptionScope
 from tensorvfs.loader.discovery import ALIASES, SYNONYMS, Factory, Provider
 from tensorvfs.loader.hosted import HostedFilesystem
 from tensorvfs.loader.layered import Layered, overridden
@@ -114,19 +114,21 @@ class Registry:
         )
         self._run(find_plugin(os.fsdecode(name), schemes))
 
-    def configure(self, target: str, /, **options: Any) -> None:
-        """Set options for a scheme (``"s3"``) or a bucket (``"s3://bucket"``). None unsets one."""
-        scope = OptionScope.parse(target)
-        declared = self._declared_options(scope.scheme)
+    def configure(self, target: str | None = None, /, **options: Any) -> None:
+        """Set options for a scheme, a bucket or, with no target, the process. None unsets one."""
+        scope = PROCESS if target is None else OptionScope.parse(target)
+        declared = PROCESS_OPTIONS if target is None else self._declared_options(scope.scheme)
         try:
             parsed = Options(declared).updated(options)
         except InvalidArgumentError as error:
-            raise error.locate("configure", str(scope)) from None
+            raise error.locate("configure", target and str(scope)) from None
         with self._lock:
             old = self._configured.get(scope, {})
             values = {name: value for name, value in old.items() if name not in options}
             values |= {name: parsed[name] for name in options if options[name] is not None}
             self._configured = self._configured | {scope: values}
+        if target is None:
+            _limit_bandwidth(self.configuration())
         self._retire_unused()
 
     def resolve(
@@ -153,7 +155,8 @@ class Registry:
         plugin = self._plugin(self._served_as(scope.scheme))
         if not overrides and (sole := plugin.sole_instance):
             return sole
-        options, config = self.options(scope, overrides), self.configuration().file
+        _limit_bandwidth(configuration := self.configuration())
+        options, config = self.options(scope, overrides), configuration.file
         on_start = None if overrides and not via else self._retire_unused
         resolve = partial(self.resolve, via=(*via, scope.scheme))
         plugin.has_layers |= bool(config.layers)
@@ -427,6 +430,10 @@ class Registry:
 
 
 default_registry = Registry()
+
+
+def _limit_bandwidth(configuration: Configuration) -> None:
+    bandwidth.limit = configuration.process_options()["bwlimit"]
 
 
 def _configured(layered: Layered) -> Provider:

@@ -24,6 +24,7 @@ class HubFilesystem(FsspecFilesystem):
     """A file costs one request to the Hub's resolver, whose redirect then serves every range."""
 
     declared_options: ClassVar[Any] = (*FsspecFilesystem.declared_options, *WEB_OPTIONS)
+    limits_bandwidth = True
 
     def init(self) -> None:
         super().init()

@@ -15,7 +15,7 @@ from urllib.parse import urlsplit
 from tensorvfs.base.buffers import allocate
 from tensorvfs.base.secrets import HIDDEN, hide_secrets
 from tensorvfs.base.threads import cancellations
-from tensorvfs.filesystem_api import Options, counters, errors
+from tensorvfs.filesystem_api import Options, bandwidth, counters, errors
 from tensorvfs.filesystem_api.errors import OpError
 from tensorvfs.plugins.http.connections import Connections, NetworkFailure, Receiver
 from tensorvfs.plugins.http.messages import Request, Response
@@ -127,6 +127,7 @@ class Client(ABC, Generic[_R]):
         """
         filled, last = 0, offset + len(buffer) - 1
         request.part_of = cancellations()  # No clean-up needs a download.
+        request.is_download = True
 
         def fetch(backoff: Backoff) -> None:
             nonlocal filled
@@ -205,6 +206,10 @@ class Client(ABC, Generic[_R]):
         return "".join(each if each.isprintable() else " " for each in hide_secrets(text))
 
     def _exchange(self, request: _R, receiver: Receiver) -> Response:
+        # A wait may be long, so it comes before the signature.
+        expected = len(receiver) if isinstance(receiver, memoryview) and request.is_download else 0
+        bandwidth.pace("up", len(request.body), is_ahead=True, check=request.check_wanted)
+        bandwidth.pace("down", expected, is_ahead=True, check=request.check_wanted)
         url, headers = self.prepare(request)
         request.origin = "://".join(urlsplit(url)[:2])
         self._policy.check(request.origin)
@@ -233,6 +238,8 @@ class Client(ABC, Generic[_R]):
             assert failure
             raise self._explain(request.origin, failure)
         self._answering.add(request.origin)
+        if not (expected or callable(receiver)):
+            bandwidth.pace("down", response.received, check=request.check_wanted)
         if isinstance(receiver, memoryview) and isinstance(target, memoryview):
             if not response.is_ok:
                 response.body = bytes(target[: min(response.received, _ROOM_FOR_ERRORS)])

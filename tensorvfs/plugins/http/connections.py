@@ -19,6 +19,7 @@ from tensorvfs.base.exits import after_exit_handlers
 from tensorvfs.base.fork_barrier import delay_forks_while
 from tensorvfs.base.forks import PerProcess, when_dropped
 from tensorvfs.base.threads import off_main_thread
+from tensorvfs.filesystem_api import bandwidth
 from tensorvfs.filesystem_api.errors import InvalidArgumentError, UnimplementedError
 from tensorvfs.plugins.http import libcurl
 from tensorvfs.plugins.http.authorities import authorities
@@ -137,6 +138,8 @@ class Connections(PerProcess):
             pycurl.LOW_SPEED_LIMIT: 1,
             pycurl.LOW_SPEED_TIME: min(math.ceil(patience) + 1, 2**15 - 1),
         }
+        if limit := bandwidth.limit:  # The client gives transfers turns, and this evens each out.
+            settings[pycurl.MAX_SEND_SPEED_LARGE] = settings[pycurl.MAX_RECV_SPEED_LARGE] = limit
         if request.method == "HEAD":
             settings[pycurl.NOBODY] = 1
         if _LOWER_CASE_ESCAPE.search(url):  # libcurl would respell it, and so break a signature.
@@ -242,7 +245,7 @@ class _Feeder:
     def __init__(self, watch: WatchedTransfer, receiver: Callable[[Response, bytes], bool]) -> None:
         self._watch, self._receiver = watch, receiver
         self._response: Response | None = None
-        self.failure: Exception | None = None
+        self.failure: BaseException | None = None
 
     def __call__(self, chunk: bytes) -> bool:
         self._response = self._response or Response.parse(self._watch.handle.head)
@@ -250,8 +253,9 @@ class _Feeder:
             return False
         self._watch.is_paused = True
         try:
+            bandwidth.pace("down", len(chunk), check=self._watch.request.check_wanted)
             return self._receiver(self._response, chunk)
-        except Exception as error:  # It cannot pass through libcurl.
+        except BaseException as error:  # It cannot pass through libcurl.
             self.failure = error
             return False
         finally:

@@ -36,6 +36,8 @@ class Request:
     """It gives up too when one of these is interrupted."""
     is_slow: bool = False
     """The server may work on it for minutes before it answers."""
+    is_download: bool = False
+    """Its answer is known to fill the buffer that it is given."""
     attempts: int = 0
     origin: str = ""
     """The scheme, host and port that the last attempt went to."""

@@ -38,6 +38,7 @@ class HTTPFilesystem(Filesystem):
 
     scheme: ClassVar[str] = "http"
 
+    limits_bandwidth = True
     read_hints = ReadHints(piece_size=16 << 20, max_gap=1 << 20, parallelism=8)
     declared_options = (
         Option("headers", dict, None, "Sent with each request to the URL's origin.", secret=True),
