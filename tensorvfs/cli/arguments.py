@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, TypeVar
@@ -75,6 +76,42 @@ def age(text: str) -> float:
     return float(match[1]) * _SECONDS[match[2]]
 
 
+def moment(text: str) -> int:
+    """Read an age, or an ISO 8601 date or time, as nanoseconds since 1970. A time is local."""
+    from datetime import datetime
+
+    with suppress(ValueError, OverflowError):
+        return time.time_ns() - round(age(text) * 1e9)
+    try:
+        # `tvfs stat` prints a space before the zone.
+        parsed = datetime.fromisoformat(re.sub(r" (?=[+-]\d\d:?\d\d$)", "", text.strip().upper()))
+        return round(parsed.timestamp() * 1e6) * 1000
+    except (ValueError, OverflowError, OSError):
+        raise ValueError(
+            f"{text!r} is neither an age such as 90s, 2h or 7d, nor a time such as 2025-03-01, "
+            "'2025-03-01 14:30' or 2025-03-01T14:30:00Z"
+        ) from None
+
+
+exclude_option = click.option(
+    "--exclude",
+    multiple=True,
+    metavar="PATTERN",
+    help="Leave out what matches this .gitignore pattern, such as '*.tmp' or 'logs/old'. A "
+    "pattern that starts with ! makes an exception. Repeatable.",
+)
+include_option = click.option(
+    "--include",
+    multiple=True,
+    metavar="PATTERN",
+    help="Take only the files that match this pattern, or lie in a folder that does. Repeatable.",
+)
+jobs_option = click.option(
+    "-j", "--jobs", type=click.IntRange(1, 1024), metavar="N", help="Work on N files at once."
+)
+version_option = click.option(
+    "--version-id", metavar="ID", help="Read this version of one file, from 'tvfs ls --versions'."
+)
 json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON document.")
 human_option = click.option(
     "-h", "--human-readable", "human", is_flag=True, help="Print sizes as 1.5 GiB."

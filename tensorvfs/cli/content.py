@@ -1,4 +1,4 @@
-"""``tvfs cat`` and ``checksum``."""
+"""``tvfs cat``, ``checksum`` and ``presign``."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from contextlib import closing
 import click
 
 from tensorvfs.base.threads import Cancellation, run_all
-from tensorvfs.cli.arguments import URI, json_option, recursive_option, size
+from tensorvfs.cli.arguments import URI, age, json_option, recursive_option, size, version_option
 from tensorvfs.cli.outcome import raw_stdout
 from tensorvfs.cli.output import print_json, printable
 from tensorvfs.cli.progress import byte_progress
@@ -33,7 +33,8 @@ from tensorvfs.transfer import proofs
     help="Start at this byte; a negative one counts from the end.",
 )
 @click.option("--length", "--count", type=size, metavar="SIZE", help="Stop after this many bytes.")
-def cat(uris: tuple[str, ...], offset: int, length: int | None) -> None:
+@version_option
+def cat(uris: tuple[str, ...], offset: int, length: int | None, version_id: str | None) -> None:
     """Print files, or a byte range of each.
 
     \b
@@ -44,14 +45,16 @@ def cat(uris: tuple[str, ...], offset: int, length: int | None) -> None:
     """
     if length is not None and length < 0:
         raise click.BadParameter("it cannot be negative", param_hint="'--length'")
-    write_to_stdout(uris, offset, length)
+    write_to_stdout(uris, offset, length, version_id)
 
 
-def write_to_stdout(uris: Iterable[str], offset: int = 0, length: int | None = None) -> None:
+def write_to_stdout(
+    uris: Iterable[str], offset: int = 0, length: int | None = None, version_id: str | None = None
+) -> None:
     """Send files to standard output, one after another."""
     output = raw_stdout().buffer
     with looking() as journal:
-        for entry in files_named(uris, journal):
+        for entry in files_named(uris, journal, version_id=version_id):
             filesystem = entry.location.filesystem
             with journal.attempt(entry.location), entry.open() as file:
                 if offset < 0 and entry.statistics.is_special:
@@ -76,13 +79,15 @@ def write_to_stdout(uris: Iterable[str], offset: int = 0, length: int | None = N
     type=click.Choice(["crc32c", "md5", "sha1", "sha256"]),
     default="crc32c",
     show_default=True,
+    help="The kind of checksum to compute.",
 )
 @recursive_option("Take all the files in folders.")
 @json_option
 def checksum(uris: tuple[str, ...], algorithm: str, recursive: bool, as_json: bool) -> None:
     """Read files and print their checksums.
 
-    The lines have the form that sha256sum -c reads.
+    Each line holds a checksum, two spaces and a URI. The default is CRC-32C. To get lines that
+    `sha256sum -c` can check, give -a sha256 and local paths.
 
     \b
     Examples:
@@ -118,3 +123,44 @@ def checksum(uris: tuple[str, ...], algorithm: str, recursive: bool, as_json: bo
         else:
             for uri, each in rows:
                 print(f"{each}  {printable(uri)}")
+
+
+def _seconds(text: str) -> int:
+    return int(text) if text.isdecimal() else round(age(text))
+
+
+@click.command()
+@click.argument("uris", nargs=-1, required=True, type=URI)
+@click.option(
+    "--expires",
+    "--expires-in",
+    "seconds",
+    type=_seconds,
+    default="1h",
+    show_default=True,
+    metavar="DURATION",
+    help="How long the URL works, as in 15m, 2d or 3600 (seconds). The stores allow up to 7d.",
+)
+@json_option
+def presign(uris: tuple[str, ...], seconds: int, as_json: bool) -> None:
+    """Print URLs from which anyone can download files.
+
+    Each file gets one line. A URL stops working early if the credentials that signed it expire or
+    are withdrawn.
+
+    \b
+    Examples:
+      tvfs presign s3://bucket/model.safetensors
+      tvfs presign 'gs://bucket/release/*' --expires 2d
+    """
+    with looking() as journal:
+        records = []
+        for file in (entry.location for entry in files_named(uris, journal)):
+            with journal.attempt(file):
+                records.append(
+                    {"uri": str(file), "url": file.filesystem.presign(file.path, seconds)}
+                )
+                if not as_json:
+                    print(printable(records[-1]["url"]))
+        if as_json:
+            print_json(records)

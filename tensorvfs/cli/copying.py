@@ -11,7 +11,15 @@ from typing import Any
 import click
 
 from tensorvfs import transfer
-from tensorvfs.cli.arguments import URI, json_option, recursive_option
+from tensorvfs.cli.arguments import (
+    URI,
+    exclude_option,
+    include_option,
+    jobs_option,
+    json_option,
+    recursive_option,
+    version_option,
+)
 from tensorvfs.cli.content import write_to_stdout
 from tensorvfs.cli.outcome import NO
 from tensorvfs.cli.output import counted, print_json, printable
@@ -27,15 +35,6 @@ _STDIN_CHUNK_BYTES = 1 << 20
 
 _names = click.argument("names", nargs=-1, required=True, type=URI, metavar="SOURCE... TARGET")
 _no_clobber = click.option("-n", "--no-clobber", is_flag=True, help="Keep targets that exist.")
-_jobs = click.option(
-    "-j", "--jobs", type=click.IntRange(1, 1024), metavar="N", help="Files to work on at once."
-)
-_exclude = click.option(
-    "--exclude",
-    multiple=True,
-    metavar="PATTERN",
-    help="Leave out what a .gitignore line would: '*.tmp', 'logs/old', '!keep.tmp'. Repeatable.",
-)
 _preserve = click.option(
     "--preserve", is_flag=True, help="Carry each file's own time, in a store as rclone does."
 )
@@ -44,12 +43,6 @@ _checksum = click.option(
     "--checksum",
     is_flag=True,
     help="Compare every file anew, and download those that have no stored checksum.",
-)
-_include = click.option(
-    "--include",
-    multiple=True,
-    metavar="PATTERN",
-    help="Take only the files that match, or lie in a folder that does. Repeatable.",
 )
 
 
@@ -76,9 +69,10 @@ def _working(
 @recursive_option("Copy folders and all that they hold.")
 @_no_clobber
 @_preserve
-@_include
-@_exclude
-@_jobs
+@version_option
+@include_option
+@exclude_option
+@jobs_option
 @reporting_options
 def cp(names: tuple[str, ...], **flags: Any) -> None:
     """Copy files and folders between any two places.
@@ -99,7 +93,7 @@ def cp(names: tuple[str, ...], **flags: Any) -> None:
             raise click.UsageError(
                 "Only files go to standard output: no -, -r, --dry-run or --json."
             )
-        return write_to_stdout(sources)
+        return write_to_stdout(sources, version_id=flags["version_id"])
     if "-" in sources and len(sources) > 1:
         raise click.UsageError("Standard input cannot be one of several sources.")
     with _working("Copying", target, flags) as (journal, report):
@@ -136,7 +130,7 @@ def _copy_stdin(
 @click.command()
 @_names
 @_no_clobber
-@_jobs
+@jobs_option
 @click.option("-r", "-R", "--recursive", is_flag=True, hidden=True, expose_value=False)
 @reporting_options
 def mv(names: tuple[str, ...], **flags: Any) -> None:
@@ -163,9 +157,9 @@ def mv(names: tuple[str, ...], **flags: Any) -> None:
 @click.option("-u", "--update", is_flag=True, help="Keep targets that are newer than their source.")
 @_checksum
 @_preserve
-@_include
-@_exclude
-@_jobs
+@include_option
+@exclude_option
+@jobs_option
 @reporting_options
 def sync(source: str, target: str, **flags: Any) -> None:
     """Make one folder hold what another does.
@@ -186,9 +180,9 @@ def sync(source: str, target: str, **flags: Any) -> None:
 @click.argument("first", type=URI)
 @click.argument("second", type=URI)
 @_checksum
-@_include
-@_exclude
-@_jobs
+@include_option
+@exclude_option
+@jobs_option
 @json_option
 def diff(first: str, second: str, as_json: bool, **flags: Any) -> None:
     """Compare two folders, or two files, on any schemes.

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import click
 
-from tensorvfs.cli.arguments import URI, recursive_option
+from tensorvfs.cli.arguments import URI, exclude_option, include_option, recursive_option
 from tensorvfs.cli.reporting import changing, looking, reporting_options
 from tensorvfs.files.location import Location
 from tensorvfs.transfer.removal import remove
@@ -15,19 +15,29 @@ from tensorvfs.transfer.removal import remove
 @recursive_option("Delete folders and all that they hold.")
 @click.option("-f", "--force", is_flag=True, help="Pass over what does not exist.")
 @click.option("--no-preserve-root", is_flag=True, help="Allow emptying a root or a whole bucket.")
+@include_option
+@exclude_option
 @reporting_options
 def rm(
-    uris: tuple[str, ...], recursive: bool, force: bool, no_preserve_root: bool, **reporting: bool
+    uris: tuple[str, ...],
+    recursive: bool,
+    force: bool,
+    no_preserve_root: bool,
+    include: tuple[str, ...],
+    exclude: tuple[str, ...],
+    **reporting: bool,
 ) -> None:
     """Delete files and folders.
 
-    A link is deleted, never followed. A bucket itself is never deleted.
+    With --include or --exclude, only the files that the filters let through are deleted. Deleting
+    a link leaves what it points to. A bucket itself is never deleted.
 
     \b
     Examples:
       tvfs rm s3://bucket/notes.txt
       tvfs rm 's3://bucket/runs/**/*.tmp' --dry-run
       tvfs rm -r gs://bucket/runs/7
+      tvfs rm -r gs://bucket/runs --include '*.log' --exclude 'best/'
     """
     with changing(uris[0], **reporting) as journal:
         remove(
@@ -36,6 +46,8 @@ def rm(
             recursive=recursive,
             missing_ok=force,
             preserve_root=not no_preserve_root,
+            exclude=exclude,
+            include=include,
             itemize=not reporting["quiet"] or reporting["as_json"],
         )
 

@@ -38,7 +38,8 @@ class _GlobalOption(click.Option):
     def _act(self, context: click.Context, _: click.Parameter, value: Any) -> None:
         flag, given = self.opts[-1], context.meta.setdefault(_GIVEN, [])
         if value:
-            given += [flag] if self.is_flag else [f"{flag}={each}" for each in value]
+            values = value if self.multiple else [value]
+            given += [flag] if self.is_flag else [f"{flag}={each}" for each in values]
         self._action(context, value)
 
 
@@ -62,7 +63,7 @@ def add_global_options(command: click.Command) -> click.Command:
 
     def add(*flags: str, **settings: Any) -> None:
         if free := [flag for flag in flags if flag not in taken]:
-            name = "global_" + flags[-1].strip("-")
+            name = "global_" + flags[-1].strip("-").replace("-", "_")
             command.params.append(_GlobalOption(*free, name, **settings))
 
     add(
@@ -79,6 +80,27 @@ def add_global_options(command: click.Command) -> click.Command:
         multiple=True,
         metavar="FILE_OR_MODULE",
         help="Load a plugin that is not installed: Python, or a library as in lib.so:s3=NAME.",
+    )
+    add(
+        "--profile", action=_note_profile, metavar="NAME", help="Sign in to S3 as this AWS profile."
+    )
+    add(
+        "--endpoint-url",
+        action=_note_endpoint,
+        metavar="URL",
+        help="Send S3 requests to this server, such as MinIO.",
+    )
+    add(
+        "--no-sign-request",
+        action=_note_anonymous,
+        is_flag=True,
+        help="Send no credentials to S3, for a public bucket.",
+    )
+    add(
+        "--bwlimit",
+        action=_note_limit,
+        metavar="RATE",
+        help="Limit uploads to this many bytes a second, as in 20M, and downloads too.",
     )
     add("--stats", action=_note_stats, is_flag=True, help="Print the I/O counters at the end.")
     add("--debug", action=_start_log, is_flag=True, help="Print a line for each HTTP request.")
@@ -113,7 +135,41 @@ def _note_settings(context: click.Context, settings: tuple[str, ...]) -> None:
         if not (match := _SETTING.fullmatch(setting)):  # Any part of it may be a secret.
             raise click.BadParameter("it does not have the form SCHEME.NAME=VALUE")
         target, name, value = match.groups()
-        context.meta.setdefault(_SETTINGS, []).append((target, name.replace("-", "_"), value))
+        _note(context, "-o", target, **{name.replace("-", "_"): value})
+
+
+def _note_profile(context: click.Context, name: str | None) -> None:
+    if name is not None:  # As in the AWS tools, it beats keys from anywhere else.
+        keys = dict.fromkeys(("access_key_id", "secret_access_key", "session_token"), "")
+        _note(context, "--profile", "s3", profile=_given(name), **keys)
+        context.meta[_SETTINGS].insert(0, ("--profile", "s3", {"anonymous": False}))
+
+
+def _note_endpoint(context: click.Context, url: str | None) -> None:
+    if url is not None:
+        _note(context, "--endpoint-url", "s3", endpoint=_given(url))
+
+
+def _note_anonymous(context: click.Context, wanted: bool) -> None:
+    if wanted:
+        _note(context, "--no-sign-request", "s3", anonymous=True)
+
+
+def _note_limit(context: click.Context, rate: str | None) -> None:
+    if rate is not None:
+        if rate.isdecimal() and int(rate):  # It would be KiB in rsync and rclone.
+            raise click.BadParameter(f"give it a unit, as in {rate}K or {rate}M")
+        _note(context, "--bwlimit", None, bwlimit=rate.removesuffix("/s"))
+
+
+def _given(text: str) -> str:
+    if not text.strip():  # An unset variable must not lead to another account or server.
+        raise click.BadParameter("it is empty")
+    return text
+
+
+def _note(context: click.Context, flag: str, target: str | None, /, **options: Any) -> None:
+    context.meta.setdefault(_SETTINGS, []).append((flag, target, options))
 
 
 def apply_global_options(context: click.Context) -> None:
@@ -122,14 +178,14 @@ def apply_global_options(context: click.Context) -> None:
         from tensorvfs.loader.default import load_plugin
 
         load_plugin(name)
-    for target, name, value in context.meta.pop(_SETTINGS, ()):
+    for flag, target, options in context.meta.pop(_SETTINGS, ()):
         from tensorvfs.loader.default import configure
 
         try:
-            configure(target, **{name: value})
+            configure(target, **options)
         except InvalidArgumentError as error:
-            message = printable(f"{target}: {error.message}")
-            raise click.BadParameter(message, param_hint="'-o'") from None
+            message = printable(f"{target}: {error.message}" if flag == "-o" else error.message)
+            raise click.BadParameter(message, param_hint=f"'{flag}'") from None
 
 
 def _start_log(context: click.Context, wanted: bool) -> None:

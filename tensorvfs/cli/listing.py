@@ -39,6 +39,11 @@ _ROWS_ALIGNED_AT_ONCE = 1000
 @click.option("-t", "order", flag_value="time", help="Sort by time, newest first.")
 @click.option("-S", "order", flag_value="size", help="Sort by size, largest first.")
 @click.option("-r", "--reverse", is_flag=True, help="Reverse the order.")
+@click.option(
+    "--versions",
+    is_flag=True,
+    help="List every version that the bucket keeps of each file, deleted ones too, newest first.",
+)
 @click.option("-a", "-A", "-1", "habit", is_flag=True, hidden=True, expose_value=False)
 @human_option
 @json_option
@@ -49,6 +54,7 @@ def ls(
     directory: bool,
     order: str | None,
     reverse: bool,
+    versions: bool,
     human: bool,
     as_json: bool,
 ) -> None:
@@ -62,7 +68,14 @@ def ls(
       tvfs ls -lh s3://bucket/runs
       tvfs ls 'gs://bucket/runs/**/*.index'
       tvfs ls -R --json data
+      tvfs ls --versions s3://bucket/config.json
     """
+    if versions:
+        from tensorvfs.cli.versions import list_versions
+
+        if order or reverse or directory:
+            raise click.UsageError("--versions cannot be combined with -t, -S, -r or -d.")
+        return list_versions(uris or (".",), recursive=recursive, human=human, as_json=as_json)
     with looking() as journal:
         rows: Iterable[tuple[Entry, str]] = _named_entries(
             uris or (".",), journal, recursive, directory

@@ -25,9 +25,10 @@ from tensorvfs.cli.output import prepare_streams, print_error
 _FILE_COMMANDS = {
     "listing": "ls tree stat",
     "searching": "du find",
-    "content": "cat checksum",
+    "content": "cat checksum presign",
     "copying": "cp mv sync diff",
     "folders": "rm mkdir",
+    "versions": "restore",
 }
 _COMMANDS = {
     **{

@@ -17,7 +17,7 @@ from tensorvfs.cli.arguments import json_option
 from tensorvfs.cli.output import print_json, print_table
 from tensorvfs.cli.reporting import looking
 from tensorvfs.errors import UnimplementedError
-from tensorvfs.filesystem_api import ByteSize
+from tensorvfs.filesystem_api import ByteSize, Options
 from tensorvfs.loader.configuration import OptionScope
 from tensorvfs.loader.registry import default_registry
 
@@ -41,10 +41,13 @@ def options(scopes: tuple[str, ...], changed: bool, as_json: bool) -> None:
     """
     records = []
     with looking() as journal:
+        if not scopes:
+            records += _describe("", default_registry.configuration().process_options())
         for text in scopes or default_registry.schemes():
             with journal.attempt(text):
                 try:
-                    records += _describe(OptionScope.parse(text))
+                    scope = OptionScope.parse(text)
+                    records += _describe(str(scope), default_registry.options(scope))
                 except UnimplementedError:
                     if scopes:  # Otherwise it is a plugin that nobody asked about.
                         raise
@@ -52,7 +55,7 @@ def options(scopes: tuple[str, ...], changed: bool, as_json: bool) -> None:
             records = [record for record in records if record["source"] != "default"]
         rows = [
             (
-                f"{each['scope']}.{each['name']}",
+                f"{each['scope']}.{each['name']}".removeprefix("."),
                 each.pop("text"),
                 each["source"],
                 each["description"],
@@ -77,15 +80,14 @@ def _wrapped(rows: Sequence[Sequence[str]]) -> Iterator[Sequence[str]]:
         yield from (["", "", "", line] for line in rest)
 
 
-def _describe(scope: OptionScope) -> list[dict[str, Any]]:
-    values = default_registry.options(scope)
+def _describe(scope: str, values: Options) -> list[dict[str, Any]]:
     records = []
     for name, option in values.declared.items():
         described = values.describe(name)
         value = described.value
         records.append(
             {
-                "scope": str(scope),
+                "scope": scope,
                 "name": name,
                 "value": _as_json(value),
                 "text": as_typed(option.type, value),

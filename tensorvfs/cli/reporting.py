@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -16,7 +16,13 @@ from tensorvfs.cli.output import counted, human_size, print_error, print_json, p
 from tensorvfs.errors import OpError
 from tensorvfs.files.journal import Change, Failure, Journal
 
-_PAST = {"copy": "copied", "move": "moved", "delete": "deleted", "create": "created"}
+_PAST = {
+    "copy": "copied",
+    "move": "moved",
+    "restore": "restored",
+    "delete": "deleted",
+    "create": "created",
+}
 _MOST_NAMED_FAILURES = 10
 
 
@@ -45,9 +51,19 @@ def looking() -> Iterator[Journal]:
 
 @contextmanager
 def changing(
-    subject: str, *, dry_run: bool, verbose: bool, quiet: bool, as_json: bool
+    subject: str,
+    actions: Sequence[str] = ("copy", "move", "delete", "create"),
+    /,
+    *,
+    dry_run: bool,
+    verbose: bool,
+    quiet: bool,
+    as_json: bool,
 ) -> Iterator[Journal]:
-    """As ``looking``, for a command that changes files: it ends with a summary."""
+    """As ``looking``, for a command that changes files: it ends with a summary.
+
+    Its JSON has a list for each of the ``actions``.
+    """
 
     def listen(event: Change | Failure | str) -> None:
         if isinstance(event, Failure):  # A missing bucket need not be reported for every file.
@@ -58,6 +74,7 @@ def changing(
             _print_trouble(event)
         elif (verbose or dry_run) and not (quiet or as_json):
             arrow = f" -> {event.target}" if event.target else ""
+            arrow += f" to version {event.version_id}" if event.version_id else ""
             verb = f"would {event.action}" if dry_run else _PAST[event.action]
             print(printable(f"{verb} {event.subject}{arrow}"), flush=not dry_run)
 
@@ -69,7 +86,7 @@ def changing(
     except OpError as error:
         journal.fail(subject, error)
     if as_json:
-        print_json(_as_json(journal))
+        print_json(_as_json(journal, actions))
     elif not quiet and (journal.totals or journal.skipped or not journal.failures):
         click.echo(_summary(journal, time.monotonic() - start))
     if journal.failures:
@@ -114,17 +131,18 @@ def _name_failures(failures: list[Failure]) -> str:
     return f"{len(names):,} failed: {listed}"
 
 
-def _as_json(journal: Journal) -> dict[str, Any]:
+def _as_json(journal: Journal, actions: Sequence[str]) -> dict[str, Any]:
     def describe(change: Change) -> dict[str, Any]:
         target = {"target": str(change.target)} if change.target else {}
-        return {"uri": str(change.subject), **target, "size": change.length}
+        version = {"version_id": change.version_id} if change.version_id else {}
+        return {"uri": str(change.subject), **target, **version, "size": change.length}
 
     changes = sorted(journal.changes, key=lambda change: str(change.subject))
     return {
         "dry_run": journal.dry_run,
         **{
-            past: [describe(change) for change in changes if change.action == action]
-            for action, past in _PAST.items()
+            _PAST[action]: [describe(change) for change in changes if change.action == action]
+            for action in actions
         },
         "skipped": journal.skipped,
         "failed": [

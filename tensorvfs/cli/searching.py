@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import os
 import sys
-import time
 from collections.abc import Callable, Iterator
 
 import click
 
-from tensorvfs.cli.arguments import URI, age, human_option, json_option, size
+from tensorvfs.cli.arguments import URI, human_option, json_option, moment, size
 from tensorvfs.cli.entries import as_record, print_lines, print_records, size_text
 from tensorvfs.cli.output import print_json, printable
 from tensorvfs.cli.reporting import looking
@@ -77,8 +76,12 @@ def du(uris: tuple[str, ...], max_depth: int, total: bool, human: bool, as_json:
 @click.option("--type", "-type", "kind", type=click.Choice(_TYPES), help="File, folder or link.")
 @click.option("--min-size", type=size, metavar="SIZE", help="A file of at least this size.")
 @click.option("--max-size", type=size, metavar="SIZE", help="A file of at most this size.")
-@click.option("--newer-than", type=age, metavar="AGE", help="Changed within 15m, 2h, 7d...")
-@click.option("--older-than", type=age, metavar="AGE", help="Not changed within that time.")
+@click.option(
+    "--newer-than", type=moment, metavar="TIME", help="It was last changed at this time or later."
+)
+@click.option(
+    "--older-than", type=moment, metavar="TIME", help="It was last changed before this time."
+)
 @click.option(
     "--max-depth", "-maxdepth", type=click.IntRange(1), metavar="N", help="Go at most this deep."
 )
@@ -91,18 +94,22 @@ def find(
     kind: str | None,
     min_size: int | None,
     max_size: int | None,
-    newer_than: float | None,
-    older_than: float | None,
+    newer_than: int | None,
+    older_than: int | None,
     max_depth: int | None,
     print0: bool,
     as_json: bool,
 ) -> None:
-    """Print the URIs, below folders, that pass every test.
+    """Search folders, and print the URIs that meet every condition.
+
+    A TIME is an age such as 15m, 2h or 7d, or a date such as 2025-03-01 or '2025-03-01 14:30'. A
+    date is in local time, unless it ends in Z or an offset.
 
     \b
     Examples:
       tvfs find s3://bucket/runs --name '*.index'
       tvfs find gs://bucket --min-size 1GiB --older-than 30d
+      tvfs find logs --newer-than 2025-03-01 --older-than 2025-04-01
       tvfs find logs --type f -0 | xargs -0 tvfs checksum
     """
     tests = [_TYPES[kind]] if kind else []
@@ -116,11 +123,10 @@ def find(
         tests.append(lambda entry: not entry.is_directory and entry.statistics.length >= min_size)
     if max_size is not None:
         tests.append(lambda entry: not entry.is_directory and entry.statistics.length <= max_size)
-    now = time.time_ns()
     if newer_than is not None:
-        tests.append(lambda entry: entry.statistics.mtime_nsec >= now - newer_than * 1e9)
+        tests.append(lambda entry: entry.statistics.mtime_nsec >= newer_than)
     if older_than is not None:  # A store's folders have no time, which does not make them old.
-        tests.append(lambda entry: 0 < entry.statistics.mtime_nsec < now - older_than * 1e9)
+        tests.append(lambda entry: 0 < entry.statistics.mtime_nsec < older_than)
 
     with looking() as journal:
         entries = _candidates(uris or (".",), max_depth, journal)

@@ -17,6 +17,7 @@ from tensorvfs.filesystem_api import (
     CopyDetails,
     FileStatistics,
     WritableFile,
+    bandwidth,
     paths,
     progress,
 )
@@ -94,6 +95,8 @@ def copy_file(
             refuse_existing(target)
         return Copied(listed)
     is_near = reads_are_cheap(source.filesystem.read_hints)
+    if bandwidth.limit and is_near and reads_are_cheap(target.filesystem.read_hints):
+        options = replace(options, report=_paced(options.report))  # A disk may be a mount.
     with no_wider_than(listed):
         needs_bytes = options.create or listed.is_special or (options.inspect and is_near)
         if is_native(source, target) and not needs_bytes:
@@ -105,6 +108,18 @@ def copy_file(
                 if options.resume:
                     options.resume.discard()
         return _stream_copy(source, target, options, listed)
+
+
+def _paced(report: OnProgress) -> OnProgress:
+    before = 0
+
+    def pace(done: int, total: int) -> None:
+        nonlocal before
+        report(done, total)
+        count, before = max(0, done - before), done
+        bandwidth.pace("up", count)
+
+    return pace
 
 
 def is_same(one: Location, other: Location) -> bool:
@@ -119,7 +134,8 @@ def may_be_its_source(source: Location, target: Location) -> bool:
 
 def is_native(source: Location, target: Location) -> bool:
     """Tell whether one filesystem does the copy itself, so that no byte passes through us."""
-    return source.filesystem is target.filesystem and source.filesystem.implements("copy_file")
+    origin = getattr(source.filesystem, "origin", source.filesystem)  # That of a ``Snapshot``.
+    return origin is target.filesystem and source.filesystem.implements("copy_file")
 
 
 def is_on_server(source: Location, target: Location) -> bool:
@@ -154,7 +170,7 @@ def _copy_natively(
         if filesystem.guarantees.atomic_rename and needs_staging:
             staging = paths.staging_path(target.path)
             try:
-                filesystem.copy_file(source.path, staging)
+                source.filesystem.copy_file(source.path, staging)
                 set_time(target.at(staging), options.mtime_nsec)
                 staged = filesystem.stat(staging)
                 if options.confirm:
@@ -177,7 +193,7 @@ def _copy_natively(
             if options.if_version is not None:
                 require_version(filesystem, target.path, options.if_version)
             # A store's link is a copy that is made only if the name is free.
-            copy = filesystem.link_file if options.if_absent else filesystem.copy_file
+            copy = source.filesystem.link_file if options.if_absent else source.filesystem.copy_file
             copy(source.path, target.path)
             set_time(target, options.mtime_nsec)
     advance(max(0, listed.length - done))

@@ -17,11 +17,13 @@ from tensorvfs.filesystem_api.errors import OpError
 class Change:
     """Something done, or in a dry run something that would be."""
 
-    action: Literal["copy", "move", "delete", "create"]
+    action: Literal["copy", "move", "delete", "create", "restore"]
     subject: Location | str
     target: Location | None = None
     length: int | None = None
     """None for a folder."""
+    version_id: str | None = None
+    """The version that was restored."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -77,19 +77,36 @@ def expand(text: str, on_error: OnError = raise_error) -> Matches:
     return Matches(text, sorted(entries, key=lambda entry: entry.name.split("/")), True)
 
 
-def expand_all(texts: Iterable[str], journal: Journal) -> Iterator[Matches]:
-    """Expand each name in turn. One that fails is noted, and does not stop the rest."""
+def expand_all(
+    texts: Iterable[str], journal: Journal, version_id: str | None = None
+) -> Iterator[Matches]:
+    """Expand each name in turn. One that fails is noted, and does not stop the rest.
+
+    With ``version_id`` there is one name, which stands for that version of a file.
+    """
+    if version_id is not None:
+        from tensorvfs.files.history import version_of
+
+        text, *others = texts
+        if others:
+            raise InvalidArgumentError("a version id belongs to one file, and several are named")
+        yield Matches(text, [version_of(text, version_id)], False)
+        return
     for text in texts:
         with journal.attempt(text):
             yield expand(text, journal.fail)
 
 
 def files_named(
-    texts: Iterable[str], journal: Journal, *, recursive: bool = False
+    texts: Iterable[str],
+    journal: Journal,
+    *,
+    recursive: bool = False,
+    version_id: str | None = None,
 ) -> Iterator[Entry]:
     """Give the files that names stand for, and with ``recursive`` those in the folders too."""
     walker = Walker(journal.fail, follows=lambda _: True)
-    for matches in expand_all(texts, journal):
+    for matches in expand_all(texts, journal, version_id):
         for entry in matches.selected(recursive):
             if not entry.is_directory:
                 yield entry

@@ -79,6 +79,12 @@ class TensorVFSFileSystem(fsspec.AbstractFileSystem):  # type: ignore[misc]
     def modified(self, path: str) -> datetime:
         return datetime.fromtimestamp(self.info(path)["mtime"], UTC)
 
+    def sign(self, path: str, expiration: int = 100, **kwargs: Any) -> str:
+        if kwargs:  # Another backend's ``method="PUT"`` must not get a URL for downloads.
+            raise InvalidArgumentError(f"sign makes URLs for downloads, and takes no {min(kwargs)}")
+        location = self._locate(path)
+        return location.filesystem.presign(location.path, int(expiration))
+
     def ls(self, path: str, detail: bool = True, **kwargs: Any) -> list[Any]:
         name = self._strip_protocol(path)
         if not name:

@@ -63,6 +63,7 @@ def copy(
     recursive: bool = False,
     no_clobber: bool = False,
     preserve: bool = False,
+    version_id: str | None = None,
     include: _Patterns = (),
     exclude: _Patterns = (),
     jobs: int | None = None,
@@ -78,6 +79,7 @@ def copy(
             journal,
             recursive=recursive,
             no_clobber=no_clobber,
+            version_id=version_id,
             exclude=_patterns(exclude),
             include=_patterns(include),
             preserve=preserve,
@@ -141,6 +143,8 @@ def remove(
     recursive: bool = False,
     force: bool = False,
     no_preserve_root: bool = False,
+    include: _Patterns = (),
+    exclude: _Patterns = (),
     dry_run: bool = False,
     _journal: Journal | None = None,
 ) -> Result:
@@ -152,6 +156,8 @@ def remove(
             recursive=recursive,
             missing_ok=force,
             preserve_root=not no_preserve_root,
+            exclude=_patterns(exclude),
+            include=_patterns(include),
             itemize=True,
         )
     return result

@@ -34,6 +34,7 @@ def plan_copy(
     exclude: Sequence[str] = (),
     include: Sequence[str] = (),
     preserve: bool = False,
+    version_id: str | None = None,
 ) -> Plan:
     """Plan ``cp``. Links in the sources are followed."""
     plan = Plan(
@@ -44,7 +45,7 @@ def plan_copy(
         preserves=preserve,
     )
     occupants = Occupants(plan.target, looks_at_stores=no_clobber)
-    for pair in pair_up(sources, target, journal, recursive=recursive):
+    for pair in pair_up(sources, target, journal, recursive=recursive, version_id=version_id):
         with journal.attempt(pair.source.location):
             source = pair.source
             is_judged = pair.is_one_of_several or not source.is_directory

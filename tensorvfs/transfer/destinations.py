@@ -38,11 +38,16 @@ class Pair:
 
 
 def pair_up(
-    sources: Sequence[str], target_text: str, journal: Journal, *, recursive: bool
+    sources: Sequence[str],
+    target_text: str,
+    journal: Journal,
+    *,
+    recursive: bool,
+    version_id: str | None = None,
 ) -> Iterator[Pair]:
     """Apply the rules of ``cp``: sources go into the target if it is a folder, or has to be."""
     target = locate(target_text)
-    found = list(expand_all(sources, journal))
+    found = list(expand_all(sources, journal, version_id))
     if not found:
         return
     existing = look_at(target)

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from functools import partial
 from itertools import compress, groupby, islice
 
@@ -14,10 +15,12 @@ from tensorvfs.files.journal import Change, Journal
 from tensorvfs.files.listing import Entry, Walker, folders_above
 from tensorvfs.files.location import Location
 from tensorvfs.files.matching import ends_in_dots, expand
+from tensorvfs.files.patterns import Exclusions
 from tensorvfs.filesystem_api import FileStatistics, Filesystem
 from tensorvfs.filesystem_api.errors import (
     AbortedError,
     FailedPreconditionError,
+    InvalidArgumentError,
     IsADirectory,
     NoSuchBucket,
     NotADirectory,
@@ -30,21 +33,34 @@ _BATCH = 4000
 
 
 def remove(
-    names: Iterable[str],
+    names: Sequence[str],
     journal: Journal,
     *,
     recursive: bool = False,
     missing_ok: bool = False,
     preserve_root: bool = True,
+    exclude: Sequence[str] = (),
+    include: Sequence[str] = (),
     itemize: bool = False,
 ) -> None:
-    """Delete files, patterns and trees. With ``itemize`` the journal names all within a tree."""
+    """Delete files, patterns and trees. With ``itemize`` the journal names all within a tree.
+
+    The filters see the names that they would in ``cp``.
+    """
+    if not all(exclude):  # An unset variable must not take away what it was to keep.
+        raise InvalidArgumentError("a pattern to exclude is empty")
+    filters = Exclusions(exclude, include)
     files: dict[Location, Entry] = {}
     for name in names:
         with journal.attempt(name), _excusing_absence(missing_ok):
             if ends_in_dots(name):
                 raise FailedPreconditionError("refusing to delete . or ..", uri=name)
-            for entry in expand(name, journal.fail).selected(recursive):
+            matches = expand(name, journal.fail)
+            are_several = matches.is_pattern or len(names) > 1
+            for entry in matches.selected(recursive):
+                is_judged = are_several or not entry.is_real_directory
+                if filters and is_judged and filters.cover(entry.name, entry.is_real_directory):
+                    continue
                 if not entry.is_real_directory:
                     files[entry.location] = entry
                     continue
@@ -53,7 +69,11 @@ def remove(
                         raise IsADirectory("it is a folder; add -r", uri=entry.location.uri)
                     if preserve_root:
                         refuse_root(entry.location, "add --no-preserve-root to empty it")
-                    _remove_tree(entry, journal, itemize)
+                    if filters:
+                        own = filters.within(entry.name) if are_several else filters
+                        _remove_part(entry, journal, own)
+                    else:
+                        _remove_tree(entry, journal, itemize)
     delete_entries(list(files.values()), journal)
 
 
@@ -95,6 +115,22 @@ def _remove_tree(top: Entry, journal: Journal, itemize: bool) -> None:
                 location.filesystem.delete_recursively(_path_of_folder_alone(top))
         for folder in reversed(folders):
             journal.record(deletion(folder))
+
+
+def _remove_part(top: Entry, journal: Journal, filters: Exclusions) -> None:
+    """Delete what the filters let through. A folder goes if it is asked for and nothing stays."""
+    walker, failed_before = Walker(journal.fail, exclude=filters), len(journal.failures)
+    entries = [replace(top, name=""), *walker.walk(top.location)]
+    # The walk lets every folder through, and takes a link to one for a folder.
+    staying = {
+        *walker.excluded,
+        *(e.name for e in entries if not filters.includes(e.name, e.is_real_directory)),
+    }
+    staying |= {above for name in staying for above in ("", *folders_above(name))}
+    doomed = [each for each in entries if each.name not in staying]
+    delete_entries([each for each in doomed if not each.is_real_directory], journal)
+    if len(journal.failures) == failed_before:
+        delete_entries([each for each in doomed if each.is_real_directory], journal)
 
 
 def _path_of_folder_alone(folder: Entry) -> str:

@@ -1,0 +1,230 @@
+"""Bringing back earlier versions.
+
+This module only chooses them. They are then copied as ``sync`` would copy them from a folder, so
+data comes before manifests and marks, and no checkpoint is ever a mix of two saves.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Set
+
+from tensorvfs.base.text import counted
+from tensorvfs.checkpoint.formats.registry import is_claimed, layouts
+from tensorvfs.files.copying import OnProgress, ignore_progress, write_file
+from tensorvfs.files.history import (
+    DIRECTORY,
+    Found,
+    Histories,
+    Snapshot,
+    find_histories,
+    histories_in,
+)
+from tensorvfs.files.journal import Change, Failure, Journal
+from tensorvfs.files.listing import Entry, folders_above
+from tensorvfs.files.location import Location
+from tensorvfs.filesystem_api import FileVersion, paths
+from tensorvfs.filesystem_api.errors import (
+    FailedPreconditionError,
+    InvalidArgumentError,
+    NotFoundError,
+)
+from tensorvfs.filesystem_api.versions import is_same_version
+from tensorvfs.transfer import roles
+from tensorvfs.transfer.executor import carry_out
+from tensorvfs.transfer.plan import Need, Plan, Step
+from tensorvfs.transfer.removal import delete_entries
+
+_MILLISECOND = 10**6
+
+Versions = dict[str, FileVersion]
+"""By name below a folder. None of them is a deletion."""
+
+
+def restore(
+    text: str,
+    journal: Journal,
+    *,
+    at_nsec: int | None = None,
+    version_id: str | None = None,
+    delete: bool = False,
+    jobs: int | None = None,
+    on_progress: OnProgress = ignore_progress,
+) -> None:
+    """Do what ``tvfs restore`` does."""
+    found = find_histories(text, recursive=True)
+    folder, histories = found.folder, found.histories
+    if found.is_file:
+        histories, wanted = _for_file(found, at_nsec, version_id)
+    elif version_id is not None:
+        raise InvalidArgumentError("a version id is one file's; give a folder --at", uri=text)
+    elif at_nsec is None:
+        wanted = _last_deleted(histories)
+        if not wanted:
+            journal.warn(f"{text}: nothing in it was deleted; to undo other changes, add --at")
+    elif not (wanted := _as_of(histories, at_nsec)):
+        raise NotFoundError("it has no version as old as that; see 'tvfs ls --versions'", uri=text)
+    if not found.is_file:
+        wanted = _without_doubtful_models(wanted, found, at_nsec is None, journal)
+
+    def report(event: Change | Failure | str) -> None:
+        if isinstance(event, Change) and event.target:
+            name = event.target.path.removeprefix(paths.join(folder.path, ""))
+            journal.record(Change("restore", event.target, None, event.length, wanted[name].id))
+        elif isinstance(event, Change):
+            journal.record(event)
+        elif isinstance(event, Failure):
+            journal.fail(event.subject, event.error)
+        else:
+            journal.warn(event)
+
+    plan = Plan(Journal(journal.dry_run, report, keeps_changes=False), folder, mirrors=True)
+    is_tree = at_nsec is not None and not (found.is_file or found.is_pattern)
+    _add_steps(plan, wanted, histories, is_tree)
+    if at_nsec is not None and not found.is_file:
+        _add_newer_files(plan, wanted, histories, delete)
+    changed = [each.target for each in plan.steps.values() if each.writes]
+    changed += (each.location for each in plan.extras)
+    if changed and not journal.dry_run:
+        _require_versioning(changed[0])
+    carry_out(plan, jobs=jobs, on_progress=on_progress)
+    journal.skipped += plan.journal.skipped
+    # An emptied folder may have a marker left. One that still holds something stays, unreported.
+    emptied = _folders_of(each.name for each in plan.extras) - _folders_of(wanted)
+    folders = [Entry(folder.child(name), DIRECTORY, name) for name in emptied]
+    delete_entries(folders, Journal(journal.dry_run))
+
+
+# Choosing versions
+
+
+def _as_of(histories: Histories, at_nsec: float) -> Versions:
+    """Return the versions that were current then. A deletion with no time counts as later."""
+    end = at_nsec + _MILLISECOND  # A time is shown, and so typed, to the millisecond.
+    steps = {
+        name: next((v for v in history if v.time_nsec is not None and v.time_nsec < end), None)
+        for name, history in histories.items()
+    }
+    return {name: each for name, each in steps.items() if each and each.statistics}
+
+
+def _last_deleted(histories: Histories) -> Versions:
+    """Return what the latest run of deletions took: all of them since the write before."""
+    steps = [each for history in histories.values() for each in history]
+    end = max((_time(each) for each in steps if not each.statistics), default=0)
+    start = max((_time(v) for v in steps if v.statistics and _time(v) <= end), default=0)
+    wanted = {}
+    for name, history in histories.items():
+        last = next((n for n, each in enumerate(history) if each.statistics), 0)
+        if last and _time(history[last - 1]) >= start:
+            wanted[name] = history[last]
+    return wanted
+
+
+def _for_file(
+    found: Found, at_nsec: int | None, version_id: str | None
+) -> tuple[Histories, Versions]:
+    """Choose a file's version, and those of the other files of its checkpoint."""
+    ((name, history),) = found.histories.items()
+    file = found.folder.child(name)
+    if version_id is not None:
+        candidates, lack = [v for v in history if v.id == version_id], f"no version {version_id!r}"
+    elif at_nsec is not None:
+        candidates, lack = [*_as_of(found.histories, at_nsec).values()], "no version of that time"
+    else:
+        candidates, lack = history[1:], "no earlier version"
+    version = next((each for each in candidates if each.statistics), None)
+    if version is None:
+        raise NotFoundError(f"it has {lack}; see 'tvfs ls --versions'", uri=file.uri)
+    is_head = bool(roles.manifest_layout(name) or roles.pointer_layout(name))
+    if not (is_head or is_claimed(name) or any(each.owner(name) for each in layouts())):
+        return found.histories, {name: version}
+
+    histories = histories_in(found.folder)
+    saved: float | None = _time(version)
+    if not is_head:  # Data belongs to the manifests that were written while it was current.
+        place = history.index(version)
+        end = _time(history[place - 1]) if place else math.inf
+        manifests = (v for n, each in histories.items() if roles.manifest_layout(n) for v in each)
+        times = (_time(each) for each in manifests if each.statistics)
+        saved = max((each for each in times if _time(version) <= each <= end), default=None)
+    then = (_as_of(histories, saved) if saved else {}) | {name: version}
+    top = Snapshot(found.folder, then).top
+    together = roles.files_that_go_with([top.child(name)], list(map(top.child, then)))
+    return histories, {n: v for n, v in then.items() if n == name or top.child(n) in together}
+
+
+def _without_doubtful_models(
+    wanted: Versions, found: Found, joins_present: bool, journal: Journal
+) -> Versions:
+    """Warn of deletions that have no time, and keep a model's older form from hiding its newer."""
+    undated = {name for name in wanted if found.histories[name][0].time_nsec is None}
+    if undated:
+        journal.warn(
+            f"{found.folder}: the service does not record when a file was deleted, so files that "
+            "were deleted earlier come back too"
+        )
+    present = {name: each[0] for name, each in found.histories.items() if each[0].statistics}
+    standing = (present if joins_present else {}) | wanted
+    superseded = set()
+    for name in standing if undated else ():
+        above, bare = paths.split(name)
+        if (layout := roles.manifest_layout(bare)) and layout.has_single_file:
+            single = paths.join(above, layout.checkpoint_name(bare))
+            if single in standing:
+                superseded.add(min(name, single, key=lambda each: _time(standing[each])))
+    return {name: each for name, each in wanted.items() if name not in superseded & undated}
+
+
+def _time(version: FileVersion) -> float:
+    return math.inf if version.time_nsec is None else version.time_nsec
+
+
+# Planning
+
+
+def _add_steps(plan: Plan, wanted: Versions, histories: Histories, is_tree: bool) -> None:
+    snapshot = Snapshot(plan.target, wanted)
+    for name in sorted(wanted):
+        source, current = snapshot.entry(name), histories[name][0].statistics
+        need: Need = "copy"
+        if current and is_same_version(current, source.statistics):
+            need = "skip"
+        elif current and current.length == source.statistics.length:
+            need = "compare"
+        filters = plan.exclude if is_tree else None
+        plan.add(Step(source, plan.target.child(name), need, current, filters=filters))
+    for name in {"", *_folders_of(wanted)} if is_tree else ():
+        plan.folders[plan.target.child(name) if name else plan.target] = snapshot.entry(name)
+
+
+def _add_newer_files(plan: Plan, wanted: Versions, histories: Histories, delete: bool) -> None:
+    newer = {
+        n: found for n, h in histories.items() if n not in wanted and (found := h[0].statistics)
+    }
+    plan.unmatched = [Entry(plan.target.child(n), each, n) for n, each in sorted(newer.items())]
+    if delete:
+        plan.extras = list(plan.unmatched)
+    elif newer:
+        plan.journal.warn(
+            f"{plan.target}: {counted(len(newer), 'file')} did not exist at that time; "
+            "add --delete to delete such files"
+        )
+
+
+def _folders_of(names: Iterable[str]) -> Set[str]:
+    return {folder for name in names for folder in folders_above(name)}
+
+
+def _require_versioning(file: Location) -> None:
+    """Raise unless what is replaced stays as a version. Not every service lets a writer ask."""
+    probe = file.at(paths.staging_path(file.path))
+    write_file(probe, [])
+    probe.filesystem.delete_file(probe.path)
+    listing = probe.filesystem.scan_versions(probe.parent.path, prefix=probe.name)
+    if not any(each.statistics for _, history in listing for each in history):
+        raise FailedPreconditionError(
+            "versioning is off, so restoring could destroy what it replaces; turn it on, or copy "
+            "a version elsewhere with 'tvfs cp --version-id'",
+            uri=file.parent.uri,
+        )

@@ -1,0 +1,83 @@
+"""``rm`` with filters, and ``find`` with dates."""
+
+import os
+import time
+from datetime import UTC, datetime
+
+import pytest
+
+import tensorvfs as tv
+from tests.support.stores import write
+
+NAMES = ["a.log", "a.txt", "best/b.log", "best/b.txt", "old/deep/c.log"]
+
+
+@pytest.mark.parametrize(
+    "filters",
+    [
+        ["--include", "*.log"],
+        ["--include", "*.log", "--exclude", "best/"],
+        ["--exclude", "*.log", "--exclude", "!b.log"],
+        ["--include", "old"],
+        ["--exclude", "/a.txt"],
+        ["--include", "nothing"],
+    ],
+)
+@pytest.mark.parametrize("named", ["/top", "/top/*", "/t*"])
+@pytest.mark.parametrize("store", ["local", "s3"])
+def test_rm_deletes_what_cp_would_copy(store, named, filters, request, tvfs, tmp_path):
+    root = request.getfixturevalue(f"{store}_root")
+    for name in NAMES:
+        write(f"{root}/top/{name}", b"x")
+    every = set(tvfs("find", root, "--type", "f").lines)
+    copy = tvfs("cp", "-r", root + named, tmp_path / "copy", *filters, "--dry-run", "--json").json
+    taken = {each["uri"] for each in copy["copied"]}
+    assert taken != every
+    plan = tvfs("rm", "-r", root + named, *filters, "--dry-run", "--json").json["deleted"]
+    assert {each["uri"] for each in plan if each["size"]} == taken
+    assert set(tvfs("find", root, "--type", "f").lines) == every
+    tvfs("rm", "-r", "-q", root + named, *filters)
+    assert set(tvfs("find", root, "--type", "f").lines) == every - taken
+
+
+def test_rm_takes_only_the_folders_that_are_asked_for(tmp_path, tvfs):
+    for name in NAMES:
+        write(f"{tmp_path}/top/{name}", b"x")
+    top = tmp_path / "top"
+    (top / "link").symlink_to(top / "best")
+    assert "is empty" in tvfs("rm", "-r", top, "--exclude", "", status=1).stderr
+    tv.transfer.remove(top, recursive=True, include="*.log")
+    assert (top / "old/deep").is_dir() and (top / "link").is_symlink()
+    tv.transfer.remove(top, recursive=True, exclude="best")
+    assert [each.name for each in top.rglob("*")] == ["best", "b.txt"]
+    tv.transfer.remove(top, recursive=True, exclude="nothing")
+    assert not top.exists()
+
+
+@pytest.fixture
+def tokyo(monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setenv("TZ", "JST-9")
+        time.tzset()
+        yield
+    time.tzset()
+
+
+def test_find_takes_dates_in_local_time_or_with_a_zone(tmp_path, tvfs, tokyo):
+    for hour in (10, 16):
+        (file := tmp_path / str(hour)).touch()
+        os.utime(file, (datetime(2025, 2, 28, hour, tzinfo=UTC).timestamp(),) * 2)
+
+    def found(*flags):
+        return [each["name"] for each in tvfs("find", tmp_path, "--json", *flags).json]
+
+    for text in (
+        "2025-03-01",
+        "2025-03-01 01:00",
+        "2025-02-28T16:00Z",
+        "2025-02-28 11:00:00 -0500",
+    ):
+        assert (found("--older-than", text), found("--newer-than", text)) == (["10"], ["16"])
+    assert (found("--older-than", "1d"), found("--newer-than", "1d")) == (["10", "16"], [])
+    for text in ("03/01/2025", "2025-13-01", "7", "9" * 400 + "d"):
+        assert "neither an age" in tvfs("find", tmp_path, "--newer-than", text, status=2).stderr

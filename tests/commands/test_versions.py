@@ -1,0 +1,395 @@
+"""``ls --versions``, ``--version-id`` and ``restore``, in buckets that keep versions."""
+
+import random
+import time
+import uuid
+from contextlib import suppress
+from datetime import UTC, datetime
+
+import numpy as np
+import pytest
+
+import tensorvfs as tv
+from tensorvfs import errors
+from tensorvfs.filesystem_api import counters
+from tensorvfs.testing import check_filesystem
+from tests.servers.azure import ACCOUNT
+from tests.servers.azure_versions import Versioning
+from tests.servers.proxy import faulty_proxy, pass_on
+from tests.support.stores import read, write
+
+
+def on(*stores):
+    return pytest.mark.parametrize("bucket", stores, indirect=True)
+
+
+everywhere = on("s3", "minio", "gcs", "azure")
+
+
+class Bucket:
+    """A new bucket with versioning, behind a proxy. ``uri`` is a folder in it."""
+
+    def __init__(self, store, server, proxy):
+        self.store, self.server, self.proxy, self.name = store, server, proxy, uuid.uuid4().hex
+        self.scheme = {"gcs": "gs", "azure": "az"}.get(store, "s3")
+        self.uri, self.serve = f"{self.scheme}://{self.name}/run", pass_on
+        server.create_bucket(self.name)
+        if store == "azure":
+            self.serve = Versioning(server)
+        proxy.inject(self.serve)
+        self.keep_versions(True)
+        tv.configure(self.scheme, endpoint=proxy.endpoint + f"/{ACCOUNT}" * (store == "azure"))
+
+    def keep_versions(self, is_on):
+        if self.store == "gcs":
+            self.server.bucket(self.name).is_versioned = is_on
+        elif self.store == "azure":
+            self.serve.is_on = is_on
+        else:
+            status = {"Status": "Enabled" if is_on else "Suspended"}
+            self.server.client.put_bucket_versioning(
+                Bucket=self.name, VersioningConfiguration=status
+            )
+
+    def write(self, **contents):
+        for name, content in contents.items():
+            self.put(name, content)
+
+    def put(self, name, content):
+        filesystem, path = tv.resolve(f"{self.uri}/{name}")
+        with filesystem.new_writable_file(path) as file:
+            file.append(content)
+
+    def mark(self):
+        """Return a time after all changes so far, and before the next. moto counts seconds."""
+        time.sleep(0.01)
+        now = datetime.now(UTC).isoformat()
+        time.sleep(1.01 - time.time() % 1 if self.store == "s3" else 0.11)
+        return now
+
+    def tree(self):
+        filesystem, path = tv.resolve(self.uri)
+        with suppress(errors.NotFoundError):
+            names = [
+                n for n, each in filesystem.scan(path, recursive=True) if not each.is_directory
+            ]
+            return {name: read(f"{self.uri}/{name}") for name in names}
+        return {}
+
+    def versions(self):
+        filesystem, path = tv.resolve(self.uri)
+        histories = filesystem.scan_versions(path, recursive=True)
+        return {(name, v.id) for name, history in histories for v in history if v.statistics}
+
+    def after_each_change(self, look):
+        """Call a function after every request that may have changed something."""
+
+        def serve(exchange):
+            reply = exchange.reply
+
+            def late(*answer):
+                try:
+                    look()
+                finally:
+                    reply(*answer)
+
+            if exchange.method not in ("GET", "HEAD"):
+                exchange.reply = late
+            self.serve(exchange)
+
+        self.proxy.inject(serve)
+
+
+@pytest.fixture(params=["minio", "gcs"])
+def bucket(request):
+    server = request.getfixturevalue(f"{request.param}_server")
+    with faulty_proxy(server.endpoint) as proxy:
+        bucket = Bucket(request.param, server, proxy)
+        yield bucket
+        tv.unregister_filesystem(bucket.scheme)
+
+
+def weights(value):
+    return {name: np.full(300, value, np.float32) for name in "abc"}
+
+
+def values_in(uri):
+    with tv.load_checkpoint(uri) as checkpoint:
+        return {float(each) for name in "abc" for each in checkpoint.get_tensor(name)}
+
+
+@everywhere
+def test_the_rules_for_versions_hold(bucket):
+    report = check_filesystem(bucket.uri, topics=["versions"])
+    assert {each.outcome for each in report.results} == {"passed"}, report.results
+
+
+@everywhere
+def test_ls_shows_each_history_newest_first(bucket, tvfs):
+    odd = "a b+%2F&é?versionId=1"
+    bucket.write(a=b"1", gone=b"22")
+    bucket.put(f"deep/{odd}", b"333")
+    bucket.mark()
+    bucket.write(a=b"4444")
+    tvfs("rm", "-r", f"{bucket.uri}/gone", f"{bucket.uri}/deep")
+    rows = [line.split() for line in tvfs("ls", "--versions", bucket.uri).lines]
+    assert [(row[0], *row[-2:]) for row in rows] == [
+        ("4", "current", "a"),
+        ("1", "old", "a"),
+        ("-", "-", "deep/"),
+        ("-", "deleted", "gone"),
+        ("2", "old", "gone"),
+    ]
+    records = tvfs("ls", "--versions", "--json", f"{bucket.uri}/d*/*").json
+    assert [(each["type"], each["size"]) for each in records] == [("deletion", None), ("file", 3)]
+    assert records[1]["uri"] == f"{bucket.uri}/deep/{odd}"
+    assert tvfs("cat", records[1]["uri"], "--version-id", records[1]["version_id"]).stdout == "333"
+    assert "no file or folder" in tvfs("ls", "--versions", f"{bucket.uri}/g", status=1).stderr
+    tvfs("restore", f"{bucket.uri}/a", "--at", " ".join(rows[1][1:3]))  # The time as it is shown.
+    assert bucket.tree() == {"a": b"1"}
+
+
+@on("s3", "minio", "gcs")
+def test_a_history_may_span_pages(bucket, tvfs, monkeypatch):
+    for number in range(5):
+        bucket.put("a b+", b"x" * number)
+        bucket.put("z", b"x" * number)
+    if bucket.store == "gcs":
+        monkeypatch.setattr(bucket.server, "page_size", 3)
+    else:  # A signature covers the query.
+        from tensorvfs.plugins.s3.client import S3Client
+
+        def call(self, request, real=S3Client.call, **options):
+            request.query["max-keys"] = "3"
+            return real(self, request, **options)
+
+        monkeypatch.setattr(S3Client, "call", call)
+    records = tvfs("ls", "--versions", "--json", f"{bucket.uri}/").json
+    assert [each["size"] for each in records] == [4, 3, 2, 1, 0] * 2
+    assert sum("versions" in each.query for each in bucket.proxy.seen) >= 4
+
+
+@everywhere
+def test_a_version_is_read_and_copied_anywhere(bucket, tvfs, tmp_path):
+    old, file = random.Random(0).randbytes(9 << 20), f"{bucket.uri}/a"
+    bucket.write(a=old)
+    bucket.write(a=b"new")
+    id = tvfs("ls", "--versions", "--json", file).json[1]["version_id"]
+    assert tvfs("cat", file, "--version-id", id, "--offset", "-5").stdout_bytes == old[-5:]
+    assert tvfs("cp", file, "-", "--version-id", id).stdout_bytes == old
+    tvfs("cp", file, tmp_path, "--version-id", id)
+    assert (tmp_path / "a").read_bytes() == old
+    counters.reset()
+    tv.transfer.copy(file, f"{bucket.uri}/b", version_id=id)
+    assert not counters.get("bytes_read")  # The server copies it.
+    assert bucket.tree() == {"a": b"new", "b": old}
+    for wrong in ("", "12345", "no such id", str(uuid.uuid4())):
+        assert "has no version" in tvfs("cat", file, "--version-id", wrong, status=1).stderr
+    assert "one file" in tvfs("cat", file, file, "--version-id", id, status=1).stderr
+
+
+@on("s3", "minio")
+def test_a_delete_marker_has_no_content(bucket, tvfs):
+    bucket.write(a=b"1")
+    tvfs("rm", file := f"{bucket.uri}/a")
+    id = tvfs("ls", "--versions", "--json", file).json[0]["version_id"]
+    for command in ("cat", "restore"):
+        assert "has no version" in tvfs(command, file, "--version-id", id, status=1).stderr
+
+
+@pytest.mark.parametrize("store", ["azure", "seaweedfs"])
+def test_a_server_without_versions_never_passes_the_current_one_off(store, request, tvfs):
+    write(file := request.getfixturevalue(f"{store}_root") + "/a", b"current")
+    result = tvfs("cat", file, "--version-id", "2024-05-01T10:00:00.1234567Z", status=1)
+    assert "has no version" in result.stderr
+    assert "no earlier version" in tvfs("restore", file, status=1).stderr
+
+
+@everywhere
+def test_a_file_goes_back_one_step_or_to_a_given_version(bucket, tvfs):
+    file = f"{bucket.uri}/a"
+    bucket.write(a=b"first", ab=b"another")
+    assert "no earlier version" in tvfs("restore", file, status=1).stderr
+    bucket.write(a=b"other")
+    before = bucket.versions()
+    ids = [each["version_id"] for each in tvfs("ls", "--versions", "--json", file).json]
+    assert f"would restore {file} to version {ids[1]}" in tvfs("restore", file, "--dry-run").stdout
+    assert bucket.versions() == before
+    (restored,) = tvfs("restore", file, "--json").json["restored"]
+    assert (restored["version_id"], read(file)) == (ids[1], b"first")
+    bucket.mark()
+    tvfs("rm", file)
+    bucket.mark()
+    tvfs("restore", file)
+    assert read(file) == b"first"
+    tvfs("restore", file, "--version-id", ids[0])
+    assert bucket.tree() == {"a": b"other", "ab": b"another"}
+    assert bucket.versions() > before
+
+
+@on("s3", "minio", "gcs")
+def test_a_folder_becomes_as_it_was(bucket, tvfs):
+    bucket.write(same=b"1", changed=b"2", deleted=b"3", deleted_before=b"4", back_later=b"5")
+    bucket.mark()
+    tvfs("rm", f"{bucket.uri}/deleted_before", f"{bucket.uri}/back_later")
+    bucket.put("a/b" if bucket.store == "minio" else "a//b", b"6")  # MinIO refuses that name.
+    then, old = bucket.mark(), bucket.tree()
+    tvfs("rm", "-r", f"{bucket.uri}/deleted", f"{bucket.uri}/a")
+    bucket.write(changed=b"7", back_later=b"8")
+    write(f"{bucket.uri}/new/file", b"9")
+    later, new, versions = bucket.mark(), bucket.tree(), bucket.versions()
+
+    plan = tvfs("restore", bucket.uri, "--at", then, "--delete", "--dry-run", "--json").json
+    assert (len(plan["restored"]), len(plan["deleted"]), bucket.versions()) == (3, 2, versions)
+    result = tvfs("restore", bucket.uri, "--at", then)
+    assert "2 files did not exist" in result.stderr
+    assert "Restored 3 files" in result.stdout
+    assert bucket.tree() == new | old
+    assert not tvfs("restore", bucket.uri, "--at", then, "--delete", "--json").json["restored"]
+    assert bucket.tree() == old
+    assert not tv.gfile.exists(f"{bucket.uri}/new")
+    tvfs("restore", bucket.uri, "--at", later, "--delete")
+    assert bucket.tree() == new
+    assert bucket.versions() > versions
+
+
+def test_a_pattern_restores_only_its_matches(bucket, tvfs):
+    for name in ("a.txt", "b.log", "logs/c.log"):
+        bucket.put(name, b"old")
+    then = bucket.mark()
+    tvfs("rm", "-r", bucket.uri)
+    bucket.write(**{"new.log": b"new", "new.txt": b"new"})
+    tvfs("restore", f"{bucket.uri}/*log*", "--at", then, "--delete")
+    assert bucket.tree() == {"b.log": b"old", "logs/c.log": b"old", "new.txt": b"new"}
+
+
+def test_a_time_before_the_first_file_deletes_nothing(bucket, tvfs):
+    bucket.write(a=b"1")
+    for uri in (bucket.uri, f"{bucket.uri}/a"):
+        assert "no version" in tvfs("restore", uri, "--at", "1d", "--delete", status=1).stderr
+    assert bucket.tree() == {"a": b"1"}
+
+
+def test_without_a_time_only_the_last_deletions_are_undone(bucket, tvfs):
+    bucket.write(pruned=b"1", kept=b"2")
+    assert "nothing in it was deleted" in tvfs("restore", bucket.uri).stderr
+    tvfs("rm", f"{bucket.uri}/pruned")
+    bucket.mark()
+    bucket.write(a=b"3", b=b"4", c=b"5")
+    for name in "abc":
+        tvfs("rm", f"{bucket.uri}/{name}")
+    bucket.mark()
+    bucket.write(kept=b"newer")
+    tvfs("restore", f"{bucket.uri}/c")  # As if a first run had got this far.
+    for count in (2, 0):
+        assert len(tvfs("restore", bucket.uri, "--json").json["restored"]) == count
+        assert bucket.tree() == {"kept": b"newer", "a": b"3", "b": b"4", "c": b"5"}
+
+
+@on("minio", "gcs", "azure")  # Suspended, moto forgets all versions.
+def test_nothing_is_replaced_while_versioning_is_off(bucket, tvfs):
+    bucket.write(a=b"old")
+    then = bucket.mark()
+    bucket.write(a=b"newer")
+    bucket.keep_versions(False)
+    bucket.write(a=b"only copy")
+    assert "versioning is off" in tvfs("restore", bucket.uri, "--at", then, status=1).stderr
+    assert bucket.tree() == {"a": b"only copy"}
+
+
+@pytest.mark.parametrize("name", ["ckpt", "model.safetensors"])
+@pytest.mark.parametrize("by", ["folder", "manifest", "shard"])
+@on("minio", "gcs", "azure")
+def test_a_checkpoint_opens_whole_at_every_moment(bucket, tvfs, name, by, tmp_path):
+    """The second save takes the names of the first, as most programs' do."""
+    uri, seen = f"{bucket.uri}/{name}", []
+    tv.save_checkpoint(uri, weights(1), max_shard_size=1500)
+    then, old = bucket.mark(), bucket.tree()
+    tv.save_checkpoint(tmp_path / name, weights(3), max_shard_size=1500)
+    for file in sorted(tmp_path.iterdir(), key=lambda file: "index" in file.name):
+        bucket.put(file.name, file.read_bytes())
+    assert bucket.tree().keys() == old.keys()
+
+    def look():
+        try:
+            seen.append(values_in(uri))
+        except errors.OpError as error:
+            seen.append(error)
+
+    bucket.after_each_change(look)
+    manifest, shard = (next(n for n in old if ("index" in n) == is_it) for is_it in (True, False))
+    named = {"folder": "", "manifest": manifest, "shard": shard}[by]
+    tvfs("restore", f"{bucket.uri}/{named}", "--at", then, "-j", 1)
+    assert all(each in ({1}, {3}) for each in seen), seen
+    assert (seen[0], seen[-1], bucket.tree()) == ({3}, {1}, old)
+
+
+@everywhere
+def test_a_deleted_run_comes_back_data_first(bucket, tvfs):
+    folder = tv.CheckpointDirectory(bucket.uri, 2)
+    for step in (1, 2):
+        folder.save(weights(step), step)
+    for name in ("_METADATA", "_CHECKPOINT_METADATA", "commit_success.txt", "d/data", "z/data"):
+        bucket.put(f"orbax/{name}", b"{}")
+    old, states = bucket.tree(), []
+    bucket.mark()
+    tvfs("rm", "-r", bucket.uri)
+    bucket.after_each_change(lambda: states.append(bucket.tree().keys()))
+    tvfs("restore", bucket.uri, "-j", 1)
+    assert bucket.tree() == old
+    for names in states:
+        for name in names:
+            if name.endswith(".index"):
+                assert {each for each in old if each.startswith(name[:-5])} <= names
+        assert "checkpoint" not in names or "ckpt-2.index" in names
+        assert "orbax/_METADATA" not in names or {"orbax/d/data", "orbax/z/data"} <= names
+
+
+@on("minio", "gcs", "azure")
+def test_a_model_is_not_hidden_by_its_other_form(bucket, tvfs):
+    uri = f"{bucket.uri}/model.safetensors"
+    tv.save_checkpoint(uri, weights(1), max_shard_size=1500)
+    sharded = bucket.mark()
+    tv.save_checkpoint(uri, weights(2))
+    bucket.mark()
+    tvfs("restore", bucket.uri, "--at", sharded)
+    assert values_in(uri) == {1}
+    bucket.write(log=b"")
+    bucket.mark()
+    tvfs("rm", "-r", bucket.uri)
+    result = tvfs("restore", bucket.uri)
+    assert values_in(uri) == {1}
+    assert ("does not record when" in result.stderr) == (bucket.store == "azure")
+
+
+def test_a_checkpoint_whose_data_has_expired_replaces_no_whole_one(bucket, tvfs):
+    uri = f"{bucket.uri}/ckpt"
+    tv.save_checkpoint(uri, weights(1))
+    then = bucket.mark()
+    tv.save_checkpoint(uri, weights(2))
+    name, id = min(each for each in bucket.versions() if "-of-00001" in each[0])
+    if bucket.store == "gcs":
+        kept = bucket.server.bucket(bucket.name).noncurrent
+        kept[:] = [each for each in kept if each.resource["generation"] != id]
+    else:
+        bucket.server.client.delete_object(Bucket=bucket.name, Key=f"run/{name}", VersionId=id)
+    result = tvfs("restore", bucket.uri, "--at", then, "--delete", status=1)
+    assert "not whole" in result.stderr
+    assert values_in(uri) == {2}
+
+
+@on("gcs")
+def test_a_view_restores_and_a_read_only_one_does_not(bucket, tvfs, config):
+    bucket.write(a=b"old")
+    bucket.write(a=b"new")
+    config(f'[view]\nwraps = "{bucket.uri}"\n[fixed]\nwraps = "{bucket.uri}"\nlayers = "read_only"')
+    assert "read-only" in tvfs("restore", "fixed://a", status=1).stderr
+    tvfs("restore", "view://a")
+    assert bucket.tree() == {"a": b"old"}
+
+
+def test_what_makes_no_sense_is_refused(tvfs, tmp_path):
+    assert "does not offer earlier versions" in tvfs("restore", tmp_path, status=1).stderr
+    assert "does not offer" in tvfs("ls", "--versions", tmp_path, status=1).stderr
+    for flags in (["--delete"], ["--at", "1h", "--version-id", "1"], ["--at", "yesterday"]):
+        tvfs("restore", tmp_path, *flags, status=2)
