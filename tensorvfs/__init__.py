@@ -31,6 +31,7 @@ if TYPE_CHECKING:
         resolve,
         unregister_filesystem,
     )
+    from tensorvfs.transfer.local_copies.fetching import local_copy
 
 __version__ = "0.2.0"
 
@@ -55,6 +56,7 @@ __all__ = [
     "load_plugin",
     "load_state",
     "load_variable",
+    "local_copy",
     "metrics",
     "open",
     "records",
@@ -85,6 +87,7 @@ _HOMES = {
     "files.transaction": "transaction",
     "loader.default": """configure flush_caches layered load_plugin register_filesystem resolve
         unregister_filesystem""",
+    "transfer.local_copies.fetching": "local_copy",
 }
 _SUBMODULES = (
     "checkpoint",

@@ -9,9 +9,9 @@ from __future__ import annotations
 import io
 import json
 import os
-import sys
 from contextlib import suppress
 
+from tensorvfs.base.file_locks import try_lock
 from tensorvfs.files.location import Location
 from tensorvfs.filesystem_api import CopyDetails, FileStatistics, RandomAccessFile, paths
 from tensorvfs.filesystem_api.errors import (
@@ -46,9 +46,8 @@ class ResumeRecord:
             return False
         if self._file:  # This is another attempt of the same copy.
             return True
-        try:
-            self._file = file = _open_locked(_digest(self._target.anchored().uri))
-        except OSError:  # It is in use, or there is no home to write to.
+        self._file = file = _open_locked(_digest(self._target.anchored().uri))
+        if not file:
             return False
         self._origin = _digest([source.canonical().uri, version.version, version.length, details])
         with suppress(ValueError):  # It is new, or was cut off.
@@ -109,21 +108,9 @@ def state_folder() -> str:
     return platformdirs.user_state_dir("tensorvfs", appauthor=False)
 
 
-def _open_locked(name: str) -> io.FileIO:
-    folder = os.path.join(state_folder(), "copies")
-    os.makedirs(folder, mode=0o700, exist_ok=True)
-    file = io.FileIO(os.path.join(folder, name), "a+")
-    try:
-        if sys.platform == "win32":
-            import msvcrt
-
-            file.seek(0)
-            msvcrt.locking(file.fileno(), msvcrt.LK_NBLCK, 1)
-        else:
-            import fcntl
-
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except OSError:
-        file.close()
-        raise
-    return file
+def _open_locked(name: str) -> io.FileIO | None:
+    """Return None if the record is in use, or there is no home to write to."""
+    with suppress(OSError):
+        os.makedirs(folder := os.path.join(state_folder(), "copies"), mode=0o700, exist_ok=True)
+        return try_lock(os.path.join(folder, name))
+    return None
