@@ -42,11 +42,12 @@ bench: frameworks tools .tools/bin/aws
 	$(BIN)/pip install -q s3torchconnector tenacity
 	$(BIN)/python -m benchmarks $(SUITES)
 
-stress: .venv/frameworks tools
+stress: .venv/frameworks tools models
 	$(BIN)/python -m tests.stress.kill_saves
 	STRESS=1 $(BIN)/pytest -q tests/checkpoint/test_faults.py -k azure
 	STRESS=1 $(BIN)/pytest -q tests/commands/test_backups.py tests/commands/test_random_trees.py
 	$(BIN)/python -m tests.checkpoint.interleaving 100
+	STRESS=1 $(BIN)/pytest -q tests/runtime/test_huggingface.py -k distilgpt2
 
 fuzz: .venv/installed
 	$(BIN)/pip install -q -e '.[fuzz]'
@@ -97,7 +98,7 @@ arm: .arm/installed tools
 	touch $@
 
 .venv/frameworks: .venv/installed
-	$(BIN)/pip install -q $(TENSORFLOW) torch==2.13.0 torchdata tensorboard jax optax flax orbax-checkpoint onnx transformers
+	$(BIN)/pip install -q $(TENSORFLOW) torch==2.13.0 torchdata tensorboard jax optax flax orbax-checkpoint onnx transformers accelerate lightning
 	touch $@
 
 # TensorFlow 2.16 has the longer plugin table. The newest Keras cannot save with its numpy.

@@ -1,4 +1,4 @@
-"""What other hosts plug into: TensorFlow, PyTorch, JAX, Dask and fsspec.
+"""What other hosts plug into: TensorFlow, PyTorch, JAX, Hugging Face, Dask and fsspec.
 
 Each is imported on first use, and none needs the others installed.
 """
@@ -8,7 +8,7 @@ from __future__ import annotations
 from importlib import import_module
 from types import ModuleType
 
-__all__ = ["dask", "fsspec", "jax", "tensorflow", "torch"]
+__all__ = ["dask", "fsspec", "huggingface", "jax", "tensorflow", "torch"]
 
 
 def __getattr__(name: str) -> ModuleType:

@@ -36,6 +36,7 @@ MODULES = (
     "tensorvfs.records",
     "tensorvfs.runtime.dask",
     "tensorvfs.runtime.fsspec",
+    "tensorvfs.runtime.huggingface",
     "tensorvfs.runtime.jax",
     "tensorvfs.runtime.tensorflow",
     "tensorvfs.runtime.torch",
@@ -68,6 +69,7 @@ RETURNED_ONLY = {
 
 _DISTRIBUTED = [f"torch.distributed{each}" for each in ("", ".checkpoint", ".checkpoint.planner")]
 _FRAMEWORKS = {
+    "huggingface": ("torch", "torch.distributed", "transformers"),
     "jax": ("jax", "jax.sharding"),
     "torch": ("torch", "torch.utils.data", "torch.futures", *_DISTRIBUTED),
 }
@@ -137,7 +139,9 @@ def _load(name):
     import_module("tensorvfs.runtime.choosing")  # Else the patch would unload it, and numpy.
     import_module("tensorvfs.records.sharding")
     import_module("tensorvfs.checkpoint.formats.dcp.index")
-    stand_in = mock.MagicMock(IterableDataset=Iterable)
+    import_module("tensorvfs.transfer.local_copies.fetching")
+    import_module("tensorvfs.checkpoint.finding")
+    stand_in = mock.MagicMock(IterableDataset=Iterable, TrainerCallback=object)
     stand_in.distributed.checkpoint.StorageReader = object
     with mock.patch.dict(sys.modules, dict.fromkeys(stand_ins, stand_in)):
         for each in (name, f"{name}_distributed"):

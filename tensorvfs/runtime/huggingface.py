@@ -1,0 +1,389 @@
+"""Keeps the checkpoints of a Hugging Face ``Trainer`` on any scheme.
+
+The store holds ordinary ``checkpoint-N`` folders, and one counts only while it has its
+``trainer_state.json``. That file is written last and deleted first, so a kill at any moment leaves
+the last finished step whole.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+import shutil
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import suppress
+from datetime import timedelta
+from itertools import islice
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch.distributed
+from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
+
+from tensorvfs.base.exits import fail_at_exit
+from tensorvfs.base.threads import Cancellation, Job, run_all
+from tensorvfs.checkpoint.finding import TRAINER_STATE
+from tensorvfs.files.allowances import StreamingMemory, files_at_once
+from tensorvfs.files.copying import ATTEMPTS, CopyOptions, copy_file, is_same
+from tensorvfs.files.listing import Walker
+from tensorvfs.files.location import Location
+from tensorvfs.filesystem_api import FileStatistics
+from tensorvfs.filesystem_api.errors import (
+    AbortedError,
+    CancelledError,
+    FailedPreconditionError,
+    InvalidArgumentError,
+    NoSuchBucket,
+    NotFoundError,
+    OpError,
+    UnimplementedError,
+)
+from tensorvfs.filesystem_api.paths import PathLike
+from tensorvfs.filesystem_api.versions import is_same_content
+from tensorvfs.transfer.destinations import make_room
+from tensorvfs.transfer.local_copies.fetching import local_copy
+
+__all__ = ["Checkpoints"]
+
+Result = TypeVar("Result")
+
+_STEP = re.compile(r"checkpoint-0?(0|[1-9][0-9]*)")
+"""With a zero before its number, a folder stands in for a step that is being replaced."""
+_ARGUMENTS = "training_args.bin"
+"""It tells ``tvfs ckpt latest`` that a folder is a Trainer's, so it comes first and goes last."""
+_ENDS = {_ARGUMENTS, TRAINER_STATE}
+_STAGING = "_tensorvfs-upload-"
+"""Trainer neither rotates such a name nor pushes it to the Hub."""
+_PATIENCE = timedelta(days=1)
+"""How long a rank waits for another's upload. One that dies is noticed at once."""
+
+
+class Checkpoints(TrainerCallback):  # type: ignore[misc]
+    """A callback that uploads each checkpoint to a folder, while training goes on.
+
+    A checkpoint appears there whole or not at all, and old ones are pruned as ``save_total_limit``
+    asks, but never the latest or the best. A failed upload is raised from ``train``. Give the
+    callback to every rank, and list it after any other that adds files to a checkpoint.
+    """
+
+    def __init__(self, uri: PathLike) -> None:
+        self._run = _Run(Location.of(uri).canonical())
+        self._ranks = _Ranks()
+        self._upload: _Upload | None = None
+        self._seen: set[tuple[int, int]] = set()
+        """The local steps that need no upload, each with the time of its save."""
+
+    def latest(self) -> str | None:
+        """Return a local folder for ``resume_from_checkpoint``, or None on a new run."""
+        self._wait()
+        for _ in range(ATTEMPTS):
+            if (step := next(self._run.finished(), None)) is None:
+                return None
+            if folder := self._run.download(step):
+                return folder
+        raise AbortedError("its latest step kept being pruned", uri=self._run.folder.uri)
+
+    def on_train_begin(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
+    ) -> None:
+        """Refuse a folder that is ahead of the run, and fetch a resumed run's best checkpoint."""
+        self._wait()
+        if state.is_hyper_param_search:
+            raise UnimplementedError("the trials of a search cannot share a folder of checkpoints")
+        self._ranks.join(args)
+        self._ranks.gather(lambda: self._begin(args, state))
+
+    def on_step_end(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
+    ) -> None:
+        """Raise the failure of an upload that has ended."""
+        # A run that is stopping may have saved its step again, which ``on_train_end`` sorts out.
+        if self._upload and not (self._upload.job.is_running or control.should_training_stop):
+            self._wait()
+
+    def on_save(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
+    ) -> None:
+        """Wait for the previous upload, and start this checkpoint's."""
+        self._start(args, state, state.global_step)
+
+    def on_train_end(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
+    ) -> None:
+        """Wait for the last upload. That may be of a save at SIGTERM, which no callback hears."""
+        marks = _local_marks(args)
+        if self._upload:  # Ranks can talk only between uploads.
+            self._upload.job.wait()
+        if unseen := self._ranks.gather(lambda: marks - self._seen)[0]:
+            self._start(args, state, max(unseen)[0])
+        self._wait()
+
+    def _begin(self, args: TrainingArguments, state: TrainerState) -> None:
+        folder, last = self._run.folder, next(self._run.finished(), 0)
+        if is_same(folder, _output(args)):
+            raise InvalidArgumentError("it is Trainer's own output_dir", uri=folder.uri)
+        if last > state.global_step:
+            raise FailedPreconditionError(
+                f"it holds {_name(last)}, and this run starts at step "
+                f"{state.global_step}; pass resume_from_checkpoint=checkpoints.latest(), "
+                "delete the later steps, or use another folder",
+                uri=folder.uri,
+            )
+        for litter in Path(args.output_dir).glob(f"{_STAGING}*"):
+            shutil.rmtree(litter, ignore_errors=True)
+        self._seen = _local_marks(args)
+        if resumed := self._run.find(state.global_step):
+            # The state names its best checkpoint by a path on the disk that saved it.
+            best = _best_step(json.loads(resumed.child(TRAINER_STATE).read_bytes()))
+            if best is not None and (path := self._run.download(best)):
+                state.best_model_checkpoint = path
+
+    def _start(self, args: TrainingArguments, state: TrainerState, step: int) -> None:
+        if self._upload and self._upload.step == step:  # Trainer has overwritten its files.
+            self._upload.cancellation.cancel(CancelledError("the step has been saved again"))
+            with suppress(OpError):
+                self._wait()
+        self._wait()
+        best = _best_step(vars(state))
+        self._upload = _Upload(self._run, self._ranks, args, step, best)
+        self._seen = _local_marks(args)
+
+    def _wait(self) -> None:
+        if upload := self._upload:
+            upload.job.wait()
+            self._upload = None
+            upload.raise_failure()
+
+
+class _Upload:
+    """One checkpoint on its way. Each file is sent by the first rank whose disk has it."""
+
+    def __init__(
+        self, run: _Run, ranks: _Ranks, args: TrainingArguments, step: int, best: int | None
+    ) -> None:
+        self.step, self.cancellation = step, Cancellation()
+        self._run, self._ranks = run, ranks
+        self._limit, self._best = args.save_total_limit, best
+        self._saved = _output(args).child(_name(step))
+        self._staging = _output(args).child(f"{_STAGING}{ranks.index}")
+        self._withdraw_report: Callable[[], object] = lambda: None
+        ranks.gather(lambda: None)  # Every rank has written its files.
+        held = ranks.gather(lambda: _files_in(self._saved))
+        if TRAINER_STATE not in held[0]:
+            raise NotFoundError(f"Trainer has saved no {TRAINER_STATE} here", uri=self._saved.uri)
+        self._names = {name for files in held for name in files}
+        taken = {name for files in held[: ranks.index] for name in files}
+        self._own = {name: each for name, each in held[ranks.index].items() if name not in taken}
+        ranks.gather(self._stage)
+        self.job = Job(self._send, holds_exit=True)
+
+    def raise_failure(self) -> None:
+        self._withdraw_report()
+        if self.job.failure:
+            raise self.job.failure
+
+    def _stage(self) -> None:
+        """Link the files, so that Trainer can delete its folder during the upload.
+
+        A second save of the step would show through the links, so they are checked once they are
+        sent. The state file is sent after that check, and has to be a copy.
+        """
+        filesystem = self._saved.filesystem
+        for name in self._own:
+            make_room(staged := self._staging.child(name))
+            keep = filesystem.copy_file if name == TRAINER_STATE else filesystem.link_file
+            keep(self._saved.child(name).path, staged.path)
+        self._own = {name: self._staging.child(name).stat() for name in self._own}
+
+    def _send(self) -> None:
+        ranks, run, name = self._ranks, self._run, _name(self.step)
+        target = run.folder.child(name)
+        try:
+            ranks.first(lambda: run.vacate(self.step))
+            ranks.first(lambda: _copy(self._own.keys() & {_ARGUMENTS}, self._staging, target))
+            ranks.gather(lambda: self._send_own(target))
+            ranks.first(lambda: _copy([TRAINER_STATE], self._staging, target))
+            ranks.first(lambda: run.prune(self.step, self._limit, self._best))
+        except Exception as error:
+            error.add_note(f"This happened in the background upload of {name} to {run.folder}.")
+            self._withdraw_report = fail_at_exit(f"the upload of {name} has failed: {error}")
+            raise
+        finally:
+            shutil.rmtree(self._staging.path, ignore_errors=True)
+
+    def _send_own(self, target: Location) -> None:
+        _copy(self._own.keys() - _ENDS, self._staging, target, self.cancellation)
+        advice = "list Checkpoints after the callbacks that write there"
+        for name, staged in self._own.items():
+            if not is_same_content(self._staging.child(name).stat(), staged):
+                message = f"it was written to during its upload; {advice}"
+                raise AbortedError(message, uri=self._saved.child(name).uri)
+        with suppress(OpError):  # It is being rotated.
+            if self._own and (late := _files_in(self._saved).keys() - self._names):
+                message = f"{self._saved.child(min(late))} came too late for the upload; {advice}"
+                warnings.warn(message, stacklevel=1)
+
+
+class _Run:
+    """The folder of steps in the store. One job writes to it at a time."""
+
+    def __init__(self, folder: Location) -> None:
+        self.folder = folder
+
+    def find(self, step: int) -> Location | None:
+        """Return the folder that holds a step whole."""
+        return next(filter(_is_finished, self._places(step)), None)
+
+    def finished(self) -> Iterator[int]:
+        """Yield the finished steps, the last first."""
+        steps = sorted(set(self._folders().values()), reverse=True)
+        return (step for step in steps if self.find(step))
+
+    def download(self, step: int) -> str | None:
+        """Return a local copy of a step, or None if its job has pruned it."""
+        if folder := self.find(step):
+            try:
+                if ((copy := local_copy(folder.uri)) / TRAINER_STATE).exists():
+                    return str(copy)
+            except (NotFoundError, AbortedError):
+                if _is_finished(folder):
+                    raise
+        return None
+
+    def vacate(self, step: int) -> None:
+        """Empty a step's folder. If it is finished, a copy stands in until it is so again."""
+        folder, stand_in = self._places(step)
+        if _is_finished(folder):
+            _delete(stand_in)
+            names = _files_in(folder).keys()
+            for turn in (names & {_ARGUMENTS}, names - _ENDS, {TRAINER_STATE}):
+                _copy(turn, folder, stand_in)
+        _delete(folder)
+
+    def prune(self, latest: int, limit: int | None, best: int | None) -> None:
+        """Delete the oldest steps beyond the limit, and what killed jobs have left of others."""
+        folders = {folder: step for folder, step in self._folders().items() if step <= latest}
+        if limit and limit > 0:
+            kept = {step for step in (latest, best) if step is not None and self.find(step)}
+            others = (step for step in self.finished() if step < latest and step not in kept)
+            kept |= set(islice(others, max(0, limit - len(kept))))
+        else:
+            kept = set(folders.values())
+        for folder, step in folders.items():
+            is_needless = folder.name != _name(step) and self.find(step) != folder
+            if is_needless or step not in kept:
+                _delete(folder)
+
+    def _places(self, step: int) -> tuple[Location, Location]:
+        return self.folder.child(_name(step)), self.folder.child(_name(f"0{step}"))
+
+    def _folders(self) -> dict[Location, int]:
+        try:
+            entries = dict(self.folder.filesystem.scan(self.folder.path))
+        except NoSuchBucket:
+            raise
+        except NotFoundError:
+            return {}
+        matches = (_STEP.fullmatch(name) for name in entries if entries[name].is_directory)
+        return {self.folder.child(match[0]): int(match[1]) for match in matches if match}
+
+
+class _Ranks:
+    """The processes of a job, in a group of their own, which a background thread may use."""
+
+    index, count, _group = 0, 1, None
+
+    def join(self, args: TrainingArguments) -> None:
+        self.index, self.count = args.process_index, args.world_size
+        if self.count > 1 and self._group is None:
+            if not torch.distributed.is_initialized():
+                raise UnimplementedError("with several processes it needs torch.distributed")
+            self._group = torch.distributed.new_group(backend="gloo", timeout=_PATIENCE)
+
+    def gather(self, work: Callable[[], Result]) -> list[Result]:
+        """Do some work on every rank, and return each one's result. If one fails, all raise."""
+        if self.count == 1:
+            return [work()]
+        outcomes: list[Any] = [None] * self.count
+        try:
+            result = work()
+        except Exception as error:
+            torch.distributed.all_gather_object(outcomes, (None, repr(error)), self._group)
+            raise
+        torch.distributed.all_gather_object(outcomes, (result, None), self._group)
+        for index, (_, failure) in enumerate(outcomes):
+            if failure:
+                raise AbortedError(f"rank {index} has failed: {failure}")
+        return [result for result, _ in outcomes]
+
+    def first(self, work: Callable[[], object]) -> None:
+        """As ``gather``, with only the first rank at work."""
+        self.gather(lambda: None if self.index else work())
+
+
+def _name(step: int | str) -> str:
+    return f"checkpoint-{step}"
+
+
+def _output(args: TrainingArguments) -> Location:
+    return Location.of(os.path.abspath(args.output_dir))
+
+
+def _best_step(state: Mapping[str, Any]) -> int | None:
+    path = state.get("best_model_checkpoint") or ""
+    match = _STEP.fullmatch(re.split(r"[/\\]", path)[-1])
+    return int(match[1]) if match else None
+
+
+def _files_in(folder: Location) -> dict[str, FileStatistics]:
+    entries = Walker().walk(folder) if folder.stat_if_exists() else ()
+    return {each.name: each.statistics for each in entries if not each.is_directory}
+
+
+def _local_marks(args: TrainingArguments) -> set[tuple[int, int]]:
+    """Return each step in ``output_dir`` with the time of its state file."""
+    marks = set()
+    for file in Path(args.output_dir).glob(f"{_name('*')}/{TRAINER_STATE}"):
+        if match := _STEP.fullmatch(file.parent.name):
+            with suppress(FileNotFoundError):  # Another rank has rotated it.
+                marks.add((int(match[1]), file.stat().st_mtime_ns))
+    return marks
+
+
+def _is_finished(folder: Location) -> bool:
+    return folder.child(TRAINER_STATE).stat_if_exists() is not None
+
+
+def _copy(
+    names: Iterable[str],
+    source: Location,
+    target: Location,
+    cancellation: Cancellation | None = None,
+) -> None:
+    """Copy files durably, since the steps before theirs will be deleted on the strength of it."""
+    heeded, memory = cancellation or Cancellation(), StreamingMemory()
+    options = CopyOptions(durable=True, report=lambda done, total: heeded.check())
+
+    def copy(name: str) -> None:
+        found = source.child(name).stat()
+        make_room(target.child(name))
+        with memory.held_for(found.length):
+            copy_file(source.child(name), target.child(name), options, found)
+
+    run_all(copy, names, files_at_once(source.filesystem, target.filesystem), heeded)
+
+
+def _delete(step: Location) -> None:
+    """Delete a step's folder, with the parts of files that a killed upload has left in it."""
+    filesystem = step.filesystem
+    with suppress(OpError):  # They are only litter, and listing them takes further rights.
+        for write in filesystem.list_unfinished_writes(step.path):
+            filesystem.discard_unfinished_write(write)
+    names = _files_in(step).keys()
+    for turn in (names & {TRAINER_STATE}, names - _ENDS):
+        for error in filesystem.delete_files([step.child(name).path for name in turn]).values():
+            raise error
+    with suppress(NotFoundError):
+        filesystem.delete_recursively(step.path)
