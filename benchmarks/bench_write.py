@@ -4,6 +4,7 @@ import itertools
 import os
 import shutil
 import tempfile
+from unittest import mock
 
 from click.testing import CliRunner
 
@@ -11,6 +12,8 @@ import tensorvfs as tv
 from benchmarks import workloads
 from benchmarks.far_link import far_link
 from benchmarks.harness import DATA, best_times, faster, within
+from tensorvfs.checkpoint.formats.tensorflow import v2_writer
+from tensorvfs.checkpoint.model.finiteness import Finiteness, finiteness
 from tensorvfs.cli.main import tvfs
 
 
@@ -46,8 +49,17 @@ def run():
             file.writelines(tensors.values())
         sync(f"{folder}/plain", folder)
 
+    def save_step(records):
+        with mock.patch.object(
+            v2_writer, "finiteness", finiteness if records else lambda *_: Finiteness.FINITE
+        ):
+            tv.CheckpointDirectory(folder).save(tensors, metrics={"loss": 1})
+
     ours, theirs, raw = best_times(
         lambda: tv.save_checkpoint(f"{folder}/model", tensors), save_v2, plain, before=empty
+    )
+    recorded, unrecorded = best_times(
+        lambda: save_step(True), lambda: save_step(False), rounds=9, before=empty
     )
     shutil.rmtree(folder)
     rows = [
@@ -58,6 +70,7 @@ def run():
         row.target += " or" if row is rows[0] else ""
         row.met = row.met if row.met or not any(each.met for each in rows) else None
     yield from rows
+    yield within("save gpt2, recording NaN and Inf", recorded, "without", unrecorded, 1.05)
 
     with far_link() as link:
         fresh = (f"s3://{link.bucket}/{number}/model" for number in itertools.count())

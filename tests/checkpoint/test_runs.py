@@ -323,6 +323,12 @@ def test_a_rollback_sets_aside_what_a_job_went_back_from_by_itself(tmp_path):
     assert numbers(folder) == [200, 300, 400]
 
 
+def test_a_step_that_was_made_the_latest_by_hand_is_not_the_next_to_be_pruned(tmp_path):
+    folder, state = diverged(tmp_path), tmp_path / "checkpoint"
+    state.write_text(state.read_text().replace("ckpt-600", "ckpt-300", 1))
+    assert numbers(train(folder, {350: 1})) == [500, 600, 300, 350]
+
+
 def test_rolling_back_again_changes_nothing(tmp_path):
     diverged(tmp_path).roll_back(300)
     before = (tmp_path / "checkpoint").stat()

@@ -1,15 +1,12 @@
-"""The HTML pages of ``stats`` and ``diff``. They are built as elements, so names stay text."""
+"""The HTML pages of ``stats`` and ``diff``."""
 
 from __future__ import annotations
 
-import base64
-import hashlib
 import json
 import re
 from collections.abc import Sequence
-from importlib.resources import files
 from typing import NamedTuple
-from xml.etree.ElementTree import Element, SubElement, tostring
+from xml.etree.ElementTree import Element, SubElement
 
 from tensorvfs.base.secrets import hide_secrets
 from tensorvfs.base.text import counted, human_size, printable
@@ -21,6 +18,7 @@ from tensorvfs.checkpoint.report.charts import (
     colours_of,
     squarify,
 )
+from tensorvfs.checkpoint.report.document import add, as_html, new_page, resource
 from tensorvfs.checkpoint.report.wording import describe_difference, number, short_names
 from tensorvfs.checkpoint.tools.comparing import Comparison
 from tensorvfs.checkpoint.tools.measuring import Histogram, Statistics
@@ -112,13 +110,6 @@ def comparison_page(result: Comparison) -> str:
     return _page("Checkpoint comparison", uris, finding, columns, rows, meaning, legend, result.ok)
 
 
-def _add(parent: Element, tag: str, text: str = "", kind: str = "", **attributes: str) -> Element:
-    shown = {name: printable(value) for name, value in attributes.items()}
-    element = SubElement(parent, tag, shown | ({"class": kind} if kind else {}))
-    element.text = printable(text)
-    return element
-
-
 def _add_name(parent: Element, name: str) -> None:
     """Let a long name break after each slash or dot, and not in the middle of a word."""
     parent.text, *steps = re.split("(?<=[/.])", printable(name))
@@ -136,51 +127,36 @@ def _page(
     legend: dict[str, str],
     is_ok: bool,
 ) -> str:
-    page = Element("html", lang="en")
-    head = _add(page, "head")
-    _add(head, "meta", charset="utf-8")
-    _add(head, "meta", name="viewport", content="width=device-width, initial-scale=1")
-    script = (files(__package__) / "page.js").read_text("utf-8")
-    digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
-    policy = f"default-src 'none'; style-src 'unsafe-inline'; script-src 'sha256-{digest}'"
-    SubElement(head, "meta", {"http-equiv": "Content-Security-Policy", "content": policy})
-    _add(head, "title", title)
-    SubElement(head, "style").text = (files(__package__) / "page.css").read_text("utf-8")
-
-    body = _add(page, "body")
-    _add(body, "h1", title)
-    for uri in uris:
-        _add(body, "p", uri, "uri")
+    script = resource("page.js")
+    page, body = new_page(title, uris, script)
     findings = sum(row.is_finding for row in rows)
     total = sum(row.nbytes for row in rows)
-    summary = _add(body, "p", f"{counted(len(rows), 'tensor')}, {human_size(total)}: ")
+    summary = add(body, "p", f"{counted(len(rows), 'tensor')}, {human_size(total)}: ")
     verdict = f"{findings or 'none'} {finding}" if findings or is_ok else "nothing was examined"
-    _add(summary, "strong", verdict, "good" if is_ok else "bad")
+    add(summary, "strong", verdict, "good" if is_ok else "bad")
 
     shown = sorted(rows, key=lambda row: (not row.is_finding, -row.nbytes))[:MOST_ROWS]
     shown.sort(key=lambda row: (not row.is_finding, natural_order(row.name)))
     short = short_names(row.name for row in rows)
-    _add(body, "h2", "Size map")
-    note = _add(
-        body, "p", f"Area stands for bytes, and {meaning}. A tile leads to its row.", "note"
-    )
+    add(body, "h2", "Size map")
+    note = add(body, "p", f"Area stands for bytes, and {meaning}. A tile leads to its row.", "note")
     for label, colours in legend.items():
-        _add(note, "span", label, "swatch", style=colours)
+        add(note, "span", label, "swatch", style=colours)
     captions = short | {
         row.name: row.variable_name for row in shown if row.variable_name and is_numbered(row.name)
     }
-    _size_map(_add(body, "div", kind="map"), shown, captions, total, len(rows) - len(shown))
-    _add(body, "h2", "Tensors")
+    _size_map(add(body, "div", kind="map"), shown, captions, total, len(rows) - len(shown))
+    add(body, "h2", "Tensors")
     if len(shown) < len(rows):
-        _add(body, "p", f"Showing {MOST_ROWS:,}: findings first, then the largest. --json has all.")
-    controls = _add(body, "p", kind="controls", hidden="")
+        add(body, "p", f"Showing {MOST_ROWS:,}: findings first, then the largest. --json has all.")
+    controls = add(body, "p", kind="controls", hidden="")
     hint = "Filter by name or type"
-    _add(controls, "input", id="search", type="search", placeholder=hint, title=hint)
-    _add(_add(controls, "label"), "input", id="findings", type="checkbox").tail = "Findings only"
-    _add(controls, "output", id="count")
-    _table(_add(_add(body, "div", kind="scroll"), "table"), columns, shown, short)
+    add(controls, "input", id="search", type="search", placeholder=hint, title=hint)
+    add(add(controls, "label"), "input", id="findings", type="checkbox").tail = "Findings only"
+    add(controls, "output", id="count")
+    _table(add(add(body, "div", kind="scroll"), "table"), columns, shown, short)
     SubElement(body, "script").text = script
-    return "<!doctype html>\n" + tostring(page, "unicode", method="html")
+    return as_html(page)
 
 
 def _size_map(
@@ -199,31 +175,31 @@ def _size_map(
             f"width:{place.width:.3f}%;height:{place.height * scale:.3f}%;{colours}"
         )
         label = f"{name} ({human_size(size)})"
-        tile = _add(
+        tile = add(
             parent, "a", "", "bad" if is_finding else "", href=link, title=label, style=style
         )
         if place.width > 5 and place.height > 3.5:
-            caption = _add(tile, "span")
-            _add(caption, "strong", human_size(size))
-            _add_name(_add(caption, "span"), short.get(name, name))
+            caption = add(tile, "span")
+            add(caption, "strong", human_size(size))
+            _add_name(add(caption, "span"), short.get(name, name))
 
 
 def _table(table: Element, columns: Sequence[str], rows: list[_Row], short: dict[str, str]) -> None:
-    heading, body = _add(_add(table, "thead"), "tr"), _add(table, "tbody")
+    heading, body = add(add(table, "thead"), "tr"), add(table, "tbody")
     for column in ("Name", *columns[:-1]):
-        _add(_add(heading, "th"), "button", column)
-    _add(heading, "th", columns[-1])
+        add(add(heading, "th"), "button", column)
+    add(heading, "th", columns[-1])
     for position, row in enumerate(rows):
-        line = _add(body, "tr", kind="bad" if row.is_finding else "", id=f"t{position}")
-        _add_name(name := _add(line, "td", title=row.name), short[row.name])
+        line = add(body, "tr", kind="bad" if row.is_finding else "", id=f"t{position}")
+        _add_name(name := add(line, "td", title=row.name), short[row.name])
         if row.variable_name and row.variable_name != short[row.name]:
-            _add_name(_add(name, "div", kind="variable"), row.variable_name)
+            _add_name(add(name, "div", kind="variable"), row.variable_name)
         for text, value, style in row.cells:
-            cell = _add(line, "td", text)
+            cell = add(line, "td", text)
             if value is not None:
                 cell.set("data-value", json.dumps(value))  # Which spells Infinity as scripts do.
             if style:
                 cell.set("style", style)
-        cell = _add(line, "td")
+        cell = add(line, "td")
         if row.histogram:
             add_histogram(cell, row.histogram)

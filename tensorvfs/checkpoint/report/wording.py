@@ -6,6 +6,8 @@ import math
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
+from tensorvfs.checkpoint.model.names import STRUCTURE_NAME
+
 if TYPE_CHECKING:
     from tensorvfs.checkpoint.tools.comparing import Difference
 
@@ -24,6 +26,8 @@ def describe_difference(difference: Difference) -> str:
     (first_type, second_type), (first_shape, second_shape) = difference.dtypes, difference.shapes
     if first_shape is None or second_shape is None:
         return difference.status
+    if difference.name == STRUCTURE_NAME and difference.status != "same":
+        return "the containers, or the types of their items"
     if difference.status == "not examined":
         return f"not examined: {first_type} cannot be read"
     if first_shape != second_shape:

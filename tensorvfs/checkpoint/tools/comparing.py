@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import json
 import math
 import reprlib
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from itertools import starmap
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -142,6 +144,8 @@ def diff(
     )
     weights = [key for each in contents if each for key in each.weights_in(include)]
     chosen = select(sorted(names | values.keys()), include, exclude, lambda: variables, weights)
+    if STRUCTURE_NAME in names and _structure_adds_nothing(contents, values, left, right):
+        names.remove(STRUCTURE_NAME)
     results, comparable = {}, []
     for name in filter(names.__contains__, chosen):
         one, two = left.specs.get(name), right.specs.get(name)
@@ -248,6 +252,21 @@ def _pair_values(
         if part.opened.handle.source.format.name == other.opened.handle.source.format.name:
             pair(part, part.opened.metadata_values(), other.opened.metadata_values())
     return pairs
+
+
+def _structure_adds_nothing(
+    sides: list[Contents | None],
+    values: Mapping[str, tuple[Any, Any]],
+    left: TensorSet,
+    right: TensorSet,
+) -> bool:
+    """Tell whether two saved states' trees are equal, or differ in a way that has a name."""
+    one, two = (side.model.state if side and side.model else None for side in sides)
+    if not (one and two):
+        return False
+    has_same_values = all(starmap(_Agreement(0, 0), values.values()))
+    is_unexplained = has_same_values and left.specs.keys() == right.specs.keys()
+    return not is_unexplained or json.dumps(one._tree) == json.dumps(two._tree)
 
 
 class _Agreement:

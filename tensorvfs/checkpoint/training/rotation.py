@@ -54,6 +54,7 @@ class FolderView:
             for written in paths:
                 name = ntpath.basename(written)
                 if self.index(name) and (name == written or self._leads_here(written)):
+                    roster.saved_at.pop(name, None)  # The latest is last, wherever it is listed.
                     roster.saved_at[name] = times.get(written, self.modified_at(name))
             self.roster = roster = Roster.of(state, roster.saved_at)
             roster.pruning = {n: d for n, d in roster.pruning.items() if self._is_unfinished(n, d)}

@@ -5,7 +5,8 @@ import click
 from tensorvfs.cli.lazy_group import LazyGroup
 
 _HOMES = {
-    "viewing": "ls show latest",
+    "viewing": "ls show",
+    "runs": "latest log",
     "checking": "verify stats diff",
     "rewriting": "convert edit average",
     "upkeep": "cp gc",

@@ -15,12 +15,17 @@ from tensorvfs.checkpoint.prefixes import name_list
 from tensorvfs.checkpoint.report.wording import describe_difference, number
 from tensorvfs.checkpoint.tools.inputs import folder_of
 from tensorvfs.cli.arguments import URI
-from tensorvfs.cli.ckpt.shared import job, job_options, print_by_name, print_result, together
+from tensorvfs.cli.ckpt.shared import (
+    html_options,
+    job,
+    job_options,
+    page_target,
+    print_by_name,
+    print_result,
+)
 from tensorvfs.cli.outcome import NO, UNKNOWN
 from tensorvfs.cli.output import print_table, prints_unicode
-from tensorvfs.errors import AlreadyExistsError
 from tensorvfs.files.copying import write_file
-from tensorvfs.files.location import Location
 
 _SPARK_WIDTH = 16
 _MEANINGS = {
@@ -35,10 +40,7 @@ _MEANINGS = {
 
 _NOT_CHECKED = ("unknown format", "not examined")
 
-_html_options = together(
-    click.option("--html", type=URI, help="Also write a page with a size map and histograms."),
-    click.option("--overwrite", is_flag=True, help="Replace that page if it exists."),
-)
+_html_options = html_options("Also write a page with a size map and histograms.")
 
 
 @click.command()
@@ -108,7 +110,7 @@ def stats(
       tvfs ckpt stats run --include '*/kernel*'
       tvfs ckpt stats run --html stats.html
     """
-    page = _page_target(html, overwrite)
+    page = page_target(html, overwrite)
     with job("stats", scheduler) as running:
         result = tools.stats(path, **selection, **running)
     if page:
@@ -156,7 +158,7 @@ def diff(
       tvfs ckpt diff run half.safetensors --ignore-dtype --atol 1e-3
       tvfs ckpt diff slim/model torch.safetensors --mapping names.txt
     """
-    page = _page_target(html, overwrite)
+    page = page_target(html, overwrite)
     with job("diff", scheduler) as running:
         result = tools.diff(**arguments, **running)
     if page:
@@ -216,18 +218,6 @@ def _conclude(
             click.echo(f"read {printable(uri)}")
         click.secho(printable(verdict), fg="green" if result.ok else "red")
     sys.exit(0 if result.ok else NO if is_finding else UNKNOWN)
-
-
-def _page_target(html: str | None, overwrite: bool) -> Location | None:
-    """Refuse a page that cannot be written before the work, not after it."""
-    if html is None:
-        return None
-    page = Location.of(html)
-    if page.filesystem.guarantees.real_directories:
-        page.parent.stat()
-    if not overwrite and page.stat_if_exists():
-        raise AlreadyExistsError("it exists; replacing it needs --overwrite", uri=page.uri)
-    return page
 
 
 def _sparkline(histogram: tools.Histogram | None) -> str:

@@ -13,11 +13,15 @@ from typing import Any
 import click
 
 from tensorvfs.base.text import printable
-from tensorvfs.cli.arguments import Command, json_option
+from tensorvfs.cli.arguments import URI, Command, json_option
 from tensorvfs.cli.output import print_json, print_table
 from tensorvfs.cli.progress import byte_progress
+from tensorvfs.errors import AlreadyExistsError
+from tensorvfs.files.location import Location
 
 _NARROWEST_NAMES = 16
+_LONGEST_INTEGER = 2048
+"""In bits. Python refuses to print much longer ones in decimal."""
 
 
 def together(*options: Callable[[Any], Any]) -> Callable[[Command], Command]:
@@ -47,6 +51,25 @@ job_options = together(
     ),
     json_option,
 )
+
+
+def html_options(description: str) -> Callable[[Command], Command]:
+    return together(
+        click.option("--html", type=URI, help=description),
+        click.option("--overwrite", is_flag=True, help="Replace that page if it exists."),
+    )
+
+
+def page_target(html: str | None, overwrite: bool) -> Location | None:
+    """Refuse a page that cannot be written before the work, not after it."""
+    if html is None:
+        return None
+    page = Location.of(html)
+    if page.filesystem.guarantees.real_directories:
+        page.parent.stat()
+    if not overwrite and page.stat_if_exists():
+        raise AlreadyExistsError("it exists; replacing it needs --overwrite", uri=page.uri)
+    return page
 
 
 @contextmanager
@@ -101,6 +124,8 @@ def plain(value: Any) -> Any:
     """Return what JSON can hold. It has no NaN or infinity, so those become text."""
     if isinstance(value, float):
         return value if math.isfinite(value) else str(value)
+    if isinstance(value, int) and value.bit_length() > _LONGEST_INTEGER:
+        return hex(value)
     if isinstance(value, list | tuple):
         return [plain(each) for each in value]
     if isinstance(value, dict):

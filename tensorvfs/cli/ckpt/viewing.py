@@ -1,9 +1,10 @@
-"""``tvfs ckpt ls``, ``show`` and ``latest``."""
+"""``tvfs ckpt ls`` and ``show``."""
 
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterator
+import warnings
+from collections.abc import Iterator, Mapping
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -19,12 +20,11 @@ from tensorvfs.checkpoint.checkpoint import (
     load_checkpoint,
     variable_names,
 )
-from tensorvfs.checkpoint.model.names import DESCRIPTIONS, is_numbered, select
-from tensorvfs.checkpoint.runs import latest_checkpoint
+from tensorvfs.checkpoint.model.names import DESCRIPTIONS, STRUCTURE_NAME, is_numbered, select
 from tensorvfs.cli.arguments import URI, json_option
 from tensorvfs.cli.ckpt.shared import plain, selection_options
 from tensorvfs.cli.output import print_json, print_table, prints_unicode
-from tensorvfs.errors import NotFoundError
+from tensorvfs.errors import DataLossError, NotFoundError, UnimplementedError
 
 if TYPE_CHECKING:
     from tensorvfs.checkpoint.tensor import Tensor
@@ -32,6 +32,7 @@ if TYPE_CHECKING:
 
 _LARGEST_READ = 16 << 20
 _EDGE = 3
+_LONGEST_CELL = 60
 
 
 @click.command()
@@ -41,7 +42,7 @@ _EDGE = 3
 @selection_options
 @json_option
 def ls(path: str, tree: bool, depth: int | None, as_json: bool, **selection: Any) -> None:
-    """List a checkpoint's tensors, reading only its index.
+    """List a checkpoint's tensors, and a saved state's plain values, reading no weights.
 
     Where keys only number the variables, as Keras 3's do, their names are read and shown too.
 
@@ -61,7 +62,17 @@ def ls(path: str, tree: bool, depth: int | None, as_json: bool, **selection: Any
 def _list_flat(checkpoint: Checkpoint, as_json: bool, selection: dict[str, Any]) -> None:
     everything = entries(checkpoint)
     named = partial(variable_names, checkpoint)
-    tensors = [everything[name] for name in select(everything, variables=named, **selection)]
+    values: Mapping[str, Any] = {}
+    if STRUCTURE_NAME in everything:
+        try:
+            values = _plain_values(checkpoint)
+            if STRUCTURE_NAME not in selection["include"]:
+                del everything[STRUCTURE_NAME]
+        except (NotFoundError, DataLossError, UnimplementedError) as error:
+            warnings.warn(f"the state's plain values cannot be read: {error}", stacklevel=1)
+    chosen = select({**everything, **values}, variables=named, **selection)
+    tensors = [everything[name] for name in chosen if name in everything]
+    values = {name: values[name] for name in chosen if name in values}
     variables = named() if any(map(is_numbered, everything)) else {}
     rows = [_describe(tensor) for tensor in tensors]
     for row in rows if variables else ():
@@ -71,22 +82,44 @@ def _list_flat(checkpoint: Checkpoint, as_json: bool, selection: dict[str, Any])
     if as_json:
         shown = ("uri", "format", "format_version", "num_shards", "metadata")
         facts = {name: getattr(checkpoint, name) for name in shown}
-        print_json({**facts, "parameters": parameters, "nbytes": nbytes, "tensors": rows})
+        facts |= {"parameters": parameters, "nbytes": nbytes, "tensors": rows}
+        print_json(facts | ({"values": plain(values)} if values else {}))
         return
     print_table(
         ("NAME", "DTYPE", "SHAPE", "SIZE", *(["VARIABLE"] if variables else [])),
         map(_cells, rows),
         right={3},
     )
+    if values:
+        click.echo()
+        print_table(("NAME", "VALUE"), ((n, _cut(_spelt(value))) for n, value in values.items()))
     if notes := listed_metadata(checkpoint).items():
         click.echo()
-        cut = ([key, value[:60] + "..." * (len(value) > 60)] for key, value in notes)
-        print_table(("METADATA", "VALUE"), cut)
+        print_table(("METADATA", "VALUE"), ((key, _cut(value)) for key, value in notes))
     click.echo(
         f"\n{counted(len(rows), 'tensor')}, {counted(parameters, 'parameter')}, "
         f"{human_size(nbytes)} in {printable(checkpoint.uri)} "
         f"({format_label(checkpoint)}, {counted(checkpoint.num_shards, 'shard')})"
     )
+
+
+def _plain_values(checkpoint: Checkpoint) -> dict[str, Any]:
+    """Return the numbers and text beside the tensors, in any format that has a place for them."""
+    from tensorvfs.checkpoint.tools.inputs import open_input
+
+    opened = open_input(checkpoint)
+    return dict((opened.state or opened).plain_values() or {})
+
+
+def _spelt(value: Any) -> str:
+    try:
+        return repr(value)
+    except ValueError:  # Python refuses to print an integer of thousands of digits in decimal.
+        return hex(value) if isinstance(value, int) else f"[{', '.join(map(_spelt, value))}]"
+
+
+def _cut(text: str) -> str:
+    return text[:_LONGEST_CELL] + "..." * (len(text) > _LONGEST_CELL)
 
 
 def _cells(row: dict[str, Any]) -> list[str]:
@@ -138,17 +171,29 @@ def _list_tree(
 @click.option("--all", "in_full", is_flag=True, help="Print every value, however many.")
 @json_option
 def show(path: str, name: str, index: str | None, in_full: bool, as_json: bool) -> None:
-    """Print a tensor, named by its key or its variable's name.
+    """Print a tensor, named by its key or its variable's name, or a plain value such as a step.
+
+    The name of a dict of plain values prints them all.
 
     \b
     Examples:
       tvfs ckpt show run dense/kernel
+      tvfs ckpt show run optimizer/param_groups
       tvfs ckpt show s3://bucket/gpt2 wte --slice 100:102,:5
     """
     import numpy as np
 
     with load_checkpoint(path) as checkpoint:
-        tensor = entry(checkpoint, name)
+        try:
+            tensor = entry(checkpoint, name)
+        except NotFoundError:
+            scope = name.removesuffix("/") + "/"
+            found = _plain_values(checkpoint).items()
+            if not (below := {n: value for n, value in found if f"{n}/".startswith(scope)}):
+                raise
+            return _show_values(name, below, index, as_json)
+        if name == STRUCTURE_NAME and index is None:
+            return _show_values(name, _plain_values(checkpoint), None, as_json)
         is_summary = index is None and not (in_full or as_json) and tensor.nbytes > _LARGEST_READ
         is_summary &= bool(tensor.dtype.size)
         try:
@@ -167,6 +212,26 @@ def show(path: str, name: str, index: str | None, in_full: bool, as_json: bool) 
             values = values.astype(np.float32 if tensor.dtype.is_floating else np.int8)
         threshold = sys.maxsize if in_full else 0 if is_summary else None
         click.echo(np.array2string(values, threshold=threshold, edgeitems=_EDGE))
+
+
+def _show_values(name: str, values: dict[str, Any], index: str | None, as_json: bool) -> None:
+    if index is not None:
+        if not isinstance(values.get(name), list):
+            raise click.BadParameter(f"{name} is no tensor or list", param_hint="--slice")
+        try:
+            (part,) = _parse_index(index)
+            values = {name: values[name][part]}
+        except (IndexError, ValueError, TypeError) as error:
+            message = f"{index!r} is no index of a list of {len(values[name]):,}"
+            raise click.BadParameter(message, param_hint="--slice") from error
+    if name not in values and as_json:
+        print_json({"name": name, "values": plain(values)})
+    elif name not in values:
+        print_table(("NAME", "VALUE"), ((n, _spelt(value)) for n, value in values.items()))
+    elif as_json:
+        print_json({"name": name, "value": plain(values[name])})
+    else:
+        click.echo(printable(_spelt(values[name])))
 
 
 def _edges(tensor: Tensor) -> Any:
@@ -195,24 +260,3 @@ def _parse_index(text: str) -> tuple[Any, ...]:
 
     words = text.strip().removeprefix("[").removesuffix("]").split(",")
     return tuple(... if word.strip() == "..." else item(word) for word in words)
-
-
-@click.command()
-@click.argument("folder", type=URI)
-@json_option
-def latest(folder: str, as_json: bool) -> None:
-    """Print a run's latest checkpoint: what its state file names, or its last finished step.
-
-    \b
-    Example:
-      tvfs ckpt latest s3://bucket/run
-    """
-    prefix = latest_checkpoint(folder)
-    if prefix is None:
-        raise NotFoundError(
-            "there is no state file or finished step, so no checkpoint is the latest", uri=folder
-        )
-    if as_json:
-        print_json({"latest": prefix})
-    else:
-        click.echo(printable(prefix))
