@@ -29,6 +29,14 @@
 #define CRC_BYTE(crc, byte) ((void)(byte), (crc))
 #endif
 
+#if defined(__x86_64__) && defined(__GNUC__)
+#define WITH_AVX2 __attribute__((target("avx2")))
+#define HAS_AVX2 __builtin_cpu_supports("avx2")
+#else
+#define WITH_AVX2
+#define HAS_AVX2 0
+#endif
+
 #define MASK_DELTA 0xA282EAD8u
 #define LONGEST_KEY 1024
 
@@ -196,20 +204,29 @@ end:
 
 /* Values. This keeps the GIL, which takes longer to get back than a megabyte takes to scan. */
 
-static PyObject *carries(PyObject *module, PyObject *arguments) {
+static inline Py_ALWAYS_INLINE uint64_t any_sums(Cursor rest, uint64_t kept, uint64_t addend) {
     enum { WORDS = 16 }; /* Compilers turn a loop of fixed length into vector instructions. */
-    Py_buffer view;
-    unsigned long long signs, addend;
-    if (!PyArg_ParseTuple(arguments, "y*KK", &view, &signs, &addend)) return NULL;
-    Cursor rest = {view.buf, (const uint8_t *)view.buf + view.len};
     uint64_t word, sums[WORDS] = {0}, last[WORDS] = {0}, all = 0;
     for (; left(&rest) >= sizeof sums; rest.at += sizeof sums)
         for (int n = 0; n < WORDS; n++) {
             memcpy(&word, rest.at + n * sizeof word, sizeof word);
-            sums[n] |= (word & ~signs) + addend;
+            sums[n] |= (word & kept) + addend;
         }
     if (left(&rest)) memcpy(last, rest.at, left(&rest));
-    for (int n = 0; n < WORDS; n++) all |= sums[n] | ((last[n] & ~signs) + addend);
+    for (int n = 0; n < WORDS; n++) all |= sums[n] | ((last[n] & kept) + addend);
+    return all;
+}
+
+WITH_AVX2 static uint64_t any_sums_avx2(Cursor rest, uint64_t kept, uint64_t addend) {
+    return any_sums(rest, kept, addend);
+}
+
+static PyObject *carries(PyObject *module, PyObject *arguments) {
+    Py_buffer view;
+    unsigned long long signs, addend;
+    if (!PyArg_ParseTuple(arguments, "y*KK", &view, &signs, &addend)) return NULL;
+    Cursor data = {view.buf, (const uint8_t *)view.buf + view.len};
+    uint64_t all = HAS_AVX2 ? any_sums_avx2(data, ~signs, addend) : any_sums(data, ~signs, addend);
     PyBuffer_Release(&view);
     return PyBool_FromLong((all & signs) != 0);
 }
