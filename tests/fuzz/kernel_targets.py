@@ -73,4 +73,15 @@ def check_entry(kernels, random):
     return True
 
 
-TARGETS = [check_records, check_block, check_entry]
+def check_carries(kernels, random):
+    content = bytearray(random.randrange(600))
+    for place in random.sample(range(len(content)), min(len(content), 2)):
+        content[place] = random.randrange(256)
+    least = random.randrange(1, 128)
+    signs, addend = (int.from_bytes(bytes([each] * 8)) for each in (128, 128 - least))
+    given = kernels.carries(memoryview(array("B", content)), signs, addend)
+    assert given == any(byte & 127 >= least for byte in content)
+    return given
+
+
+TARGETS = [check_records, check_block, check_entry, check_carries]

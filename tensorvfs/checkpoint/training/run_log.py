@@ -12,7 +12,8 @@ from functools import partial
 
 from tensorvfs.base.threads import map_all
 from tensorvfs.checkpoint import latest, prefixes
-from tensorvfs.checkpoint.finding import TRAINER_STATE, finished_steps, open_source
+from tensorvfs.checkpoint.engine.handle import open_source
+from tensorvfs.checkpoint.finding import TRAINER_STATE, finished_steps
 from tensorvfs.checkpoint.formats.tensorflow.remarks import read_remarks
 from tensorvfs.checkpoint.formats.tensorflow.v2 import V2Index
 from tensorvfs.checkpoint.model.faults import Malformed

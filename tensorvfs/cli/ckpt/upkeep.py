@@ -23,7 +23,7 @@ from tensorvfs.cli.progress import byte_progress
     "--overwrite/--no-clobber",
     " /-n",
     default=True,
-    help="Replace a checkpoint at the target in one step (the default), or refuse to.",
+    help="Replace a checkpoint at the target (the default), or refuse to.",
 )
 @json_option
 def cp(source: str, target: str, overwrite: bool, as_json: bool) -> None:
