@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from tensorvfs.checkpoint.tensor import Tensor
     from tensorvfs.checkpoint.training.directory import CheckpointDirectory
     from tensorvfs.checkpoint.training.nested.state import load_state, save_state
+    from tensorvfs.checkpoint.training.retention import Best
     from tensorvfs.checkpoint.writing.saving import save_checkpoint
     from tensorvfs.checkpoint.writing.streaming import CheckpointCoordinator, CheckpointWriter
     from tensorvfs.files.opening import open
@@ -36,6 +37,7 @@ if TYPE_CHECKING:
 __version__ = "0.2.0"
 
 __all__ = [
+    "Best",
     "Checkpoint",
     "CheckpointCoordinator",
     "CheckpointDirectory",
@@ -77,6 +79,7 @@ _HOMES = {
     "checkpoint.writing.streaming": "CheckpointCoordinator CheckpointWriter",
     "checkpoint.training.directory": "CheckpointDirectory",
     "checkpoint.training.nested.state": "load_state save_state",
+    "checkpoint.training.retention": "Best",
     "checkpoint.latest": "get_checkpoint_state",
     "checkpoint.runs": "checkpoints_iterator latest_checkpoint",
     "checkpoint.checkpoint": "Checkpoint load_checkpoint",

@@ -11,7 +11,6 @@ import pytest
 
 import tensorvfs as tv
 from tensorvfs.checkpoint import tools
-from tensorvfs.checkpoint.training.retention import Best
 from tests.checkpoint import samples
 from tests.checkpoint.test_commands import ckpt
 from tests.checkpoint.test_runs import INF, LOSS, NAN, diverged, train
@@ -167,7 +166,7 @@ def test_the_page_draws_any_numbers_inside_its_chart(tmp_path, losses):
 
 def test_names_stay_text(tmp_path):
     name = '</title><script>"\x1b[31m\n# tensorvfs keeps x y'
-    folder = tv.CheckpointDirectory(tmp_path, keep_best=Best(name))
+    folder = tv.CheckpointDirectory(tmp_path, keep_best=tv.Best(name))
     folder.save({name: 1.0}, metrics={name: 1})
     folder.save({name: NAN}, metrics={name: NAN})
     assert tv.CheckpointDirectory(tmp_path).best_checkpoint == f"{tmp_path}/ckpt-1"

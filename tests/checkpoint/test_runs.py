@@ -21,11 +21,10 @@ from tensorvfs.checkpoint.model import dtypes
 from tensorvfs.checkpoint.model.finiteness import Finiteness, finiteness
 from tensorvfs.checkpoint.runs import last_checkpoints
 from tensorvfs.checkpoint.training import history
-from tensorvfs.checkpoint.training.retention import Best
 from tests.support.stores import read
 
 NAN, INF = math.nan, math.inf
-LOSS = Best("loss")
+LOSS = tv.Best("loss")
 
 
 def train(folder, losses):
@@ -99,9 +98,9 @@ def test_bad_metrics_are_refused_before_anything_is_written(tmp_path, metrics):
 @pytest.mark.parametrize(
     "make",
     [
-        lambda: Best("loss", "lowest"),
-        lambda: Best("loss", count=0),
-        lambda: Best(""),
+        lambda: tv.Best("loss", "lowest"),
+        lambda: tv.Best("loss", count=0),
+        lambda: tv.Best(""),
         lambda: tv.CheckpointDirectory("run", keep_best="loss"),
         lambda: tv.CheckpointDirectory("run", keep_every=0),
     ],
@@ -172,7 +171,7 @@ def test_values_that_another_writer_stored_are_not_called_finite(tmp_path):
 
 
 def test_the_best_and_the_periodic_are_kept_across_restarts(root):
-    settings = {"keep_best": Best("loss", count=2), "keep_every": 4}
+    settings = {"keep_best": tv.Best("loss", count=2), "keep_every": 4}
     for step, loss in enumerate([5, 1, 3, 9, 2, NAN, -INF, 8, 2, 7, 6], 1):
         folder = train(tv.CheckpointDirectory(root, 2, **settings), {step: loss})
     assert numbers(folder) == on_disk(root) == [2, 4, 5, 8, 10, 11]
@@ -186,7 +185,7 @@ def test_the_best_and_the_periodic_are_kept_across_restarts(root):
 
 @pytest.mark.parametrize("mode", ["min", "max"])
 def test_a_nan_is_never_the_best(tmp_path, mode):
-    folder = tv.CheckpointDirectory(tmp_path, 1, keep_best=Best("loss", mode))
+    folder = tv.CheckpointDirectory(tmp_path, 1, keep_best=tv.Best("loss", mode))
     assert train(folder, {1: NAN, 2: INF, 3: -INF}).best_checkpoint is None
     train(folder, {4: 1, 5: NAN})
     folder.save({"w": NAN}, 6, metrics={"loss": 0 if mode == "min" else 2})
@@ -206,7 +205,7 @@ def test_other_settings_do_not_delete_what_earlier_ones_kept(tmp_path):
     train(tv.CheckpointDirectory(tmp_path, 1, keep_best=LOSS, keep_every=2), {1: 1, 2: 2, 3: 3})
     train(tv.CheckpointDirectory(tmp_path, 1), {4: 4, 5: 5})
     assert on_disk(tmp_path) == [1, 2, 5]
-    train(tv.CheckpointDirectory(tmp_path, 1, keep_best=Best("loss", "max")), {6: 9, 7: 0})
+    train(tv.CheckpointDirectory(tmp_path, 1, keep_best=tv.Best("loss", "max")), {6: 9, 7: 0})
     assert on_disk(tmp_path) == [1, 2, 6, 7]
     with pytest.raises(errors.InvalidArgumentError, match="by max 'loss' and min 'loss'"):
         _ = tv.CheckpointDirectory(tmp_path).best_checkpoint
@@ -237,7 +236,7 @@ def test_a_number_that_is_saved_again_is_ranked_again(tmp_path):
 
 
 def test_a_misspelt_metric_is_told_once_checkpoints_are_deleted(tmp_path):
-    folder = train(tv.CheckpointDirectory(tmp_path, 1, keep_best=Best("los")), {1: 1})
+    folder = train(tv.CheckpointDirectory(tmp_path, 1, keep_best=tv.Best("los")), {1: 1})
     with pytest.warns(UserWarning, match="the metric 'los', only loss"):
         train(folder, {2: 2})
 

@@ -9,7 +9,6 @@ from pathlib import Path
 import numpy as np
 
 import tensorvfs as tv
-from tensorvfs.checkpoint.training.retention import Best
 
 FOLDER = Path(__file__).with_name("run_v1")
 METRIC = "eval/loss é"
@@ -21,7 +20,7 @@ def save(folder, step, loss):
 
 def main():
     folder = tv.CheckpointDirectory(
-        FOLDER, 4, keep_best=Best(METRIC), keep_every=20, max_shard_size=8
+        FOLDER, 4, keep_best=tv.Best(METRIC), keep_every=20, max_shard_size=8
     )
     for step, loss in {10: 0.25, 20: 2, 30: 1, 50: math.inf, 70: math.nan}.items():
         save(folder, step, loss)
