@@ -51,20 +51,25 @@ def _save(state, folder, copies):
     dcp.save({f"copy{number}": state for number in range(copies)}, checkpoint_id=folder)
 
 
-def _load(state, uri):
+def connector(uri, *, writes=False):
+    """Return the reader or writer of Amazon's connector."""
     from s3torchconnector import S3ClientConfig
     from s3torchconnector._s3client import S3Client
-    from s3torchconnector.dcp import S3StorageReader
+    from s3torchconnector.dcp import S3StorageReader, S3StorageWriter
 
-    def connector():
-        reader = S3StorageReader("us-east-1", uri)
-        config = S3ClientConfig(force_path_style=True)
-        endpoint = os.environ["AWS_ENDPOINT_URL"]  # The reader has no argument for it.
-        reader.fs._client = S3Client("us-east-1", endpoint=endpoint, s3client_config=config)
-        return reader
+    storage = (S3StorageWriter if writes else S3StorageReader)("us-east-1", uri)
+    config = S3ClientConfig(force_path_style=True)
+    endpoint = os.environ["AWS_ENDPOINT_URL"]  # The reader has no argument for it.
+    storage.fs._client = S3Client("us-east-1", endpoint=endpoint, s3client_config=config)
+    return storage
 
+
+def _load(state, uri):
     expected = {name: each.to_local().clone() for name, each in state.items()}
-    readers, best = (lambda: tv.runtime.torch.StorageReader(uri), connector), [float("inf")] * 2
+    readers, best = (
+        (lambda: tv.runtime.torch.StorageReader(uri), lambda: connector(uri)),
+        [float("inf")] * 2,
+    )
     for _ in range(ROUNDS):
         for number, reader in enumerate(readers):
             for each in state.values():

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from tensorvfs.checkpoint.tensor import Tensor
     from tensorvfs.checkpoint.training.directory import CheckpointDirectory
     from tensorvfs.checkpoint.training.nested.state import load_state, save_state
+    from tensorvfs.checkpoint.training.nested.structure import PerRank
     from tensorvfs.checkpoint.training.retention import Best
     from tensorvfs.checkpoint.writing.saving import save_checkpoint
     from tensorvfs.checkpoint.writing.streaming import CheckpointCoordinator, CheckpointWriter
@@ -42,6 +43,7 @@ __all__ = [
     "CheckpointCoordinator",
     "CheckpointDirectory",
     "CheckpointWriter",
+    "PerRank",
     "Tensor",
     "checkpoints_iterator",
     "configure",
@@ -80,6 +82,7 @@ _HOMES = {
     "checkpoint.training.directory": "CheckpointDirectory",
     "checkpoint.training.nested.state": "load_state save_state",
     "checkpoint.training.retention": "Best",
+    "checkpoint.training.nested.structure": "PerRank",
     "checkpoint.latest": "get_checkpoint_state",
     "checkpoint.runs": "checkpoints_iterator latest_checkpoint",
     "checkpoint.checkpoint": "Checkpoint load_checkpoint",

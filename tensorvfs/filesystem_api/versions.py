@@ -17,3 +17,9 @@ def is_same_content(one: FileStatistics, other: FileStatistics) -> bool:
     if one.ctime_nsec is None or other.ctime_nsec is None:
         return is_same_version(one, other)
     return (one.length, one.mtime_nsec) == (other.length, other.mtime_nsec)
+
+
+def content_version(file: FileStatistics) -> str:
+    """Return a text to store, which stays the same while ``is_same_content`` would hold."""
+    has_own = file.version is not None and file.ctime_nsec is None
+    return str(file.version) if has_own else f"{file.length}-{file.mtime_nsec}"

@@ -1,5 +1,4 @@
 import collections
-import enum
 import json
 import random
 import threading
@@ -72,11 +71,10 @@ LOOP.append(LOOP)
 @pytest.mark.parametrize(
     ("value", "cause"),
     [
-        ({1, 2}, "builtins.set"),
+        ({print}, "builtin_function"),
         (print, "builtin_function"),
-        (enum.IntEnum("Phase", "warm").warm, "Phase"),
-        ({1.5: 0}, "key 1.5"),
-        ({True: 0}, "key True"),
+        ({(1, range(2)): 0}, "key .1, range"),
+        (tv.PerRank([tv.PerRank(0)]), "inside of another"),
         (np.array([None]), "object"),
         (np.zeros(1, "datetime64[s]"), "datetime64"),
         (np.ma.array([1], mask=[True]), "mask"),
@@ -344,7 +342,7 @@ def test_tensorflow_reads_it(tf, tmp_path):
 @pytest.mark.parametrize(
     ("document", "error"),
     [
-        (b'{"version": 2, "tree": 0}', errors.UnimplementedError),
+        (b'{"version": 3, "tree": 0}', errors.UnimplementedError),
         (b'{"version": 1, "tree": {"type": "pickle", "text": ""}}', errors.DataLossError),
         (
             b'{"version": 1, "tree": {"type": "dict", "keys": [], "values": [1]}}',

@@ -38,8 +38,8 @@ for name, layout in layouts.items():
     for shard in array.addressable_shards:
         np.testing.assert_array_equal(shard.data, expected[shard.index])
     if not array.is_fully_replicated:
-        with pytest.raises(tv.errors.InvalidArgumentError, match=r"'w'.*CheckpointCoordinator"):
-            tv.save_state(f"memory://{name}", {"w": array})
+        with pytest.raises(tv.errors.InvalidArgumentError, match=r"'w'.*save it together"):
+            tv.save_state(f"memory://{name}", {"w": array}, collective=False)
     else:
         tv.save_state("memory://whole", {"w": array})
         assert tv.load_state("memory://whole", {"w": array})["w"].sharding == array.sharding

@@ -43,19 +43,7 @@ def test_a_template_chooses_the_framework(tmp_path):
 
 
 def test_what_is_refused(tmp_path):
-    from torch.distributed.device_mesh import init_device_mesh
-    from torch.distributed.tensor import DTensor, Shard
-    from torch.testing._internal.distributed.fake_pg import FakeStore
-
-    torch.distributed.init_process_group("fake", rank=0, world_size=2, store=FakeStore())
-    try:
-        spread = DTensor.from_local(torch.ones(2), init_device_mesh("cpu", (2,)), [Shard(0)])
-    finally:
-        torch.distributed.destroy_process_group()
-    with pytest.raises(errors.InvalidArgumentError, match=r"DTensor in the template.*: w"):
-        tv.load_state(tv.save_state(tmp_path / "whole", {"w": torch.ones(4)}), {"w": spread})
     refused = {
-        "torch.distributed.checkpoint": spread,
         "state_dict": nn.ReLU(),
         "sparse": torch.ones(2).to_sparse(),
         "meta": torch.ones(2, device="meta"),

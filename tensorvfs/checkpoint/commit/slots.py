@@ -24,7 +24,7 @@ from tensorvfs.filesystem_api.atomic import create_file, is_link
 from tensorvfs.filesystem_api.errors import NoSuchBucket
 from tensorvfs.filesystem_api.files import Bytes
 from tensorvfs.filesystem_api.permissions import no_wider_than
-from tensorvfs.filesystem_api.versions import is_same_version
+from tensorvfs.filesystem_api.versions import is_same_content, is_same_version
 
 CONFLICTS = (AbortedError, AlreadyExistsError, NotFoundError)
 """How a conditional write loses a race. The last means that its staging file was swept away."""
@@ -47,6 +47,8 @@ class Slot:
     """The version that was stored."""
     may_be_filled: bool = False
     """An attempt to fill it was not refused, though it may have failed."""
+    is_link: bool = False
+    """It shares its bytes with other names, whose deletion gives it another version on a disk."""
 
     def create(self) -> SlotFile:
         """Start the file. It is durable once it is closed."""
@@ -97,6 +99,8 @@ class Slot:
         filled = self.filled
         if not (found and filled and found.length == filled.length):
             return False
+        if self.is_link:
+            return is_same_content(found, filled)
         return None in (found.version, filled.version) or is_same_version(found, filled)
 
     @contextmanager

@@ -5,14 +5,16 @@ from __future__ import annotations
 import math
 import operator
 from bisect import bisect_left
-from collections.abc import Iterator, Sequence
-from itertools import accumulate
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from itertools import accumulate, compress
 from operator import itemgetter
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from tensorvfs.base.batches import batches
+from tensorvfs.base.threads import map_all
 from tensorvfs.checkpoint.engine.assembling import read_tensors, readable_chunks
 from tensorvfs.checkpoint.engine.checking import Checker, units_for
 from tensorvfs.checkpoint.engine.chunk_reader import read_chunks
@@ -44,9 +46,9 @@ def read_index(source: Source, name: str, index: Any) -> Any:
     if rows is None:
         if tuple(map(len, selection)) == spec.shape:
             return read_tensors(source, [name])[name][finish]
-        return gather(source, name, selection[:1], selection[1:])[finish]
+        return _gather(source, [_Wanted(name, selection[:1], selection[1:])])[0][finish]
     unique, order = np.unique(rows, return_inverse=True)
-    gathered = gather(source, name, _consecutive(unique), selection[1:])
+    (gathered,) = _gather(source, [_Wanted(name, _consecutive(unique), selection[1:])])
     return gathered[(order.reshape(rows.shape), *finish[1:])]
 
 
@@ -123,26 +125,50 @@ class _Read(NamedTuple):
     chunk: Chunk
 
 
-def gather(source: Source, name: str, rows: Sequence[range], others: Selection) -> Array:
-    """Read these ascending ranges of the first axis, with the same selection of the other axes."""
-    rows = [each for each in rows if each]
-    tops = [0, *accumulate(map(len, rows))]
+class _Wanted(NamedTuple):
+    """Ascending ranges of a tensor's first axis, with the same selection of the other axes."""
 
-    def overlaps(box: Box) -> list[_Overlap]:
-        low = bisect_left(rows, box.start[0], key=itemgetter(-1))
-        high = bisect_left(rows, box.stop[0], key=itemgetter(0))
-        found = (_overlap((rows[n], *others), box, tops[n]) for n in range(low, high))
-        return list(filter(None, found))
+    name: str
+    rows: Sequence[range]
+    others: Selection
 
+
+def read_boxes(source: Source, boxes: Sequence[tuple[str, Box]]) -> list[Array]:
+    """Read boxes of numeric tensors, planned together."""
+    specs = source.index.specs
+    is_whole = [box.shape == specs[name].shape for name, box in boxes]
+    names = list(dict.fromkeys(name for name, _ in compress(boxes, is_whole)))
+    wanted = []
+    for (name, box), whole in zip(boxes, is_whole, strict=True):
+        if not whole:
+            rows, *others = map(range, box.start, box.stop)
+            wanted.append(_Wanted(name, [rows], tuple(others)))
+    reads: list[Callable[[], Any]] = [
+        partial(read_tensors, source, names) if names else dict,
+        partial(_gather, source, wanted) if wanted else list,
+    ]
+    wholes, parts = map_all(operator.call, reads, 2 if names and wanted else 1)
+    parts.reverse()
+    return [
+        wholes[name] if whole else parts.pop()
+        for (name, _), whole in zip(boxes, is_whole, strict=True)
+    ]
+
+
+def _gather(source: Source, wanted: Sequence[_Wanted]) -> list[Array]:
     with source.allocating():
-        touched = [
-            (c, found) for c in readable_chunks(source, name) if (found := overlaps(c.region))
+        touched = [(n, *pair) for n, each in enumerate(wanted) for pair in _touched(source, each)]
+        # Two boxes may touch one chunk, whose bytes must count only once.
+        distinct = {(chunk.name, chunk.box): chunk for _, chunk, _ in touched}
+        exact = dict(zip(distinct, validate(source, list(distinct.values())), strict=True))
+        results = [
+            new_array(source.index.specs[name].dtype, (sum(map(len, rows)), *map(len, others)))
+            for name, rows, others in wanted
         ]
-        chunks = validate(source, [chunk for chunk, _ in touched])
-        result = new_array(source.index.specs[name].dtype, (tops[-1], *map(len, others)))
         whole: list[Chunk] = []
         targets, sparse = {}, []
-        for chunk, (_, found) in zip(chunks, touched, strict=True):
+        for number, listed, found in touched:
+            chunk, result = exact[listed.name, listed.box], results[number]
             local, place = found[0]
             if tuple(map(len, local)) == chunk.shape:
                 targets[len(whole)] = result[place]
@@ -153,18 +179,25 @@ def gather(source: Source, name: str, rows: Sequence[range], others: Selection) 
                 for local, place in found:
                     result[place] = decoded[tuple(slice(r.start, r.stop, r.step) for r in local)]
             else:
-                sparse.append((chunk, found))
+                sparse += [(chunk, local, result[place]) for local, place in found]
         if whole:
             read_chunks(source, whole, targets)
-        reads = (
-            read
-            for chunk, found in sparse
-            for local, place in found
-            for read in _reads_of(chunk, local, result[place], source.hints.max_gap)
-        )
+        reads = (read for each in sparse for read in _reads_of(*each, source.hints.max_gap))
         for batch in batches(reads, lambda r: 512 + r.size * (not r.is_in_place), _HELD_BYTES):
             _carry_out(source, batch)
-    return result
+    return results
+
+
+def _touched(source: Source, wanted: _Wanted) -> Iterator[tuple[Chunk, list[_Overlap]]]:
+    rows = [each for each in wanted.rows if each]
+    tops = [0, *accumulate(map(len, rows))]
+    for chunk in readable_chunks(source, wanted.name):
+        box = chunk.region
+        low = bisect_left(rows, box.start[0], key=itemgetter(-1))
+        high = bisect_left(rows, box.stop[0], key=itemgetter(0))
+        found = (_overlap((rows[n], *wanted.others), box, tops[n]) for n in range(low, high))
+        if overlaps := list(filter(None, found)):
+            yield chunk, overlaps
 
 
 def _overlap(selection: Selection, box: Box, top: int) -> _Overlap | None:

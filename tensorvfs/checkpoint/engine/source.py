@@ -33,7 +33,7 @@ from tensorvfs.files.ranges.fetcher import Fetch
 from tensorvfs.files.ranges.open_files import OpenFile, OpenFiles
 from tensorvfs.files.ranges.planner import Range, Span
 from tensorvfs.filesystem_api.files import Bytes
-from tensorvfs.filesystem_api.versions import is_same_version
+from tensorvfs.filesystem_api.versions import is_same_content, is_same_version
 
 OnFault: TypeAlias = Callable[[Chunk, OpError], None]
 """Told of each chunk that cannot be read. Reading goes on unless it raises."""
@@ -55,6 +55,8 @@ class Source:
     ) -> None:
         self.format, self.index, self.files, self.name = format, index, files, name
         self.location = location
+        if index.has_linked_files:
+            files.is_same = is_same_content
         self.hints = files.folder.filesystem.read_hints
         self.indexed = dict(files.versions)
         """The files that the index was read from. Any other is opened when it is first needed."""
@@ -145,7 +147,7 @@ class Source:
     def has_replaced_file(self) -> bool:
         """Return whether a file is no longer the version that was first opened."""
         for name, then in list(self.files.versions.items()):
-            if not ((now := look(self.files.locate(name))) and is_same_version(then, now)):
+            if not ((now := look(self.files.locate(name))) and self.files.is_same(then, now)):
                 return True
         return False
 

@@ -56,6 +56,8 @@ class Index(ABC):
     """Whether chunks may overlap, as views of one storage do. Otherwise that counts as damage."""
     defers_checks: bool = False
     """Whether a large checksum around several tensors may wait until half of it has been read."""
+    has_linked_files: bool = False
+    """Whether later saves link to its files, which on a disk gives those other versions."""
     listing: bytes | None = None
     """The content of the last file, if that only lists the others. It then stands for them: the
     checkpoint is the same while it is."""

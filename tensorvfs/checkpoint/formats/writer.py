@@ -5,7 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import accumulate
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeVar
 
 from tensorvfs.checkpoint.model.boxes import Box
 from tensorvfs.checkpoint.model.chunks import Spec
@@ -17,6 +17,14 @@ if TYPE_CHECKING:
     from tensorvfs.checkpoint.model.arrays import Array
 
 MAX_FILES = 99_999
+
+
+class _HasSize(Protocol):
+    @property
+    def size(self) -> int: ...
+
+
+_Item = TypeVar("_Item", bound=_HasSize)
 
 
 class Piece(NamedTuple):
@@ -84,13 +92,7 @@ class Writer(ABC):
         There are at least ``count`` files, each of at most ``limit`` bytes. A piece that is larger
         than the limit gets a file to itself. A file is empty only if it is the only one.
         """
-        packer = Packer(limit)
-        files: list[list[Piece]] = [[]]
-        for piece in pieces:
-            if packer.place(piece) == len(files):
-                files.append([])
-            files[-1].append(piece)
-        return spread(files, count)
+        return spread(pack(pieces, limit), count)
 
 
 class Packer:
@@ -100,7 +102,7 @@ class Packer:
         self._limit = limit
         self._number = self._filled = 0
 
-    def place(self, piece: Piece) -> int:
+    def place(self, piece: _HasSize) -> int:
         """Return the number of the file that the next piece goes to."""
         if self._limit and self._filled and piece.size > max(0, self._limit - self._filled):
             self._number, self._filled = self._number + 1, 0
@@ -112,7 +114,18 @@ class Packer:
         return self._number
 
 
-def spread(files: Iterable[list[Piece]], count: int) -> list[list[Piece]]:
+def pack(pieces: Iterable[_Item], limit: int | None) -> list[list[_Item]]:
+    """Return the pieces of each file, in their order. There is at least one file."""
+    packer = Packer(limit)
+    files: list[list[_Item]] = [[]]
+    for piece in pieces:
+        if packer.place(piece) == len(files):
+            files.append([])
+        files[-1].append(piece)
+    return files
+
+
+def spread(files: Iterable[list[_Item]], count: int) -> list[list[_Item]]:
     """Halve the fullest file until there are so many, or none has two pieces."""
     files = list(files)
     sizes = [sum(piece.size for piece in each) for each in files]

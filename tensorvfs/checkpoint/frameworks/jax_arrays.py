@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Mapping
+from functools import lru_cache
 from typing import Any
 
 import jax
@@ -11,13 +12,12 @@ import numpy as np
 from jax.sharding import Sharding
 from numpy.typing import NDArray
 
-from tensorvfs.base.threads import map_all
 from tensorvfs.checkpoint.checkpoint import Checkpoint
+from tensorvfs.checkpoint.frameworks.holdings import Holding, Part, stream_boxes
 from tensorvfs.checkpoint.model.boxes import Box, Shape
+from tensorvfs.checkpoint.model.chunks import Spec
 from tensorvfs.checkpoint.tensor import Tensor
 from tensorvfs.errors import InvalidArgumentError
-
-_TENSORS_AT_ONCE = 8
 
 
 def place(source: Checkpoint, shardings: Mapping[str, Sharding | None]) -> dict[str, jax.Array]:
@@ -26,12 +26,29 @@ def place(source: Checkpoint, shardings: Mapping[str, Sharding | None]) -> dict[
     whole = [name for name, plan in plans.items() if plan.is_whole]
     placed = {name: plans[name].place([array]) for name, array in source.stream(whole)}
     partial = [name for name in plans if name not in placed]
-    # A batch at a time bounds the host's memory. JAX's settings belong to this thread.
-    for start in range(0, len(partial), _TENSORS_AT_ONCE):
-        batch = partial[start : start + _TENSORS_AT_ONCE]
-        arrays = map_all(lambda name: plans[name].read_slices(), batch, _TENSORS_AT_ONCE)
-        placed |= {name: plans[name].place(each) for name, each in zip(batch, arrays, strict=True)}
+    wanted = [(source[name], plans[name].boxes) for name in partial]
+    for name, arrays in zip(partial, stream_boxes(wanted), strict=True):
+        placed[name] = plans[name].place(arrays)
     return {name: placed[name] for name in shardings}
+
+
+def holding_of(array: jax.Array, spec: Spec) -> Holding:
+    """Describe an array that several processes hold."""
+    if not array.size:
+        return Holding.whole(spec, np.empty(spec.shape, array.dtype), (0,))
+    holders = _holders(array.sharding, array.shape)
+    shards = {_box(shard.index, array.shape): shard.data for shard in array.addressable_shards}
+    parts = [Part(box, data, holders[box]) for box, data in shards.items()]
+    return Holding(spec, parts, jax.process_index())
+
+
+@lru_cache(maxsize=256)
+def _holders(sharding: Sharding, shape: Shape) -> dict[Box, tuple[int, ...]]:
+    processes: dict[Box, set[int]] = {}
+    for device, index in sharding.devices_indices_map(shape).items():
+        processes.setdefault(_box(index, shape), set()).add(device.process_index)
+    own = jax.process_index()
+    return {box: tuple(sorted(each)) for box, each in processes.items() if own in each}
 
 
 class _Plan:
@@ -41,8 +58,8 @@ class _Plan:
         self._tensor = tensor
         self._sharding = sharding
         whole = Box.whole(tensor.shape)
-        self._boxes = [whole] if sharding is None else _merged(self._local_boxes(sharding))
-        self.is_whole = self._boxes == [whole]
+        self.boxes = [whole] if sharding is None else _merged(self._local_boxes(sharding))
+        self.is_whole = self.boxes == [whole]
 
     def _local_boxes(self, sharding: Sharding) -> list[Box]:
         name, shape = self._tensor.name, self._tensor.shape
@@ -53,19 +70,16 @@ class _Plan:
             raise InvalidArgumentError(problem) from error
         return list({_box(index, shape) for index in indices})
 
-    def read_slices(self) -> list[NDArray[Any]]:
-        return [self._tensor[box.slices()] for box in self._boxes]
-
     def place(self, arrays: list[NDArray[Any]]) -> jax.Array:
         """Hand the arrays, one for each region, to the devices."""
         arrays = [in_jax_precision(self._tensor.name, array) for array in arrays]
         if self._sharding is None:
             return jax.device_put(arrays[0])
-        shape, held = self._tensor.shape, dict(zip(self._boxes, arrays, strict=True))
+        shape, held = self._tensor.shape, dict(zip(self.boxes, arrays, strict=True))
 
         def slice_for(index: tuple[slice, ...]) -> NDArray[Any]:
             box = _box(index, shape)
-            return held[box] if box in held else arrays[0][box.slices(within=self._boxes[0])]
+            return held[box] if box in held else arrays[0][box.slices(within=self.boxes[0])]
 
         dtype = jax.dtypes.canonicalize_dtype(self._tensor.dtype.as_numpy_dtype)
         return jax.make_array_from_callback(shape, self._sharding, slice_for, dtype)
@@ -78,6 +92,8 @@ def _box(index: tuple[slice, ...], shape: Shape) -> Box:
 
 def _merged(boxes: list[Box]) -> list[Box]:
     """Join boxes that together make one, which is then read in one go."""
+    if not boxes:
+        return []
     start = tuple(map(min, zip(*(box.start for box in boxes), strict=True)))
     stop = tuple(map(max, zip(*(box.stop for box in boxes), strict=True)))
     bounds = Box(start, tuple(high - low for low, high in zip(start, stop, strict=True)))

@@ -5,21 +5,24 @@ from __future__ import annotations
 import re
 from collections.abc import Container, Iterator, Mapping
 from dataclasses import dataclass, field
-from itertools import count
+from itertools import compress, count
 from typing import Any, NamedTuple
 
 from tensorvfs.checkpoint.model.boxes import Shape
 from tensorvfs.checkpoint.model.names import STRUCTURE_NAME
 from tensorvfs.checkpoint.tensor_sets import Merged, Renamed, TensorSet
 from tensorvfs.checkpoint.tools.renaming import Permuted
+from tensorvfs.checkpoint.training.nested.plain import key_node
 from tensorvfs.checkpoint.training.nested.structure import (
+    PER_RANK,
     SEQUENCES,
     TreeKey,
     TreePath,
+    children_of,
     encode_structure,
     name_of,
+    plain_values_in,
     reading_structure,
-    scalar_of,
 )
 from tensorvfs.checkpoint.writing.inputs import as_tensor_set
 from tensorvfs.errors import InvalidArgumentError
@@ -61,7 +64,7 @@ class SavedState:
 
     def plain_values(self) -> dict[str, Any]:
         """Return the numbers and text by name. A list of those is one value."""
-        return {name_of(path) or "value": value for path, value in _plain_values(self._tree, ())}
+        return dict(plain_values_in(self._tree))
 
     def follow(
         self,
@@ -103,30 +106,12 @@ def _is_tensor(node: Any) -> bool:
     return isinstance(node, dict) and "tensor" in node
 
 
-def _children(node: Any) -> list[tuple[TreeKey, Any]]:
-    values = node.get("values", ()) if isinstance(node, dict) else ()
-    return list(zip(node.get("keys", range(len(values))), values, strict=True)) if values else []
-
-
 def _tensor_nodes(node: Any, path: TreePath = ()) -> Iterator[tuple[TreePath, dict[str, Any]]]:
     if _is_tensor(node):
         yield path, node
-    for key, child in _children(node):
+    for key, child in children_of(node):
         if isinstance(child, dict):
             yield from _tensor_nodes(child, (*path, key))
-
-
-def _plain_values(node: Any, path: TreePath) -> Iterator[tuple[TreePath, Any]]:
-    def is_scalar(node: Any) -> bool:
-        return not isinstance(node, dict) or "text" in node
-
-    if is_scalar(node):
-        yield path, scalar_of(node)
-    elif node["type"] in SEQUENCES and all(map(is_scalar, node["values"])):
-        yield path, list(map(scalar_of, node["values"]))
-    else:
-        for key, child in _children(node):
-            yield from _plain_values(child, (*path, key))
 
 
 def _pruned(node: Any, kept: Container[str]) -> Any:
@@ -136,13 +121,14 @@ def _pruned(node: Any, kept: Container[str]) -> Any:
     """
     if _is_tensor(node):
         return dict(node) if node["tensor"] in kept else _GONE
-    if not (children := [(key, _pruned(child, kept)) for key, child in _children(node)]):
+    if not (children := [(key, _pruned(child, kept)) for key, child in children_of(node)]):
         return node
-    if not (left := [(key, child) for key, child in children if child is not _GONE]):
+    if not (left := [child for _, child in children if child is not _GONE]):
         return _GONE
-    if node["type"] in (*SEQUENCES, "namedtuple"):
+    if node["type"] in (*SEQUENCES, PER_RANK, "namedtuple"):
         return node | {"values": [None if child is _GONE else child for _, child in children]}
-    return node | {"keys": [key for key, _ in left], "values": [child for _, child in left]}
+    keys = compress(node["keys"], [child is not _GONE for _, child in children])
+    return node | {"keys": list(keys), "values": left}
 
 
 @dataclass
@@ -175,7 +161,11 @@ class _Branch:
             for key, child in self.children.items()
         }
         old = self.old or {"type": "dict"}
-        if old["type"] in SEQUENCES:
+        if old["type"] == PER_RANK:
+            if children.keys() <= set(ranks := range(len(old["values"]))):
+                return old | {"values": list(map(children.get, ranks))}
+            old = {"type": "dict"}
+        elif old["type"] in SEQUENCES:
             last = len(old["values"]) + _PLACEHOLDERS
             places = [key for key in children if isinstance(key, int) and 0 <= key < last]
             if len(places) == len(children):
@@ -185,7 +175,7 @@ class _Branch:
             if children.keys() <= set(old["keys"]):
                 return old | {"values": [children.get(key) for key in old["keys"]]}
             old = {"type": "dict"}
-        return old | {"keys": list(children), "values": list(children.values())}
+        return old | {"keys": list(map(key_node, children)), "values": list(children.values())}
 
 
 def _rearranged(tree: Any, renamed: Mapping[str, str]) -> Any:
@@ -207,7 +197,7 @@ def _rearranged(tree: Any, renamed: Mapping[str, str]) -> Any:
         stays = all(new[: len(default)] == default != new for new in inside.values())
         home = homes.pop() if path and len(homes) == 1 and not stays else default
         containers.append((home != path, home, node))
-        for key, child in _children(node):
+        for key, child in children_of(node):
             place(child, (*path, key), (*home, key))
 
     if not new_paths:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ntpath
 from collections.abc import Callable, Mapping
+from contextlib import ExitStack, suppress
 from functools import cache, partial
 from itertools import chain
 from typing import Any, Self
@@ -12,16 +13,25 @@ from tensorvfs.base.exits import fail_at_exit, is_past_waiting, is_pool_worker
 from tensorvfs.base.forks import Origin
 from tensorvfs.base.threads import Job
 from tensorvfs.checkpoint import latest, runs
+from tensorvfs.checkpoint.checkpoint import load_checkpoint
 from tensorvfs.checkpoint.commit.protocol import Commit
 from tensorvfs.checkpoint.formats.tensorflow.layout import STATE_NAME, V2_LAYOUT
 from tensorvfs.checkpoint.formats.tensorflow.v2_writer import V2Writer
-from tensorvfs.checkpoint.tasks import Runner
-from tensorvfs.checkpoint.tensor_sets import TensorSet
+from tensorvfs.checkpoint.training import attempts
 from tensorvfs.checkpoint.training.history import Save
-from tensorvfs.checkpoint.training.nested.state import load_state, state_tensors
+from tensorvfs.checkpoint.training.incremental import EarlierShard, earlier_shards
+from tensorvfs.checkpoint.training.nested.state import load_together, take_state, world_for
+from tensorvfs.checkpoint.training.ranks import (
+    ALONE,
+    DEFAULT_TIMEOUT,
+    Meeting,
+    World,
+    checked_timeout,
+)
 from tensorvfs.checkpoint.training.retention import Best, as_metrics, ranking, rules_among, whole
 from tensorvfs.checkpoint.training.rotation import FolderView, Rotation
-from tensorvfs.checkpoint.writing import saving
+from tensorvfs.checkpoint.training.saving import Destination, save_together
+from tensorvfs.checkpoint.training.shares import Share
 from tensorvfs.checkpoint.writing.inputs import Snapshot, as_tensor_set
 from tensorvfs.checkpoint.writing.targets import require_replaceable, shard_size_limit
 from tensorvfs.errors import InvalidArgumentError, NotFoundError
@@ -32,6 +42,13 @@ from tensorvfs.loader.uris import uri_text
 
 def _checked(number: Any) -> int:
     return whole("a checkpoint's number", number, least=0)
+
+
+def _spelt(number: Any) -> object:
+    """Return a number in a form that is the same on every rank, whatever device it is on."""
+    with suppress(InvalidArgumentError):
+        return _checked(number)
+    return number
 
 
 class _BackgroundSave:
@@ -65,6 +82,9 @@ class CheckpointDirectory:
     Beside those it keeps the ones that ``keep_best`` names, and each whose number is a multiple of
     ``keep_every``. A later job with other settings does not delete what these have kept.
 
+    With ``incremental=True``, tensors that have not changed since the last save are not sent
+    again. If a rank makes no progress for ``timeout`` seconds, a save from many ranks fails.
+
     Numbering goes on from what the folder holds. Checkpoints of another ``checkpoint_name`` are
     never deleted. As a context manager, it waits for a background save at the end.
     """
@@ -78,6 +98,8 @@ class CheckpointDirectory:
         keep_every: int | None = None,
         checkpoint_name: str = "ckpt",
         max_shard_size: int | str | None = None,
+        incremental: bool = False,
+        timeout: float = DEFAULT_TIMEOUT,
     ) -> None:
         if max_to_keep is not None:
             max_to_keep = whole("max_to_keep", max_to_keep, least=1)
@@ -95,6 +117,7 @@ class CheckpointDirectory:
         self._folder = Location.of(directory).canonical()
         self._rotation = Rotation(self._folder, checkpoint_name, max_to_keep, keep_best, keep_every)
         self._limit = shard_size_limit(max_shard_size)
+        self._is_incremental, self._timeout = incremental, checked_timeout(timeout)
         self._pending: _BackgroundSave | None = None
         self._snapshot = Snapshot()
 
@@ -173,7 +196,11 @@ class CheckpointDirectory:
         failure is raised by ``wait`` or by the next ``save``; without either, it fails the
         program at its exit. A pool's worker saves in the foreground, since a pool may end it.
         """
-        return self._start(partial(as_tensor_set, tensors), number, metrics, background)
+
+        def take(_: Meeting, snapshot: Snapshot | None) -> Callable[[], Share]:
+            return partial(Share, as_tensor_set(tensors, snapshot=snapshot))
+
+        return self._start(ALONE, take, number, metrics, background)
 
     def save_state(
         self,
@@ -182,22 +209,42 @@ class CheckpointDirectory:
         *,
         metrics: Mapping[str, Any] | None = None,
         background: bool = False,
+        collective: bool | None = None,
     ) -> str:
-        """As ``save``, for nested state such as ``tensorvfs.save_state`` takes."""
-        return self._start(partial(state_tensors, tree), number, metrics, background)
+        """As ``save``, for nested state such as ``tensorvfs.save_state`` takes.
 
-    def load_state(self, like: Any = None, *, number: int | None = None) -> Any:
+        In a save from many ranks, the metrics are those of rank 0.
+        """
+        world = world_for(tree, collective)
+        return self._start(world, partial(take_state, tree), number, metrics, background)
+
+    def load_state(
+        self,
+        like: Any = None,
+        *,
+        number: int | None = None,
+        partial: bool = False,
+        collective: bool | None = None,
+    ) -> Any:
         """Return the state last saved under this ``checkpoint_name``, or None on a new run.
 
         With ``number``, it returns the state of that save, or raises ``NotFoundError``.
         A damaged checkpoint or state file raises, so that no job starts from scratch unawares.
+        The other arguments are those of ``tensorvfs.load_state``.
         """
-        self.wait()
-        if number is None:
-            name = self._rotation.resumable()
-        else:
-            name = self._rotation.find(_checked(number), self._rotation.survey())
-        return None if name is None else load_state(self._folder.child(name).uri, like)
+
+        def choose() -> str | None:
+            if number is None:
+                return self._rotation.resumable()
+            return self._rotation.find(_checked(number), self._rotation.survey())
+
+        which = "the latest checkpoint" if number is None else f"checkpoint {_spelt(number)}"
+        with self._meeting(world_for(like, collective), f"load {which}") as meeting:
+            self.wait()
+            if (name := meeting.from_leader(choose)) is None:
+                return None
+            checkpoint = load_checkpoint(self._folder.child(name).uri)
+            return load_together(meeting, checkpoint, like, partial)
 
     def roll_back(self, number: int) -> str:
         """Make an earlier save the latest, keep it from being pruned, and return its prefix.
@@ -218,46 +265,67 @@ class CheckpointDirectory:
 
     def _start(
         self,
-        gather: Callable[..., TensorSet],
+        world: World,
+        take: Callable[[Meeting, Snapshot | None], Callable[[], Share]],
         number: int | None,
         metrics: Mapping[str, Any] | None,
         background: bool,
     ) -> str:
-        self.wait()
-        writer = V2Writer(as_metrics(metrics))
-        background = background and not is_pool_worker()
-        overwrite = number is not None
-        if number is not None:
-            number = _checked(number)
-        # The folder is read while the arrays are copied. Only the next number has to wait for it.
-        survey = Job(self._rotation.survey).result if background else cache(self._rotation.survey)
-        values = gather(snapshot=self._snapshot if background else None)
-        if number is None:
-            number = self._rotation.next_number(survey())
-        prefix = self._folder.child(self._rotation.name(number))
-        work = partial(self._save, prefix, writer, values, overwrite, survey)
-        if background:
-            self._pending = _BackgroundSave(work, prefix)
-        else:
-            work()
-        return prefix.uri
+        which = "the next checkpoint" if number is None else f"checkpoint {_spelt(number)}"
+        with ExitStack() as stack:
+            meeting = stack.enter_context(self._meeting(world, f"save {which}"))
+            self.wait()
+            writer = V2Writer(as_metrics(metrics))
+            background = background and not is_pool_worker()
+            chosen = None if number is None else _checked(number)
+            # The folder is read during the copy. Only the next number has to wait for it.
+            is_early = background and not meeting.rank
+            survey = Job(self._rotation.survey).result if is_early else cache(self._rotation.survey)
+            share = take(meeting, self._snapshot if background else None)
+            if chosen is None:
+                chosen = meeting.from_leader(lambda: self._rotation.next_number(survey()))
+            destination = self._destination(chosen, writer, survey, overwrite=number is not None)
+            stack.pop_all()
 
-    def _save(
-        self,
-        prefix: Location,
-        writer: V2Writer,
-        values: TensorSet,
-        overwrite: bool,
-        survey: Callable[[], FolderView],
-    ) -> None:
-        before = survey()  # A damaged state file is better found before the save than after.
-        commit = Commit(self._folder, prefix.name, V2_LAYOUT)
-        require_replaceable(commit, overwrite)
-        values = saving.storable(writer, values)
-        files = saving.share_out(writer, values, self._limit, 1)
-        self._rotation.announce(prefix.name, before)
-        saving.write(commit, writer, values, files, Runner(), {})
-        self._rotation.add(prefix.name, before)
+        def save() -> None:
+            with meeting:
+                save_together(meeting, share(), destination)
+
+        if background:
+            self._pending = _BackgroundSave(save, destination.prefix)
+        else:
+            save()
+        return destination.prefix.uri
+
+    def _destination(
+        self, number: int, writer: V2Writer, survey: Callable[[], FolderView], *, overwrite: bool
+    ) -> Destination:
+        rotation, name = self._rotation, self._rotation.name(number)
+
+        def begin() -> Commit:
+            before = survey()  # A damaged state file is better found before the save than after.
+            commit = Commit(self._folder, name, V2_LAYOUT)
+            require_replaceable(commit, overwrite)
+            rotation.announce(name, before)
+            return commit
+
+        def finish() -> None:
+            rotation.add(name, before := survey())
+            killed = (each for each in attempts.marked(before.listing) if each != name)
+            attempts.clear(before.listing, [each for each in killed if rotation.number(each) >= 0])
+
+        def earlier() -> list[EarlierShard]:
+            last = rotation.current(before := survey())[-1:]
+            return earlier_shards(before.listing, last[0]) if last else []
+
+        prefix, limit = self._folder.child(name), self._limit
+        return Destination(
+            prefix, writer, limit, begin, finish, earlier if self._is_incremental else None
+        )
+
+    def _meeting(self, world: World, job: str) -> Meeting:
+        place = self._folder.child(self._rotation.checkpoint_name)
+        return Meeting(world, f"{job} of {place.uri}", self._timeout)
 
     def __enter__(self) -> Self:
         return self

@@ -31,6 +31,7 @@ from tensorvfs.checkpoint.formats.tensorflow.state import (
 from tensorvfs.files.location import Location
 from tensorvfs.filesystem_api import FileStatistics
 from tensorvfs.filesystem_api.atomic import create_file
+from tensorvfs.filesystem_api.versions import content_version
 
 
 class Doomed(NamedTuple):
@@ -57,7 +58,8 @@ def _version(file: FileStatistics) -> str:
 
 
 def _digest(file: FileStatistics) -> str:
-    return f"{zlib.crc32(_version(file).encode()):08x}"
+    # On a disk, deleting another name of a linked shard changes its version.
+    return f"{zlib.crc32(content_version(file).encode()):08x}"
 
 
 @dataclass

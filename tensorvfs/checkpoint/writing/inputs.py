@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from functools import lru_cache
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -28,6 +28,9 @@ from tensorvfs.checkpoint.tensor_sets import (
     TensorSet,
 )
 from tensorvfs.errors import InvalidArgumentError
+
+if TYPE_CHECKING:
+    from tensorvfs.checkpoint.frameworks.torch_tensors import PinnedMemory
 
 _COPIED_BYTES = 1 << 20
 _CONVERTED_BYTES = 8 << 20
@@ -76,9 +79,22 @@ class Snapshot:
 
     def __init__(self) -> None:
         self._copies: dict[str, Array] = {}
+        self._pinned: PinnedMemory | None = None
 
-    def take(self, arrays: Mapping[str, Array]) -> Mapping[str, Array]:
-        """Copy the arrays. Nobody may still be reading the copies that were given before."""
+    def take(self, values: Mapping[str, Any]) -> dict[str, tuple[DType, Array]]:
+        """Copy the values. Nobody may still be reading the copies that were returned before."""
+        on_gpu = {name: each for name, each in values.items() if _is_torch(each) and each.is_cuda}
+        arrays = {name: as_array(name, each) for name, each in values.items() if name not in on_gpu}
+        copies = self._copy({name: array for name, (_, array) in arrays.items()})
+        taken = {name: (dtype, copies[name]) for name, (dtype, _) in arrays.items()}
+        if on_gpu:
+            from tensorvfs.checkpoint.frameworks.torch_tensors import PinnedMemory
+
+            self._pinned = self._pinned or PinnedMemory()
+            taken |= {n: as_array(n, each) for n, each in self._pinned.copy(on_gpu).items()}
+        return taken
+
+    def _copy(self, arrays: Mapping[str, Array]) -> Mapping[str, Array]:
         self._copies = {
             name: copy
             for name, copy in self._copies.items()
@@ -109,18 +125,15 @@ def as_tensor_set(tensors: Mapping[str, Any], *, snapshot: Snapshot | None = Non
     if not hasattr(tensors, "items"):
         kind = type(tensors).__name__
         raise InvalidArgumentError(f"the tensors must be a mapping from names, not a {kind}")
-    arrays = {}
+    values = {}
     lazy: dict[SourceHandle, dict[str, str]] = {}
     for name, value in tensors.items():
         check_name(name)
         if isinstance(value, Tensor):
             lazy.setdefault(value._handle, {})[name] = value.name
         else:
-            dtype, array = as_array(name, value)
-            arrays[name] = dtype, array
-    if snapshot:
-        copies = snapshot.take({name: array for name, (_, array) in arrays.items()})
-        arrays = {name: (dtype, copies[name]) for name, (dtype, _) in arrays.items()}
+            values[name] = value
+    arrays = snapshot.take(values) if snapshot else {n: as_array(n, v) for n, v in values.items()}
     stored = [Renamed(StoredTensors(handle), origins) for handle, origins in lazy.items()]
     held = ArrayTensors(arrays, may_change=not snapshot)
     return Merged(held, *stored) if stored else held
@@ -142,8 +155,10 @@ def as_array(name: str, value: Any) -> tuple[DType, Array]:
     try:
         if isinstance(value, np.ma.MaskedArray):
             raise TypeError("a checkpoint cannot hold a mask")
-        if hasattr(value, "detach") and hasattr(value, "resolve_conj"):
-            return _from_torch(value)
+        if _is_torch(value):
+            from tensorvfs.checkpoint.frameworks.torch_tensors import as_numpy
+
+            return declared_type(value), as_numpy(value)
         if isinstance(value, bytes | str):
             value = np.array(value, object)  # numpy's own string types drop trailing nulls.
         array = np.asarray(value)
@@ -163,6 +178,11 @@ def as_array(name: str, value: Any) -> tuple[DType, Array]:
         raise InvalidArgumentError(f"tensor {name!r} cannot be saved: {error}") from error
 
 
+def declared_type(array: Any) -> DType:
+    """Return the type of a framework's array, without fetching it from its device."""
+    return _named(str(array.dtype).removeprefix("torch."))
+
+
 @lru_cache
 def _from_numpy(dtype: np.dtype[Any]) -> DType:
     return _named(dtype.name)
@@ -175,14 +195,8 @@ def _named(name: str) -> DType:
     return dtype
 
 
-def _from_torch(tensor: Any) -> tuple[DType, Array]:
-    import torch
-
-    dtype = _named(str(tensor.dtype).removeprefix("torch."))
-    tensor = tensor.detach().cpu().resolve_conj().resolve_neg()
-    if dtype.is_floating and dtype.size <= 2:  # numpy knows none of the small floats but one.
-        tensor = tensor.view(torch.int16 if dtype.size == 2 else torch.uint8)
-    return dtype, tensor.numpy().view(dtype.dtype)
+def _is_torch(value: Any) -> bool:
+    return hasattr(value, "detach") and hasattr(value, "resolve_conj")
 
 
 def _as_strings(array: Array) -> Array:

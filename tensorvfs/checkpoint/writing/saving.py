@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -114,22 +115,10 @@ def write(
 ) -> None:
     """Write and commit what ``share_out`` planned."""
     is_remote = runner.executor is not None
-
-    def fill(slots: Sequence[Slot]) -> list[Any]:
-        first = None if is_remote else threading.Event()
-        tasks = []
-        for numbers in _independent_runs(files):
-            plan = [(slots[n], [(p.name, p.box, p.size) for p in files[n]]) for n in numbers]
-            names = list(dict.fromkeys(name for _, pieces in plan for name, _, _ in pieces))
-            part = tensors.subset(names)
-            tasks.append(_WriteFiles(writer, part, names, plan, metadata, first, 0 in numbers))
-        results = [each for result in runner.run(tasks) for each in result]
-        for slot, (filled, _) in zip(slots, results, strict=True):
-            slot.filled = filled
-        return [summary for _, summary in results]
-
     if is_one_file(commit, files):
-        commit.publish_file(lambda slot: fill([slot]), is_remote=is_remote)
+        commit.publish_file(
+            lambda slot: fill([slot], writer, tensors, files, runner, metadata), is_remote=is_remote
+        )
         return
     names = commit.layout.names(commit.name, len(files))
     assert names
@@ -137,7 +126,7 @@ def write(
         slots = commit.choose_slots(names, is_remote=is_remote)
         files = spread(files, len(slots))
         files += ([] for _ in slots[len(files) :])
-        summaries = fill(slots)
+        summaries = fill(slots, writer, tensors, files, runner, metadata)
         manifest = writer.manifest(
             {slot.location.name: each for slot, each in zip(slots, summaries, strict=True)}
         )
@@ -147,13 +136,35 @@ def write(
     commit.publish(manifest)
 
 
+def fill(
+    slots: Sequence[Slot],
+    writer: Writer,
+    tensors: TensorSet,
+    files: Sequence[list[Piece]],
+    runner: Runner,
+    metadata: Mapping[str, str],
+) -> list[Any]:
+    """Write each file's pieces into its slot, and return what the manifest needs of each."""
+    first = threading.Event() if runner.executor is None else None
+    tasks = []
+    for numbers in _independent_runs(files):
+        plan = [(slots[n], [(p.name, p.box, p.size) for p in files[n]]) for n in numbers]
+        names = list(dict.fromkeys(name for _, pieces in plan for name, _, _ in pieces))
+        part = tensors.subset(names)
+        tasks.append(_WriteFiles(writer, part, names, plan, metadata, first, 0 in numbers))
+    results = [each for result in runner.run(tasks) for each in result]
+    for slot, (filled, _) in zip(slots, results, strict=True):
+        slot.filled = filled
+    return [summary for _, summary in results]
+
+
 def is_one_file(commit: Commit, files: Sequence[object]) -> bool:
     return len(files) == 1 and (commit.layout.has_single_file or not commit.layout.names("", 1))
 
 
 def _independent_runs(files: Sequence[list[Piece]]) -> list[range]:
     """Group the files that share a tensor: only one pass over all of it checks its checksum."""
-    starts = [n for n, pieces in enumerate(files) if not (pieces and any(pieces[0].box.start))]
+    starts = [n for n, each in enumerate(files) if not (n and each and any(each[0].box.start))]
     return list(map(range, starts, [*starts[1:], len(files)]))
 
 
@@ -175,7 +186,7 @@ class _WriteFiles:
         return sum(size for _, pieces in self.plan for _, _, size in pieces)
 
     def run(self, advance: Advance) -> list[tuple[FileStatistics | None, Any]]:
-        feeder, results = _Feeder(self.tensors, self.names, advance), []
+        feeder, results = Feeder(self.tensors, self.names, advance), []
         for slot, planned in self.plan:
             pieces = [
                 Piece(name, self.tensors.specs[name], box, size, partial(feeder.arrays, name, box))
@@ -191,7 +202,7 @@ class _WriteFiles:
         return results
 
 
-class _Feeder:
+class Feeder:
     """Serves pieces from one stream of their tensors, which starts again if the order is left."""
 
     def __init__(self, tensors: TensorSet, names: list[str], advance: Advance) -> None:
@@ -199,19 +210,27 @@ class _Feeder:
         self._places = {name: place for place, name in enumerate(names)}
         self._stream: Iterator[FlatArrays] = iter(())
         self._next = -1
-        self._cursor = Cursor(())
+        self._cursor, self._position = Cursor(()), ("", 0)
         self._counted: set[str] = set()
 
     def arrays(self, name: str, box: Box) -> FlatArrays:
-        if not any(box.start):
+        """Return the values of a whole tensor, or of one of its runs in C order."""
+        shape, start = self._tensors.specs[name].shape, 0
+        for size, index in zip(shape, box.start, strict=True):
+            start = start * size + index
+        if not start or self._position[0] != name or self._position[1] > start:
             if (place := self._places[name]) != self._next:
                 self._stream = self._tensors.stream(self._names[place:])
             self._next, is_new = place + 1, name not in self._counted
             self._counted.add(name)
             arrays = counting(next(self._stream), lambda size: self._advance(size * is_new))
-            if box.shape == self._tensors.specs[name].shape:
+            if box.shape == shape:
+                self._position = "", 0
                 return arrays
-            self._cursor = Cursor(arrays)
+            self._cursor, self._position = Cursor(arrays), (name, 0)
+        if skipped := start - self._position[1]:
+            deque(self._cursor.pieces(skipped), maxlen=0)
+        self._position = name, start + box.size
         return self._cursor.pieces(box.size)
 
 

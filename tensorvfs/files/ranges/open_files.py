@@ -43,6 +43,7 @@ class OpenFiles:
         self.folder = folder
         self.versions: dict[str, FileStatistics] = {}
         """Each file as it was first opened. No other version of it is accepted."""
+        self.is_same = is_same_version
         self._lock = ForkSafeLock()
         self._opening: defaultdict[str, ForkSafeLock] = defaultdict(ForkSafeLock)
         self._open: dict[str, OpenFile] = {}
@@ -108,7 +109,7 @@ class OpenFiles:
         return OpenFile(file, statistics)
 
     def _require_same(self, name: str, statistics: FileStatistics) -> None:
-        if not is_same_version(self.versions.setdefault(name, statistics), statistics):
+        if not self.is_same(self.versions.setdefault(name, statistics), statistics):
             message = "the file was replaced or changed after it was opened; open it again"
             raise AbortedError(message, operation="read", uri=self.locate(name).uri)
 

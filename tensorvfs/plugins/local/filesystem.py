@@ -9,7 +9,7 @@ import os
 import stat
 import sys
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
+from contextlib import ExitStack, contextmanager, suppress
 
 from tensorvfs.filesystem_api import (
     CopyDetails,
@@ -33,7 +33,7 @@ from tensorvfs.filesystem_api.errors import (
     OpError,
     translate,
 )
-from tensorvfs.filesystem_api.versions import is_same_version
+from tensorvfs.filesystem_api.versions import is_same_content, is_same_version
 from tensorvfs.plugins.local import access, system
 from tensorvfs.plugins.local.files import (
     LocalAtomicWriter,
@@ -47,6 +47,9 @@ if sys.platform == "win32":
     from tensorvfs.plugins.local import windows_names
 
 _COPY_BUFFER_BYTES = 1 << 20
+_MOST_LINKED_FILES = 100_000
+_earlier_versions: dict[str | None, set[str | None]] = {}
+"""By a linked file's version, those that it had before we deleted its other names."""
 
 
 def _usable_cores() -> int:
@@ -239,8 +242,10 @@ class LocalFilesystem(Filesystem):
         for path, statistics in listed.items():
             try:
                 with system.directory_lock(_folder_of(path)):
-                    if is_same_version(_describe_entry(path), statistics):
-                        self.delete_file(path)
+                    now = _describe_entry(path)
+                    if is_same_version(now, statistics) or _only_lost_names(now, statistics):
+                        with _noting_lost_name(path, now):
+                            self.delete_file(path)
             except FileNotFoundError:
                 pass
             except OSError as error:
@@ -316,6 +321,29 @@ def _describe_entry(path: str) -> FileStatistics:
         with suppress(OSError):  # A dangling or looping link is listed as itself.
             found = os.stat(path)
     return system.statistics(path, found, link)
+
+
+def _only_lost_names(now: FileStatistics, then: FileStatistics) -> bool:
+    return then.version in _earlier_versions.get(now.version, ())
+
+
+@contextmanager
+def _noting_lost_name(path: str, before: FileStatistics) -> Iterator[None]:
+    """Deleting one hard link changes the version of the others, which may be due to go too."""
+    earlier = _earlier_versions.pop(before.version, set())
+    earlier.add(before.version)
+    with ExitStack() as stack:
+        file = None
+        if not (before.is_symlink or before.is_special) and os.stat(path).st_nlink > 1:
+            with suppress(OSError):
+                file = stack.enter_context(system.open_file(path))
+        yield
+        if file:
+            after = system.statistics(file.fileno(), os.fstat(file.fileno()))
+            if len(_earlier_versions) >= _MOST_LINKED_FILES:
+                _earlier_versions.clear()
+            if is_same_content(before, after):
+                _earlier_versions[after.version] = earlier
 
 
 def _is_real_directory(path: str) -> bool:

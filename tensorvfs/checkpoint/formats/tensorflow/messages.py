@@ -32,12 +32,13 @@ MESSAGES = message_classes(
         "Version": "int32 producer = 1; int32 min_consumer = 2; packed int32 bad_consumers = 3",
         # Fields from 1000 up are our own, as are the messages in them.
         "Header": """int32 num_shards = 1; int32 endianness = 2; Version version = 3;
-            bytes remarks = 1000""",
+            bytes remarks = 1000; repeated bytes shard_versions = 1001""",
         "Remarks": "repeated Metric metric = 1; fixed32 seal = 2",
         "Metric": "bytes name = 1; double value = 2",
         "Entry": """int32 dtype = 1; bytes shape = 2; int32 shard_id = 3; int64 offset = 4;
             int64 size = 5; fixed32 crc32c = 6; repeated Slice slices = 7;
-            uint32 block_size = 1000; bytes block_crcs = 1001; uint32 finiteness = 1002""",
+            uint32 block_size = 1000; bytes block_crcs = 1001; uint32 finiteness = 1002;
+            bytes digest = 1003""",
         "Entries": "repeated Entry entry = 1",
         "V1Tensor": "bytes name = 1; bytes shape = 2; int32 type = 3; repeated Slice slice = 4",
         "V1Meta": "repeated V1Tensor tensor = 1; Version versions = 2",

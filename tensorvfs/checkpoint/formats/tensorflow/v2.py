@@ -95,6 +95,7 @@ class V2Index(Index, HasExtents):
         header = _header(keys, values)
         messages.check_version(header.version)
         self.listing, self._prefix = content, prefix
+        self.has_linked_files = bool(header.shard_versions)
         self._shard_count: int = header.num_shards
         self._shard_names: dict[int, str] = {}
         self._is_big_endian: bool = header.endianness == 1

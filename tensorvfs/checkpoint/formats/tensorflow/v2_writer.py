@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 from tensorvfs.base.crc32c import mask
 from tensorvfs.checkpoint.formats.tensorflow import messages, payloads, slices
 from tensorvfs.checkpoint.formats.tensorflow.messages import MESSAGES
-from tensorvfs.checkpoint.formats.tensorflow.remarks import encode_remarks
-from tensorvfs.checkpoint.formats.tensorflow.table import MAX_INDEX_BYTES
+from tensorvfs.checkpoint.formats.tensorflow.remarks import encode_remarks, read_remarks
+from tensorvfs.checkpoint.formats.tensorflow.table import MAX_INDEX_BYTES, read_table
 from tensorvfs.checkpoint.formats.tensorflow.table_writer import build_table
 from tensorvfs.checkpoint.formats.writer import Piece, Writer
 from tensorvfs.checkpoint.model import dtypes
@@ -18,6 +18,7 @@ from tensorvfs.checkpoint.model.block_checksums import BLOCK_SIZE, BlockSummer
 from tensorvfs.checkpoint.model.boxes import Box
 from tensorvfs.checkpoint.model.chunks import Spec
 from tensorvfs.checkpoint.model.dtypes import DType
+from tensorvfs.checkpoint.model.faults import Malformed
 from tensorvfs.checkpoint.model.finiteness import Finiteness, finiteness
 from tensorvfs.errors import ResourceExhaustedError
 from tensorvfs.filesystem_api import WritableFile
@@ -42,6 +43,8 @@ class Entry(NamedTuple):
     """Those of a numeric value that is larger than a block."""
     finiteness: Finiteness | None = None
     """None if the values were not examined."""
+    digest: bytes = b""
+    """That of its values, by which an incremental save knows them again."""
 
 
 class V2Writer(Writer):
@@ -80,13 +83,14 @@ class V2Writer(Writer):
         """A shard has no header, so this may be called again to append more pieces."""
         return [_append(file, piece, examines=self.metrics is not None) for piece in pieces]
 
-    def manifest(self, files: Mapping[str, Iterable[Entry]]) -> bytes:
+    def manifest(self, files: Mapping[str, Iterable[Entry]], versions: Sequence[str] = ()) -> bytes:
+        """With each shard's version, a later save can take shards over: see ``read_shards``."""
         table: dict[bytes, bytes] = {}
         worst: dict[str, Finiteness] = {}
         is_examined = True
         partitioned: dict[tuple[str, Spec], list[dict[str, Any]]] = {}
         for shard, entries in enumerate(files.values()):
-            for name, spec, box, offset, size, crc, block_crcs, flag in entries:
+            for name, spec, box, offset, size, crc, block_crcs, flag, digest in entries:
                 is_examined &= flag is not None
                 if flag:
                     worst[name] = max(flag, worst.get(name, flag))
@@ -104,6 +108,7 @@ class V2Writer(Writer):
                     block_size=BLOCK_SIZE if block_crcs else None,
                     block_crcs=block_crcs or None,
                     finiteness=flag or None,
+                    digest=digest if versions and digest else None,
                 )
         for (name, spec), listed in partitioned.items():
             table[messages.encode_name(name)] = _encode(
@@ -111,7 +116,9 @@ class V2Writer(Writer):
             )
         rows = sorted(table.items())
         header = MESSAGES["Header"](
-            num_shards=len(files), version={"producer": messages.FORMAT_VERSION}
+            num_shards=len(files),
+            version={"producer": messages.FORMAT_VERSION},
+            shard_versions=[version.encode() for version in versions],
         )
         if self.metrics is not None:
             sealed = [value for _, value in rows] if is_examined else None
@@ -120,6 +127,27 @@ class V2Writer(Writer):
         if len(index) > MAX_INDEX_BYTES:
             raise ResourceExhaustedError("the index would pass the limit of 1 GiB")
         return index
+
+
+def read_shards(index: bytes) -> list[tuple[str, list[Entry]]]:
+    """Return the version and the entries of each shard, if ``manifest`` was given versions."""
+    keys, values = read_table(index)
+    header, rows = messages.parse("Header", values[0]), dict(zip(keys, values, strict=True))
+    shards: dict[int, list[Entry]] = {n: [] for n in range(len(header.shard_versions))}
+    is_examined = shards and read_remarks(index).non_finite is not None
+    for key in (key for key in keys if key >= b"\1") if shards else ():
+        whole = messages.parse("Entry", rows[key])
+        name, spec = messages.decode_name(key), messages.parse_spec(whole.dtype, whole.shape)
+        for extents in map(slices.read_extents, whole.slices) if whole.slices else [None]:
+            box = slices.box_of(extents, spec.shape) if extents else Box.whole(spec.shape)
+            row = rows.get(slices.slice_key(key, extents)) if extents else rows[key]
+            if row is None or (each := messages.parse("Entry", row)).shard_id not in shards:
+                raise Malformed(f"it does not say where {name!r} lies")
+            flag = Finiteness(min(each.finiteness, Finiteness.NAN)) if is_examined else None
+            stored = each.offset, each.size, each.crc32c, each.block_crcs
+            shards[each.shard_id].append(Entry(name, spec, box, *stored, flag, each.digest))
+    versions = (version.decode(errors="replace") for version in header.shard_versions)
+    return list(zip(versions, shards.values(), strict=True))
 
 
 def name_fault(name: str) -> str | None:

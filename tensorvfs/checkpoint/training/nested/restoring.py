@@ -18,28 +18,34 @@ import numpy as np
 from tensorvfs.checkpoint.checkpoint import Checkpoint
 from tensorvfs.checkpoint.model.dtypes import DType, dtype_named
 from tensorvfs.checkpoint.prefixes import name_list
-from tensorvfs.checkpoint.training.nested.leaves import ARRAY_TYPES, Leaves, is_array
+from tensorvfs.checkpoint.training.nested.leaves import ARRAY_TYPES, Leaves, is_array, is_dtensor
+from tensorvfs.checkpoint.training.nested.plain import plain_value
 from tensorvfs.checkpoint.training.nested.structure import (
+    CONTAINERS,
+    PER_RANK,
     SEQUENCES,
     Container,
+    PerRank,
     TreeKey,
     TreePath,
     name_of,
     put_together,
-    scalar_of,
     take_apart,
 )
-from tensorvfs.errors import DataLossError, InvalidArgumentError
+from tensorvfs.errors import DataLossError, FailedPreconditionError, InvalidArgumentError
 
 Build: TypeAlias = Callable[[], Any]
 
-_CONTAINERS = (*SEQUENCES, "namedtuple", "dict", "OrderedDict", "Counter")
 _ORDERED = (*SEQUENCES, "namedtuple")
 
 
 class Restorer:
-    def __init__(self, checkpoint: Checkpoint) -> None:
-        self._checkpoint = checkpoint
+    """Restores for one rank among so many. If it is partial, the checkpoint may hold more."""
+
+    def __init__(self, checkpoint: Checkpoint, rank: int, size: int, is_partial: bool) -> None:
+        self._checkpoint, self._rank, self._size = checkpoint, rank, size
+        self._is_partial = is_partial
+        self._of_other_ranks: dict[str, int] = {}
         self._leaves = Leaves(checkpoint)
         self._mismatches: dict[str, list[str]] = {}
         self._lost: list[str] = []
@@ -47,42 +53,67 @@ class Restorer:
     def plan(self, node: Any, like: Any, path: TreePath = ()) -> Build:
         """Without a template, or below a None in it, all comes back as it was saved."""
         kind = node["type"] if isinstance(node, dict) else None
+        if kind == PER_RANK:
+            return self._per_rank(node["values"], like, path)
+        if isinstance(like, PerRank):
+            return self._mismatch("not saved as a PerRank", path)
         template = take_apart(like)
-        if kind in _CONTAINERS and (template or like is None):
+        if kind in CONTAINERS and (template or like is None):
             return self._container(node, template, path)
         if node is None and template and _is_hollow(like):
             return lambda: copy.deepcopy(like)
-        if kind in _CONTAINERS or template:
+        if kind in CONTAINERS or template:
             return self._mismatch("of another kind", path)
         if kind in (*ARRAY_TYPES, "bytes", "bytearray"):
             return self._array(node, like, path)
-        value = scalar_of(node)
+        value = plain_value(node, like)
         if not is_array(like):
             return lambda: value
         if value is None:
             return self._mismatch("missing from the checkpoint", path)
-        if isinstance(value, str):
+        if type(value) not in (bool, int, float, complex):
             return self._mismatch("of another kind", path)
         if like.shape:
             return self._mismatch("of another shape", path, f" (a scalar, not {list(like.shape)})")
         return lambda: self._leaves.convert(np.asarray(value), like)
 
-    def restore(self, build: Build) -> Any:
-        """Raise unless all fits. Then read the arrays, and build the tree."""
+    def read(self) -> None:
+        """Raise unless all that was planned fits. Then read the arrays."""
         uri = self._checkpoint.uri
         if self._lost:
             message = f"the state refers to tensors that are gone: {name_list(self._lost)}"
             raise DataLossError(message, operation="load_state", uri=uri)
+        if self._of_other_ranks:
+            message = (
+                f"{name_list(list(self._of_other_ranks))} was saved as a PerRank by "
+                f"{max(self._of_other_ranks.values())} ranks, and this job has {self._size}. "
+                "To get every rank's value as a list, put PerRank.ALL there in the template. To "
+                "go on without it, pass partial=True and a template that leaves it out, such as "
+                "{'model': None}"
+            )
+            raise FailedPreconditionError(message, operation="load_state", uri=uri)
         if self._mismatches:
             lists = (f"\n  {how}: {name_list(paths)}" for how, paths in self._mismatches.items())
             message = "the state does not fit the template" + "".join(lists)
             raise InvalidArgumentError(message, operation="load_state", uri=uri)
         self._leaves.read()
-        return build()
+
+    def _per_rank(self, nodes: list[Any], like: Any, path: TreePath) -> Build:
+        if like is PerRank.ALL:
+            builds = [self.plan(node, None, (*path, rank)) for rank, node in enumerate(nodes)]
+            return lambda: [each() for each in builds]
+        if len(nodes) != self._size:
+            self._of_other_ranks[name_of(path) or "the root"] = len(nodes)
+            return type(None)
+        if not (like is None or isinstance(like, PerRank)):
+            return self.plan(nodes[self._rank], like, path)
+        build = self.plan(nodes[self._rank], None if like is None else like.value, path)
+        return lambda: PerRank(build())
 
     def _container(self, node: dict[str, Any], template: Container | None, path: TreePath) -> Build:
         kind, children = node["type"], node["values"]
-        keys: Sequence[TreeKey] = range(len(children)) if kind in SEQUENCES else node["keys"]
+        is_keyed = kind not in SEQUENCES
+        keys = list(map(plain_value, node["keys"])) if is_keyed else range(len(children))
         if template is None:
             pairs = zip(keys, children, strict=True)
             builds = [self.plan(child, None, (*path, key)) for key, child in pairs]
@@ -118,11 +149,12 @@ class Restorer:
             dict(zip(keys, children, strict=True)),
             dict(zip(wanted, template.values, strict=True)),
         )
-        # Other libraries store an integer key as text, and leave out empty containers.
+        # Other libraries store a key as text, and leave out empty containers.
+        spelt = {str(key): key for key in saved if key not in likes}
         for key in likes:
-            if key not in saved and str(key) in saved and str(key) not in likes:
-                saved[key] = saved.pop(str(key))
-        for key in saved:
+            if key not in saved and str(key) in spelt:
+                saved[key] = saved.pop(spelt.pop(str(key)))
+        for key in () if self._is_partial else saved:
             if key not in likes:
                 self._mismatch("extra in the checkpoint", (*path, key))
         return [
@@ -144,8 +176,13 @@ class Restorer:
         shape = tuple(shape[axis] for axis in node.get("axes", range(len(shape))))
         if node["type"] == "jax.key":
             shape = shape[:-1]
-        if hasattr(like, "placements"):
-            return self._mismatch("a DTensor in the template, which cannot be filled", path)
+        if is_dtensor(like):
+            from tensorvfs.checkpoint.frameworks.dtensors import layout_of
+
+            try:
+                layout_of(like)
+            except TypeError as error:
+                return self._mismatch("a DTensor that cannot be filled", path, f" ({error})")
         if is_array(like):
             if not _can_hold(like, node, dtype):
                 return self._mismatch("of another kind", path)

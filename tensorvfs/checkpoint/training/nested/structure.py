@@ -1,39 +1,66 @@
-"""A tree's containers, and the JSON that describes them. docs/nested-state.md has the format."""
+"""A tree's containers, and the JSON that describes them."""
 
 from __future__ import annotations
 
 import copy
+import dataclasses
 import json
 import sys
+from argparse import Namespace
 from collections import Counter, OrderedDict, namedtuple
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import cache
-from typing import Any, NamedTuple, TypeAlias
+from functools import cache, cached_property, partial
+from types import MemberDescriptorType, SimpleNamespace
+from typing import Any, ClassVar, Generic, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 
 from tensorvfs.checkpoint.model.arrays import Array
 from tensorvfs.checkpoint.model.names import STRUCTURE_NAME
+from tensorvfs.checkpoint.training.nested.plain import imported_class, plain_value, shown_value
 from tensorvfs.errors import DataLossError, OpError, UnimplementedError
 
-_VERSION = 1
-TreeKey: TypeAlias = str | int
+Value = TypeVar("Value")
+TreeKey: TypeAlias = Hashable
 TreePath: TypeAlias = tuple[TreeKey, ...]
 
 SEQUENCES = ("list", "tuple", "torch.Size")
-_SCALARS: dict[str, Callable[[str], Any]] = {
-    "int": lambda text: int(text, 16),
-    "float": float,
-    "complex": complex,
-}
+PER_RANK = "PerRank"
 _DICTS: dict[str, type[dict[Any, Any]]] = {"OrderedDict": OrderedDict, "Counter": Counter}
+_NAMESPACES = {"Namespace": Namespace, "SimpleNamespace": SimpleNamespace}
+_VERSION_1_TYPES = {
+    *(*SEQUENCES, *_DICTS, "dict", "namedtuple", "int", "float", "complex", "bytes", "bytearray"),
+    *("numpy", "numpy.scalar", "torch", "torch.Parameter", "jax", "jax.key"),
+}
+CONTAINERS = (*SEQUENCES, *_DICTS, *_NAMESPACES, "dict", "namedtuple", "dataclass")
+
+
+@dataclasses.dataclass(frozen=True)
+class PerRank(Generic[Value]):
+    """A value that each rank saves for itself, such as the state of its data loader.
+
+    It comes back as a ``PerRank``, with this rank's ``value``. In a template, ``PerRank.ALL``
+    asks for a list of every rank's value, which works on any number of ranks.
+    """
+
+    value: Value
+    ALL: ClassVar[Any] = Ellipsis
 
 
 def encode_structure(tree: Any) -> Array:
     """As bytes and not as a string, which safetensors and npz have no place for."""
-    text = json.dumps({"version": _VERSION, "tree": tree}, separators=(",", ":"))
+    version = 1 if _fits_version_1(tree) else 2  # The lowest, so that most releases can read it.
+    text = json.dumps({"version": version, "tree": tree}, separators=(",", ":"))
     return np.frombuffer(text.encode(), np.uint8)
+
+
+def _fits_version_1(node: Any) -> bool:
+    return not isinstance(node, dict) or (
+        node["type"] in _VERSION_1_TYPES
+        and all(type(key) in (str, int) for key in node.get("keys", ()))
+        and all(map(_fits_version_1, [*node.get("values", ()), node.get("metadata")]))
+    )
 
 
 @contextmanager
@@ -41,15 +68,43 @@ def reading_structure(stored: Array, uri: str) -> Iterator[Any]:
     """Yield the root node. What the block then trips over in it is reported as damage."""
     try:
         document = json.loads(stored.tobytes())
-        if (version := document["version"]) != _VERSION:
+        if (version := document["version"]) not in (1, 2):
             message = f"the state has the layout version {version!r}; upgrade tensorvfs"
             raise UnimplementedError(message, uri=uri)
         yield document["tree"]
     except OpError:
         raise
-    except (ValueError, TypeError, LookupError, RecursionError) as error:
+    except (ValueError, TypeError, LookupError, AttributeError, RuntimeError) as error:
         message = f"the structure of the state, in {STRUCTURE_NAME}, is damaged: {error!r}"
         raise DataLossError(message, uri=uri) from error
+
+
+def is_plain(node: Any) -> bool:
+    return not (isinstance(node, dict) and ("values" in node or "tensor" in node))
+
+
+def children_of(node: Any) -> list[tuple[TreeKey, Any]]:
+    """Return the keys and nodes in a container's node, and none for any other."""
+    values = node.get("values", ()) if isinstance(node, dict) else ()
+    if not values:
+        return []
+    keys = map(plain_value, node["keys"]) if "keys" in node else range(len(values))
+    return list(zip(keys, values, strict=True))
+
+
+def plain_values_in(node: Any, path: TreePath = ()) -> Iterator[tuple[str, Any]]:
+    """Yield the numbers and text below a node, by name. A list of those is one value."""
+    if is_plain(node):
+        yield name_of(path) or "value", shown_value(node)
+    elif node["type"] in SEQUENCES and all(map(is_plain, node["values"])):
+        yield name_of(path) or "value", list(map(shown_value, node["values"]))
+    else:
+        for key, child in children_of(node):
+            yield from plain_values_in(child, (*path, key))
+
+
+def name_of(path: TreePath) -> str:
+    return "/".join(map(str, path))
 
 
 class Container(NamedTuple):
@@ -57,16 +112,7 @@ class Container(NamedTuple):
     keys: Sequence[Any]
     values: Sequence[Any]
     refill: Callable[[list[Any]], Any]
-    """Gives a container like this one, with other values."""
-
-
-def scalar_of(node: Any) -> Any:
-    """Return the value of a node that is no container and no array."""
-    return _SCALARS[node["type"]](node["text"]) if isinstance(node, dict) else node
-
-
-def name_of(path: TreePath) -> str:
-    return "/".join(map(str, path))
+    """Returns a container like this one, with other values."""
 
 
 def take_apart(value: Any) -> Container | None:
@@ -81,7 +127,9 @@ def take_apart(value: Any) -> Container | None:
         return Container(cls.__name__, range(len(value)), value, cls)
     if (cls.__module__, cls.__name__) == ("torch", "Size"):
         return Container("torch.Size", range(len(value)), value, cls)
-    return None if value is None else _pytree_node(value)
+    if value is None or isinstance(value, PerRank):
+        return None
+    return _pytree_node(value) or _record(value)
 
 
 def _refilled(template: dict[Any, Any], values: list[Any]) -> dict[Any, Any]:
@@ -106,9 +154,48 @@ def _key_of(step: Any) -> Any:
     return next((getattr(step, name) for name in names if hasattr(step, name)), str(step))
 
 
+def _record(value: Any) -> Container | None:
+    """Take apart a namespace or a dataclass, with what its ``__post_init__`` has added."""
+    cls = type(value)
+    kind = next((name for name, each in _NAMESPACES.items() if isinstance(value, each)), None)
+    if not (kind or dataclasses.is_dataclass(cls)):
+        return None
+    names = [*_field_names(cls), *getattr(value, "__dict__", ())]
+    attributes = {
+        name: getattr(value, name)
+        for name in names
+        if not (name.startswith("__") or isinstance(getattr(cls, name, None), cached_property))
+        if hasattr(value, name)
+    }
+    keys = list(attributes)
+    return Container(kind or "dataclass", keys, [*attributes.values()], partial(_made, cls, keys))
+
+
+def _field_names(cls: Any) -> list[str]:
+    return [each.name for each in dataclasses.fields(cls)] if dataclasses.is_dataclass(cls) else []
+
+
+def _made(cls: Any, keys: Sequence[Any], values: list[Any]) -> Any:
+    """Make an object with these attributes. No constructor or property of its class runs."""
+    base: Any = SimpleNamespace if issubclass(cls, SimpleNamespace) else object
+    made = base.__new__(cls)
+    for key, value in zip(keys, values, strict=True):
+        if isinstance(slot := _class_attribute(cls, key), MemberDescriptorType):
+            slot.__set__(made, value)
+        else:
+            object.__getattribute__(made, "__dict__")[key] = value
+    return made
+
+
+def _class_attribute(cls: type, name: Any) -> Any:
+    return next((vars(base)[name] for base in cls.__mro__ if name in vars(base)), None)
+
+
 def put_together(kind: str, keys: Sequence[TreeKey], values: list[Any], class_name: str) -> Any:
     if kind == "namedtuple":
         return tuple.__new__(_named_tuple(class_name, tuple(map(str, keys))), values)
+    if kind == "dataclass" or kind in _NAMESPACES:
+        return _made(_NAMESPACES.get(kind) or _dataclass(class_name, keys), keys, values)
     if kind == "torch.Size":
         import torch
 
@@ -118,21 +205,33 @@ def put_together(kind: str, keys: Sequence[TreeKey], values: list[Any], class_na
     return _DICTS.get(kind, dict)(dict(zip(keys, values, strict=True)))
 
 
+def _dataclass(class_name: str, keys: Sequence[TreeKey]) -> Any:
+    """Return the class if these attributes make a whole object of it, else a plain namespace."""
+    cls = imported_class(class_name)
+    if not (cls and _class_attribute(cls, "__dataclass_fields__") is not None) or _class_attribute(
+        cls, "__del__"
+    ):
+        return SimpleNamespace
+    fields = set(_field_names(cls))
+    has_room = fields >= set(keys) or _class_attribute(cls, "__dict__")
+    is_ordinary = _class_attribute(cls, "__new__") is object.__new__
+    is_concrete = not _class_attribute(cls, "__abstractmethods__")
+    fits = fields <= set(keys) and has_room and is_ordinary and is_concrete
+    return cls if fits else SimpleNamespace
+
+
 def _named_tuple(class_name: str, fields: tuple[str, ...]) -> Any:
-    """Find the class if the program has imported it, else make its like. No code of it runs."""
-    module, _, qualified = class_name.partition(":")
-    found: Any = sys.modules.get(module)
-    for name in qualified.split("."):
-        found = getattr(found, "__dict__", {}).get(name)
-    is_tuple = isinstance(found, type) and issubclass(found, tuple)
-    if is_tuple and getattr(found, "_fields", None) == fields:
-        return found
-    return _stand_in(module, qualified, fields)
+    """Return the class if the program has imported it, else one like it."""
+    cls = imported_class(class_name)
+    if cls and issubclass(cls, tuple) and getattr(cls, "_fields", None) == fields:
+        return cls
+    return _stand_in(class_name, fields)
 
 
 @cache
-def _stand_in(module: str, qualified: str, fields: tuple[str, ...]) -> Any:
+def _stand_in(class_name: str, fields: tuple[str, ...]) -> Any:
     """One class for each name, since JAX tells trees apart by their classes."""
+    module, _, qualified = class_name.partition(":")
     made = namedtuple(qualified.rpartition(".")[2], fields, rename=True, module=module)  # type: ignore[misc]
     made.__qualname__ = qualified
     return made

@@ -1,0 +1,280 @@
+"""One V2 checkpoint from the shares of any number of ranks, by one commit.
+
+1. Each rank offers its pieces, without their values.
+2. Rank 0 checks that they make whole tensors, starts the commit, and gives each rank its slots.
+3. Each rank fills its slots, and reports the entries.
+4. Rank 0 publishes the index.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple, TypeAlias
+
+import xxhash
+
+from tensorvfs.base.threads import Job, map_all
+from tensorvfs.checkpoint.commit.protocol import Commit
+from tensorvfs.checkpoint.commit.slots import Slot, SlotLost
+from tensorvfs.checkpoint.formats.tensorflow.layout import V2_LAYOUT
+from tensorvfs.checkpoint.formats.tensorflow.v2_writer import Entry, V2Writer
+from tensorvfs.checkpoint.formats.writer import spread
+from tensorvfs.checkpoint.frameworks.holdings import Trust
+from tensorvfs.checkpoint.model.arrays import Array, byte_view
+from tensorvfs.checkpoint.model.boxes import Box
+from tensorvfs.checkpoint.prefixes import name_list
+from tensorvfs.checkpoint.survey import delete_versions
+from tensorvfs.checkpoint.tasks import THREADS, Runner
+from tensorvfs.checkpoint.training import attempts
+from tensorvfs.checkpoint.training.incremental import EarlierShard, arrange, link
+from tensorvfs.checkpoint.training.ranks import Meeting
+from tensorvfs.checkpoint.training.shares import Offer, Share
+from tensorvfs.checkpoint.writing import saving
+from tensorvfs.checkpoint.writing.streaming import Contents
+from tensorvfs.errors import InvalidArgumentError, OpError
+from tensorvfs.files.location import Location
+from tensorvfs.filesystem_api import FileStatistics
+from tensorvfs.filesystem_api.versions import content_version
+
+
+class Order(NamedTuple):
+    """A file that a rank is to make. It is a slot less the URI, which may hold a secret."""
+
+    name: str
+    replaces: FileStatistics | None
+    predecessors: tuple[FileStatistics, ...]
+    pieces: list[int]
+    earlier: str | None
+    """A shard that holds just these pieces."""
+    earlier_version: str | None
+
+
+Report: TypeAlias = dict[str, tuple[FileStatistics | None, list[Entry] | None]]
+"""The version of each file that a rank has made, and its entries unless it is a link."""
+
+
+@dataclass
+class Destination:
+    """Where a save goes, and how. The calls are made on rank 0 alone."""
+
+    prefix: Location
+    writer: V2Writer
+    limit: int | None
+    begin: Callable[[], Commit]
+    finish: Callable[[], object] = lambda: None
+    earlier: Callable[[], list[EarlierShard]] | None = None
+    """Makes the save incremental."""
+
+
+def save_together(meeting: Meeting, share: Share, destination: Destination) -> None:
+    member = Member(meeting.rank, share, destination, meeting.beat)
+    leader = Leader(destination, share.expected)
+    try:
+        orders = meeting.ask(member.offers(), leader.plan)
+        try:
+            report = member.write(orders)
+            meeting.raise_failure()
+        except BaseException as error:
+            if meeting.rank:  # Rank 0 may have cleaned up already, before these files appeared.
+                member.discard()
+            if isinstance(error, SlotLost):  # That clean-up may be the cause.
+                meeting.raise_failure()
+            raise
+        meeting.ask(report, leader.commit)
+    except BaseException as error:
+        meeting.fail(error)
+        leader.abort(member.slots)
+        raise
+
+
+class Member:
+    """One rank's side of a save."""
+
+    def __init__(
+        self, rank: int, share: Share, destination: Destination, beat: Callable[[], None]
+    ) -> None:
+        self._rank, self._places, self._destination, self._beat = (
+            rank,
+            share.places,
+            destination,
+            beat,
+        )
+        writer = destination.writer
+        self._tensors = tensors = saving.storable(writer, share.tensors)
+        wholes = saving.whole_pieces(tensors, sorted(tensors.specs))
+        self._pieces = [p for whole in wholes for p in saving.cut(writer, whole, destination.limit)]
+        self._offers: list[Offer] = []
+        self.slots: list[Slot] = []
+
+    def offers(self) -> list[Offer]:
+        feeder = saving.Feeder(self._tensors, sorted(self._tensors.specs), lambda _: self._beat())
+        for number, (name, spec, box, size, _) in enumerate(self._pieces):
+            key, inner, trust = name, box, Trust.SOLE
+            if place := self._places.get(key):
+                name, spec, outer, trust = place
+                box = Box(tuple(map(int.__add__, outer.start, inner.start)), inner.shape)
+            is_compared = trust is not Trust.SOLE or self._destination.earlier
+            digest = _digest(feeder.arrays(key, inner)) if is_compared and spec.dtype.size else b""
+            self._offers.append(Offer(name, spec, box, digest, size, trust, self._rank, number))
+        return self._offers
+
+    def write(self, orders: Sequence[Order]) -> Report:
+        folder = self._destination.prefix.parent
+        slots = {o.name: Slot(folder.child(o.name), o.replaces, o.predecessors) for o in orders}
+        self.slots = list(slots.values())
+
+        def is_linked(order: Order) -> bool:
+            self._beat()
+            assert order.earlier and order.earlier_version
+            return link(slots[order.name], folder.child(order.earlier), order.earlier_version)
+
+        reusing = [order for order in orders if order.earlier]
+        linking = Job(partial(map_all, is_linked, reusing, THREADS))
+        try:
+            entries = self._fill([order for order in orders if not order.earlier], slots)
+        finally:
+            linking.wait()
+        outcomes = zip(reusing, linking.result(), strict=True)
+        entries |= self._fill([order for order, is_done in outcomes if not is_done], slots)
+        return {name: (slot.filled, entries.get(name)) for name, slot in slots.items()}
+
+    def discard(self) -> None:
+        """Delete the files made. That is safe only while rank 0 has no report of them."""
+        made = {slot.location.name: slot.filled for slot in self.slots if slot.filled}
+        with suppress(OpError):
+            delete_versions(self._destination.prefix.parent, made)
+
+    def _fill(self, orders: Sequence[Order], slots: Mapping[str, Slot]) -> dict[str, list[Entry]]:
+        files = [[self._pieces[number] for number in order.pieces] for order in orders]
+        runner = Runner(progress=lambda done, total: self._beat())
+        own = [slots[order.name] for order in orders]
+        written = saving.fill(own, self._destination.writer, self._tensors, files, runner, {})
+        return {
+            order.name: [
+                entry._replace(name=each.name, spec=each.spec, box=each.box, digest=each.digest)
+                for entry, each in zip(
+                    entries, map(self._offers.__getitem__, order.pieces), strict=True
+                )
+            ]
+            for order, entries in zip(orders, written, strict=True)
+        }
+
+
+class Leader:
+    """The side of rank 0, which alone lists the folder and changes the index."""
+
+    def __init__(self, destination: Destination, expected: Sequence[str]) -> None:
+        self._destination, self._expected = destination, expected
+        self._commit: Commit | None = None
+        self._attempt: attempts.Attempt | None = None
+        self._reused: dict[str, list[Entry]] = {}
+
+    def plan(self, offers: list[list[Offer]]) -> list[list[Order]]:
+        """Return the orders for each rank."""
+        destination, ranks = self._destination, len(offers)
+        pieces = offers if ranks == 1 else _chosen(offers)
+        if ranks > 1:
+            _require_whole(pieces, self._expected)
+        earlier = destination.earlier() if destination.earlier else []
+        fresh, reused = arrange(pieces, earlier, destination.limit)
+        self._commit = commit = destination.begin()
+        names = V2_LAYOUT.names(commit.name, len(fresh) + len(reused))
+        if ranks > 1:
+            self._attempt = attempts.Attempt(commit)
+        # With a placeholder in the first slot, no file has to wait for that one.
+        slots = commit.choose_slots(names, is_remote=ranks > 1 or bool(reused))
+        fresh = spread(fresh, len(slots) - len(reused))
+        fresh += ([] for _ in range(len(slots) - len(reused) - len(fresh)))
+        orders: list[list[Order]] = [[] for _ in offers]
+        for slot, (file, old) in zip(slots, [*((f, None) for f in fresh), *reused], strict=True):
+            name, numbers = slot.location.name, [offer.number for offer in file]
+            source = (old.name, old.version) if old else (None, None)
+            order = Order(name, slot.replaces, slot.predecessors, numbers, *source)
+            orders[file[0].rank if file else 0].append(order)
+            self._reused |= {name: old.entries} if old else {}
+        return orders
+
+    def commit(self, reports: list[Report]) -> list[None]:
+        commit, destination = self._commit, self._destination
+        assert commit
+        made = {name: each for report in reports for name, each in report.items()}
+        files, versions = {}, []
+        for slot in commit.slots:
+            slot.filled, entries = made[name := slot.location.name]
+            slot.may_be_filled, slot.is_link = True, entries is None
+            files[name] = self._reused[name] if entries is None else entries
+            versions.append(content_version(slot.filled) if slot.filled else "")
+        before = commit.survey
+        commit.publish(destination.writer.manifest(files, versions if destination.earlier else ()))
+        attempt, self._attempt = self._attempt, None
+        tidying = Job(partial(attempts.clear, before, [commit.name], attempt))
+        try:
+            destination.finish()
+        finally:
+            tidying.wait()
+        return [None] * len(reports)
+
+    def abort(self, own: Iterable[Slot]) -> None:
+        """Delete what the ranks have written, unless it is committed."""
+        if commit := self._commit:
+            slots = {slot.location.name: slot for slot in commit.slots}
+            for slot in own:
+                twin = slots[slot.location.name]
+                twin.filled, twin.may_be_filled = (
+                    slot.filled,
+                    twin.may_be_filled or slot.may_be_filled,
+                )
+            commit.abort()
+        if self._attempt:
+            self._attempt.give_up()
+
+
+def _digest(arrays: Iterator[Array]) -> bytes:
+    digest = xxhash.xxh3_128()
+    for array in arrays:
+        digest.update(byte_view(array))
+    return digest.digest()
+
+
+def _chosen(offers: list[list[Offer]]) -> list[list[Offer]]:
+    """Give each box that several ranks offer to the one of them that has the least to write."""
+    chosen = [[offer for offer in each if offer.trust is Trust.SOLE] for each in offers]
+    loads = [sum(offer.size for offer in each) for each in chosen]
+    rivals: dict[tuple[str, Box], list[Offer]] = {}
+    for offer in (offer for each in offers for offer in each if offer.trust is not Trust.SOLE):
+        rivals.setdefault((offer.name, offer.box), []).append(offer)
+    eligible = []
+    for first, *others in rivals.values():
+        differing = [other for other in others if other.digest != first.digest]
+        if first.trust is Trust.EQUAL and differing:
+            raise InvalidArgumentError(
+                f"ranks {first.rank} and {differing[0].rank} have different values for "
+                f"{first.name!r}; put it on a mesh of the whole job, or its local tensor in a "
+                "PerRank"
+            )
+        if first.trust is Trust.EQUAL or not first.rank:
+            eligible.append([each for each in (first, *others) if each.digest == first.digest])
+    for candidates in sorted(eligible, key=lambda each: (len(each) > 1, -each[0].size)):
+        winner = min(candidates, key=lambda offer: loads[offer.rank])
+        loads[winner.rank] += winner.size
+        chosen[winner.rank].append(winner)
+    return [sorted(each, key=lambda offer: offer.number) for each in chosen]
+
+
+def _require_whole(pieces: list[list[Offer]], expected: Sequence[str]) -> None:
+    contents, names = Contents(), set(expected)
+    try:
+        for offer in (offer for each in pieces for offer in each):
+            contents.add(offer.name, offer.spec, offer.box)
+            names.discard(offer.name)
+        contents.require_complete()
+        if names:
+            raise InvalidArgumentError(f"no rank holds {name_list(sorted(names))}")
+    except InvalidArgumentError as error:
+        raise InvalidArgumentError(
+            f"the pieces of the ranks do not make whole tensors: {error.message}; each tensor "
+            "needs the same placements and ties on every rank"
+        ) from None
