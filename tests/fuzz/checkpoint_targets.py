@@ -3,6 +3,7 @@
 import io
 import struct
 import zipfile
+from contextlib import contextmanager, suppress
 from functools import cache, partial
 
 import numpy as np
@@ -133,14 +134,22 @@ TARGETS |= {
 }
 
 
-def run(target, edits):
-    """Give "read" or "refused". Any error that is not one of ours passes through."""
-    files = TARGETS[target](edits)
+@contextmanager
+def stored(files):
+    """Put files in a folder, and yield the URI of the first. The empty name is the folder's."""
     for name, content in files.items():
         if name:
             write(f"{FOLDER}/{name}", content)
-    path = f"{FOLDER}/{next(iter(files))}"
     try:
+        yield f"{FOLDER}/{next(iter(files))}"
+    finally:
+        filesystem, folder = tv.resolve(FOLDER)
+        filesystem.delete_recursively(folder)
+
+
+def run(target, edits):
+    """Return "read" or "refused". Any error that is not one of ours passes through."""
+    with stored(TARGETS[target](edits)) as path, suppress(*OURS):
         tools.verify(path)
         with tv.load_checkpoint(path) as checkpoint:
             checkpoint.debug_string()
@@ -153,8 +162,4 @@ def run(target, edits):
         tools.edit(path, f"{FOLDER}/out/model", strip_optimizer=True)
         assert tools.verify(f"{FOLDER}/out/model").ok
         return "read"
-    except OURS:
-        return "refused"
-    finally:
-        filesystem, folder = tv.resolve(FOLDER)
-        filesystem.delete_recursively(folder)
+    return "refused"

@@ -47,6 +47,7 @@ def single(name, edit):
 TARGETS = {
     "orbax tree": partial(in_folder, "ocdbt-2", "_METADATA"),
     "orbax step": partial(in_folder, "ocdbt-2", "_CHECKPOINT_METADATA"),
+    "orbax strings": partial(in_folder, "ocdbt-2", "_strings.json"),
     "ocdbt manifest": lambda edit: in_folder("ocdbt-2", MANIFEST, partial(reframed, edit=edit)),
     "ocdbt node": partial(in_node, "ocdbt-3"),
     "zarr 2": partial(in_folder, "files-2", "params.kernel/.zarray"),
