@@ -112,6 +112,10 @@ def _copy_stdin(
         raise FailedPreconditionError("standard input needs a file's name, not a folder", uri=text)
     if existing and no_clobber:
         return journal.skip()
+    if existing:
+        from tensorvfs.transfer.residents import require_replaceable
+
+        require_replaceable(target)
     length = 0
 
     def chunks() -> Iterator[bytes]:
@@ -154,6 +158,12 @@ def mv(names: tuple[str, ...], **flags: Any) -> None:
 @click.argument("source", type=URI)
 @click.argument("target", type=URI)
 @click.option("--delete", is_flag=True, help="Delete from the target what the source lacks.")
+@click.option(
+    "--max-delete",
+    type=click.IntRange(0),
+    metavar="N",
+    help="Change nothing if more than N files would be deleted. An empty source needs it.",
+)
 @click.option("-u", "--update", is_flag=True, help="Keep targets that are newer than their source.")
 @_checksum
 @_preserve
@@ -165,7 +175,8 @@ def sync(source: str, target: str, **flags: Any) -> None:
     """Make one folder hold what another does.
 
     A file is skipped only if an earlier run found these very versions equal, or if their checksums
-    agree. --delete spares what is excluded, and waits for a run with no failure.
+    agree. --delete spares what is excluded, and waits for a run with no failure. It refuses a
+    source with no files, such as a disk that is not mounted, unless --max-delete allows that.
 
     \b
     Examples:

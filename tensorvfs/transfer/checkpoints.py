@@ -15,7 +15,7 @@ from tensorvfs.checkpoint.formats.layout import Layout
 from tensorvfs.checkpoint.formats.probe import look
 from tensorvfs.checkpoint.formats.registry import layouts
 from tensorvfs.checkpoint.model.faults import Malformed
-from tensorvfs.checkpoint.survey import Survey, read_manifest
+from tensorvfs.checkpoint.survey import Survey
 from tensorvfs.errors import AbortedError, FailedPreconditionError, OpError
 from tensorvfs.files.copying import ATTEMPTS
 from tensorvfs.files.journal import Change
@@ -30,6 +30,7 @@ from tensorvfs.transfer.marks import Marks
 from tensorvfs.transfer.mirror import Mirror, replace_file, settle
 from tensorvfs.transfer.plan import Step
 from tensorvfs.transfer.removal import delete_entries, deletion
+from tensorvfs.transfer.residents import Residents
 
 Task = tuple[int, Callable[[], None]]
 """The bytes that some work moves, and the work."""
@@ -51,7 +52,7 @@ class CheckpointSteps:
     def tasks(self) -> list[Task]:
         """Return the work on all files but pointers."""
         folders, others = sort_by_folder(self._plan)
-        tasks: list[Task] = [(bytes_to_move(step), partial(self._take, step)) for step in others]
+        tasks: list[Task] = [(bytes_to_move(s), partial(self._take_other, s)) for s in others]
 
         def sort(folder: FolderPair) -> None:
             with self._journal.attempt(folder.source):
@@ -70,11 +71,13 @@ class CheckpointSteps:
 
     def take_waiting_steps(self) -> None:
         """Shards without a manifest may take their place once the checkpoint there is deleted."""
+        residents = cache(Residents)
         for folder, step in self.waiting:
             with self._journal.attempt(step.source.location):
-                if manifest := _user_of(folder, step.target.name, _files_of):
+                if manifest := residents(folder.before).manifest_of(step.target.name):
                     raise FailedPreconditionError(
-                        f"without its index it would break the checkpoint of {manifest}",
+                        "without its index it would break the checkpoint of "
+                        f"{folder.target.child(manifest)}",
                         uri=step.source.location.uri,
                     )
                 self._copier.take(replace(step, need="copy"))
@@ -130,9 +133,10 @@ class CheckpointSteps:
         return kept
 
     def _tasks_in(self, folder: FolderPair) -> Iterator[Task]:
-        rest = dict(folder.steps)
         if not folder.is_settled:
             folder.require_unhidden()
+            self._leave_out_idle_pointers(folder)
+        rest = dict(folder.steps)
         if self._journal.dry_run and not (folder.is_settled or self._plan.no_clobber):
             self._announce_retirements(folder)
         if not (folder.is_settled or self._journal.dry_run):
@@ -144,9 +148,17 @@ class CheckpointSteps:
                 names = {name for each in groups for name in (each.head, *each.members)}
                 steps = [rest.pop(name) for name in sorted(names) if name in rest]
                 yield sum(map(bytes_to_move, steps)), partial(self._take_groups, folder, groups)
-        files_of = cache(_files_of)
         for step in rest.values():
-            yield bytes_to_move(step), partial(self._take_plain, folder, step, files_of)
+            yield bytes_to_move(step), partial(self._take_plain, folder, step)
+
+    def _leave_out_idle_pointers(self, folder: FolderPair) -> None:
+        for name in folder.pointers:
+            if latest := folder.filtered_out(name):
+                folder.steps[name] = replace(folder.steps[name], need="keep")
+                self._journal.warn(
+                    f"{folder.source.child(name)}: left out, since the filters leave out the "
+                    f"{latest} that it names"
+                )
 
     def _announce_retirements(self, folder: FolderPair) -> None:
         for group in folder.groups():
@@ -156,25 +168,28 @@ class CheckpointSteps:
                         change = Change("delete", folder.target.child(name), length=old.length)
                         self._journal.record(change)
 
-    def _take(self, step: Step) -> None:
-        with self._journal.attempt(step.source.location):
-            self._copier.take(step)
+    def _take_other(self, step: Step) -> None:
+        """A file that gets another name may land on a shard all the same."""
+        ends = step.source.location.parent, step.target.parent
+        alone = {step.target.name: replace(step, filters=None)}
+        self._take_plain(FolderPair(self._plan, *ends, alone), step)
 
-    def _take_plain(
-        self, folder: FolderPair, step: Step, files_of: Callable[[Location, Layout], set[str]]
-    ) -> None:
-        name = step.target.name
+    def _take_plain(self, folder: FolderPair, step: Step) -> None:
+        copier, name = self._copier, step.target.name
         with self._journal.attempt(step.source.location):
-            is_doubted = step.writes and not self._journal.dry_run and folder.may_be_data(name)
-            if not is_doubted:
-                return self._copier.take(step)
-            is_needed = _user_of(folder, name, files_of)
+            if self._journal.dry_run or not (step.writes and folder.may_replace_data(name)):
+                return copier.take(step)
             compared = replace(step, need="compare", old=folder.before.get(name))
-            if self._copier.is_equal(compared if is_needed else step):
-                return self._copier.skip(step)
+            if not folder.is_tree:
+                if (refusal := folder.residents.refusal(name)) and not copier.is_equal(compared):
+                    raise refusal
+                return copier.take(step)
+            is_needed = folder.residents.manifest_of(name)
+            if copier.is_equal(compared if is_needed else step):
+                return copier.take(step) if self._plan.moves else copier.skip(step)
             if is_needed:
                 return self.waiting.append((folder, step))
-            replace_file(replace(step, need="copy"), self._copier)
+            replace_file(replace(step, need="copy"), copier)
 
     def _take_groups(self, folder: FolderPair, groups: list[Group]) -> None:
         handled: set[str] = set()
@@ -191,7 +206,7 @@ class CheckpointSteps:
             step = folder.steps[name]
             # A stray is a save's work in progress, and may be gone.
             if name not in handled and (not step.writes or look(step.source.location)):
-                self._take_plain(folder, step, _files_of)
+                self._take_plain(folder, step)
 
     def _mirror(self, folder: FolderPair, group: Group) -> Mirror:
         mirror = Mirror(folder, group, self._copier)
@@ -321,22 +336,6 @@ def _claims(extras: dict[str, Entry], names: list[str]) -> Iterator[tuple[str, L
         )
         if claims and roles.rank(entry) == 2:
             yield *claims[0], entry
-
-
-def _files_of(manifest: Location, layout: Layout) -> set[str]:
-    found = read_manifest(manifest, layout)
-    return set(found.files if found else ())
-
-
-def _user_of(
-    folder: FolderPair, name: str, files_of: Callable[[Location, Layout], set[str]]
-) -> Location | None:
-    """Return a manifest at the target that lists a file. A single file is a model by itself."""
-    for manifest, layout in folder.manifests_over(name):
-        location = folder.target.child(manifest)
-        if layout.checkpoint_name(manifest) != name and name in files_of(location, layout):
-            return location
-    return None
 
 
 def _has_changed(step: Step) -> bool:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from contextlib import closing
+from contextlib import closing, suppress
 from typing import TYPE_CHECKING
 
 from tensorvfs.files.allowances import files_at_once
@@ -10,17 +10,18 @@ from tensorvfs.files.copying import OnProgress, ignore_progress
 from tensorvfs.files.journal import Change
 from tensorvfs.files.listing import folders_above
 from tensorvfs.files.location import Location
+from tensorvfs.filesystem_api.errors import OpError
 from tensorvfs.filesystem_api.permissions import no_wider_than
 from tensorvfs.transfer.copier import Copier, bytes_to_move
-from tensorvfs.transfer.destinations import has_folders, is_store
-from tensorvfs.transfer.plan import Plan
+from tensorvfs.transfer.destinations import has_folders, is_store, look_at
+from tensorvfs.transfer.plan import Plan, Step
 from tensorvfs.transfer.removal import delete_entries
 
 if TYPE_CHECKING:
     from tensorvfs.transfer.checkpoints import CheckpointSteps
 
 _LARGE_BYTES = 64 << 20
-"""A file of more than this that is named alone is not taken for a manifest."""
+"""A file of more than this is not taken for a manifest."""
 
 
 def carry_out(
@@ -53,10 +54,7 @@ def _clear_obstacles(plan: Plan) -> None:
 
 def _take_steps(plan: Plan, copier: Copier) -> CheckpointSteps | None:
     journal, steps = plan.journal, list(plan.steps.values())
-    is_alone = (
-        len(steps) == 1 and not steps[0].is_in_tree and bytes_to_move(steps[0]) > _LARGE_BYTES
-    )
-    if not plan.unmatched and (is_alone or not any(step.writes for step in steps)):
+    if not plan.unmatched and (_is_one_new_file(steps) or not any(step.writes for step in steps)):
         for step in steps:  # Loading the formats would only slow the start.
             with journal.attempt(step.source.location):
                 copier.take(step)
@@ -83,6 +81,15 @@ def _take_steps(plan: Plan, copier: Copier) -> CheckpointSteps | None:
         checkpoints.take_waiting_steps()
         checkpoints.marks.publish()
     return checkpoints
+
+
+def _is_one_new_file(steps: list[Step]) -> bool:
+    """Tell whether the plan is for one large file that replaces nothing."""
+    if len(steps) != 1 or steps[0].is_in_tree or bytes_to_move(steps[0]) <= _LARGE_BYTES:
+        return False
+    with suppress(OpError):
+        return not look_at(steps[0].target)
+    return False
 
 
 def _create_empty_folders(plan: Plan, copier: Copier) -> None:

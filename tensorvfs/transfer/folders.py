@@ -10,6 +10,7 @@ from functools import cached_property
 
 from tensorvfs.checkpoint.finding import deciding_file, is_addition
 from tensorvfs.checkpoint.formats.layout import Layout
+from tensorvfs.checkpoint.formats.probe import look
 from tensorvfs.checkpoint.formats.registry import is_claimed, layouts
 from tensorvfs.checkpoint.survey import Survey, read_manifest
 from tensorvfs.errors import FailedPreconditionError, OpError
@@ -17,7 +18,10 @@ from tensorvfs.files.listing import Entry
 from tensorvfs.files.location import Location
 from tensorvfs.filesystem_api import paths
 from tensorvfs.transfer.plan import Plan, Step
-from tensorvfs.transfer.roles import manifest_layout, pointer_layout
+from tensorvfs.transfer.residents import Residents, may_be_data
+from tensorvfs.transfer.roles import latest_of, manifest_layout, pointer_layout
+
+_MOST_LOOKS = 16
 
 
 @dataclass
@@ -50,6 +54,7 @@ class FolderPair:
     unmatched: set[str] = field(default_factory=set)
     """The names that only the target of a sync has."""
     _before: Survey | None = None
+    _residents: Residents | None = None
 
     @property
     def is_tree(self) -> bool:
@@ -77,6 +82,17 @@ class FolderPair:
         return name in self.steps or (
             filters is not None and not filters.cover(self._path(name), is_directory=False)
         )
+
+    def filtered_out(self, pointer: str) -> str | None:
+        """Return the checkpoint that a new pointer would name in vain, owing to the filters."""
+        layout = pointer_layout(pointer)
+        if not (layout and self._sample.filters) or self.before.get(pointer):
+            return None
+        latest = latest_of(self.source.child(pointer), layout)
+        for head in (*layout.manifest_names(latest), latest) if latest else ():
+            if look(self.source.child(head)):
+                return None if self.wants(head) or look(self.target.child(head)) else latest
+        return None
 
     def look_again(self, name: str) -> Step:
         """Return a file's step as the source stands now. ``NotFoundError`` if it lacks the file."""
@@ -149,36 +165,33 @@ class FolderPair:
                 uri=self.target.uri,
             )
 
-    def may_be_data(self, name: str) -> bool:
-        """Tell whether a file of a tree could replace one that a checkpoint at the target needs."""
-        is_named_so = is_claimed(name) or any(each.owner(name) for each in layouts())
-        return self.is_tree and is_named_so and name in self.before.files
+    @property
+    def residents(self) -> Residents:
+        self._residents = self._residents or Residents(self.before)
+        return self._residents
+
+    def may_replace_data(self, name: str) -> bool:
+        """Tell whether a file could replace one that a checkpoint at the target needs."""
+        return may_be_data(name) and name in (self.before if self.is_tree else self._named).files
 
     def require_unshared(self, head: str, names: Iterable[str]) -> None:
         """Raise if a checkpoint that stays at the target lists any of these files."""
-        for other, layout in self._sharing_manifests:
-            if other != head and other not in self.steps and other not in self.doomed:
-                manifest = read_manifest(self.target.child(other), layout)
-                if manifest and (shared := sorted(set(manifest.files).intersection(names))):
-                    raise FailedPreconditionError(
-                        f"not copied, since the target's {other} needs the {shared[0]} that is "
-                        "there; delete that checkpoint, or copy to another folder",
-                        uri=self.source.child(head).uri,
-                    )
-
-    def manifests_over(self, name: str) -> list[tuple[str, Layout]]:
-        """Return the manifests that the target had which may list a file."""
-        found = list(self._sharing_manifests)
-        for layout in layouts():
-            if not layout.shares_files and (owner := layout.owner(name)):
-                present = self.before.among(layout.manifest_names(owner.checkpoint))
-                found += ((each, layout) for each in present)
-        return found
+        for other, layout in self.residents.sharing_manifests:
+            stays = other != head and other not in self.steps and other not in self.doomed
+            if stays and (shared := self.residents.files_of(other, layout).intersection(names)):
+                raise FailedPreconditionError(
+                    f"not copied, since the target's {other} needs the {min(shared)} that is "
+                    "there; delete that checkpoint, or copy to another folder",
+                    uri=self.source.child(head).uri,
+                )
 
     @cached_property
-    def _sharing_manifests(self) -> list[tuple[str, Layout]]:
-        found = ((name, manifest_layout(name)) for name in self.before.files)
-        return [(name, layout) for name, layout in found if layout and layout.shares_files]
+    def _named(self) -> Survey:
+        """The targets of files that were named. For a few, that takes no listing of the folder."""
+        names = list(filter(may_be_data, self.steps))
+        survey = self.before if len(names) > _MOST_LOOKS else Survey(self.target, is_listed=False)
+        survey.among(names)
+        return survey
 
     @cached_property
     def _model(self) -> str | None:
@@ -193,7 +206,7 @@ class FolderPair:
 
 
 def sort_by_folder(plan: Plan) -> tuple[list[FolderPair], list[Step]]:
-    """Return the pairs of folders, and the steps that can be part of no checkpoint."""
+    """Return the pairs of folders, and the steps that copy no part of a checkpoint as such."""
     pairs: dict[tuple[Location, Location], FolderPair] = {}
     others, unmatched = [], names_by_folder(plan.unmatched)
     for step in plan.steps.values():

@@ -8,15 +8,12 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import closing, suppress
 from dataclasses import replace
 from fnmatch import fnmatchcase
 from functools import partial
 from itertools import groupby
 
-from tensorvfs.checkpoint.engine.handle import open_source
-from tensorvfs.checkpoint.engine.validating import sound_chunks
-from tensorvfs.checkpoint.finding import TRAINER_STATE, find_checkpoint
+from tensorvfs.checkpoint.finding import TRAINER_STATE
 from tensorvfs.checkpoint.formats.contract import Format
 from tensorvfs.checkpoint.formats.probe import look
 from tensorvfs.checkpoint.formats.registry import commit_marks
@@ -28,6 +25,7 @@ from tensorvfs.filesystem_api.versions import is_same_version
 from tensorvfs.transfer.copier import Copier
 from tensorvfs.transfer.mirror import replace_file
 from tensorvfs.transfer.plan import Step
+from tensorvfs.transfer.residents import files_if_whole, marked_checkpoint
 from tensorvfs.transfer.roles import manifest_layout
 
 
@@ -53,10 +51,11 @@ class Marks:
         owned: dict[tuple[Location, Format], list[Step]] = defaultdict(list)
         for mark in [] if self._journal.dry_run or self._plan.no_clobber else self._marks:
             if (format := self._formats[self._pattern(mark.target)]) and mark.need != "keep":
-                owned[_checkpoint(mark.target, format), format].append(mark)
+                owned[marked_checkpoint(mark.target, format), format].append(mark)
         for lone in self._unmatched:
             format = self._formats[self._pattern(lone)]
-            if format and not format.layout and (_checkpoint(lone, format), format) not in owned:
+            is_replaced = format and (marked_checkpoint(lone, format), format) in owned
+            if format and not (is_replaced or manifest_layout(lone.name)):
                 self._spare(lone, format)
         # An outer folder's marks vouch for those within it, and so go first.
         for _, level in groupby(sorted(owned, key=_depth), _depth):
@@ -106,7 +105,7 @@ class Marks:
             if not any(step.writes for step in self._below[folder]):
                 return
             present = [mark.target for mark in reversed(marks) if look(mark.target)]
-            old = _files_if_whole(present[0], format) if present else None
+            old = files_if_whole(present[0], format) if present else None
             if not present or old == {present[0]}:
                 return
             steps = self._below[folder]
@@ -126,7 +125,7 @@ class Marks:
         if self._journal.dry_run or not any(step.writes for step in steps):
             return
         with self._journal.attempt(mark):
-            if old := _files_if_whole(mark, format):
+            if old := files_if_whole(mark, format):
                 steps = [step for step in steps if step.target in old or not format.suffixes]
                 if changed := next(filter(self._replaces_data, steps), None):
                     raise self._refusal(steps, f"it has no {mark.name}", changed.source.location)
@@ -141,7 +140,7 @@ class Marks:
 
     def _flaw(self, source: Location, format: Format, old: set[Location]) -> str | None:
         """Say why a source cannot replace the checkpoint that has these files."""
-        if not (new := _files_if_whole(source, format)):
+        if not (new := files_if_whole(source, format)):
             return "it is not whole"
         sent = {step.source.location for step in self._plan.steps.values()}
         if format.suffixes and (lacking := new - sent):
@@ -196,22 +195,8 @@ class Marks:
         return [*self._formats].index(self._pattern(mark.target)), -mark.target.path.count("/")
 
 
-def _checkpoint(mark: Location, format: Format) -> Location:
-    return mark if format.suffixes and not format.is_folder else mark.parent
-
-
 def _depth(key: tuple[Location, Format]) -> int:
     return key[0].path.count("/")
-
-
-def _files_if_whole(mark: Location, format: Format) -> set[Location] | None:
-    with suppress(OpError):
-        source = open_source(find_checkpoint(_checkpoint(mark, format)))
-        with closing(source.files):
-            sound_chunks(source)
-        if source.format.name == format.name:
-            return set(map(mark.parent.child, source.index.files))
-    return None
 
 
 def _may_be_one_file(one: FileStatistics, other: FileStatistics) -> bool:

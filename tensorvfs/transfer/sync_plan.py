@@ -26,6 +26,7 @@ def plan_sync(
     journal: Journal,
     *,
     delete: bool = False,
+    max_delete: int | None = None,
     by_checksum: bool = False,
     update: bool = False,
     exclude: Sequence[str] = (),
@@ -33,6 +34,8 @@ def plan_sync(
     preserve: bool = False,
 ) -> Plan:
     """Plan ``sync``. What is excluded is neither copied nor deleted."""
+    if max_delete is not None and (max_delete < 0 or not delete):
+        raise InvalidArgumentError("--max-delete needs --delete, and a number of at least 0")
     pair = _checked_pair(locate(source), locate(target), delete)
     plan = Plan(
         journal,
@@ -77,6 +80,7 @@ def plan_sync(
             if not is_holder and not plan.exclude.includes(old.name, old.is_directory):
                 protected.update([name, *folders_above(name)])
         _add_deletions(plan, wanted, present, protected, clashes)
+        _limit_deletions(plan, pair, entries, max_delete)
     stuck = clashes & present.keys()
     for name in sorted(stuck):
         kind = "folder" if present[name].is_directory else "file"
@@ -163,6 +167,22 @@ def _add_deletions(
             plan.obstacles.append(present.pop(name))
         elif name not in wanted:
             plan.extras.append(present.pop(name))
+
+
+def _limit_deletions(plan: Plan, pair: Pair, entries: Sequence[Entry], limit: int | None) -> None:
+    """A source without a file is more likely a disk that is not mounted than what was meant."""
+    count = sum(not each.is_real_directory for each in (*plan.extras, *plan.obstacles))
+    if limit is None and count and all(each.is_directory for each in entries):
+        reason = f"the source, {pair.source.location}, has no file to copy"
+    elif limit is not None and count > limit:
+        reason = f"that is more than {limit:,}"
+    else:
+        return
+    raise FailedPreconditionError(
+        f"{count:,} of its files would be deleted, and {reason}; nothing was changed. To allow "
+        f"that, pass --max-delete {count}",
+        uri=pair.target.uri,
+    )
 
 
 def _add_file(plan: Plan, pair: Pair, entry: Entry, old: Entry | None) -> None:

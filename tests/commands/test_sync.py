@@ -3,7 +3,7 @@ import time
 
 import pytest
 
-from tensorvfs import metrics
+from tensorvfs import gfile, metrics
 from tests.files.support import contents, hooked, make
 
 TREE = {"a": b"A", "d/b": b"B", "d/e/c": b"", "empty/": None}
@@ -123,3 +123,27 @@ def test_a_link_in_the_target_is_replaced_and_never_entered(tvfs, source, local_
     assert contents(f"{local_root}/outside") == {"precious": b"P"}
     assert contents(f"{local_root}/t") == TREE
     assert names(tvfs("sync", source, f"{local_root}/t", "--json"), "copied") == []
+
+
+@pytest.mark.parametrize("source", [{}, {"lost+found/": None}, {"a.tmp": b""}])
+def test_a_source_without_files_does_not_empty_the_target(tvfs, tmp_path, memory_root, source):
+    make(str(tmp_path), source)
+    make(memory_root, files := {"a": b"1", "b/c": b"2"})
+    command = ("sync", tmp_path, memory_root, "--delete", "--exclude", "*.tmp")
+    for flags in ([], ["--dry-run"], ["--max-delete", 1]):
+        assert "pass --max-delete 2" in tvfs(*command, *flags, status=1).stderr
+        assert contents(memory_root) == files
+    tvfs(*command, "--max-delete", 2)
+    assert not gfile.exists(f"{memory_root}/a")
+
+
+def test_past_max_delete_nothing_changes(tvfs, tmp_path, memory_root):
+    make(str(tmp_path), new := {"a": b"new", "b": b"a file now"})
+    make(memory_root, old := {"a": b"old", "b/c": b"2", "d": b"3"})
+    assert (
+        "needs --delete" in tvfs("sync", tmp_path, memory_root, "--max-delete=2", status=1).stderr
+    )
+    tvfs("sync", tmp_path, memory_root, "--delete", "--max-delete=1", status=1)
+    assert contents(memory_root) == old
+    tvfs("sync", tmp_path, memory_root, "--delete", "--max-delete=2")
+    assert contents(memory_root) == new

@@ -125,6 +125,9 @@ class Format(ABC):
     """Shell patterns for the files without which a checkpoint that has no manifest does not open.
     They vouch for its files or, if the format has no suffixes, for all below their folder.
     Copies write them last, in this order."""
+    data_names: tuple[str, ...] = ()
+    """Shell patterns for the usual names of the files that such a mark vouches for, where the
+    suffixes do not cover them. ``cp`` does not replace one of these by itself."""
 
     @abstractmethod
     def detect(self, probe: Probe) -> Match | None:

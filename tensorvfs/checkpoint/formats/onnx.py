@@ -102,6 +102,7 @@ class OnnxFormat(Format):
     name = "onnx"
     suffixes = (".onnx",)
     commit_marks = ("*.onnx",)
+    data_names = ("*.onnx?data*", "*.data")
 
     def detect(self, probe: Probe) -> Match | None:
         """It has no magic number: a small version, then text about its maker, then a graph."""

@@ -1,0 +1,145 @@
+"""A file that a checkpoint needs is replaced only with that checkpoint, or if it is damaged."""
+
+import os
+
+import numpy as np
+import pytest
+
+import tensorvfs as tv
+from tensorvfs.transfer import executor
+from tests.commands.test_backups import faulty, saved, step_in, tensors  # noqa: F401
+from tests.commands.test_model_backups import SECOND, model, without
+from tests.files.support import contents, make
+
+
+def hugging_face(folder, step):
+    make(str(folder), model(step))
+    return SECOND
+
+
+def tensorflow(folder, step):
+    tv.save_checkpoint(folder / "m", tensors(step), max_shard_size=16)
+    return "m.data-00001-of-00002"
+
+
+def distributed(folder, step, variant="plain"):
+    torch = pytest.importorskip("torch")
+    from tests.dcp.ranks import rows, save
+
+    save(folder, [{"w": piece} for piece in rows(torch.full((4, 64), float(step)))], variant)
+    return max(name for name in os.listdir(folder) if not name.endswith("metadata"))
+
+
+def pieces(folder, step):
+    return distributed(folder, step, "hugging face")
+
+
+def split_gguf(folder, step):
+    from tests.weights.test_gguf import write
+
+    write(folder / "m.gguf", {n: (a, None) for n, a in tensors(step).items()}, split_max_tensors=1)
+    return "m-00002-of-00002.gguf"
+
+
+def onnx(folder, step):
+    from tests.weights.test_onnx import with_external
+
+    (folder / "m.data").write_bytes(np.full(12, step, "f").tobytes())
+    with_external(folder / "m.onnx", "m.data")
+    return "m.data"
+
+
+@pytest.fixture(params=[hugging_face, tensorflow, distributed, pieces, split_gguf, onnx])
+def saves(request, tmp_path):
+    """Two saves with the same names, as folders, and the name of one of their shards."""
+    folders = tmp_path / "old", tmp_path / "new"
+    for step, folder in enumerate(folders, 1):
+        folder.mkdir()
+        shard = request.param(folder, step)
+    return *folders, shard
+
+
+@pytest.mark.parametrize("large", [0, executor._LARGE_BYTES])
+def test_no_way_of_naming_a_shard_mixes_two_saves(tvfs, saves, memory_root, large, monkeypatch):
+    monkeypatch.setattr(executor, "_LARGE_BYTES", large)
+    old, new, shard = saves
+    make(memory_root, before := contents(str(old)))
+    make(str(new), {"renamed": (content := (new / shard).read_bytes()), "notes": b""})
+    for target in (str(old), memory_root):
+        for command in (
+            ["cp", new / shard, f"{target}/"],
+            ["mv", new / shard, target],
+            ["cp", new / "renamed", f"{target}/{shard}"],
+            ["cp", "-", f"{target}/{shard}"],
+            ["cp", f"{new}/{shard[:-1]}?", f"{target}/"],
+            ["cp", "-r", f"{new}/.", target, "--include", shard],
+        ):
+            assert "would break" in tvfs(*command, status=1, stdin=content).stderr, command
+            assert contents(target) == before and (new / shard).exists()
+
+
+@pytest.mark.parametrize("damage", [None, b"", b"rotten"])
+def test_a_lost_or_damaged_shard_is_put_back(tvfs, saves, memory_root, damage):
+    old, _, shard = saves
+    files = contents(str(old))
+    make(memory_root, without(files, shard) | ({} if damage is None else {shard: damage}))
+    tvfs("cp", old / shard, f"{memory_root}/")
+    assert contents(memory_root) == files
+
+
+@pytest.mark.parametrize("save", [tensorflow, distributed])
+def test_a_shard_that_fails_its_checksum_is_put_back(tvfs, save, tmp_path, memory_root):
+    shard, files = save(tmp_path, 1), contents(str(tmp_path))
+    ones = np.ones(4, "f").tobytes()
+    make(memory_root, files | {shard: files[shard].replace(ones, bytes(16), 1)})
+    tvfs("cp", tmp_path / shard, f"{memory_root}/")
+    assert contents(memory_root) == files
+
+
+def test_a_sound_shard_stays_though_another_is_lost(tvfs, local_root, memory_root):
+    make(memory_root, half := without(model(1), "model-00001-of-00002.safetensors"))
+    make(local_root, model(2))
+    tvfs("cp", f"{local_root}/{SECOND}", f"{memory_root}/", status=1)
+    assert contents(memory_root) == half
+
+
+def test_an_equal_shard_can_be_moved_there(tvfs, saves, memory_root):
+    old, _, shard = saves
+    make(memory_root, files := contents(str(old)))
+    tvfs("mv", old / shard, memory_root)
+    assert contents(memory_root) == files and not (old / shard).exists()
+
+
+def test_all_files_of_a_save_may_be_named(tvfs, saves):
+    old, new, _ = saves
+    tvfs("cp", *new.iterdir(), old)
+    assert contents(str(old)) == contents(str(new))
+
+
+@pytest.mark.parametrize(("name", "exists"), [("notes.txt", True), ("model.bin", False)])
+def test_other_files_cost_no_listing(tvfs, local_root, gcs_root, name, exists):
+    make(local_root, {name: b"new"})
+    make(gcs_root, model(1) | ({name: b"old"} if exists else {}))
+    with faulty(gcs_root) as (injector, view):
+        tvfs("cp", f"{local_root}/{name}", f"{view(gcs_root)}/")
+    assert not {"scan", "get_children"} & {operation for operation, *_ in injector.operations}
+
+
+@pytest.mark.parametrize("command", [["sync"], ["cp", "-r"]], ids=" ".join)
+@pytest.mark.parametrize("filters", ["--exclude ckpt-2*", "--exclude *.index", "--include check*"])
+def test_a_state_file_does_not_go_without_its_checkpoint(
+    tvfs,
+    local_root,
+    memory_root,
+    saved,  # noqa: F811
+    command,
+    filters,
+):
+    make(local_root, saved(1, "ckpt-1") | saved(2, "ckpt-2") | {"checks.log": b""})
+    arguments = (*command, f"{local_root}/.", memory_root, *filters.split())
+    for flags in (["--dry-run"], []):
+        assert "leave out the ckpt-2 that it names" in tvfs(*arguments, *flags).stderr
+        assert not tv.gfile.exists(f"{memory_root}/checkpoint")
+    tvfs(*command, f"{local_root}/.", memory_root, "--include", "ckpt-2*")
+    tvfs(*arguments)
+    assert step_in(memory_root) == 2
