@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from tensorvfs.files.journal import Journal
 from tensorvfs.files.listing import Entry, Walker, folders_above
+from tensorvfs.files.location import Location
 from tensorvfs.files.matching import locate
 from tensorvfs.files.patterns import Exclusions
 from tensorvfs.filesystem_api import FileStatistics, paths
@@ -17,6 +18,7 @@ from tensorvfs.transfer.destinations import (
     is_store,
     pair_up,
     refuse_alias,
+    refuse_overlap,
     target_folder_exists,
 )
 from tensorvfs.transfer.overlaps import protect_sources
@@ -56,6 +58,22 @@ def plan_copy(
             else:
                 _add_one(plan, pair, occupants, renames=False)
     plan.warn_if_emptied()
+    return protect_sources(plan)
+
+
+def plan_content(
+    source: Location, names: Iterable[str] | None, target: Location, journal: Journal
+) -> Plan:
+    """Plan the copy of these files of a folder, or with None of all, to the same paths."""
+    plan = Plan(journal, target)
+    occupants = Occupants(target, looks_at_stores=False)
+    if names is None:
+        refuse_overlap(pair := Pair(Entry(source, source.stat(), source.name), target))
+        _add_tree(plan, pair, occupants, renames=False)
+    for name in names or ():
+        file = source.child(name)
+        pair = Pair(Entry(file, file.stat(), name, is_named=True), target.child(name), name)
+        _add_one(plan, pair, occupants, renames=False)
     return protect_sources(plan)
 
 

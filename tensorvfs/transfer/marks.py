@@ -19,12 +19,14 @@ from tensorvfs.checkpoint.formats.probe import look
 from tensorvfs.checkpoint.formats.registry import commit_marks
 from tensorvfs.checkpoint.survey import Survey
 from tensorvfs.errors import AbortedError, FailedPreconditionError, OpError
+from tensorvfs.files.listing import Entry
 from tensorvfs.files.location import Location
 from tensorvfs.filesystem_api import FileStatistics
 from tensorvfs.filesystem_api.versions import is_same_version
 from tensorvfs.transfer.copier import Copier
 from tensorvfs.transfer.mirror import replace_file
 from tensorvfs.transfer.plan import Step
+from tensorvfs.transfer.removal import delete_entries
 from tensorvfs.transfer.residents import files_if_whole, marked_checkpoint
 from tensorvfs.transfer.roles import manifest_layout
 
@@ -118,6 +120,24 @@ class Marks:
             for mark in present:
                 mark.filesystem.delete_file(mark.path)
                 self._withdrawn.add(mark)
+            if old and not format.suffixes:
+                self._clear(old)
+
+    def _clear(self, old: set[Location]) -> None:
+        """Delete what is left of a replaced tree, which a reader could take for part of the new.
+
+        Another checkpoint within it stays.
+        """
+        left = old - self._plan.steps.keys() - self._withdrawn
+        others = {file.parent for file in left if self._pattern(file)}
+        stale = [
+            Entry(file, found, file.name)
+            for file in sorted(left, key=str)
+            if others.isdisjoint(_above(file)) and (found := look(file))
+        ]
+        delete_entries(stale, self._journal)
+        gone = {each.location for each in stale}
+        self._plan.extras = [each for each in self._plan.extras if each.location not in gone]
 
     def _spare(self, mark: Location, format: Format) -> None:
         """Keep a source that has no such mark from changing the checkpoint that this one marks."""
@@ -143,7 +163,7 @@ class Marks:
         if not (new := files_if_whole(source, format)):
             return "it is not whole"
         sent = {step.source.location for step in self._plan.steps.values()}
-        if format.suffixes and (lacking := new - sent):
+        if lacking := new - sent:
             return f"{min(each.name for each in lacking)} is left out"
         # Where any file of the right name is part of a checkpoint, an old one would join the new.
         staying = old - self._plan.steps.keys() - {each.location for each in self._plan.extras}

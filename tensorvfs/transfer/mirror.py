@@ -131,11 +131,10 @@ class Mirror:
             if head.is_rename:  # It is reported as it is renamed.
                 self.handled.add(head.target.name)
             return commits.copy_single()
-        for name in filter(folder.steps.__contains__, commit.layout.companions(commit.name)):
-            self._copier.take(folder.steps[name], is_durable=True)
-            self.handled.add(name)
+        names = list(filter(folder.steps.__contains__, commit.layout.companions(commit.name)))
+        self.handled.update(names)
         with no_wider_than(new.statistics):
-            return commits.copy_listed(new, self.is_whole)
+            return commits.copy_listed(new, self.is_whole, [folder.steps[name] for name in names])
 
     # Looking
 

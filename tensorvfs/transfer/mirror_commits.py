@@ -57,7 +57,9 @@ class MirrorCommits:
         self.commit.publish_file(fill)
         return _written(slots)
 
-    def copy_listed(self, new: Manifest, is_whole: bool) -> dict[str, FileStatistics]:
+    def copy_listed(
+        self, new: Manifest, is_whole: bool, companions: list[Step]
+    ) -> dict[str, FileStatistics]:
         """Commit the files of a manifest, and return what was written."""
         own_names = {name: name for name in self.steps}
         in_the_way = self.commit.survey.among(new.files).keys() - self.equal.keys()
@@ -70,13 +72,16 @@ class MirrorCommits:
         wanted = {*self.folder.steps, *lacking} - in_the_way
         if self.head.is_rename:  # A link changes a file's version, so it is read before.
             self._verify_unseen()
-        if not in_the_way:
+        is_atomic = not any(map(self._replaces_state, companions))
+        if is_atomic:
+            self._take(companions)
+        if is_atomic and not in_the_way:
             options = CopyOptions(mtime_nsec=self.copier.time_for(self.head))
             details = copy_details(self.head.source.location, self.head.target, options)
             self.commit.register.details = details
             self._fill(own_names, self.equal, {}, is_last_look=True)
             self.commit.publish(new.content, is_exact=True, spare=wanted)
-        elif fresh := self._fresh_names(new):
+        elif is_atomic and (fresh := self._fresh_names(new)):
             sources, kept = fresh
             present = {
                 name: each for name, each in sources.items() if not each or each in self.steps
@@ -100,10 +105,22 @@ class MirrorCommits:
                 if not self.commit.retire(spare={*wanted, *self.equal}):
                     raise self._overtaken()
                 self.commit.survey.delete(in_the_way)
+                self._take([] if is_atomic else companions)
                 self._begin_again(follows=False)
                 self._fill(own_names, self.equal, staged)
                 self.commit.publish(new.content, is_exact=True)
         return _written(self.commit.slots)
+
+    def _replaces_state(self, companion: Step) -> bool:
+        """Tell whether a companion would join the old manifest as part of another save."""
+        if not (self.commit.old and self.commit.layout.needs_companions and companion.writes):
+            return False
+        old = self.commit.survey.get(companion.target.name)
+        return not (old and self.copier.is_equal(replace(companion, need="compare", old=old)))
+
+    def _take(self, companions: list[Step]) -> None:
+        for step in companions:
+            self.copier.take(step, is_durable=True)
 
     def _fresh_names(
         self, new: Manifest

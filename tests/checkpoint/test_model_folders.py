@@ -6,7 +6,7 @@ import stat
 
 import numpy as np
 import pytest
-from safetensors.numpy import save
+from safetensors.numpy import load, save
 
 import tensorvfs as tv
 from tensorvfs import errors
@@ -32,6 +32,18 @@ def test_a_copy_takes_what_loading_needs_and_nothing_else(root):
     make(f"{root}/hf", needed | {"secrets.txt": b"", "aws_config.json": b"", "train.py": b""})
     tools.copy_checkpoint(f"{root}/hf", f"{root}/out/")
     assert contents(f"{root}/out") == needed
+
+
+def test_a_folder_of_pytorch_weights_is_copied_as_safetensors(tmp_path, memory_root):
+    torch = pytest.importorskip("torch")
+    make(str(tmp_path), beside := {"config.json": json.dumps(CONFIG).encode(), **TOKENIZER})
+    torch.save({"w": torch.ones(100)}, tmp_path / "pytorch_model.bin")
+    copy = tools.copy_checkpoint(tmp_path, f"{memory_root}/out/")
+    assert copy == f"{memory_root}/out/model.safetensors"
+    files = contents(f"{memory_root}/out")
+    assert (load(files.pop("model.safetensors"))["w"] == 1).all() and files == beside
+    tools.copy_checkpoint(tmp_path / "pytorch_model.bin", f"{memory_root}/same/")
+    assert contents(f"{memory_root}/same") == contents(str(tmp_path))
 
 
 def test_a_config_that_is_no_models_stays_behind(local_root):

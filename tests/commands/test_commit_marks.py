@@ -10,7 +10,7 @@ import tensorvfs as tv
 from tensorvfs import errors
 from tensorvfs.transfer import copy, move, sync
 from tensorvfs.transfer.copier import Copier
-from tests.files.support import contents
+from tests.files.support import contents, make
 from tests.weights.jax_samples import JAX
 
 MARKS = ["_METADATA", "_CHECKPOINT_METADATA", "commit_success.txt"]
@@ -107,3 +107,24 @@ def test_an_unmarked_source_does_not_change_a_finished_checkpoint(source, memory
     with pytest.raises(errors.FailedPreconditionError, match="stays"):
         command(f"{source}/.", memory_root)
     assert contents(memory_root) == before and (source / "params.kernel/0.1").exists()
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_nothing_of_a_replaced_save_joins_the_new_one(command, source, memory_root):
+    """An OCDBT that stayed would be read in place of the plain files."""
+    sync(JAX / "ocdbt-2", memory_root)
+    make(memory_root, {"notes.txt": b"mine"})
+    shutil.copy(source / "params.kernel/0.0", source / "params.kernel/0.1")
+    COMMANDS[command](f"{source}/.", memory_root)
+    kernel = tv.load_variable(memory_root, "params/kernel")
+    assert (kernel[:, :16] == kernel[:, 16:]).all()
+    assert contents(memory_root)["notes.txt"] == b"mine"
+
+
+def test_a_filter_does_not_mix_two_saves(source, memory_root):
+    sync(source, memory_root)
+    before = contents(memory_root)
+    shutil.copy(source / "params.kernel/0.0", source / "params.kernel/0.1")
+    with pytest.raises(errors.FailedPreconditionError, match="is left out"):
+        sync(source, memory_root, exclude="opt_state*")
+    assert contents(memory_root) == before

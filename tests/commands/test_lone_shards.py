@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import tensorvfs as tv
+from tensorvfs.checkpoint import tools
 from tensorvfs.transfer import executor
 from tests.commands.test_backups import faulty, saved, step_in, tensors  # noqa: F401
 from tests.commands.test_model_backups import SECOND, model, without
@@ -143,3 +144,12 @@ def test_a_state_file_does_not_go_without_its_checkpoint(
     tvfs(*command, f"{local_root}/.", memory_root, "--include", "ckpt-2*")
     tvfs(*arguments)
     assert step_in(memory_root) == 2
+
+
+def test_ckpt_cp_replaces_a_whole_save(tvfs, saves, memory_root):
+    old, new, _ = saves
+    make(memory_root, before := contents(str(old)))
+    tvfs("ckpt", "cp", "-n", new, f"{memory_root}/", status=1)
+    assert contents(memory_root) == before
+    tvfs("ckpt", "cp", new, f"{memory_root}/")
+    assert tools.diff(new, memory_root).ok and not tools.diff(old, memory_root).ok

@@ -276,8 +276,8 @@ def test_ckpt_cp_copies_the_folder(variant, tmp_path, s3_root):
     assert tools.copy_checkpoint(source, f"{s3_root}/copy") == f"{s3_root}/copy"
     assert sorted(tv.gfile.listdir(f"{s3_root}/copy")) == sorted(os.listdir(source))
     assert same(tv.runtime.torch.read(f"{s3_root}/copy")["w"], W)
-    with pytest.raises(errors.FailedPreconditionError, match="in one step"):
-        tools.copy_checkpoint(source, f"{s3_root}/copy")
+    with pytest.raises(errors.AlreadyExistsError):
+        tools.copy_checkpoint(source, f"{s3_root}/copy", overwrite=False)
 
 
 @pytest.mark.parametrize("job", ["copy", "sync", "move"])

@@ -67,8 +67,8 @@ def test_the_tools_work_and_it_travels(layout, tmp_path):
     assert verdict.ok and "params/kernel" in verdict.without_checksum
     tools.edit(checkpoint, tmp_path / "m.safetensors", strip_optimizer=True)
     assert list(tv.load_checkpoint(tmp_path / "m.safetensors")) == ["params/kernel", "step"]
-    with pytest.raises(errors.FailedPreconditionError, match="tvfs cp -r"):
-        tools.copy_checkpoint(JAX / layout, tmp_path / "copy")
+    assert tools.copy_checkpoint(JAX / layout, tmp_path / "copy") == str(tmp_path / "copy")
+    assert_holds_the_sample(tmp_path / "copy")
 
 
 def test_no_framework_is_imported():

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import zlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Container, Iterable, Sequence
+from collections.abc import Callable, Collection, Container, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from tensorvfs.checkpoint.model.faults import Malformed
@@ -11,6 +12,7 @@ from tensorvfs.checkpoint.model.faults import Malformed
 STAMP_SIZE = 16
 NO_STAMP = bytes(STAMP_SIZE)
 MAX_MANIFEST_BYTES = 100_000_000
+_FRESH_ATTEMPTS = 10
 
 
 class Owner(NamedTuple):
@@ -31,6 +33,9 @@ class Layout(ABC):
     """Whether a checkpoint can also be one file with its own name, which readers then prefer."""
     shares_files: bool = True
     """Whether two manifests may list the same file."""
+    needs_companions: bool = False
+    """Whether its companions hold state. A copy that replaces them cannot be atomic, and deletes
+    the old manifest first."""
     pointer: str | None = None
     """The name of a file that tells which of a folder's checkpoints is the latest."""
 
@@ -112,6 +117,12 @@ class Layout(ABC):
     def latest(self, pointer: bytes) -> str:
         """Return the name of the checkpoint that a pointer names, or raise ``Malformed``."""
         raise NotImplementedError
+
+
+def fresh_tags(seed: bytes) -> Iterator[str]:
+    """Yield tags of eight hexadecimal digits. Each has a letter, so that no date passes for one."""
+    tags = (f"{zlib.crc32(seed, attempt):08x}" for attempt in range(_FRESH_ATTEMPTS))
+    return (tag for tag in tags if not tag.isdigit())
 
 
 def can_rename(layout: Layout) -> bool:

@@ -8,12 +8,11 @@ from __future__ import annotations
 import json
 import os
 import re
-import zlib
 from collections.abc import Callable, Collection, Container, Iterable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
-from tensorvfs.checkpoint.formats.layout import NO_STAMP, STAMP_SIZE, Layout, Owner
+from tensorvfs.checkpoint.formats.layout import NO_STAMP, STAMP_SIZE, Layout, Owner, fresh_tags
 from tensorvfs.checkpoint.model.faults import Malformed
 
 _WEIGHTS = r"\.(?:safetensors|sft|bin|pt|pth|h5|hdf5|msgpack)"
@@ -30,7 +29,6 @@ _NUMBERED = re.compile(rf".+[-_.]\d+-of-\d+.*{_WEIGHTS}|.+_\d{{5}}\.weights\.h5"
 _STAMP = re.compile(rb"\n([ \t]{%d})\n\Z" % (8 * STAMP_SIZE))
 _TO_BITS, _FROM_BITS = bytes.maketrans(b" \t", b"01"), bytes.maketrans(b"01", b" \t")
 _VARIANT_BASES = ("model", "pytorch_model", "diffusion_pytorch_model")
-_FRESH_ATTEMPTS = 10
 
 
 def parse_weight_map(content: bytes) -> dict[str, list[str]]:
@@ -110,13 +108,11 @@ class WeightMapLayout(Layout):
     ) -> Iterable[list[str]]:
         is_odd = checkpoint.endswith(".json")
         stem, suffix = (checkpoint, "") if is_odd else os.path.splitext(checkpoint)
-        for attempt in range(_FRESH_ATTEMPTS):
-            # The tag has a letter, so that nobody's date is taken for one.
-            if not (tag := f"{zlib.crc32(seed, attempt):08x}").isdigit():
-                yield [
-                    f"{stem}-{n:05}-of-{len(files):05}-{tag}{suffix or os.path.splitext(name)[1]}"
-                    for n, name in enumerate(files, 1)
-                ]
+        for tag in fresh_tags(seed):
+            yield [
+                f"{stem}-{n:05}-of-{len(files):05}-{tag}{suffix or os.path.splitext(name)[1]}"
+                for n, name in enumerate(files, 1)
+            ]
 
     def renamed(self, manifest: bytes, old: Sequence[str], new: Sequence[str]) -> bytes:
         if list(old) == list(new):

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tensorvfs.checkpoint import prefixes
-from tensorvfs.checkpoint.commit.originals import Original
+from tensorvfs.checkpoint.commit.originals import Original, open_at
 from tensorvfs.checkpoint.commit.protocol import Commit
 from tensorvfs.checkpoint.commit.slots import Slot
 from tensorvfs.checkpoint.engine.handle import SourceHandle, open_source
@@ -18,15 +18,23 @@ from tensorvfs.checkpoint.formats.layout import Layout, can_rename
 from tensorvfs.checkpoint.formats.registry import V1, V2
 from tensorvfs.checkpoint.formats.tensorflow import v1
 from tensorvfs.checkpoint.formats.tensorflow.layout import META_SUFFIX, v1_shard_names
+from tensorvfs.checkpoint.formats.torch.format import TorchFormat
 from tensorvfs.checkpoint.model.faults import MissingShardError
 from tensorvfs.checkpoint.survey import Survey
 from tensorvfs.checkpoint.tasks import Advance, Progress, Runner
 from tensorvfs.checkpoint.tensor_sets import StoredTensors
+from tensorvfs.checkpoint.tools.editing import convert
 from tensorvfs.checkpoint.tools.model_folders import ModelFiles
 from tensorvfs.checkpoint.tools.saved_models import left_behind, require_loadable
 from tensorvfs.checkpoint.writing import targets
-from tensorvfs.errors import AlreadyExistsError, FailedPreconditionError, NotFoundError
-from tensorvfs.files.copying import CopyOptions, copy_file, is_on_server
+from tensorvfs.errors import (
+    AlreadyExistsError,
+    DataLossError,
+    FailedPreconditionError,
+    NotFoundError,
+)
+from tensorvfs.files.copying import CopyOptions, copy_file, ignore_progress, is_on_server, is_same
+from tensorvfs.files.journal import Journal
 from tensorvfs.files.location import Location
 from tensorvfs.filesystem_api.atomic import is_link
 from tensorvfs.filesystem_api.paths import PathLike
@@ -41,37 +49,60 @@ def copy_checkpoint(
 ) -> str:
     """Copy a checkpoint between any schemes, to a new name or into a folder. Returns its new URI.
 
-    The files are copied as they are, and verified on the way. Into a folder, a Hugging Face model
-    takes its config and tokenizer along. Only a copy to a fresh name within
+    The files are copied as they are, and verified on the way. Only a copy to a fresh name within
     one store stays on the server, unverified. ``AbortedError`` if a writer replaces the source.
+
+    Into a folder, a Hugging Face model takes its config and tokenizer along. If the source is its
+    folder too, PyTorch's weights become safetensors.
     """
     handle = SourceHandle.of(open_source(find_checkpoint(source)))
     try:
         origin = handle.source
-        is_tree = origin.format.commit_marks and not origin.format.suffixes
-        if is_tree or any("/" in file for file in origin.index.files):
-            message = "its files are a tree of folders; copy it with 'tvfs cp -r' or 'tvfs sync'"
-            raise FailedPreconditionError(message, uri=origin.location.uri)
         layout = origin.format.layout if origin.index.listing is not None else None
-        name = _name_of(origin, layout)
+        name = "" if _has_folder(origin) else _name_of(origin, layout)
         place, is_into_folder = _target(target, name, origin, layout)
-        if place == (own_place := origin.files.folder.child(name)):
+        if is_same(place, own_place := _child(origin.files.folder, name)):
             raise FailedPreconditionError("the source and the target are the same", uri=place.uri)
-        if place.name != name:
+        if name and place.name != name:
             targets.require_fitting_suffix(place, origin.format)
         require_loadable(place, StoredTensors(handle), StoredTensors(handle))
         for file, remark in left_behind(own_place, place).items():
             warnings.warn(f"left out {file}: {remark}", stacklevel=2)
-        extras = ModelFiles(origin, place.parent, overwrite) if is_into_folder else None
+        folder = place.parent if name else place
+        extras = ModelFiles(origin, folder, overwrite) if is_into_folder else None
+        if extras and extras.names and _is_pickled_folder(source, origin):
+            return convert(source, folder.child("").uri, overwrite=overwrite, progress=progress).uri
         copy = _Copy(origin, name, place, Runner(progress=progress), overwrite, is_into_folder)
-        copied = copy.with_manifest(layout) if layout else copy.without_manifest()
+        if origin.format.commit_marks and (origin.index.files[1:] or not name):
+            copied = copy.as_files(folder, progress)
+        else:
+            copied = copy.with_manifest(layout) if layout else copy.without_manifest()
         if extras:
             extras.write()
         if origin.format in (V1, V2):
             _copy_companion(origin, own_place.plus(META_SUFFIX), place.plus(META_SUFFIX))
-        return (copied.parent if origin.format.is_folder else copied).uri
+        return copied.uri
     finally:
         handle.close()
+
+
+def _has_folder(source: Source) -> bool:
+    return source.format.is_folder or _is_tree(source)
+
+
+def _is_tree(source: Source) -> bool:
+    """Tell whether a checkpoint is all that lies below its folder."""
+    return bool(source.format.commit_marks) and not source.format.suffixes
+
+
+def _is_pickled_folder(path: PathLike, source: Source) -> bool:
+    return isinstance(source.format, TorchFormat) and is_same(
+        Location.of(path), source.files.folder
+    )
+
+
+def _child(folder: Location, name: str) -> Location:
+    return folder.child(name) if name else folder
 
 
 def _name_of(source: Source, layout: Layout | None) -> str:
@@ -85,8 +116,11 @@ def _target(
     target: PathLike, name: str, source: Source, layout: Layout | None
 ) -> tuple[Location, bool]:
     location = Location.of(target)
-    is_folder = source.format.is_folder or ends_in_slash(target)
-    if is_folder or ((statistics := prefixes.look(location)) and statistics.is_directory):
+    if _has_folder(source):
+        return location.canonical(), True
+    if ends_in_slash(target) or (
+        (statistics := prefixes.look(location)) and statistics.is_directory
+    ):
         # The empty prefix can be read but not written, and is refused as a folder's name is.
         place = location.child(name) if name else location.child("").uri
         return targets.target_location(place), True
@@ -120,6 +154,33 @@ class _Copy:
         present = {name: source.files.statistics(name) for name in _present_files(source)}
         self._original = Original(source.files.folder, present, source)
 
+    def as_files(self, folder: Location, progress: Progress | None) -> Location:
+        """Copy a checkpoint of a format that has commit marks, as ``tvfs cp`` does."""
+        from tensorvfs.transfer.copy_plan import plan_content
+        from tensorvfs.transfer.executor import carry_out
+
+        source, home, journal = self._source, self._source.files.folder, Journal()
+        names, layout = list(source.index.files), source.format.layout
+        if self._name and self._place.name != self._name:
+            raise self._cannot_rename()
+        self._require_replaceable(names)
+        if self._is_into_folder:
+            targets.require_opens_as(Commit(folder, names[-1], None), names)
+        if source.index.listing is None:  # Only the commit of a manifest verifies in passing.
+            self._original.verify()
+        companions = Survey(home, is_listed=False).among(
+            layout.companions(names[-1]) if layout else ()
+        )
+        plan = plan_content(
+            home, None if _is_tree(source) else [*names, *companions], folder, journal
+        )
+        if not journal.failures:
+            carry_out(plan, on_progress=progress or ignore_progress)
+        for failure in journal.failures:
+            raise failure.error
+        source.confirm()
+        return self._place
+
     def with_manifest(self, layout: Layout) -> Location:
         source, is_renamed = self._source, self._place.name != self._name
         names: Sequence[str] | None = source.data_files
@@ -129,17 +190,12 @@ class _Copy:
         if names is None or (is_renamed and not can_rename(layout)):
             raise self._cannot_rename()
         commit = targets.begin(self._place, source.format, layout, overwrite=self._overwrite)
-        if commit.exists and source.format.is_folder:
-            message = "its checkpoint cannot be replaced in one step; use a new folder, or sync"
-            raise FailedPreconditionError(message, uri=commit.folder.uri)
         if not (commit.old or is_renamed):
             commit.register.location = commit.folder.child(source.index.files[-1])
         self._prepare(commit, [*names, commit.manifest.name])
         try:
             slots = commit.choose_slots(names)
             self._fill(slots, source.data_files)
-            for name in layout.companions(self._name) if source.format.is_folder else ():
-                _copy_companion(source, source.files.locate(name), commit.folder.child(name))
             source.confirm()
             manifest, new = source.index.listing or b"", [slot.location.name for slot in slots]
             if new != list(source.data_files):
@@ -189,6 +245,26 @@ class _Copy:
         ]
         if tasks:
             self._runner.run(tasks)
+
+    def _require_replaceable(self, names: list[str]) -> None:
+        """A checkpoint that is at the target has to give way, which a damaged one always does."""
+        place, kind = self._place, self._source.format
+        try:
+            old = open_at(place if self._name else place.child(""))
+            old.files.close()
+        except NotFoundError:
+            return
+        except DataLossError:
+            old = None
+        if not self._overwrite:
+            raise AlreadyExistsError("a checkpoint is there already", uri=place.uri)
+        is_kept = old and kind.is_folder and old.index.files[-1] not in names
+        if old and not self._name and (is_kept or old.format.name != kind.name):
+            raise FailedPreconditionError(
+                "it holds a checkpoint of another kind, which would still be opened; delete that, "
+                "or choose another folder",
+                uri=place.uri,
+            )
 
     def _require_fresh(self, commit: Commit, names: list[str]) -> None:
         if old := prefixes.find_at_prefix(self._place):

@@ -7,11 +7,11 @@ Usually one ``.metadata`` lists the data files. A save without collectives leave
 from __future__ import annotations
 
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from contextlib import suppress
 
 from tensorvfs.checkpoint.formats.contract import Format, Index, Match
-from tensorvfs.checkpoint.formats.layout import Layout
+from tensorvfs.checkpoint.formats.layout import NO_STAMP, STAMP_SIZE, Layout, Owner, fresh_tags
 from tensorvfs.checkpoint.formats.probe import Probe, location_of
 from tensorvfs.checkpoint.model.faults import MissingShardError
 from tensorvfs.errors import PermissionDeniedError
@@ -22,10 +22,16 @@ DATA_FILE = re.compile(r"__(\d{1,9})_\d+\.distcp")
 PIECES_FILE = re.compile(r"shard-(\d{5})-model-\d{5}-of-\d{5}\.safetensors")
 
 _MARKS = re.compile(rb"\x80[\x02-\x05].*(torch\.distributed\.|state_dict_metadata)", re.DOTALL)
+_TAGGED = re.compile(r"__\d+-(?!\d{8})([0-9a-f]{8})\.distcp")
+_STAMP_MARK = b"tvfs"
 _EXPORTS = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin")
 
 
 class DcpLayout(Layout):
+    """The metadata gives its data files' names, which may be any. A stamp follows its pickle."""
+
+    needs_companions = True
+
     def is_manifest(self, name: str) -> bool:
         return name == METADATA or bool(RANK_METADATA.fullmatch(name))
 
@@ -40,6 +46,35 @@ class DcpLayout(Layout):
     def companions(self, checkpoint: str) -> Sequence[str]:
         """Megatron and Lightning keep what is not sharded in files of their own."""
         return ("common.pt", "metadata.json", "meta.pt") if checkpoint == METADATA else ()
+
+    def fresh_names(
+        self, checkpoint: str, files: Sequence[str], seed: bytes
+    ) -> Iterable[list[str]]:
+        # ``renamed`` goes by the text alone, so these must be names that no tensor would have.
+        is_usual = checkpoint == METADATA and all(name.endswith(".distcp") for name in files)
+        for tag in fresh_tags(seed) if is_usual else ():
+            yield [f"__{number}-{tag}.distcp" for number in range(len(files))]
+
+    def renamed(self, manifest: bytes, old: Sequence[str], new: Sequence[str]) -> bytes:
+        from tensorvfs.checkpoint.formats.dcp.metadata import with_file_names
+
+        return with_file_names(manifest, dict(zip(old, new, strict=True)))
+
+    def owner(self, name: str) -> Owner | None:
+        tagged = _TAGGED.fullmatch(name)
+        return Owner(METADATA, int(tagged[1], 16)) if tagged else None
+
+    def stamp(self, manifest: bytes) -> bytes:
+        return (
+            manifest[-STAMP_SIZE - len(_STAMP_MARK) : -len(_STAMP_MARK)]
+            if manifest.endswith(_STAMP_MARK)
+            else NO_STAMP
+        )
+
+    def stamped(self, manifest: bytes, stamp: bytes) -> bytes:
+        if manifest.endswith(_STAMP_MARK):  # A pickle itself ends in a full stop.
+            manifest = manifest[: -STAMP_SIZE - len(_STAMP_MARK)]
+        return manifest if stamp == NO_STAMP else manifest + stamp + _STAMP_MARK
 
 
 class DcpFormat(Format):

@@ -14,6 +14,7 @@ from tensorvfs.checkpoint.formats.dcp import items
 from tensorvfs.checkpoint.formats.dcp.format import DcpFormat
 from tensorvfs.checkpoint.formats.dcp.metadata import Item, Metadata, parse_metadata
 from tensorvfs.checkpoint.formats.dcp.pieces import optimizer_state_among, read_pieces
+from tensorvfs.checkpoint.formats.layout import NO_STAMP
 from tensorvfs.checkpoint.formats.probe import Probe, hints_of
 from tensorvfs.checkpoint.formats.torch.format import array_of_view
 from tensorvfs.checkpoint.formats.torch.layouts import Layout
@@ -115,6 +116,9 @@ class DcpIndex(Index, HasPlainValues):
                 if not exact.codec:
                     self._exact[chunk.name, chunk.region] = exact
         return [self._exact.get((c.name, c.region), c)._replace(box=c.box) for c in chunks]
+
+    def significant(self, listing: bytes) -> bytes:
+        return DcpFormat.layout.stamped(listing, NO_STAMP)
 
     def optimizer_state(self) -> Collection[str]:
         return optimizer_state_among(self.saved.paths).intersection(self.specs)

@@ -3,6 +3,10 @@
 from __future__ import annotations
 
 import io
+import pickle
+import pickletools
+from collections.abc import Mapping
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 from tensorvfs.checkpoint.formats.torch import pickles
@@ -46,6 +50,21 @@ def parse_metadata(content: bytes) -> Metadata:
         return _metadata(_fields(pickles.parse(io.BytesIO(content), max_opcodes=MAX_OPCODES)))
     except (KeyError, TypeError, AttributeError) as error:
         raise Malformed(f"not sound torch.distributed.checkpoint metadata: {error!r}") from error
+
+
+def with_file_names(content: bytes, names: Mapping[str, str]) -> bytes:
+    """Return the same pickle with other names for its data files.
+
+    It is left without frames, which hold lengths and are optional.
+    """
+    parts = []
+    for (opcode, text, start), (_, _, stop) in pairwise(pickletools.genops(content)):
+        if "UNICODE" in opcode.name and text in names:
+            name = names[text].encode()
+            parts += (pickle.BINUNICODE, len(name).to_bytes(4, "little"), name)
+        elif opcode.name != "FRAME":
+            parts.append(content[start:stop])
+    return b"".join([*parts, pickle.STOP])
 
 
 def _metadata(root: dict[str, Any]) -> Metadata:
