@@ -6,7 +6,7 @@ import io
 import math
 import uuid
 from collections.abc import Iterator, Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 from functools import partial
 from typing import Any, TypeAlias
 
@@ -19,21 +19,23 @@ from torch.futures import Future
 
 from tensorvfs.base.batches import batches
 from tensorvfs.base.threads import Job, map_all
-from tensorvfs.checkpoint.engine.chunk_reader import read_chunks
 from tensorvfs.checkpoint.engine.handle import open_source
 from tensorvfs.checkpoint.engine.slicing import read_index
 from tensorvfs.checkpoint.engine.source import Source
-from tensorvfs.checkpoint.engine.validating import validate
 from tensorvfs.checkpoint.finding import find_checkpoint
-from tensorvfs.checkpoint.formats.dcp.format import METADATA
+from tensorvfs.checkpoint.formats.dcp.format import METADATA, DcpFormat
 from tensorvfs.checkpoint.formats.dcp.index import DcpIndex
+from tensorvfs.checkpoint.formats.probe import files_of, probe_at
+from tensorvfs.checkpoint.formats.registry import Found
 from tensorvfs.checkpoint.frameworks.torch_tensors import share
 from tensorvfs.checkpoint.model.arrays import Array
 from tensorvfs.checkpoint.model.boxes import Box, cover_fault
 from tensorvfs.checkpoint.model.chunks import Chunk
 from tensorvfs.checkpoint.model.faults import Malformed, data_loss
-from tensorvfs.errors import InvalidArgumentError
+from tensorvfs.errors import InvalidArgumentError, PermissionDeniedError
+from tensorvfs.files.location import Location
 from tensorvfs.filesystem_api.paths import PathLike
+from tensorvfs.runtime.torch_items import WholeChunks, comes_with_neighbours, located
 
 _Wanted: TypeAlias = tuple[ReadItem, Chunk]
 
@@ -95,7 +97,7 @@ class StorageReader(dcp.StorageReader):  # type: ignore[misc]
         source = self._source = self._source or _open(self._path)
         items = plan.items
         if (listing := f"__{self._rank}{METADATA}") in source.index.files:
-            own = _open(source.files.locate(listing).uri)
+            own = open_source(find_checkpoint(source.files.locate(listing)))
             _load(own, [item for item in items if _holds_whole(own, item)], planner)
             items = [item for item in items if not _holds_whole(own, item)]
         _load(source, items, planner)
@@ -110,6 +112,12 @@ class StorageReader(dcp.StorageReader):  # type: ignore[misc]
 
 
 def _open(path: PathLike) -> Source:
+    """Try the usual folder first, since finding any checkpoint takes several more requests."""
+    metadata, format = probe_at(Location.of(path).child(METADATA), is_likely=True), DcpFormat()
+    with suppress(PermissionDeniedError):  # As a bucket may answer for a missing name.
+        if match := format.detect(metadata):
+            return open_source(Found(format, match))
+    files_of(metadata).close()
     return open_source(find_checkpoint(path))
 
 
@@ -158,10 +166,10 @@ def _read_values(source: Source, items: Sequence[ReadItem]) -> list[io.BytesIO]:
 def _with_chunks(source: Source, items: Sequence[ReadItem]) -> list[_Wanted]:
     names = {item.storage_index.fqn for item in items}
     chunks = {(name, c.region.start): c for name in names for c in source.chunks(name)}
-    keys = [(item.storage_index.fqn, tuple(item.storage_index.offset or ())) for item in items]
-    touched = list(dict.fromkeys(keys))
-    exact = dict(zip(touched, validate(source, [chunks[key] for key in touched]), strict=True))
-    wanted = [(item, exact[key]) for item, key in zip(items, keys, strict=True)]
+    wanted = [
+        (item, chunks[item.storage_index.fqn, tuple(item.storage_index.offset or ())])
+        for item in items
+    ]
     return sorted(wanted, key=lambda pair: (pair[1].file, pair[1].offset))
 
 
@@ -188,8 +196,7 @@ def _read_in_place(
         else:
             rest.append((item, chunk))
     targets = {number: array for number, (_, array) in enumerate(placed.values())}
-    with source.allocating():
-        read_chunks(source, [chunk for chunk, _ in placed.values()], targets)
+    WholeChunks(source, [chunk for chunk, _ in placed.values()], targets)
     return rest
 
 
@@ -197,6 +204,9 @@ def _read_tensors(source: Source, wanted: list[_Wanted]) -> Iterator[tuple[ReadI
     def size(pair: _Wanted) -> int:
         return math.prod(pair[0].lengths) * pair[1].spec.dtype.size
 
+    # The ends of the items that need it are read at once, and not batch by batch.
+    apart = (c for i, c in wanted if i.lengths != c.shape or not comes_with_neighbours(source, c))
+    located(source, list(apart))
     ahead = None
     try:
         for batch in batches(wanted, size, _BATCH_BYTES):
@@ -218,7 +228,7 @@ def _read_batch(source: Source, batch: Sequence[_Wanted]) -> list[tuple[ReadItem
         start = tuple(map(int.__add__, chunk.region.start, item.storage_offsets))
         return read_index(source, chunk.name, Box(start, tuple(item.lengths)).slices())
 
-    with source.allocating():
-        arrays: list[Any] = read_chunks(source, [chunk for _, chunk in whole], {})
+    found = WholeChunks(source, [chunk for _, chunk in whole], {}).arrays
+    arrays = [found[position] for position in range(len(whole))]
     arrays += map_all(read_part, parts, source.hints.parallelism)
     return [(item, array) for (item, _), array in zip(whole + parts, arrays, strict=True)]
