@@ -52,10 +52,10 @@ class Marks:
         """Unmark the target's checkpoints that are about to change, so that none is read mixed."""
         owned: dict[tuple[Location, Format], list[Step]] = defaultdict(list)
         for mark in [] if self._journal.dry_run or self._plan.no_clobber else self._marks:
-            if (format := self._formats[self._pattern(mark.target)]) and mark.need != "keep":
+            if (format := self._format(mark.target)) and mark.need != "keep":
                 owned[marked_checkpoint(mark.target, format), format].append(mark)
         for lone in self._unmatched:
-            format = self._formats[self._pattern(lone)]
+            format = self._format(lone)
             is_replaced = format and (marked_checkpoint(lone, format), format) in owned
             if format and not (is_replaced or manifest_layout(lone.name)):
                 self._spare(lone, format)
@@ -84,21 +84,28 @@ class Marks:
         listed = {each.parent for each in others if manifest_layout(each.name)}
 
         def is_listed(mark: Step) -> bool:
-            format = self._formats[self._pattern(mark.target)]
+            format = self._format(mark.target)
             return bool(format and format.layout and mark.target.parent in listed)
 
         return [mark for mark in marks.values() if not is_listed(mark)]
 
     def _only_at_target(self) -> list[Location]:
-        found = [each.location for each in self._plan.unmatched if not each.is_directory]
+        """A sync has listed its target. The others list the folders that they write to here."""
+        plan = self._plan
+        found = [each.location for each in plan.unmatched if not each.is_directory]
 
-        def survey(folder: Location) -> None:
+        def list_below(folder: Location) -> None:
             with self._journal.attempt(folder):
-                files = map(folder.child, Survey(folder).files)
-                found.extend(each for each in files if each not in self._plan.steps)
+                survey = Survey(folder)
+                found.extend(set(map(folder.child, survey.files)).difference(plan.steps))
+                pending.extend(inner.intersection(map(folder.child, survey.folders)))
 
-        if self._plan.merges and not (self._plan.no_clobber or self._journal.dry_run):
-            self._copier.each(survey, list(self._plan.folders))
+        # From the top down, since a folder that the target lacks needs no listing.
+        inner = {each for each in plan.folders if each.name and each.parent in plan.folders}
+        pending = list(plan.folders.keys() - inner)
+        while pending and plan.merges and not (plan.no_clobber or self._journal.dry_run):
+            level, pending = pending, []
+            self._copier.each(list_below, level)
         return found
 
     def _withdraw(self, format: Format, marks: list[Step]) -> None:
@@ -184,7 +191,7 @@ class Marks:
             if not is_same_version(source.stat(), mark.source.statistics):
                 message = "its checkpoint was saved during the copy; copy it again"
                 raise AbortedError(message, uri=source.uri)
-            format, mark = self._formats[self._pattern(mark.target)], replace(mark, need="copy")
+            format, mark = self._format(mark.target), replace(mark, need="copy")
             if format and format.suffixes and not is_withdrawn and look(mark.target):
                 return replace_file(mark, self._copier)
             self._copier.take(mark)
@@ -209,6 +216,9 @@ class Marks:
 
     def _pattern(self, file: Location) -> str:
         return next((each for each in self._formats if fnmatchcase(file.name, each)), "")
+
+    def _format(self, mark: Location) -> Format | None:
+        return self._formats[self._pattern(mark)]
 
     def _turn(self, mark: Step) -> tuple[int, int]:
         """Marks go in their format's order, and those of one name from the deepest up."""

@@ -28,11 +28,10 @@ def pointer_layout(name: str) -> Layout | None:
 def rank(file: Entry) -> int:
     """Return a file's turn in a deletion: pointers and marks, manifests, then all else."""
     name = file.location.name
-    known = layouts()
-    if any(each.is_manifest(name) for each in known):
+    if manifest_layout(name):
         return 1
     is_mark = any(fnmatchcase(name, pattern) for pattern in commit_marks())
-    return 0 if is_mark or any(each.pointer == name for each in known) else 2
+    return 0 if is_mark or pointer_layout(name) else 2
 
 
 def latest_of(pointer: Location, layout: Layout) -> str | None:

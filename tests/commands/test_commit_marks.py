@@ -10,6 +10,7 @@ import tensorvfs as tv
 from tensorvfs import errors
 from tensorvfs.transfer import copy, move, sync
 from tensorvfs.transfer.copier import Copier
+from tests.commands.test_backups import faulty
 from tests.files.support import contents, make
 from tests.weights.jax_samples import JAX
 
@@ -128,3 +129,15 @@ def test_a_filter_does_not_mix_two_saves(source, memory_root):
     with pytest.raises(errors.FailedPreconditionError, match="is left out"):
         sync(source, memory_root, exclude="opt_state*")
     assert contents(memory_root) == before
+
+
+def test_only_the_folders_that_the_target_has_are_listed(source, memory_root):
+    sync(source, f"{memory_root}/run/model")
+    for name in MARKS:
+        (source / name).unlink()
+    shutil.copy(source / "params.kernel/0.0", source / "params.kernel/0.1")
+    make(str(source.parent), {f"logs/{n}/a": b"" for n in range(3)})
+    with faulty(memory_root) as (injector, view), pytest.raises(errors.OpError, match="stays"):
+        copy(f"{source.parent}/.", view(f"{memory_root}/run"), recursive=True)
+    listed = [path for operation, path in injector.operations if operation == "scan"]
+    assert listed and not any("logs" in path for path in listed)
