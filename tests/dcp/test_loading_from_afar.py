@@ -45,11 +45,9 @@ def test_many_chunks_take_one_request(planner, tmp_path, gcs_root, monkeypatch):
         Client, "_exchange", lambda *given: requests.append(given[1]) or exchange(*given)
     )
     dcp.load(state, storage_reader=StorageReader(gcs_root), planner=planner())
-    # One of each two opens its file. The others fetch the items, and confirm the metadata.
-    names = [each.path.rpartition("%2F")[2] for each in requests[-4:]]
-    assert sorted(names) == [".metadata"] * 2 + ["__0_0.distcp"] * 2 and len(requests) <= 5, (
-        requests
-    )
+    # The metadata is opened, read and confirmed. The data file is opened, and read in one request.
+    names = sorted(each.path.rpartition("%2F")[2] for each in requests)
+    assert names == [".metadata"] * 3 + ["__0_0.distcp"] * 2
     assert all(torch.equal(each, tensors[name]) for name, each in state.items())
 
 
