@@ -57,9 +57,9 @@ def with_file_names(content: bytes, names: Mapping[str, str]) -> bytes:
 
     It is left without frames, which hold lengths and are optional.
     """
-    parts = []
+    parts: list[bytes] = []
     for (opcode, text, start), (_, _, stop) in pairwise(pickletools.genops(content)):
-        if "UNICODE" in opcode.name and text in names:
+        if "UNICODE" in opcode.name and isinstance(text, str) and text in names:
             name = names[text].encode()
             parts += (pickle.BINUNICODE, len(name).to_bytes(4, "little"), name)
         elif opcode.name != "FRAME":
