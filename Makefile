@@ -50,11 +50,12 @@ stress: .venv/frameworks tools models
 	$(BIN)/python -m tests.checkpoint.interleaving 100
 	STRESS=1 $(BIN)/pytest -q tests/runtime/test_huggingface.py -k distilgpt2
 
-fuzz: .venv/installed
+fuzz: .venv/frameworks
 	$(BIN)/pip install -q -e '.[fuzz]'
 	$(BIN)/python -m tests.fuzz.fuzz_checkpoints -max_total_time=120
 	$(BIN)/python -m tests.fuzz.fuzz_pickles -max_total_time=120
 	$(BIN)/python -m tests.fuzz.fuzz_dcp -max_total_time=120
+	$(BIN)/python -m tests.fuzz.fuzz_models -max_total_time=300
 	$(BIN)/python -m tests.fuzz.fuzz_records -max_total_time=120
 	$(BIN)/python -m tests.fuzz.fuzz_kernels 120
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from collections import defaultdict
 from collections.abc import Iterable
 from contextlib import suppress
@@ -55,6 +56,7 @@ class FolderPair:
     """The names that only the target of a sync has."""
     _before: Survey | None = None
     _residents: Residents | None = None
+    _listing: threading.Lock = field(default_factory=threading.Lock)
 
     @property
     def is_tree(self) -> bool:
@@ -72,8 +74,8 @@ class FolderPair:
     @property
     def before(self) -> Survey:
         """The target, as it was before anything was copied."""
-        # Until Python 3.12, cached_property would list only one folder at a time.
-        self._before = self._before or Survey(self.target)
+        with self._listing:  # cached_property has one lock for all folders, or from 3.12 none.
+            self._before = self._before or Survey(self.target)
         return self._before
 
     def wants(self, name: str) -> bool:
@@ -172,6 +174,8 @@ class FolderPair:
 
     def may_replace_data(self, name: str) -> bool:
         """Tell whether a file could replace one that a checkpoint at the target needs."""
+        if self.plan.mirrors and self.steps[name].old is None:  # A sync has listed its target.
+            return False
         return may_be_data(name) and name in (self.before if self.is_tree else self._named).files
 
     def require_unshared(self, head: str, names: Iterable[str]) -> None:
