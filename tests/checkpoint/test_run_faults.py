@@ -51,7 +51,7 @@ def whole_saves(run):
 
 
 def assert_no_litter(run):
-    tools.collect_garbage(run, older_than=NOW)
+    tools.collect_garbage(run, older_than=NOW, unindexed=True)
     listed = map(os.path.basename, tv.get_checkpoint_state(run).all_model_checkpoint_paths)
     names = tv.gfile.listdir(run)
     assert {name.partition(".")[0] for name in names} == {"checkpoint", *listed}, names
