@@ -22,7 +22,7 @@ from tensorvfs.checkpoint.engine.source import Source
 from tensorvfs.checkpoint.engine.validating import validate
 from tensorvfs.checkpoint.model.arrays import Array, byte_view, new_array, swap_bytes
 from tensorvfs.checkpoint.model.boxes import Box, Shape
-from tensorvfs.checkpoint.model.chunks import Chunk
+from tensorvfs.checkpoint.model.chunks import Chunk, HasSliceLookup
 from tensorvfs.checkpoint.model.faults import CHECKSUM_FAILS, Altered
 
 Selection: TypeAlias = tuple[range, ...]
@@ -131,18 +131,21 @@ class _Wanted(NamedTuple):
     name: str
     rows: Sequence[range]
     others: Selection
+    only: Chunk | None = None
+    """The one chunk that holds all of that, where it is known."""
 
 
 def read_boxes(source: Source, boxes: Sequence[tuple[str, Box]]) -> list[Array]:
     """Read boxes of numeric tensors, planned together."""
-    specs = source.index.specs
+    index, specs = source.index, source.index.specs
     is_whole = [box.shape == specs[name].shape for name, box in boxes]
     names = list(dict.fromkeys(name for name, _ in compress(boxes, is_whole)))
     wanted = []
     for (name, box), whole in zip(boxes, is_whole, strict=True):
         if not whole:
             rows, *others = map(range, box.start, box.stop)
-            wanted.append(_Wanted(name, [rows], tuple(others)))
+            only = index.chunk_at(name, box) if isinstance(index, HasSliceLookup) else None
+            wanted.append(_Wanted(name, [rows], tuple(others), only))
     reads: list[Callable[[], Any]] = [
         partial(read_tensors, source, names) if names else dict,
         partial(_gather, source, wanted) if wanted else list,
@@ -163,7 +166,7 @@ def _gather(source: Source, wanted: Sequence[_Wanted]) -> list[Array]:
         exact = dict(zip(distinct, validate(source, list(distinct.values())), strict=True))
         results = [
             new_array(source.index.specs[name].dtype, (sum(map(len, rows)), *map(len, others)))
-            for name, rows, others in wanted
+            for name, rows, others, _ in wanted
         ]
         whole: list[Chunk] = []
         targets, sparse = {}, []
@@ -191,7 +194,7 @@ def _gather(source: Source, wanted: Sequence[_Wanted]) -> list[Array]:
 def _touched(source: Source, wanted: _Wanted) -> Iterator[tuple[Chunk, list[_Overlap]]]:
     rows = [each for each in wanted.rows if each]
     tops = [0, *accumulate(map(len, rows))]
-    for chunk in readable_chunks(source, wanted.name):
+    for chunk in [wanted.only] if wanted.only else readable_chunks(source, wanted.name):
         box = chunk.region
         low = bisect_left(rows, box.start[0], key=itemgetter(-1))
         high = bisect_left(rows, box.stop[0], key=itemgetter(0))

@@ -111,6 +111,14 @@ class HasExtents(ABC):
         """
 
 
+class HasSliceLookup(ABC):
+    """An index that finds one stored slice without going through the thousands beside it."""
+
+    @abstractmethod
+    def chunk_at(self, name: str, box: Box) -> Chunk | None:
+        """Return the chunk that holds exactly this box, if there is a sound one."""
+
+
 class HasPlainValues(ABC):
     """An index of a file that can hold numbers and text beside its tensors, such as an epoch."""
 

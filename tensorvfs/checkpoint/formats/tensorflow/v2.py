@@ -32,7 +32,7 @@ from tensorvfs.checkpoint.formats.tensorflow.wire import varint
 from tensorvfs.checkpoint.formats.writer import Writer
 from tensorvfs.checkpoint.model.block_checksums import BlockChecksums, stored_length
 from tensorvfs.checkpoint.model.boxes import Box
-from tensorvfs.checkpoint.model.chunks import Chunk, Codec, HasExtents, Spec
+from tensorvfs.checkpoint.model.chunks import Chunk, Codec, HasExtents, HasSliceLookup, Spec
 from tensorvfs.checkpoint.model.faults import Malformed
 from tensorvfs.errors import PermissionDeniedError
 from tensorvfs.filesystem_api.files import Bytes
@@ -84,7 +84,7 @@ class V2Format(Format):
                 raise foreign.refusal(file) from None
 
 
-class V2Index(Index, HasExtents):
+class V2Index(Index, HasExtents, HasSliceLookup):
     """What is wrong with one tensor's chunks is raised only when they are asked for."""
 
     version = 2
@@ -107,7 +107,6 @@ class V2Index(Index, HasExtents):
             map(bytes.decode, keys[first_name:], repeat("utf-8"), repeat("surrogateescape"))
         )
         self._values = values[first_name:]
-        self._entries: dict[str, bytes] = {}
         self._extents: bytes | None = None
         if native.kernels:
             heads, self._extents = native.kernels.split_entries(self._values)
@@ -137,23 +136,35 @@ class V2Index(Index, HasExtents):
             self._prefix + INDEX_SUFFIX,
         ]
 
+    @cached_property
+    def _entries(self) -> dict[str, bytes]:
+        return dict(zip(self.specs, self._values, strict=True))
+
     def chunks(self, name: str) -> list[Chunk]:
-        self._entries = self._entries or dict(zip(self.specs, self._values, strict=True))
         entry, spec = messages.parse("Entry", self._entries[name]), self.specs[name]
         if not self._slice_entries or not entry.slices:
             return [self._chunk(name, spec, entry, None)]
-        chunks = []
-        for message in entry.slices:
-            extents = slices.read_extents(message)
-            box = slices.box_of(extents, spec.shape)
-            value = self._slice_entries.get(slices.slice_key(messages.encode_name(name), extents))
-            if value is None:
-                raise Malformed(f"its slice {box} has no entry")
-            stored = messages.parse("Entry", value)
-            if messages.parse_spec(stored.dtype, stored.shape) != (spec.dtype, box.shape):
-                raise Malformed(f"its slice {box} is stored with another type or shape")
-            chunks.append(self._chunk(name, spec, stored, box))
-        return chunks
+        return [self._slice(name, slices.read_extents(message)) for message in entry.slices]
+
+    def chunk_at(self, name: str, box: Box) -> Chunk | None:
+        extents = slices.extents_of(box, self.specs[name].shape)
+        with suppress(Malformed):
+            chunk = self._slice(name, extents)
+            # Another tool may have stored the tensor anew, and left the entries of its slices.
+            listed = messages.MESSAGES["Entry"](slices=[slices.extents_message(extents)])
+            return chunk if listed.SerializeToString() in self._entries[name] else None
+        return None
+
+    def _slice(self, name: str, extents: slices.Extents) -> Chunk:
+        spec = self.specs[name]
+        box = slices.box_of(extents, spec.shape)
+        value = self._slice_entries.get(slices.slice_key(messages.encode_name(name), extents))
+        if value is None:
+            raise Malformed(f"its slice {box} has no entry")
+        stored = messages.parse("Entry", value)
+        if messages.parse_spec(stored.dtype, stored.shape) != (spec.dtype, box.shape):
+            raise Malformed(f"its slice {box} is stored with another type or shape")
+        return self._chunk(name, spec, stored, box)
 
     def significant(self, listing: bytes) -> bytes:
         return listing[: STAMP.stop - 8]  # A fence changes the second half of the stamp.
