@@ -183,7 +183,7 @@ def _read_in_turn(origin, folder, seed):
     tv.configure("cached", cache_dir=folder, cache_size=50_000)
     most = 0
     for number in random.Random(seed).choices(range(20), k=150):
-        assert read(f"cached://{number}") == bytes([number]) * 9_996
+        assert read(f"cached://{number}") == bytes([number]) * 9_992
         with system.directory_lock(str(folder)):
             most = max(most, len(blocks(folder)) * 10_000)
     return most
@@ -191,7 +191,7 @@ def _read_in_turn(origin, folder, seed):
 
 def test_processes_share_a_cache_within_its_size(local_root, folder):
     for number in range(20):
-        write(f"{local_root}/{number}", bytes([number]) * 9_996)
+        write(f"{local_root}/{number}", bytes([number]) * 9_992)
     with multiprocessing.get_context("spawn").Pool(3) as pool:
         peaks = pool.starmap(_read_in_turn, [(local_root, folder, seed) for seed in range(3)])
     assert max(peaks) == 50_000
@@ -212,3 +212,16 @@ def test_every_range_of_a_block_is_read_and_checked(tmp_path, monkeypatch):
     for start, stop in ranges:
         is_sound = store.read_into("block", 22, start, memoryview(bytearray(stop - start)))
         assert is_sound == (stop <= 8 or start >= 12)
+
+
+@pytest.mark.parametrize("start", [0, 70_000])
+def test_a_block_is_unsound_under_another_name_or_if_it_was_never_filled(tmp_path, start):
+    store, length = block_store.BlockStore(str(tmp_path), 1 << 20), 200_000
+    store.write("block", memoryview(bytes(length)))
+    stored = (tmp_path / "block").read_bytes()
+    (tmp_path / "other").write_bytes(stored)
+    buffer = memoryview(bytearray(10))
+    assert store.read_into("block", length, start, buffer)
+    assert not store.read_into("other", length, start, buffer)
+    (tmp_path / "block").write_bytes(bytes(len(stored)))
+    assert not store.read_into("block", length, start, buffer)

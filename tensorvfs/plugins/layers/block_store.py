@@ -1,9 +1,9 @@
 """A folder of blocks that several processes share, within a limit of bytes.
 
 A block's name says what it holds, and a block gets its name only when it is whole, so readers
-take no lock. Writers lock the folder just to make room. After its bytes, a block has a CRC-32C for
-each page of them, which covers its name and the page's place too. So a block that a power cut or
-a bad disk has damaged counts as missing, and none needs to be synced.
+take no lock. Writers lock the folder just to make room. After its bytes, a block has their running
+CRC-32C at each edge of a page, so any run of pages is checked in one pass. A block that a power cut
+or a bad disk has damaged counts as missing, and none needs to be synced.
 """
 
 from __future__ import annotations
@@ -12,16 +12,16 @@ import io
 import os
 import re
 from contextlib import suppress
-from itertools import pairwise
+from itertools import accumulate
 
 from tensorvfs.base.crc32c import crc32c
 from tensorvfs.plugins.local import system
 
-LAYOUT = 2
+LAYOUT = 3
 """Part of every name, so that releases which share a folder never read each other's blocks."""
 
-_PAGE = 256 << 10
-_PIECE = 2 * _PAGE  # It is checksummed while the processor still has it in its cache.
+_PAGE = 64 << 10
+_PIECE = 1 << 20  # It is checksummed while the processor still has it in its cache.
 _CRC_SIZE = 4
 _OURS = re.compile(r"[0-9a-f]{32}-\d+(\.[0-9a-f]{16})?")
 _USAGE = "tvfs-usage"
@@ -37,25 +37,23 @@ class BlockStore:
 
     def read_into(self, name: str, length: int, offset: int, buffer: memoryview) -> bool:
         """Fill the buffer from within a block of this length, if the block is here and sound."""
-        start, end = offset - offset % _PAGE, offset + len(buffer)
-        stop = min(-(-end // _PAGE) * _PAGE, length)
-        # Only the pages at the two ends are read aside, and copied from.
-        head, tail = min(-(-offset // _PAGE) * _PAGE, stop), end - end % _PAGE
-        edges = sorted({start, *range(head, tail, _PIECE), head, tail, stop})
-        found = []
+        end = offset + len(buffer)
+        first, last = offset // _PAGE, -(-end // _PAGE)
+        before, after = bytearray(offset % _PAGE), bytearray(min(last * _PAGE, length) - end)
+        pieces = (buffer[low : low + _PIECE] for low in range(0, len(buffer), _PIECE))
         try:
             with io.FileIO(os.path.join(self._folder, name)) as file:
-                file.seek(start)
-                for low, high in pairwise(edges):
-                    part = buffer[max(low - offset, 0) : high - offset]
-                    pages = part if len(part) == high - low else memoryview(bytearray(high - low))
-                    if file.readinto(pages) != len(pages):
+                file.seek(length + first * _CRC_SIZE)
+                stored, mask = file.read((last - first + 1) * _CRC_SIZE), _mask(name)
+                if len(stored) != (last - first + 1) * _CRC_SIZE:
+                    return False
+                crc = int.from_bytes(stored[:_CRC_SIZE]) ^ mask
+                file.seek(first * _PAGE)
+                for piece in filter(None, (before, *pieces, after)):
+                    if file.readinto(piece) != len(piece):
                         return False
-                    if pages is not part:
-                        part[:] = pages[max(offset - low, 0) :][: len(part)]
-                    found.append(_checksums(name, low, pages))
-                file.seek(length + start // _PAGE * _CRC_SIZE)
-                return file.read(sum(map(len, found))) == b"".join(found)
+                    crc = crc32c(piece, crc)
+                return crc == int.from_bytes(stored[-_CRC_SIZE:]) ^ mask
         except OSError:
             return False
 
@@ -66,7 +64,7 @@ class BlockStore:
 
     def write(self, name: str, content: memoryview) -> None:
         """Keep a block, dropping those used longest ago if needed."""
-        checksums = _checksums(name, 0, content)
+        checksums = _checksums(name, content)
         if len(content) + len(checksums) > self._limit:
             return
         path = os.path.join(self._folder, name)
@@ -134,10 +132,13 @@ class BlockStore:
             file.write(b"%20d" % usage)  # In place: truncating makes some disks flush.
 
 
-def _checksums(name: str, start: int, pages: memoryview) -> bytes:
-    seed = crc32c(name.encode())
-    crcs = (
-        crc32c(pages[low : low + _PAGE], seed ^ (start + low))
-        for low in range(0, len(pages), _PAGE)
-    )
-    return b"".join(crc.to_bytes(_CRC_SIZE, "little") for crc in crcs)
+def _checksums(name: str, content: memoryview) -> bytes:
+    pages = (content[low : low + _PAGE] for low in range(0, len(content), _PAGE))
+    crcs = accumulate(pages, lambda crc, page: crc32c(page, crc), initial=0)
+    mask = _mask(name)
+    return b"".join((crc ^ mask).to_bytes(_CRC_SIZE) for crc in crcs)
+
+
+def _mask(name: str) -> int:
+    """With this in its checksums, a block is not sound under another's name."""
+    return crc32c(name.encode())

@@ -22,7 +22,6 @@ from tensorvfs.filesystem_api import (
 from tensorvfs.filesystem_api.errors import AbortedError
 from tensorvfs.filesystem_api.versions import is_same_version
 from tensorvfs.plugins.layers.block_store import LAYOUT, BlockStore
-from tensorvfs.plugins.local import LocalFilesystem
 
 BLOCK_BYTES = 4 << 20  # Smaller ones cost more in system calls, and in syncs when they are stored.
 
@@ -92,8 +91,6 @@ class _CachedReader(RandomAccessFile, PerProcess):
 
     def _renew(self) -> None:
         self._lock = threading.Lock()
-        # Callers bring as many threads as the origin needs, and on a disk those only contend.
-        self._disk = threading.Semaphore(LocalFilesystem.read_hints.parallelism)
         self._fetches: dict[int, threading.Event] = {}
 
     def read_into(self, offset: int, buffer: memoryview) -> int:
@@ -113,8 +110,7 @@ class _CachedReader(RandomAccessFile, PerProcess):
     def _read_block(self, block: int, offset: int, part: memoryview) -> bool:
         name = f"{self._key}-{block}"
         length = min(BLOCK_BYTES, self._statistics.length - block * BLOCK_BYTES)
-        with self._disk:
-            is_found = self._store.read_into(name, length, offset, part)
+        is_found = self._store.read_into(name, length, offset, part)
         if is_found and block not in self._used:
             self._used.add(block)
             self._store.touch(name)
