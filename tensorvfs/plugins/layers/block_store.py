@@ -49,7 +49,7 @@ class BlockStore:
                     return False
                 crc = int.from_bytes(stored[:_CRC_SIZE]) ^ mask
                 file.seek(first * _PAGE)
-                for piece in filter(None, (before, *pieces, after)):
+                for piece in (memoryview(before), *pieces, memoryview(after)):
                     if file.readinto(piece) != len(piece):
                         return False
                     crc = crc32c(piece, crc)
