@@ -25,7 +25,7 @@ def cipher_at(key, counter, position):
     return cipher.update
 
 
-class Reader(api.RandomAccessFile):
+class DecryptingReader(api.RandomAccessFile):
     def __init__(self, file, key):
         header = bytearray(HEADER)
         file.read_into(0, memoryview(header))
@@ -42,7 +42,7 @@ class Reader(api.RandomAccessFile):
         self.file.close()
 
 
-class Writer(api.WritableFile):
+class EncryptingWriter(api.WritableFile):
     def __init__(self, file, key):
         counter = os.urandom(BLOCK)
         self.file, self.encrypt = file, cipher_at(key, counter, 0)
@@ -74,10 +74,10 @@ class Encrypted(api.FilesystemWrapper):
         super().init()
 
     def wrap_reader(self, path, file):
-        return Reader(file, self.key)
+        return DecryptingReader(file, self.key)
 
     def wrap_writer(self, path, file):
-        return Writer(file, self.key)
+        return EncryptingWriter(file, self.key)
 
     def outer_length(self, length):
         return max(0, length - HEADER)

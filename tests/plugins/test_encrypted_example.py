@@ -112,6 +112,13 @@ def test_every_way_to_write_and_read(secret):
         tv.open(f"{secret}new", "ab")
 
 
+def test_pandas_reaches_it_through_tvfs(secret):
+    pandas = pytest.importorskip("pandas")
+    uri = f"tvfs://{secret.removesuffix('://')}/table.csv"
+    pandas.DataFrame({"text": [PLAIN.decode()]}).to_csv(uri)
+    assert pandas.read_csv(uri)["text"][0] == PLAIN.decode()
+
+
 def test_a_wrong_or_missing_key_is_named_and_changes_nothing(serve, local_root, tmp_path_factory):
     layers = tv.layered(local_root, Encrypted, "cache")
     cache = tmp_path_factory.mktemp("cache")
