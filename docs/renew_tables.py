@@ -7,6 +7,7 @@ import click
 
 from tensorvfs.cli.main import tvfs
 from tensorvfs.cli.options import as_typed
+from tensorvfs.loader.configuration import PROCESS_OPTIONS
 from tensorvfs.loader.registry import Registry
 from tensorvfs.plugins.layers.cache import CacheLayer
 from tensorvfs.plugins.native.options import HOST_OPTIONS
@@ -86,6 +87,7 @@ def with_common_first(title, schemes):
 
 def options():
     for title, rows in [
+        ("The whole process", described(PROCESS_OPTIONS)),
         *with_common_first("Every object store", {"S3": "s3", "GCS": "gs", "Azure": "az"}),
         *with_common_first("Web servers and `hf://`", {"HTTP": "http", "HTTPS": "https"}),
         *with_common_first("Every fsspec backend", {"Zip": "zip", "SFTP": "sftp", "FTP": "ftp"}),

@@ -110,11 +110,13 @@ jobs_option = click.option(
     "-j", "--jobs", type=click.IntRange(1, 1024), metavar="N", help="Work on N files at once."
 )
 version_option = click.option(
-    "--version-id", metavar="ID", help="Read this version of one file, from 'tvfs ls --versions'."
+    "--version-id",
+    metavar="ID",
+    help="Read this version of the file. `tvfs ls --versions` shows the ids.",
 )
-json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON document.")
+json_option = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
 human_option = click.option(
-    "-h", "--human-readable", "human", is_flag=True, help="Print sizes as 1.5 GiB."
+    "-h", "--human-readable", "human", is_flag=True, help="Print sizes with units, as in 1.5 GiB."
 )
 
 

@@ -20,7 +20,6 @@ from tensorvfs.files.copying import checked
 from tensorvfs.files.listing import Entry
 from tensorvfs.files.matching import files_named
 from tensorvfs.files.ranges.streaming import stream
-from tensorvfs.transfer import proofs
 
 
 @click.command()
@@ -30,7 +29,7 @@ from tensorvfs.transfer import proofs
     type=size,
     default="0",
     metavar="SIZE",
-    help="Start at this byte; a negative one counts from the end.",
+    help="Start at this byte. A negative offset counts from the end of the file.",
 )
 @click.option("--length", "--count", type=size, metavar="SIZE", help="Stop after this many bytes.")
 @version_option
@@ -81,7 +80,7 @@ def write_to_stdout(
     show_default=True,
     help="The kind of checksum to compute.",
 )
-@recursive_option("Take all the files in folders.")
+@recursive_option("Include every file in the named folders and their subfolders.")
 @json_option
 def checksum(uris: tuple[str, ...], algorithm: str, recursive: bool, as_json: bool) -> None:
     """Read files and print their checksums.
@@ -94,6 +93,8 @@ def checksum(uris: tuple[str, ...], algorithm: str, recursive: bool, as_json: bo
       tvfs checksum model.bin s3://bucket/model.bin
       tvfs checksum -r -a sha256 gs://bucket/release
     """
+    from tensorvfs.transfer import proofs
+
     with looking() as journal:
         entries = list(files_named(uris, journal, recursive=recursive))
         total = sum(entry.statistics.length for entry in entries)

@@ -12,9 +12,11 @@ from tensorvfs.transfer.removal import remove
 
 @click.command()
 @click.argument("uris", nargs=-1, required=True, type=URI)
-@recursive_option("Delete folders and all that they hold.")
-@click.option("-f", "--force", is_flag=True, help="Pass over what does not exist.")
-@click.option("--no-preserve-root", is_flag=True, help="Allow emptying a root or a whole bucket.")
+@recursive_option("Delete folders and everything in them.")
+@click.option("-f", "--force", is_flag=True, help="Do not fail if a path does not exist.")
+@click.option(
+    "--no-preserve-root", is_flag=True, help="Allow -r on a whole bucket, or on the root of a disk."
+)
 @include_option
 @exclude_option
 @reporting_options
@@ -54,11 +56,17 @@ def rm(
 
 @click.command()
 @click.argument("uris", nargs=-1, required=True, type=URI)
-@click.option("-p", "--parents", is_flag=True, help="Create those above too; it may exist already.")
+@click.option(
+    "-p",
+    "--parents",
+    is_flag=True,
+    help="Create missing parent folders too, and do not fail if the folder exists.",
+)
 def mkdir(uris: tuple[str, ...], parents: bool) -> None:
     """Create folders.
 
-    On an object store this writes an empty marker. It never creates a bucket.
+    On an object store, this writes an empty object that stands for the folder. It never creates a
+    bucket.
 
     \b
     Example:

@@ -72,14 +72,16 @@ def add_global_options(command: click.Command) -> click.Command:
         action=_note_settings,
         multiple=True,
         metavar="SCHEME.NAME=VALUE",
-        help="Set an option, as in s3.endpoint=URL or s3://bucket.profile=NAME.",
+        help="Set an option for a scheme, as in s3.region=eu-west-1, or for one bucket, as in "
+        "s3://bucket.profile=lab. `tvfs options` lists them. Repeatable.",
     )
     add(
         "--plugin",
         action=_note_plugins,
         multiple=True,
         metavar="FILE_OR_MODULE",
-        help="Load a plugin that is not installed: Python, or a library as in lib.so:s3=NAME.",
+        help="Load a plugin from a Python file, a module or a shared library. To serve a library's "
+        "scheme s3 under another name, write lib.so:s3=NAME.",
     )
     add(
         "--profile", action=_note_profile, metavar="NAME", help="Sign in to S3 as this AWS profile."
@@ -100,9 +102,14 @@ def add_global_options(command: click.Command) -> click.Command:
         "--bwlimit",
         action=_note_limit,
         metavar="RATE",
-        help="Limit uploads to this many bytes a second, as in 20M, and downloads too.",
+        help="Send at most this many bytes a second, as in 20M, and receive at most as many.",
     )
-    add("--stats", action=_note_stats, is_flag=True, help="Print the I/O counters at the end.")
+    add(
+        "--stats",
+        action=_note_stats,
+        is_flag=True,
+        help="At the end, print the number of requests and bytes.",
+    )
     add("--debug", action=_start_log, is_flag=True, help="Print a line for each HTTP request.")
     if isinstance(command, click.Group):
         for subcommand in command.commands.values():

@@ -34,7 +34,7 @@ _ROWS_ALIGNED_AT_ONCE = 1000
 @click.command()
 @click.argument("uris", nargs=-1, type=URI)
 @click.option("-l", "--long", is_flag=True, help="Show sizes and times.")
-@click.option("-R", "--recursive", is_flag=True, help="List all that lies below.")
+@click.option("-R", "--recursive", is_flag=True, help="List the contents of subfolders too.")
 @click.option("-d", "--directory", is_flag=True, help="List folders themselves, not their content.")
 @click.option("-t", "order", flag_value="time", help="Sort by time, newest first.")
 @click.option("-S", "order", flag_value="size", help="Sort by size, largest first.")
@@ -58,10 +58,10 @@ def ls(
     human: bool,
     as_json: bool,
 ) -> None:
-    """List folders, files and the matches of patterns.
+    """List the contents of folders, or the files that match a pattern.
 
-    One folder's content has bare names; all else has whole URIs. Names that start with a dot are
-    always shown.
+    If you name one folder, its entries are shown by name. Otherwise each is shown as a whole URI.
+    Names that start with a dot are always shown.
 
     \b
     Examples:
@@ -128,12 +128,12 @@ def _long_lines(rows: Iterable[tuple[Entry, str]], human: bool) -> Iterator[str]
 @click.command()
 @click.argument("uris", nargs=-1, type=URI)
 @click.option(
-    "-L", "--max-depth", type=click.IntRange(1), metavar="N", help="Go at most this deep."
+    "-L", "--max-depth", type=click.IntRange(1), metavar="N", help="Go at most N folders deep."
 )
 @click.option("-s", "-h", "--sizes", is_flag=True, help="Show the size of each file.")
 @json_option
 def tree(uris: tuple[str, ...], max_depth: int | None, sizes: bool, as_json: bool) -> None:
-    """Draw folders as trees.
+    """Show the contents of folders as a tree.
 
     \b
     Example:
@@ -190,9 +190,11 @@ def _drawing(top: Entry, entries: list[Entry], sizes: bool) -> Iterator[str]:
 @click.argument("uris", nargs=-1, required=True, type=URI)
 @json_option
 def stat(uris: tuple[str, ...], as_json: bool) -> None:
-    """Describe files and folders, with an object's checksums, class, encryption and metadata.
+    """Show the size, time and other details of files and folders.
 
-    The exit status is 1 if one is missing, and 3 if that could not be found out.
+    For an object in a store, that includes its checksums, storage class, encryption and metadata.
+    The exit status is 1 if a path does not exist, and 3 if it could not be checked, as when access
+    is denied.
 
     \b
     Example:

@@ -99,7 +99,10 @@ class _Root(LazyGroup):
 )
 @click.version_option(tensorvfs.__version__, prog_name="tvfs")
 def tvfs() -> None:
-    """Files, checkpoints and records on local disk, S3, GCS, Azure and your own filesystems.
+    """Work with files, checkpoints and TFRecord files on local disk, S3, GCS, Azure and more.
+
+    Every command takes local paths and URIs such as s3://bucket/key. Quote a pattern, so that your
+    shell does not expand it. Run `tvfs COMMAND --help` to learn about one command.
 
     \b
     Examples:

@@ -27,12 +27,13 @@ _NARROWEST_DESCRIPTION = 24
 
 @click.command()
 @click.argument("scopes", nargs=-1, metavar="[SCHEME_OR_BUCKET]...")
-@click.option("--changed", is_flag=True, help="Leave out those that are at their default.")
+@click.option("--changed", is_flag=True, help="Show only the options that have been set.")
 @json_option
 def options(scopes: tuple[str, ...], changed: bool, as_json: bool) -> None:
     """Show each option's value, and where it comes from.
 
-    Secrets are hidden. No server is contacted.
+    Name a scheme or a bucket to see only its options. Secrets are hidden, and no server is
+    contacted.
 
     \b
     Examples:

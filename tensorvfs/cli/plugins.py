@@ -18,17 +18,18 @@ if TYPE_CHECKING:
     from tensorvfs.testing import Report
     from tensorvfs.testing.report import Result
 
-_json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON document.")
+_json_option = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
 
 
 @click.group(invoke_without_command=True)
 @_json_option
 @click.pass_context
 def plugins(context: click.Context, as_json: bool) -> None:
-    """List the schemes, start a plugin, or check one.
+    """List the available schemes, or create or test a filesystem plugin.
 
-    With no command, show each scheme's source, version and guarantees, or why it failed to load.
-    Any other protocol that fsspec knows, such as zip or sftp, is a scheme too.
+    With no command, it shows where each scheme comes from, its version and what it guarantees, or
+    why it failed to load. Every protocol that fsspec knows, such as zip or sftp, works as a scheme
+    too, though it is not listed.
     """
     if context.invoked_subcommand:
         return
@@ -64,7 +65,7 @@ def _row(summary: SchemeSummary) -> tuple[str, ...]:
     help="The folder to create the package in.",
 )
 def new(name: str, into: Path) -> None:
-    """Write an installable package with a working plugin for NAME://."""
+    """Create a Python package with a working plugin for NAME://, as a starting point."""
     from tensorvfs.testing.scaffold import write_package
 
     folder = printable(shlex.quote(str(write_package(name, into))))
@@ -76,15 +77,17 @@ def new(name: str, into: Path) -> None:
 
 @plugins.command()
 @click.argument("uri")
-@click.option("--read-only", is_flag=True, help="Change nothing; check against what is there.")
+@click.option(
+    "--read-only", is_flag=True, help="Write nothing, and test with the files that are at URI."
+)
 @click.option(
     "--rule",
     "rules",
     multiple=True,
     metavar="NAME",
-    help="Try only this rule, or those of this topic or operation. See `tvfs plugins rules`.",
+    help="Test only this rule, topic or operation. `tvfs plugins rules` lists them.",
 )
-@click.option("-v", "--verbose", is_flag=True, help="Name each rule as it starts.")
+@click.option("-v", "--verbose", is_flag=True, help="Print each rule's name as it starts.")
 @_json_option
 @click.pass_context
 def check(
@@ -95,7 +98,7 @@ def check(
     verbose: bool,
     as_json: bool,
 ) -> None:
-    """Run the conformance suite on the filesystem that serves URI.
+    """Test whether the plugin that serves URI follows the rules for filesystems.
 
     It works in a scratch folder that it creates under URI and then removes. A plugin that cannot
     write is checked against the files that are there. The exit status is 1 if a rule is broken.

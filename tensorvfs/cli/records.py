@@ -25,8 +25,10 @@ from tensorvfs.records.reader import Survey, read_runs, survey
 from tensorvfs.records.scanning import OtherKind
 
 _files = click.argument("uris", nargs=-1, required=True, metavar="FILE_OR_PATTERN...")
-_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
-_salvage = click.option("--salvage", is_flag=True, help="Warn of damage and go on past it.")
+_json = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
+_salvage = click.option(
+    "--salvage", is_flag=True, help="Skip damaged records with a warning, instead of stopping."
+)
 
 
 @click.group()
@@ -47,7 +49,10 @@ def _surveys(uris: tuple[str, ...], **options: bool) -> Iterator[Survey]:
 @_salvage
 @_json
 def count(uris: tuple[str, ...], salvage: bool, as_json: bool) -> None:
-    """Count records, checking each. Several files get a line each, and a total."""
+    """Count the records in TFRecord files.
+
+    Every record's checksum is verified. With several files, it prints a line for each and a total.
+    """
     counts = [(each.uri, each.records) for each in _surveys(uris, salvage=salvage)]
     total = sum(number for _, number in counts)
     if as_json:
@@ -69,12 +74,15 @@ def count(uris: tuple[str, ...], salvage: bool, as_json: bool) -> None:
     type=click.Choice(["example", "base64", "raw"]),
     default="example",
     show_default=True,
-    help="Each Example or SequenceExample as a line of JSON, each record as a line of base64, "
-    "or the records' bytes with nothing between them.",
+    help="`example` prints each Example or SequenceExample as a line of JSON. `base64` prints "
+    "each record as a line of base64. `raw` writes the records' bytes with nothing between them.",
 )
 @_salvage
 def cat(uris: tuple[str, ...], limit: int | None, form: str, salvage: bool) -> None:
-    """Print records. In JSON, bytes that are not UTF-8 appear as {"base64": ...}."""
+    """Print the records in TFRecord files.
+
+    In JSON, a bytes value that is not valid UTF-8 appears as {"base64": ...}.
+    """
     if form == "raw" and sys.stdout.isatty():
         raise click.UsageError("raw bytes would garble the terminal; send them to a file or a pipe")
     for uri, number, record in islice(_numbered(uris, salvage), limit):
@@ -138,9 +146,10 @@ def _json_bytes(value: bytes) -> str | dict[str, str]:
 @_files
 @_json
 def verify(uris: tuple[str, ...], as_json: bool) -> None:
-    """Check every record and list the damage. The exit status is 1 if there is any.
+    """Check every record in TFRecord files, and list any damage.
 
-    It is 3 if a file is of another kind, or if there are no records at all.
+    The exit status is 1 if a file is damaged. It is 3 if a file is not a TFRecord file, or if there
+    are no records at all.
     """
     results = []
     for found in _surveys(uris, collect=True):

@@ -31,9 +31,12 @@ def reporting_options(command: Command) -> Command:
     for option in (
         json_option,
         click.option("-q", "--quiet", is_flag=True, help="Print only errors."),
-        click.option("-v", "--verbose", is_flag=True, help="Name each file."),
+        click.option("-v", "--verbose", is_flag=True, help="Print a line for each file."),
         click.option(
-            "--dry-run", "--dryrun", is_flag=True, help="Name what would change; change nothing."
+            "--dry-run",
+            "--dryrun",
+            is_flag=True,
+            help="Show what would change, without changing anything.",
         ),
     ):
         command = option(command)

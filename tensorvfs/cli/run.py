@@ -25,10 +25,10 @@ _NOT_FOUND_STATUS = 127
 @click.argument("command", nargs=-1, required=True, metavar="COMMAND [ARGUMENT]...")
 @click.pass_context
 def run(context: click.Context, command: tuple[str, ...]) -> None:
-    """Run a program with every scheme installed in its TensorFlow.
+    """Run a program so that its TensorFlow can use s3:// and every other scheme.
 
-    It holds for the program's Python children too, and costs nothing until they import TensorFlow
-    or tensorvfs.
+    The program needs no change. The schemes, and the options that you give here, also apply to the
+    Python processes that it starts. Nothing is loaded until one imports TensorFlow or tensorvfs.
 
     \b
     Examples:

@@ -34,16 +34,16 @@ _TYPES: dict[str, Callable[[Entry], bool]] = {
     type=click.IntRange(0),
     default=0,
     metavar="N",
-    help="Also show the folders down to this depth.",
+    help="Also show the size of each subfolder, down to N levels.",
 )
 @click.option("-s", "--summarize", is_flag=True, hidden=True, expose_value=False)
-@click.option("-c", "--total", is_flag=True, help="End with the sum of all.")
+@click.option("-c", "--total", is_flag=True, help="Print a grand total at the end.")
 @human_option
 @json_option
 def du(uris: tuple[str, ...], max_depth: int, total: bool, human: bool, as_json: bool) -> None:
-    """Add up the bytes in files and folders.
+    """Show the total size of files and folders.
 
-    It counts the lengths of files, not blocks on disk, and does not follow links.
+    It adds up the files' lengths, not the space that they take on disk. It does not follow links.
 
     \b
     Examples:
@@ -71,11 +71,26 @@ def du(uris: tuple[str, ...], max_depth: int, total: bool, human: bool, as_json:
 
 @click.command()
 @click.argument("uris", nargs=-1, type=URI)
-@click.option("--name", "-name", metavar="PATTERN", help="The last name matches.")
-@click.option("--path", "-path", metavar="PATTERN", help="The path below the folder matches.")
-@click.option("--type", "-type", "kind", type=click.Choice(_TYPES), help="File, folder or link.")
-@click.option("--min-size", type=size, metavar="SIZE", help="A file of at least this size.")
-@click.option("--max-size", type=size, metavar="SIZE", help="A file of at most this size.")
+@click.option(
+    "--name", "-name", metavar="PATTERN", help="Its own name matches this pattern, as in '*.index'."
+)
+@click.option(
+    "--path",
+    "-path",
+    metavar="PATTERN",
+    help="Its path within the searched folder matches, as in 'logs/**/*.txt'.",
+)
+@click.option(
+    "--type",
+    "-type",
+    "kind",
+    type=click.Choice(_TYPES),
+    help="It is a file (f), a folder (d) or a link (l).",
+)
+@click.option(
+    "--min-size", type=size, metavar="SIZE", help="It is a file of at least this size, as in 10MiB."
+)
+@click.option("--max-size", type=size, metavar="SIZE", help="It is a file of at most this size.")
 @click.option(
     "--newer-than", type=moment, metavar="TIME", help="It was last changed at this time or later."
 )
@@ -83,9 +98,15 @@ def du(uris: tuple[str, ...], max_depth: int, total: bool, human: bool, as_json:
     "--older-than", type=moment, metavar="TIME", help="It was last changed before this time."
 )
 @click.option(
-    "--max-depth", "-maxdepth", type=click.IntRange(1), metavar="N", help="Go at most this deep."
+    "--max-depth",
+    "-maxdepth",
+    type=click.IntRange(1),
+    metavar="N",
+    help="Search at most N folders deep.",
 )
-@click.option("-0", "--print0", "-print0", is_flag=True, help="Exact names, for xargs -0.")
+@click.option(
+    "-0", "--print0", "-print0", is_flag=True, help="End each URI with a null byte, for `xargs -0`."
+)
 @json_option
 def find(
     uris: tuple[str, ...],

@@ -38,14 +38,14 @@ def restore(
     jobs: int | None,
     **reporting: bool,
 ) -> None:
-    """Bring back deleted or overwritten files, in a bucket that keeps versions.
+    """Bring back deleted or overwritten files from a bucket's versions.
 
     With --at, a file, a folder or the matches of a pattern get the content that they had at that
     time. Without it, a file gets its previous version, and a folder gets back the files that were
     deleted last. One file of a checkpoint is restored together with the rest of it.
 
     The old content is copied to a new version. No version is deleted, so another restore can undo
-    this one. 'tvfs ls --versions' shows what there is to restore.
+    this one. `tvfs ls --versions` shows what there is to restore.
 
     \b
     Examples:

@@ -388,6 +388,21 @@ def test_a_view_restores_and_a_read_only_one_does_not(bucket, tvfs, config):
     assert bucket.tree() == {"a": b"old"}
 
 
+@on("gcs")
+def test_versions_are_read_and_restored_through_a_layer_that_encrypts(bucket, tvfs, config):
+    layer = 'layers = "examples.encrypted_layer:Encrypted"'
+    config(f'[secret]\nwraps = "{bucket.uri}"\n{layer}\nkey = "{"7" * 64}"')
+    write("secret://a", b"old words")
+    write("secret://a", b"new")
+    old = tvfs("ls", "--versions", "--json", "secret://a").json[1]
+    assert old["size"] == 9
+    assert tvfs("cat", "secret://a", "--version-id", old["version_id"]).stdout == "old words"
+    tvfs("restore", "secret://a")
+    assert read("secret://a") == b"old words"
+    assert b"old words" not in bucket.tree()["a"]
+    assert "presigned" in tvfs("presign", "secret://a", status=1).stderr
+
+
 def test_what_makes_no_sense_is_refused(tvfs, tmp_path):
     assert "does not offer earlier versions" in tvfs("restore", tmp_path, status=1).stderr
     assert "does not offer" in tvfs("ls", "--versions", tmp_path, status=1).stderr
