@@ -34,15 +34,21 @@ from tensorvfs.transfer.destinations import look_at, make_room, names_folder
 _STDIN_CHUNK_BYTES = 1 << 20
 
 _names = click.argument("names", nargs=-1, required=True, type=URI, metavar="SOURCE... TARGET")
-_no_clobber = click.option("-n", "--no-clobber", is_flag=True, help="Keep targets that exist.")
+_no_clobber = click.option(
+    "-n", "--no-clobber", is_flag=True, help="Do not overwrite files that exist."
+)
 _preserve = click.option(
-    "--preserve", is_flag=True, help="Carry each file's own time, in a store as rclone does."
+    "--preserve",
+    is_flag=True,
+    help="Keep each file's modification time. A store holds it in the object's metadata, as with "
+    "rclone.",
 )
 _checksum = click.option(
     "-c",
     "--checksum",
     is_flag=True,
-    help="Compare every file anew, and download those that have no stored checksum.",
+    help="Compare every file by checksum, without trusting earlier runs. This downloads the "
+    "objects that have no stored checksum.",
 )
 
 
@@ -66,7 +72,7 @@ def _working(
 
 @click.command()
 @_names
-@recursive_option("Copy folders and all that they hold.")
+@recursive_option("Copy folders and everything in them.")
 @_no_clobber
 @_preserve
 @version_option
@@ -77,8 +83,9 @@ def _working(
 def cp(names: tuple[str, ...], **flags: Any) -> None:
     """Copy files and folders between any two places.
 
-    Sources go into the target if it is a folder or ends in a slash. FOLDER/. stands for a
-    folder's content, and - for standard input or output. A target appears whole or not at all.
+    If TARGET is a folder or ends in a slash, the sources are copied into it. Write FOLDER/. to copy
+    only a folder's contents, and - for standard input or output. A copied file appears only once it
+    is complete.
 
     \b
     Examples:
@@ -140,7 +147,8 @@ def _copy_stdin(
 def mv(names: tuple[str, ...], **flags: Any) -> None:
     """Move files and folders between any two places.
 
-    A source is deleted only once its copy is checked and durable, and only if it is unchanged.
+    A source is deleted only after its copy has been verified and safely stored. A source that
+    changes during the move is kept.
 
     \b
     Examples:
@@ -157,14 +165,18 @@ def mv(names: tuple[str, ...], **flags: Any) -> None:
 @click.command()
 @click.argument("source", type=URI)
 @click.argument("target", type=URI)
-@click.option("--delete", is_flag=True, help="Delete from the target what the source lacks.")
+@click.option(
+    "--delete", is_flag=True, help="Also delete the target's files that are not in the source."
+)
 @click.option(
     "--max-delete",
     type=click.IntRange(0),
     metavar="N",
-    help="Change nothing if more than N files would be deleted. An empty source needs it.",
+    help="Stop before any change if --delete would delete more than N files.",
 )
-@click.option("-u", "--update", is_flag=True, help="Keep targets that are newer than their source.")
+@click.option(
+    "-u", "--update", is_flag=True, help="Do not overwrite a file that is newer than its source."
+)
 @_checksum
 @_preserve
 @include_option
@@ -172,11 +184,14 @@ def mv(names: tuple[str, ...], **flags: Any) -> None:
 @jobs_option
 @reporting_options
 def sync(source: str, target: str, **flags: Any) -> None:
-    """Make one folder hold what another does.
+    """Copy the new and changed files of one folder to another.
 
-    A file is skipped only if an earlier run found these very versions equal, or if their checksums
-    agree. --delete spares what is excluded, and waits for a run with no failure. It refuses a
-    source with no files, such as a disk that is not mounted, unless --max-delete allows that.
+    A file is skipped if its checksum matches its copy's, or if an earlier run found the two equal
+    and neither has changed since. An equal size and time are not enough.
+
+    --delete keeps the files that the filters leave out, and deletes nothing if a copy fails. It
+    refuses a source with no files, such as a disk that is not mounted, unless --max-delete allows
+    that many deletions.
 
     \b
     Examples:
@@ -196,10 +211,10 @@ def sync(source: str, target: str, **flags: Any) -> None:
 @jobs_option
 @json_option
 def diff(first: str, second: str, as_json: bool, **flags: Any) -> None:
-    """Compare two folders, or two files, on any schemes.
+    """List the files that differ between two folders, or compare two files.
 
-    It goes by stored checksums where there are any, and reads the rest. The exit status is 1 if
-    anything differs or is missing, and 3 if some file could not be compared.
+    It compares stored checksums where there are any, and reads the other files. The exit status is
+    1 if a file differs or is missing on one side, and 3 if a file could not be compared.
 
     \b
     Example:

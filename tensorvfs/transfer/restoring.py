@@ -10,7 +10,6 @@ import math
 from collections.abc import Iterable, Set
 
 from tensorvfs.base.text import counted
-from tensorvfs.checkpoint.formats.registry import is_claimed, layouts
 from tensorvfs.files.copying import OnProgress, ignore_progress, write_file
 from tensorvfs.files.history import (
     DIRECTORY,
@@ -34,6 +33,7 @@ from tensorvfs.transfer import roles
 from tensorvfs.transfer.executor import carry_out
 from tensorvfs.transfer.plan import Need, Plan, Step
 from tensorvfs.transfer.removal import delete_entries
+from tensorvfs.transfer.residents import may_be_data
 
 _MILLISECOND = 10**6
 
@@ -137,7 +137,7 @@ def _for_file(
     if version is None:
         raise NotFoundError(f"it has {lack}; see 'tvfs ls --versions'", uri=file.uri)
     is_head = bool(roles.manifest_layout(name) or roles.pointer_layout(name))
-    if not (is_head or is_claimed(name) or any(each.owner(name) for each in layouts())):
+    if not (is_head or may_be_data(name)):
         return found.histories, {name: version}
 
     histories = histories_in(found.folder)
