@@ -4,6 +4,8 @@ The first byte chooses which file of a sound checkpoint the others replace. Word
 choose among the targets, as in ``fuzz_models zarr ocdbt -max_total_time=60``.
 """
 
+import json
+import random
 import sys
 import tempfile
 import warnings
@@ -18,8 +20,26 @@ with atheris.instrument_imports(include=["tensorvfs.checkpoint"]):
     from tests.fuzz.checkpoint_targets import OURS, stored
     from tests.fuzz.model_targets import TARGETS
 
-CAPS = ["-rss_limit_mb=1536", "-timeout=10", "-max_len=8192"]
+CAPS = ["-rss_limit_mb=1536", "-timeout=10", "-max_len=8192", "-len_control=0"]
 WORDS = tuple(each for each in sys.argv[1:] if not each.startswith("-"))
+ODD_VALUES = [
+    None,
+    True,
+    0,
+    -1,
+    3,
+    1 << 31,
+    1 << 64,
+    0.5,
+    "",
+    "/",
+    "0",
+    "\ud800",
+    [],
+    {},
+    [[]],
+    [0],
+]
 NAMES = [name for name in TARGETS if name.startswith(WORDS or "")]
 
 
@@ -36,6 +56,29 @@ def one_input(data):
                 assert tensor.numpy().shape == tensor.shape
                 if tensor.ndim:
                     tensor[1::2]
+
+
+def mutate(data, max_size, seed):
+    """Most changes of bytes only break JSON's syntax, so there one value is replaced instead."""
+    chance = random.Random(seed)
+    with suppress(ValueError, RecursionError):
+        tree = [json.loads(data[1:])]
+        places = list(places_in(tree))
+        if chance.random() < 0.9:
+            (container, key), (other, other_key) = chance.choices(places, k=2)
+            choices = [chance.choice(ODD_VALUES), json.loads(json.dumps(other[other_key]))]
+            container[key] = chance.choice(choices)
+            if container is not tree and chance.random() < 0.1:
+                del container[key]
+            return (data[:1] + json.dumps(tree[0]).encode())[:max_size]
+    return atheris.Mutate(data, max_size)
+
+
+def places_in(node):
+    for key in list(node) if isinstance(node, dict) else range(len(node)):
+        yield node, key
+        if isinstance(node[key], dict | list):
+            yield from places_in(node[key])
 
 
 def seeds_of(name, folder):
@@ -69,5 +112,5 @@ if __name__ == "__main__":
             for count, seed in enumerate(seeds_of(name, Path(folder))):
                 Path(corpus, f"{name}-{count}").write_bytes(bytes([number]) + seed)
         flags = [each for each in sys.argv[1:] if each not in WORDS]
-        atheris.Setup([sys.argv[0], *CAPS, *flags, corpus], one_input)
+        atheris.Setup([sys.argv[0], *CAPS, *flags, corpus], one_input, custom_mutator=mutate)
         atheris.Fuzz()
