@@ -216,6 +216,12 @@ def test_show_prints_plain_values(tmp_path):
         assert "--slice" in ckpt("show", state, name, "--slice", index, status=2)
 
 
+def test_show_prints_a_plain_value_of_another_format(tmp_path):
+    torch = pytest.importorskip("torch")
+    torch.save({"w": torch.ones(2), "epoch": 3}, tmp_path / "last.pt")
+    assert ckpt("show", tmp_path / "last.pt", "epoch") == "3\n"
+
+
 def test_diff_names_the_value_and_not_the_bytes_that_hold_it(tmp_path):
     one = tv.save_state(tmp_path / "one", STATE | {"loss": 0.5})
     two = tv.save_state(tmp_path / "two", STATE | {"loss": 0.5001})

@@ -21,6 +21,7 @@ from tensorvfs.checkpoint.model import dtypes
 from tensorvfs.checkpoint.model.finiteness import Finiteness, finiteness
 from tensorvfs.checkpoint.runs import last_checkpoints
 from tensorvfs.checkpoint.training import history
+from tensorvfs.checkpoint.training.rotation import Rotation
 from tests.support.stores import read
 
 NAN, INF = math.nan, math.inf
@@ -223,10 +224,25 @@ def test_a_best_whose_index_cannot_be_read_is_not_deleted(tmp_path):
     folder = train(tv.CheckpointDirectory(tmp_path, 1, keep_best=LOSS), {1: 1, 2: 2})
     index = (tmp_path / "ckpt-1.index").read_bytes()
     (tmp_path / "ckpt-1.index").write_bytes(index[:-1])
-    train(folder, {3: 3})
+    assert train(folder, {3: 3}).best_checkpoint == f"{tmp_path}/ckpt-1"
     (tmp_path / "ckpt-1.index").write_bytes(index)
     assert train(folder, {4: 4}).best_checkpoint == f"{tmp_path}/ckpt-1"
     assert on_disk(tmp_path) == [1, 4]
+
+
+def test_a_save_that_another_job_is_pruning_already_does_not_list_itself(tmp_path, monkeypatch):
+    folder, add = train(tv.CheckpointDirectory(tmp_path), {1: 1}), Rotation.add
+
+    def add_late(*arguments):
+        monkeypatch.setattr(Rotation, "add", add)
+        monkeypatch.setattr(Rotation, "_delete", lambda *arguments: None)  # It has yet to delete.
+        train(tv.CheckpointDirectory(tmp_path, 1), {3: 3})
+        add(*arguments)
+
+    monkeypatch.setattr(Rotation, "add", add_late)
+    assert numbers(train(folder, {2: 2})) == [3] and on_disk(tmp_path) == [1, 2, 3]
+    with pytest.raises(errors.NotFoundError):
+        folder.roll_back(2)
 
 
 def test_a_number_that_is_saved_again_is_ranked_again(tmp_path):

@@ -6,7 +6,6 @@ import ntpath
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack, suppress
 from functools import cache, partial
-from itertools import chain
 from typing import Any, Self
 
 from tensorvfs.base.exits import fail_at_exit, is_past_waiting, is_pool_worker
@@ -28,7 +27,7 @@ from tensorvfs.checkpoint.training.ranks import (
     World,
     checked_timeout,
 )
-from tensorvfs.checkpoint.training.retention import Best, as_metrics, ranking, rules_among, whole
+from tensorvfs.checkpoint.training.retention import Best, as_metrics, whole
 from tensorvfs.checkpoint.training.rotation import FolderView, Rotation
 from tensorvfs.checkpoint.training.saving import Destination, save_together
 from tensorvfs.checkpoint.training.shares import Share
@@ -151,16 +150,8 @@ class CheckpointDirectory:
 
         Without ``keep_best``, it goes by the rule of the job that wrote the folder.
         """
-        view, rule = self._rotation.survey(), self._rotation.keep_best
-        names = self._rotation.current(view)
-        noted = [why for name, why in view.roster.kept.items() if self._rotation.number(name) >= 0]
-        rules = [rule] if rule else rules_among(chain.from_iterable(noted))
-        if len(rules) > 1:
-            named = " and ".join(f"{each.mode} {each.metric!r}" for each in rules)
-            message = f"checkpoints were kept by {named}; choose one with keep_best"
-            raise InvalidArgumentError(message, uri=self._folder.uri)
-        best = ranking(rules[0], self._rotation.remarks(view, names)) if rules else []
-        return self._folder.child(best[0]).uri if best else None
+        name = self._rotation.best()
+        return name and self._folder.child(name).uri
 
     def history(self) -> list[Save]:
         """Return the kept saves of this ``checkpoint_name``, oldest first, reading no weights.

@@ -20,9 +20,22 @@ from tensorvfs.checkpoint.formats.tensorflow.layout import INDEX_SUFFIX, V2_LAYO
 from tensorvfs.checkpoint.formats.tensorflow.remarks import Remarks
 from tensorvfs.checkpoint.survey import Survey, read_manifest
 from tensorvfs.checkpoint.training.history import RemarksCache
-from tensorvfs.checkpoint.training.retention import PERIODIC, ROLLBACK, Best, ranking, reason_of
+from tensorvfs.checkpoint.training.retention import (
+    PERIODIC,
+    ROLLBACK,
+    Best,
+    ranking,
+    reason_of,
+    rules_among,
+)
 from tensorvfs.checkpoint.training.state_file import Doomed, Roster, StateFile
-from tensorvfs.errors import AbortedError, DataLossError, NotFoundError, PermissionDeniedError
+from tensorvfs.errors import (
+    AbortedError,
+    DataLossError,
+    InvalidArgumentError,
+    NotFoundError,
+    PermissionDeniedError,
+)
 from tensorvfs.files.location import Location
 from tensorvfs.filesystem_api import FileStatistics
 from tensorvfs.filesystem_api.atomic import create_file
@@ -123,6 +136,23 @@ class Rotation:
             latest.require_store(self.folder)
         # The first save may have been killed just before it was listed.
         return next(reversed(self._unlisted(view)), None)
+
+    def best(self) -> str | None:
+        """Return the best checkpoint by our rule, or else by the one that the state file notes."""
+        view = self.survey()
+        kept, current = view.roster.kept, self.current(view)
+        noted = chain.from_iterable(kept[name] for name in self._own(kept))
+        rules = [self.keep_best] if self.keep_best else rules_among(noted)
+        if len(rules) > 1:
+            named = " and ".join(f"{each.mode} {each.metric!r}" for each in rules)
+            message = f"checkpoints were kept by {named}; choose one with keep_best"
+            raise InvalidArgumentError(message, uri=self.folder.uri)
+        if not rules:
+            return None
+        remarks = self.remarks(view, current)
+        # If the best is damaged, loading it should fail, and not quietly give the second best.
+        unread = [n for n in current if not remarks[n] and reason_of(rules[0]) in kept.get(n, ())]
+        return next(iter(unread or ranking(rules[0], remarks)), None)
 
     def find(self, number: int, view: FolderView) -> str:
         """Return the name of the checkpoint with a number, whether or not it is listed."""

@@ -105,10 +105,13 @@ def _list_flat(checkpoint: Checkpoint, as_json: bool, selection: dict[str, Any])
 
 def _plain_values(checkpoint: Checkpoint) -> dict[str, Any]:
     """Return the numbers and text beside the tensors, in any format that has a place for them."""
+    if STRUCTURE_NAME in checkpoint:
+        from tensorvfs.checkpoint.training.nested.state import plain_values
+
+        return plain_values(checkpoint)
     from tensorvfs.checkpoint.tools.inputs import open_input
 
-    opened = open_input(checkpoint)
-    return dict((opened.state or opened).plain_values() or {})
+    return dict(open_input(checkpoint).plain_values() or {})
 
 
 def _spelt(value: Any) -> str:
