@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable, Iterator, Mapping
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, Self
@@ -149,7 +150,9 @@ class Checkpoint(Mapping[str, Tensor]):
             count = len(self._handle.source.chunks(name)) if is_v1 and dtype.name in FIELDS else 1
             slices = f", {count} slices" if count > 1 else ""
             lines.append(f"{name} ({dtypes.label(dtype)}) [{','.join(map(str, shape))}]{slices}\n")
-        return encode_name("".join(lines))
+        # JSON and pickles can spell half of a surrogate pair, which no bytes stand for.
+        text = re.sub("[\ud800-\udc7f\udd00-\udfff]", "\ufffd", "".join(lines))
+        return encode_name(text)
 
     @cached_property
     def _specs(self) -> Mapping[str, Spec]:

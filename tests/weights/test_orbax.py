@@ -11,12 +11,14 @@ import cramjam
 import msgpack
 import numpy as np
 import pytest
+from click.testing import CliRunner
 
 import tensorvfs as tv
 from tensorvfs import errors
 from tensorvfs.base.crc32c import crc32c
 from tensorvfs.checkpoint import tools
 from tensorvfs.checkpoint.formats.tensorflow.wire import varint
+from tensorvfs.cli.main import tvfs
 from tests.support.stores import upload
 from tests.weights.jax_samples import JAX, KERNEL, LAYOUTS, TENSORS
 
@@ -69,6 +71,19 @@ def test_the_tools_work_and_it_travels(layout, tmp_path):
     assert list(tv.load_checkpoint(tmp_path / "m.safetensors")) == ["params/kernel", "step"]
     assert tools.copy_checkpoint(JAX / layout, tmp_path / "copy") == str(tmp_path / "copy")
     assert_holds_the_sample(tmp_path / "copy")
+
+
+@pytest.mark.parametrize(
+    "command",
+    ["ls", "ls --tree", "ls --json", "stats", "stats --html OUT", "verify", "convert OUT"],
+)
+def test_half_of_a_surrogate_pair_in_a_name_crashes_nothing(command, tmp_path):
+    tree = copy_of("files-2", tmp_path / "model") / "_METADATA"
+    tree.write_text(tree.read_text().replace('"key": "mu"', '"key": "\\ud800"'))
+    assert "opt_state/0/\ufffd".encode() in tv.load_checkpoint(tree.parent).debug_string()
+    verb, *flags = command.replace("OUT", str(tmp_path / "out")).split()
+    result = CliRunner().invoke(tvfs, ["ckpt", verb, str(tree.parent), *flags])
+    assert isinstance(result.exception, SystemExit | None)
 
 
 def test_no_framework_is_imported():
