@@ -1,6 +1,7 @@
 """The guide's layer, which changes every byte and every length."""
 
 import runpy
+import uuid
 
 import numpy as np
 import pytest
@@ -117,6 +118,29 @@ def test_pandas_reaches_it_through_tvfs(secret):
     uri = f"tvfs://{secret.removesuffix('://')}/table.csv"
     pandas.DataFrame({"text": [PLAIN.decode()]}).to_csv(uri)
     assert pandas.read_csv(uri)["text"][0] == PLAIN.decode()
+
+
+@pytest.mark.slow
+def test_versions_pass_through_it_and_no_url_does(serve, minio_root, minio_server, tvfs):  # noqa: F811
+    minio_server.create_bucket(bucket := uuid.uuid4().hex)
+    status = {"Status": "Enabled"}
+    minio_server.client.put_bucket_versioning(Bucket=bucket, VersioningConfiguration=status)
+    secret = serve(tv.layered(f"s3://{bucket}/top", Encrypted), key=KEY)
+    check_filesystem(secret, topics=["versions"]).assert_passed()
+    write(f"{secret}a", PLAIN)
+    tvfs("rm", f"{secret}a")
+    tvfs("restore", f"{secret}a")
+    assert read(f"{secret}a") == PLAIN and PLAIN not in read(f"s3://{bucket}/top/a")
+    history = dict(tv.resolve(secret)[0].scan_versions(""))["a"]
+    assert [each.statistics and each.statistics.length for each in history] == [16, None, 16]
+    tvfs("presign", f"s3://{bucket}/top/a")
+    assert "does not offer" in tvfs("presign", f"{secret}a", status=None).stderr
+
+
+def test_a_local_copy_is_plain(secret, tmp_path_factory, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+    write(f"{secret}model/a", PLAIN)
+    assert (tv.local_copy(f"{secret}model") / "a").read_bytes() == PLAIN
 
 
 def test_a_wrong_or_missing_key_is_named_and_changes_nothing(serve, local_root, tmp_path_factory):
