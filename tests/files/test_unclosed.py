@@ -280,12 +280,13 @@ def test_an_owner_whose_last_write_fails_fails_the_program():
 SAVE = """
 import multiprocessing, numpy, time
 from concurrent.futures import ProcessPoolExecutor
-from tensorvfs.checkpoint.writing import saving
-def slowly(*arguments, write=saving.write):
-    time.sleep(0.3), write(*arguments), 1 / ("fails" not in root)
+from tensorvfs.plugins.local import LocalFilesystem as Disk
+def slowly(*arguments, start=Disk.new_atomic_file, **conditions):
+    time.sleep(0.1), 1 / ("fails" not in root)
+    return start(*arguments, **conditions)
 def save():
     tv.CheckpointDirectory(root).save({"w": numpy.ones(3)}, 1, background=True)
-saving.write, fork = slowly, multiprocessing.get_context("fork")
+Disk.new_atomic_file, fork = slowly, multiprocessing.get_context("fork")
 """
 
 
