@@ -1,4 +1,4 @@
-"""Keeping the best and rolling back, killed at every operation and raced against other jobs."""
+"""Keeping the best, rolling back and incremental saves: killed at every operation, and raced."""
 
 import itertools
 import os
@@ -7,6 +7,7 @@ import uuid
 from contextlib import suppress
 from functools import partial
 
+import numpy as np
 import pytest
 
 import tensorvfs as tv
@@ -20,6 +21,14 @@ from tests.checkpoint.test_runs import LOSS, numbers, on_disk
 from tests.checkpoint.test_upkeep import killed, operations_of
 from tests.support.minimal_plugins import registered
 
+FROZEN = np.arange(8)
+settings = {}
+
+
+@pytest.fixture(autouse=True, params=["full", "incremental"])
+def kind_of_saves(request, monkeypatch):
+    monkeypatch.setitem(settings, "incremental", request.param == "incremental")
+
 
 @pytest.fixture
 def faulty(memory_root, monkeypatch):
@@ -32,12 +41,14 @@ def faulty(memory_root, monkeypatch):
 
 
 def open_run(run, max_to_keep=2):
-    return tv.CheckpointDirectory(run, max_to_keep, keep_best=LOSS, keep_every=70)
+    return tv.CheckpointDirectory(run, max_to_keep, keep_best=LOSS, keep_every=70, **settings)
 
 
 def save(run, step, loss, max_to_keep=2):
     """The weights equal the loss, so metrics that are not their checkpoint's own would show."""
-    open_run(run, max_to_keep).save(tensors(loss), step, metrics={"loss": loss})
+    open_run(run, max_to_keep).save(
+        tensors(loss) | {"frozen": FROZEN}, step, metrics={"loss": loss}
+    )
 
 
 def whole_saves(run):
@@ -45,6 +56,7 @@ def whole_saves(run):
     state = tv.get_checkpoint_state(run)
     for path in state.all_model_checkpoint_paths if state else ():
         value_at(path)
+        assert np.array_equal(tv.load_variable(path, "frozen"), FROZEN)
     losses = {each.number: each.metrics["loss"] for each in open_run(run).history()}
     assert all(value_at(f"{run}/ckpt-{step}") == loss for step, loss in losses.items())
     return losses

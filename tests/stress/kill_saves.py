@@ -1,7 +1,8 @@
 """Kills a saving process at random moments: ``python -m tests.stress.kill_saves``.
 
 After each kill the prefix must hold one whole checkpoint, no older than the last save that
-returned. TensorFlow reads each local survivor too.
+returned. A name that ends in a slash is an incremental run that keeps its best.
+TensorFlow reads each local survivor too.
 """
 
 import argparse
@@ -22,7 +23,13 @@ SAVER = """
 import itertools, sys, numpy, tensorvfs
 for step in itertools.count(int(sys.argv[2])):
     tensors = {f"w{n}": numpy.full(200_000, step, "int32") for n in range(8)}
-    tensorvfs.save_checkpoint(sys.argv[1], tensors, max_shard_size="3MB" if step % 3 else None)
+    limit = "3MB" if step % 3 else None
+    if sys.argv[1].endswith("/"):
+        best = tensorvfs.Best("loss", "min")
+        run = tensorvfs.CheckpointDirectory(sys.argv[1], 2, keep_best=best, incremental=True)
+        run.save(tensors | {"frozen": numpy.arange(500_000)}, step, metrics={"loss": step})
+    else:
+        tensorvfs.save_checkpoint(sys.argv[1], tensors, max_shard_size=limit)
     print(step, flush=True)
 """
 
@@ -45,6 +52,11 @@ def run(prefix, kills, check):
             saver.kill()
             last = int([*confirmed, *saver.stdout][-1])
         arrays = tv.load_checkpoint(prefix).read()
+        if prefix.endswith("/"):
+            for each in tv.CheckpointDirectory(prefix).checkpoints:
+                assert np.array_equal(tv.load_variable(each, "frozen"), np.arange(500_000))
+            assert tv.CheckpointDirectory(prefix).best_checkpoint.endswith("ckpt-1")
+            del arrays["frozen"]
         (step,) = np.unique(np.concatenate(list(arrays.values()))).tolist()
         assert len(arrays) == 8 and step in (last, last + 1), f"saved {last}, and found {step}"
         check(prefix, step)
@@ -69,12 +81,14 @@ def main():
     parser.add_argument("--minio", type=int, default=50, metavar="KILLS")
     arguments = parser.parse_args()
     isolate()
-    with tempfile.TemporaryDirectory() as folder:
-        outcome = run(f"{folder}/model", arguments.local, tensorflow_agrees)
-        print(f"local disk: {arguments.local} kills, no loss, {outcome}")
-    with servers.minio():
-        outcome = run("s3://bucket/run/model", arguments.minio, lambda prefix, step: None)
-        print(f"MinIO: {arguments.minio} kills, no loss, {outcome}")
+    with tempfile.TemporaryDirectory() as folder, servers.minio():
+        for name, kind, share in (("model", "one prefix", 1), ("run/", "an incremental run", 2)):
+            outcome = run(f"{folder}/{name}", kills := arguments.local // share, tensorflow_agrees)
+            print(f"local disk, {kind}: {kills} kills, no loss, {outcome}")
+            outcome = run(
+                f"s3://bucket/a/{name}", kills := arguments.minio // share, lambda *_: None
+            )
+            print(f"MinIO, {kind}: {kills} kills, no loss, {outcome}")
 
 
 if __name__ == "__main__":

@@ -84,10 +84,10 @@ def arrange(
     return fresh, reused
 
 
-def link(slot: Slot, source: Location, version: str) -> bool:
+def link(slot: Slot, folder: Location, name: str, version: str) -> bool:
     """Fill a slot from an earlier shard. If that is not the version meant, the slot stays open."""
     try:
-        slot.link(source)
+        slot.link(source := folder.child(name))
         if (now := source.stat_if_exists()) and content_version(now) == version:
             return True
     except OpError:

@@ -8,6 +8,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -16,7 +17,8 @@ from typing import NamedTuple, TypeAlias
 
 import xxhash
 
-from tensorvfs.base.threads import Job, map_all
+from tensorvfs.base.threads import Cancellation, run_all
+from tensorvfs.checkpoint import tasks
 from tensorvfs.checkpoint.commit.protocol import Commit
 from tensorvfs.checkpoint.commit.slots import Slot, SlotLost
 from tensorvfs.checkpoint.formats.tensorflow.layout import V2_LAYOUT
@@ -27,7 +29,6 @@ from tensorvfs.checkpoint.model.arrays import Array, byte_view
 from tensorvfs.checkpoint.model.boxes import Box
 from tensorvfs.checkpoint.prefixes import name_list
 from tensorvfs.checkpoint.survey import delete_versions
-from tensorvfs.checkpoint.tasks import THREADS, Runner
 from tensorvfs.checkpoint.training import attempts
 from tensorvfs.checkpoint.training.incremental import EarlierShard, arrange, link
 from tensorvfs.checkpoint.training.ranks import Meeting
@@ -47,9 +48,8 @@ class Order(NamedTuple):
     replaces: FileStatistics | None
     predecessors: tuple[FileStatistics, ...]
     pieces: list[int]
-    earlier: str | None
-    """A shard that holds just these pieces."""
-    earlier_version: str | None
+    earlier: tuple[str, str] | None
+    """The name and the version of a shard that holds just these pieces."""
 
 
 Report: TypeAlias = dict[str, tuple[FileStatistics | None, list[Entry] | None]]
@@ -126,19 +126,20 @@ class Member:
         slots = {o.name: Slot(folder.child(o.name), o.replaces, o.predecessors) for o in orders}
         self.slots = list(slots.values())
 
-        def is_linked(order: Order) -> bool:
-            self._beat()
-            assert order.earlier and order.earlier_version
-            return link(slots[order.name], folder.child(order.earlier), order.earlier_version)
+        entries: dict[str, list[Entry]] = {}
 
-        reusing = [order for order in orders if order.earlier]
-        linking = Job(partial(map_all, is_linked, reusing, THREADS))
-        try:
-            entries = self._fill([order for order in orders if not order.earlier], slots)
-        finally:
-            linking.wait()
-        outcomes = zip(reusing, linking.result(), strict=True)
-        entries |= self._fill([order for order, is_done in outcomes if not is_done], slots)
+        def write(orders: Sequence[Order]) -> None:
+            entries.update(self._fill(orders, slots))
+
+        def take_over(order: Order) -> None:
+            self._beat()
+            assert order.earlier
+            if not link(slots[order.name], folder, *order.earlier):
+                write([order])
+
+        jobs = [partial(write, [order for order in orders if not order.earlier])]
+        jobs += (partial(take_over, order) for order in orders if order.earlier)
+        run_all(operator.call, jobs, tasks.THREADS, Cancellation())
         return {name: (slot.filled, entries.get(name)) for name, slot in slots.items()}
 
     def discard(self) -> None:
@@ -149,7 +150,7 @@ class Member:
 
     def _fill(self, orders: Sequence[Order], slots: Mapping[str, Slot]) -> dict[str, list[Entry]]:
         files = [[self._pieces[number] for number in order.pieces] for order in orders]
-        runner = Runner(progress=lambda done, total: self._beat())
+        runner = tasks.Runner(progress=lambda done, total: self._beat())
         own = [slots[order.name] for order in orders]
         written = saving.fill(own, self._destination.writer, self._tensors, files, runner, {})
         return {
@@ -191,8 +192,8 @@ class Leader:
         orders: list[list[Order]] = [[] for _ in offers]
         for slot, (file, old) in zip(slots, [*((f, None) for f in fresh), *reused], strict=True):
             name, numbers = slot.location.name, [offer.number for offer in file]
-            source = (old.name, old.version) if old else (None, None)
-            order = Order(name, slot.replaces, slot.predecessors, numbers, *source)
+            source = (old.name, old.version) if old and old.version else None
+            order = Order(name, slot.replaces, slot.predecessors, numbers, source)
             orders[file[0].rank if file else 0].append(order)
             self._reused |= {name: old.entries} if old else {}
         return orders
@@ -210,11 +211,8 @@ class Leader:
         before = commit.survey
         commit.publish(destination.writer.manifest(files, versions if destination.earlier else ()))
         attempt, self._attempt = self._attempt, None
-        tidying = Job(partial(attempts.clear, before, [commit.name], attempt))
-        try:
-            destination.finish()
-        finally:
-            tidying.wait()
+        attempts.clear(before, [commit.name], attempt)
+        destination.finish()
         return [None] * len(reports)
 
     def abort(self, own: Iterable[Slot]) -> None:
