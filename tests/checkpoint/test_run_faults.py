@@ -170,7 +170,9 @@ def race(root, pair, seed):
 
     def work(jobs):
         for job in jobs:
-            with suppress(errors.AbortedError):
+            # A sync also says so if a file that it has listed is gone.
+            vanished = [errors.NotFoundError] * (job.func is tv.transfer.sync)
+            with suppress(errors.AbortedError, *vanished):
                 job()
 
     def look(*, after_rollback=False):

@@ -54,5 +54,8 @@ if __name__ == "__main__":
     from tests.stored import write_state_v2 as importable  # The name that classes are stored by.
 
     Job(2).run(lambda rank: [importable.save(rank, step) for step in (1, 2, 3)])
-    for leftover in ("ckpt-4.unfinished", "ckpt-4.data-00000-of-00002"):  # As a kill leaves them.
+    for leftover in (
+        "ckpt-4.tvfs-unfinished",
+        "ckpt-4.data-00000-of-00002",
+    ):  # As a kill leaves them.
         (FOLDER / leftover).touch()

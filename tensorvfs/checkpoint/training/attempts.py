@@ -1,7 +1,7 @@
 """Clears away what a killed save from many ranks has left.
 
 Shards without an index may be the only copy of someone's weights, so they need a proof that they
-are litter. It is an empty file, ``NAME.unfinished``, that exists while such a save runs.
+are litter. It is an empty file, ``NAME.tvfs-unfinished``, that exists while such a save runs.
 """
 
 from __future__ import annotations
@@ -18,7 +18,7 @@ from tensorvfs.files.copying import write_file
 from tensorvfs.files.location import Location
 from tensorvfs.filesystem_api import paths
 
-MARK_SUFFIX = ".unfinished"
+MARK_SUFFIX = ".tvfs-unfinished"
 
 
 class Attempt:

@@ -11,7 +11,9 @@ from functools import cache
 from tensorvfs.checkpoint.commit.protocol import Commit
 from tensorvfs.checkpoint.formats import registry
 from tensorvfs.checkpoint.formats.layout import Layout
+from tensorvfs.checkpoint.formats.tensorflow.layout import V2_LAYOUT
 from tensorvfs.checkpoint.survey import Survey
+from tensorvfs.checkpoint.training.attempts import MARK_SUFFIX, marked
 from tensorvfs.errors import InvalidArgumentError, NotFoundError, PermissionDeniedError
 from tensorvfs.files.location import Location
 from tensorvfs.filesystem_api import FileStatistics, Filesystem, UnfinishedWrite
@@ -119,6 +121,8 @@ class _Collector:
             ]
 
         live = set(map(layout.owner, young))
+        marks = [name + MARK_SUFFIX for name in marked(survey)] if layout is V2_LAYOUT else []
+        old_marks = set(marks) - young
         listed_by_renamed = cache(lambda: survey.listed_by_renamed(layout))
         for name, saves in survey.saves(layout).items():
             old = [
@@ -133,7 +137,8 @@ class _Collector:
             if layout.shares_files:  # That manifest names the very files, which leaves no doubt.
                 strays = [file for file in strays if file not in needed]
             is_whole = commit.single or (commit.old and survey.files.keys() >= used)
-            doubtful = needed if is_whole else set(strays)
+            is_killed = name + MARK_SUFFIX in old_marks
+            doubtful = needed if is_whole or is_killed else set(strays)
             if not self._unindexed:
                 self.garbage.kept += describe(
                     sorted(doubtful.intersection(strays)), "unindexed shard"
@@ -141,10 +146,13 @@ class _Collector:
                 strays = [file for file in strays if file not in doubtful]
             if strays and not self._dry_run:
                 strays = commit.collect(
-                    strays, needs_manifest=not (commit.single or self._unindexed)
+                    strays, needs_manifest=not (commit.single or is_killed or self._unindexed)
                 )
             for file in sorted(strays):
                 self.garbage += describe([file], "unindexed shard" if file in doubtful else "shard")
+        finished = sorted(old_marks - {each.checkpoint + MARK_SUFFIX for each in live if each})
+        survey.delete(() if self._dry_run else finished)
+        self.garbage += describe(finished, "staging file")
         for name in survey.files.keys() - young if layout.has_single_file else ():
             single = layout.checkpoint_name(name) if layout.is_manifest(name) else name
             if single != name and single in survey.files:
