@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import cache, partial
 
@@ -16,7 +16,7 @@ from tensorvfs.checkpoint.formats.probe import look
 from tensorvfs.checkpoint.formats.registry import layouts
 from tensorvfs.checkpoint.model.faults import Malformed
 from tensorvfs.checkpoint.survey import Survey
-from tensorvfs.errors import AbortedError, FailedPreconditionError, OpError
+from tensorvfs.errors import AbortedError, FailedPreconditionError, NotFoundError, OpError
 from tensorvfs.files.copying import ATTEMPTS
 from tensorvfs.files.journal import Change
 from tensorvfs.files.listing import Entry
@@ -176,7 +176,7 @@ class CheckpointSteps:
 
     def _take_plain(self, folder: FolderPair, step: Step) -> None:
         copier, name = self._copier, step.target.name
-        with self._journal.attempt(step.source.location):
+        with self._journal.attempt(step.source.location), _excusing_litter(step):
             if self._journal.dry_run or not (step.writes and folder.may_replace_data(name)):
                 return copier.take(step)
             compared = replace(step, need="compare", old=folder.before.get(name))
@@ -336,6 +336,19 @@ def _claims(extras: dict[str, Entry], names: list[str]) -> Iterator[tuple[str, L
         )
         if claims and roles.rank(entry) == 2:
             yield *claims[0], entry
+
+
+@contextmanager
+def _excusing_litter(step: Step) -> Iterator[None]:
+    """A live trainer deletes shards that no index lists, and empty files that mark its work."""
+    try:
+        yield
+    except NotFoundError:
+        source = step.source
+        is_shard = any(each.owner(source.location.name) for each in layouts())
+        is_litter = not source.statistics.is_symlink and (is_shard or not source.statistics.length)
+        if not (step.is_in_tree and is_litter) or look(source.location):
+            raise
 
 
 def _has_changed(step: Step) -> bool:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
+from tensorvfs.files.history import DIRECTORY
 from tensorvfs.files.journal import Journal
 from tensorvfs.files.listing import Entry, Walker, folders_above
 from tensorvfs.files.location import Location
@@ -67,9 +68,12 @@ def plan_content(
     """Plan the copy of these files of a folder, or with None of all, to the same paths."""
     plan = Plan(journal, target)
     occupants = Occupants(target, looks_at_stores=False)
+    top = Entry(source, source.stat_if_exists() or DIRECTORY, source.name)
     if names is None:
-        refuse_overlap(pair := Pair(Entry(source, source.stat(), source.name), target))
+        refuse_overlap(pair := Pair(top, target))
         _add_tree(plan, pair, occupants, renames=False)
+    else:  # So that another checkpoint there keeps any file that it needs.
+        plan.merges, plan.folders[target] = True, top
     for name in names or ():
         file = source.child(name)
         pair = Pair(Entry(file, file.stat(), name, is_named=True), target.child(name), name)

@@ -47,6 +47,8 @@ class Marks:
             for folder in folders.intersection(_above(step.target)):
                 self._below[folder].append(step)
         self._withdrawn: set[Location] = set()
+        self._replaced: set[Location] = set()
+        """The files of the trees that lost their marks."""
 
     def withdraw(self) -> None:
         """Unmark the target's checkpoints that are about to change, so that none is read mixed."""
@@ -62,6 +64,7 @@ class Marks:
         # An outer folder's marks vouch for those within it, and so go first.
         for _, level in groupby(sorted(owned, key=_depth), _depth):
             self._copier.each(lambda key: self._withdraw(key[1], owned[key]), list(level))
+        self._clear()
         steps = self._plan.steps
         self._marks = [steps.pop(mark.target) for mark in self._marks if mark.target in steps]
 
@@ -128,18 +131,18 @@ class Marks:
                 mark.filesystem.delete_file(mark.path)
                 self._withdrawn.add(mark)
             if old and not format.suffixes:
-                self._clear(old)
+                self._replaced.update(old)
 
-    def _clear(self, old: set[Location]) -> None:
+    def _clear(self) -> None:
         """Delete what is left of a replaced tree, which a reader could take for part of the new.
 
         Another checkpoint within it stays.
         """
-        left = old - self._plan.steps.keys() - self._withdrawn
+        left = self._replaced - self._plan.steps.keys() - self._withdrawn
         others = {file.parent for file in left if self._pattern(file)}
         stale = [
             Entry(file, found, file.name)
-            for file in sorted(left, key=str)
+            for file in sorted(left, key=lambda file: file.path)
             if others.isdisjoint(_above(file)) and (found := look(file))
         ]
         delete_entries(stale, self._journal)
@@ -155,7 +158,10 @@ class Marks:
             if old := files_if_whole(mark, format):
                 steps = [step for step in steps if step.target in old or not format.suffixes]
                 if changed := next(filter(self._replaces_data, steps), None):
-                    raise self._refusal(steps, f"it has no {mark.name}", changed.source.location)
+                    source = changed.source.location  # Its failure holds its own marks back.
+                    self._journal.fail(
+                        source, self._refusal(steps, f"it has no {mark.name}", source)
+                    )
 
     def _refusal(self, steps: list[Step], flaw: str, source: Location) -> OpError:
         """Take these steps out of the plan, and return the error that says why."""

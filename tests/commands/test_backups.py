@@ -14,7 +14,7 @@ import tensorvfs as tv
 from tensorvfs.filesystem_api import FilesystemWrapper
 from tensorvfs.testing import FaultyFilesystem
 from tensorvfs.testing.faults import Crash
-from tests.files.support import contents, make
+from tests.files.support import contents, hooked, make
 from tests.support.minimal_plugins import registered
 from tests.support.stores import read, write
 
@@ -192,6 +192,22 @@ def test_a_shard_of_an_unfinished_save_spares_the_backup(tvfs, root, tmp_path, s
         assert contents(root) == saved(1, "model")
     tvfs("sync", "--delete", source, root)
     assert contents(root) == contents(source)
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "status"),
+    [("old.data-00000-of-00001", b"1", 0), ("ckpt-2.unlisted", b"", 0), ("notes", b"1", 1)],
+)
+def test_only_a_trainers_litter_may_vanish(tvfs, tmp_path, memory_root, name, content, status):
+    make(str(tmp_path), {name: content, "large": bytes(100)})
+
+    def delete(operation, path):
+        if operation == "append":
+            (tmp_path / name).unlink()
+
+    with hooked(delete) as view:
+        tvfs("sync", "-j1", tmp_path, view(memory_root), status=status)
+    assert list(contents(memory_root)) == ["large"]
 
 
 def test_a_lone_shard_that_is_named_mends_a_checkpoint(tvfs, tmp_path, saved):

@@ -146,6 +146,17 @@ def test_a_state_file_does_not_go_without_its_checkpoint(
     assert step_in(memory_root) == 2
 
 
+def test_ckpt_cp_spares_the_data_of_another_model(tvfs, tmp_path, memory_root):
+    from tests.weights.test_onnx import with_external
+
+    (tmp_path / "weights").write_bytes(bytes(48))
+    model = with_external(tmp_path / "new.onnx", "weights")
+    make(memory_root, old := {"old.onnx": model.read_bytes(), "weights": b"1" * 48})
+    for flags in ([], ["-n"]):
+        tvfs("ckpt", "cp", *flags, model, f"{memory_root}/", status=1)
+        assert contents(memory_root) == old
+
+
 def test_ckpt_cp_replaces_a_whole_save(tvfs, saves, memory_root):
     old, new, _ = saves
     make(memory_root, before := contents(str(old)))

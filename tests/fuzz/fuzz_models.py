@@ -20,7 +20,7 @@ with atheris.instrument_imports(include=["tensorvfs.checkpoint"]):
     from tests.fuzz.checkpoint_targets import OURS, stored
     from tests.fuzz.model_targets import TARGETS
 
-CAPS = ["-rss_limit_mb=1536", "-timeout=10", "-max_len=8192", "-len_control=0"]
+CAPS = ["-rss_limit_mb=1536", "-timeout=10", "-max_len=8192", "-len_control=0", "-keep_seed=1"]
 WORDS = tuple(each for each in sys.argv[1:] if not each.startswith("-"))
 ODD_VALUES = [
     None,

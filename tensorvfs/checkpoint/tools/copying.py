@@ -1,10 +1,11 @@
-"""Copies a whole checkpoint, which appears at its target in one step."""
+"""Copies a whole checkpoint. One that has a manifest, or is one file, appears in one step."""
 
 from __future__ import annotations
 
 import threading
 import warnings
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 
 from tensorvfs.checkpoint import prefixes
@@ -61,7 +62,8 @@ def copy_checkpoint(
         layout = origin.format.layout if origin.index.listing is not None else None
         name = "" if _has_folder(origin) else _name_of(origin, layout)
         place, is_into_folder = _target(target, name, origin, layout)
-        if is_same(place, own_place := _child(origin.files.folder, name)):
+        own_place = origin.files.folder.child(name) if name else origin.files.folder
+        if is_same(place, own_place):
             raise FailedPreconditionError("the source and the target are the same", uri=place.uri)
         if name and place.name != name:
             targets.require_fitting_suffix(place, origin.format)
@@ -96,13 +98,8 @@ def _is_tree(source: Source) -> bool:
 
 
 def _is_pickled_folder(path: PathLike, source: Source) -> bool:
-    return isinstance(source.format, TorchFormat) and is_same(
-        Location.of(path), source.files.folder
-    )
-
-
-def _child(folder: Location, name: str) -> Location:
-    return folder.child(name) if name else folder
+    is_pickled = isinstance(source.format, TorchFormat)
+    return is_pickled and is_same(Location.of(path), source.files.folder)
 
 
 def _name_of(source: Source, layout: Layout | None) -> str:
@@ -118,9 +115,7 @@ def _target(
     location = Location.of(target)
     if _has_folder(source):
         return location.canonical(), True
-    if ends_in_slash(target) or (
-        (statistics := prefixes.look(location)) and statistics.is_directory
-    ):
+    if ends_in_slash(target) or ((found := prefixes.look(location)) and found.is_directory):
         # The empty prefix can be read but not written, and is refused as a folder's name is.
         place = location.child(name) if name else location.child("").uri
         return targets.target_location(place), True
@@ -163,17 +158,14 @@ class _Copy:
         names, layout = list(source.index.files), source.format.layout
         if self._name and self._place.name != self._name:
             raise self._cannot_rename()
-        self._require_replaceable(names)
+        self._require_replaceable(folder, names)
         if self._is_into_folder:
             targets.require_opens_as(Commit(folder, names[-1], None), names)
         if source.index.listing is None:  # Only the commit of a manifest verifies in passing.
             self._original.verify()
-        companions = Survey(home, is_listed=False).among(
-            layout.companions(names[-1]) if layout else ()
-        )
-        plan = plan_content(
-            home, None if _is_tree(source) else [*names, *companions], folder, journal
-        )
+        companions = layout.companions(names[-1]) if layout else ()
+        names += Survey(home, is_listed=False).among(companions)
+        plan = plan_content(home, None if _is_tree(source) else names, folder, journal)
         if not journal.failures:
             carry_out(plan, on_progress=progress or ignore_progress)
         for failure in journal.failures:
@@ -246,17 +238,14 @@ class _Copy:
         if tasks:
             self._runner.run(tasks)
 
-    def _require_replaceable(self, names: list[str]) -> None:
+    def _require_replaceable(self, folder: Location, names: list[str]) -> None:
         """A checkpoint that is at the target has to give way, which a damaged one always does."""
         place, kind = self._place, self._source.format
-        try:
+        old = None
+        with suppress(NotFoundError, DataLossError):
             old = open_at(place if self._name else place.child(""))
             old.files.close()
-        except NotFoundError:
-            return
-        except DataLossError:
-            old = None
-        if not self._overwrite:
+        if not self._overwrite and (old or Survey(folder, is_listed=False).among(names)):
             raise AlreadyExistsError("a checkpoint is there already", uri=place.uri)
         is_kept = old and kind.is_folder and old.index.files[-1] not in names
         if old and not self._name and (is_kept or old.format.name != kind.name):

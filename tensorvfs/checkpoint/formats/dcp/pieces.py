@@ -22,7 +22,7 @@ class PiecesIndex(Index):
     """No file has the tensors' shapes, so each ends where its furthest piece does."""
 
     def __init__(self, folder: Probe, files: Sequence[str]) -> None:
-        # ckpt cp publishes the last of these last. Until then, each tensor lacks its start.
+        # The first rank's file is the mark, and so comes last. Without it no tensor has a start.
         self.files, self.metadata = files[::-1], {"format": "pt"}
         self._pieces: dict[str, dict[Box, Chunk]] = {}
         for pieces in map_all(
