@@ -25,6 +25,7 @@ SHOWN = [
     ("Load gpt2 and Adam's state from S3", "Load gpt2 and Adam over the far link", ["torch"]),
     ("Upload 498 MB, TLS", "Upload 498 MB", ["aws", "s5cmd"]),
     ("Download 498 MB, TLS", "Download 498 MB", ["aws", "s5cmd"]),
+    ("`local_copy` of gpt2, TLS", "local_copy of gpt2", ["aws"]),
     ("Upload 2,000 files of 4 KiB, TLS", "Upload 2,000 files of 4 KiB", ["aws", "s5cmd"]),
     ("Read 300,000 records of 500 bytes", "Read 300,000 records of 500 bytes", ["tf_record"]),
     ("Read 200 small record files from S3", "Read 200 small shards by pattern, far link", ["tf"]),

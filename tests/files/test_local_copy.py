@@ -18,7 +18,7 @@ import pytest
 
 import tensorvfs as tv
 from tensorvfs import errors
-from tensorvfs.filesystem_api import FilesystemWrapper
+from tensorvfs.filesystem_api import FilesystemWrapper, RandomAccessFile
 from tensorvfs.testing.faults import Crash
 from tests.commands.test_backups import faulty
 from tests.commands.test_model_backups import model
@@ -134,6 +134,32 @@ def test_a_local_path_is_its_own_copy(tmp_path, cache, monkeypatch):
     Path("model").mkdir()
     assert tv.local_copy("model") == tv.local_copy((tmp_path / "model").as_uri())
     assert tv.local_copy(Path("model")) == tmp_path / "model" and not cache.exists()
+
+
+def test_a_layer_that_changes_bytes_is_read_through(local_root):
+    class Shouting(FilesystemWrapper):
+        def wrap_reader(self, path, file):
+            return Upper(file)
+
+    class Upper(RandomAccessFile):
+        def __init__(self, file):
+            self.file = file
+
+        def stat(self):
+            return self.file.stat()
+
+        def close(self):
+            self.file.close()
+
+        def read_into(self, offset, buffer):
+            content = self.file.read(offset, min(len(buffer), max(0, 3 - offset))).upper()
+            buffer[: len(content)] = content
+            return len(content)
+
+    with registered("loud", tv.layered(local_root, Shouting)):
+        for content in (b"one", b"two"):
+            write(f"{local_root}/m/w", content)
+            assert held(tv.local_copy("loud://m")) == {"w": content.upper()}
 
 
 def test_bad_input(memory_root, tmp_path, cache):
@@ -252,6 +278,20 @@ def test_a_crash_at_any_operation_leaves_a_draft_that_the_next_call_mends(memory
             assert held(tv.local_copy(through(source))) == model(following), number
             injector.recover()
     assert 10 < number < 999
+
+
+def test_the_draft_of_a_folder_does_not_take_in_a_file(memory_root, cache):
+    def hook(operation, path):
+        if operation == "scan" and list(cache.rglob("w.bin")):
+            raise errors.UnavailableError("the store is down")
+
+    write(f"{memory_root}/m/w.bin", b"in a folder")
+    with hooked(hook) as through:
+        with pytest.raises(errors.UnavailableError):
+            tv.local_copy(through(f"{memory_root}/m"))
+        tv.gfile.rmtree(f"{memory_root}/m")
+        write(f"{memory_root}/m", b"a file")
+        assert tv.local_copy(through(f"{memory_root}/m")).read_bytes() == b"a file"
 
 
 def test_an_old_draft_does_not_keep_out_a_source_that_lacks_a_shard(memory_root):

@@ -232,6 +232,19 @@ def test_a_missing_bucket_is_no_new_run(s3_server):
 
 
 @pytest.mark.slow
+def test_a_job_that_dies_of_an_exception_finishes_its_upload(s3_root, tmp_path):
+    code = """
+import sys, tensorvfs as tv
+from tests.runtime.trainer_job import Hooks, trainer
+checkpoints = tv.runtime.huggingface.Checkpoints(sys.argv[1])
+trainer(sys.argv[2], checkpoints, Hooks(on_save=lambda *_: 1 / 0)).train()
+"""
+    command = [sys.executable, "-c", code, s3_root, tmp_path / "job"]
+    assert b"ZeroDivisionError" in subprocess.run(command, cwd=PROJECT, capture_output=True).stderr
+    assert held(Checkpoints(s3_root).latest()) == held(tmp_path / "job/checkpoint-1")
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("disks", [1, 2], ids=["one disk", "two nodes"])
 def test_two_ranks(s3_root, tmp_path, disks):
     with socket.create_server(("127.0.0.1", 0)) as free:

@@ -116,6 +116,9 @@ class _Source:
             plan.steps[file] = replace(plan.steps[file], need="skip")
         carry_out(plan)
         _raise_first_failure(plan)
+        for name, entry in listing.items():
+            if not (draft.content / name).exists():
+                raise NotFoundError("it is listed, but could not be found", uri=entry.location.uri)
 
 
 def _identity(filesystem: Filesystem, path: str) -> object:
@@ -136,8 +139,12 @@ def _fetch(source: _Source, listing: Listing, cache: Cache, place: Path) -> Copy
         copies = cache.copies(place)
         if copy := next((each for each in copies if each.is_of(versions)), None):
             return copy
-        draft = cache.draft(place)
-        is_resumed, failure = any(draft.content.iterdir()), None
+        draft, failure = cache.draft(place), None
+        top = draft.content / source.name
+        if top.exists() and top.is_dir() != listing[source.name].is_directory:
+            cache.discard(draft)
+            draft = cache.draft(place)
+        is_resumed = top.exists()
         try:
             present = _link_unchanged(listing, versions, copies, draft)
             cache.make_room(draft, sum(e.statistics.length for e in _files(listing).values()))
