@@ -20,7 +20,7 @@ PAGES = [*sorted(PROJECT.glob("*.md")), *sorted(PROJECT.glob("docs/**/*.md"))]
 NEEDS = {
     "docs/tutorial.md": ("tensorflow", "torch"),
     "docs/saving.md": ("torch", "jax"),
-    "docs/frameworks.md": ("tensorflow", "torch", "jax"),
+    "docs/frameworks.md": ("tensorflow", "torch", "jax", "transformers"),
     "docs/design/frameworks.md": ("torch", "jax"),
 }
 BLOCK = re.compile(r"^(?<!<!-- not run -->\n)```(python|sh)\n(.*?)^```", re.DOTALL | re.MULTILINE)
