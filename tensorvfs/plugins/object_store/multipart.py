@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import threading
 import time
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Mapping
@@ -14,13 +15,15 @@ from xml.etree import ElementTree
 from xml.etree.ElementTree import Element
 
 from tensorvfs.base import checksums
-from tensorvfs.base.threads import map_all
+from tensorvfs.base.threads import Job, check_interruptions, map_all
 from tensorvfs.filesystem_api import UnfinishedWrite, counters
-from tensorvfs.filesystem_api.errors import AbortedError, PermissionDeniedError
+from tensorvfs.filesystem_api.errors import AbortedError, OpError, PermissionDeniedError
 from tensorvfs.filesystem_api.files import Bytes
 from tensorvfs.plugins.http.messages import Response
 from tensorvfs.plugins.object_store.client import StoreClient, StoreRequest
 from tensorvfs.plugins.object_store.store import Key, Upload
+
+_CHECK_SECONDS, _GRACE_SECONDS = 0.1, 2.0
 
 # Stores echo a key as it is, but XML cannot hold control characters even as references. While a
 # document is parsed, code points that Unicode reserves for such use stand in for them.
@@ -122,9 +125,7 @@ class MultipartUpload(Upload):
             self._stored = {int(part.findtext("PartNumber", "0")): part for part in listed}
         else:
             request = StoreRequest("POST", key, {"uploads": ""}, headers=headers)
-            self._opening = client.call(request)
-            answer = read_xml(client, self._opening, "InitiateMultipartUploadResult")
-            upload_id = answer.findtext("UploadId", "")
+            self._opening, upload_id = _start(client, request)
         self._id = self.token = upload_id
 
     def if_resumable(self) -> Self | None:
@@ -199,6 +200,30 @@ def _holds(part: Element, data: Bytes, fields: Mapping[str, str]) -> bool:
         if listed := part.findtext(name):
             return listed == value
     return part.findtext("ETag", "").strip('"') == checksums.compute("md5", data)
+
+
+def _start(client: StoreClient, request: StoreRequest) -> tuple[Response, str]:
+    """Start an upload. After Ctrl-C, wait a little for its id, without which it would stay open."""
+
+    def send() -> tuple[Response, str]:
+        response = client.call(request)
+        answer = read_xml(client, response, "InitiateMultipartUploadResult")
+        return response, answer.findtext("UploadId", "")
+
+    covering, request.part_of, request.cancelled = request.part_of, (), threading.Event()
+    job = Job(send)
+    try:
+        while job.is_running:
+            job.wait(_CHECK_SECONDS)
+            check_interruptions(covering)
+        return job.result()
+    except BaseException:
+        job.wait(_GRACE_SECONDS)
+        request.cancelled.set()
+        if not (job.is_running or job.failure):
+            with suppress(OpError):
+                abort_upload(client, request.key, job.result()[1])
+        raise
 
 
 def abort_upload(client: StoreClient, key: Key, upload_id: str) -> None:
