@@ -2,8 +2,11 @@
 
 import os
 import pickle
+import random
+import uuid
 from contextlib import suppress
 from datetime import timedelta
+from functools import partial
 
 import pytest
 import torch
@@ -14,6 +17,7 @@ from tensorvfs import errors
 from tensorvfs.checkpoint import tools
 from tensorvfs.checkpoint.formats.dcp.format import DcpFormat
 from tensorvfs.testing.faults import Crash
+from tests.checkpoint.interleaving import CHANGES, Actor, schedule, stepped
 from tests.commands.test_backups import faulty, is_change
 from tests.dcp.ranks import rows, save
 from tests.files.support import contents, make
@@ -102,3 +106,34 @@ def test_ckpt_cp_is_not_hidden_by_another_kind_of_save(variants, tmp_path):
     with pytest.raises(errors.FailedPreconditionError, match="another kind"):
         tools.copy_checkpoint(new, old)
     assert contents(str(old)) == before
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "pair", [("sync", "sync"), ("sync", "ckpt cp"), ("sync --delete", "sync"), ("gc", "sync")]
+)
+def test_two_jobs_at_once_never_leave_a_mix(pair, tmp_path):
+    saves = [files_at(step, tmp_path) for step in range(3)]
+    jobs = JOBS | {
+        "sync --delete": partial(tv.transfer.sync, delete=True, jobs=1),
+        "gc": lambda source, target: tools.collect_garbage(target, older_than=timedelta(0)),
+    }
+
+    def work(job, *ends):
+        with suppress(errors.AbortedError):
+            jobs[job](*ends)
+
+    for seed in range(100 if os.environ.get("STRESS") else 12):
+        with stepped(f"memory://{uuid.uuid4().hex}", has_etags=seed % 2) as root:
+            for step, files in enumerate(saves):
+                make(f"{root}/{step}", files)
+            actors = [
+                Actor(job, partial(work, job, f"{root}/{step}", f"{root}/0"))
+                for step, job in enumerate(pair, 1)
+            ]
+            for actor in schedule(actors, random.Random(seed)):
+                operation = actor.next[0]
+                actor.step()
+                assert not actor.failure, seed
+                if operation in CHANGES:
+                    assert len(set(tv.load_variable(f"{root}/0", "w").flat)) == 1, seed
