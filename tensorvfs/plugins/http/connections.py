@@ -140,6 +140,8 @@ class Connections(PerProcess):
         }
         if limit := bandwidth.limit:  # The client gives transfers turns, and this evens each out.
             settings[pycurl.MAX_SEND_SPEED_LARGE] = settings[pycurl.MAX_RECV_SPEED_LARGE] = limit
+        if receiver is None:  # Or a long listing would in time fill every handle's large buffer.
+            settings[pycurl.BUFFERSIZE] = 32 << 10
         if request.method == "HEAD":
             settings[pycurl.NOBODY] = 1
         if _LOWER_CASE_ESCAPE.search(url):  # libcurl would respell it, and so break a signature.
