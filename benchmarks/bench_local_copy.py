@@ -10,7 +10,7 @@ import tensorvfs as tv
 from benchmarks import workloads
 from benchmarks.bench_files import race
 from benchmarks.far_link import far_link
-from benchmarks.harness import DATA
+from benchmarks.harness import DATA, run_process
 
 _COPY = "import sys, tensorvfs; tensorvfs.local_copy(sys.argv[1], cache_dir=sys.argv[2])"
 
@@ -43,4 +43,5 @@ def run():
             shutil.rmtree(target, ignore_errors=True)
 
         yield from race("local_copy of gpt2", tools, clear, is_whole, {"aws": 1.5}, rounds=3)
+        run_process(*tools["tvfs"])  # The last round has left only the peer's copy.
         yield from race("The same, unchanged", tools, lambda: None, is_whole, {}, rounds=3)

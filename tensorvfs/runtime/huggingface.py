@@ -13,18 +13,17 @@ import re
 import shutil
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import suppress
-from datetime import timedelta
+from contextlib import ExitStack, suppress
 from itertools import islice
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
-import torch.distributed
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 from tensorvfs.base.exits import fail_at_exit
 from tensorvfs.base.threads import Cancellation, Job, run_all
 from tensorvfs.checkpoint.finding import TRAINER_STATE
+from tensorvfs.checkpoint.training.ranks import ALONE, Meeting, current_world
 from tensorvfs.files.allowances import StreamingMemory, files_at_once
 from tensorvfs.files.copying import ATTEMPTS, CopyOptions, copy_file, is_same
 from tensorvfs.files.listing import Walker
@@ -47,8 +46,6 @@ from tensorvfs.transfer.local_copies.fetching import local_copy
 
 __all__ = ["Checkpoints"]
 
-Result = TypeVar("Result")
-
 _STEP = re.compile(r"checkpoint-0?(0|[1-9][0-9]*)")
 """With a zero before its number, a folder stands in for a step that is being replaced."""
 _ARGUMENTS = "training_args.bin"
@@ -56,8 +53,6 @@ _ARGUMENTS = "training_args.bin"
 _ENDS = {_ARGUMENTS, TRAINER_STATE}
 _STAGING = "_tensorvfs-upload-"
 """Trainer neither rotates such a name nor pushes it to the Hub."""
-_PATIENCE = timedelta(days=1)
-"""How long a rank waits for another's upload. One that dies is noticed at once."""
 
 
 class Checkpoints(TrainerCallback):  # type: ignore[misc]
@@ -70,7 +65,6 @@ class Checkpoints(TrainerCallback):  # type: ignore[misc]
 
     def __init__(self, uri: PathLike) -> None:
         self._run = _Run(Location.of(uri).canonical())
-        self._ranks = _Ranks()
         self._upload: _Upload | None = None
         self._seen: set[tuple[int, int]] = set()
         """The local steps that need no upload, each with the time of its save."""
@@ -92,8 +86,15 @@ class Checkpoints(TrainerCallback):  # type: ignore[misc]
         self._wait()
         if state.is_hyper_param_search:
             raise UnimplementedError("the trials of a search cannot share a folder of checkpoints")
-        self._ranks.join(args)
-        self._ranks.gather(lambda: self._begin(args, state))
+        with _meeting(args, f"train from step {state.global_step}") as meeting:
+            best = meeting.from_leader(lambda: self._begin(args, state))
+            # The state names its best checkpoint by a path on the disk that saved it.
+            if best is not None and (path := self._run.download(best)):
+                state.best_model_checkpoint = path
+            for litter in Path(args.output_dir).glob(f"{_STAGING}*"):
+                shutil.rmtree(litter, ignore_errors=True)
+            self._seen = _local_marks(args)
+            meeting.from_leader(lambda: None)
 
     def on_step_end(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
@@ -113,14 +114,14 @@ class Checkpoints(TrainerCallback):  # type: ignore[misc]
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
     ) -> None:
         """Wait for the last upload. That may be of a save at SIGTERM, which no callback hears."""
-        marks = _local_marks(args)
-        if self._upload:  # Ranks can talk only between uploads.
-            self._upload.job.wait()
-        if unseen := self._ranks.gather(lambda: marks - self._seen)[0]:
+        with _meeting(args, "end the training") as meeting:
+            unseen = meeting.from_leader(lambda: _local_marks(args) - self._seen)
+        if unseen:
             self._start(args, state, max(unseen)[0])
         self._wait()
 
-    def _begin(self, args: TrainingArguments, state: TrainerState) -> None:
+    def _begin(self, args: TrainingArguments, state: TrainerState) -> int | None:
+        """Check that the run may write to the folder, and return its best step so far."""
         folder, last = self._run.folder, next(self._run.finished(), 0)
         if is_same(folder, _output(args)):
             raise InvalidArgumentError("it is Trainer's own output_dir", uri=folder.uri)
@@ -131,14 +132,10 @@ class Checkpoints(TrainerCallback):  # type: ignore[misc]
                 "delete the later steps, or use another folder",
                 uri=folder.uri,
             )
-        for litter in Path(args.output_dir).glob(f"{_STAGING}*"):
-            shutil.rmtree(litter, ignore_errors=True)
-        self._seen = _local_marks(args)
-        if resumed := self._run.find(state.global_step):
-            # The state names its best checkpoint by a path on the disk that saved it.
-            best = _best_step(json.loads(resumed.child(TRAINER_STATE).read_bytes()))
-            if best is not None and (path := self._run.download(best)):
-                state.best_model_checkpoint = path
+        resumed = self._run.find(state.global_step)
+        return (
+            _best_step(json.loads(resumed.child(TRAINER_STATE).read_bytes())) if resumed else None
+        )
 
     def _start(self, args: TrainingArguments, state: TrainerState, step: int) -> None:
         if self._upload and self._upload.step == step:  # Trainer has overwritten its files.
@@ -147,7 +144,7 @@ class Checkpoints(TrainerCallback):  # type: ignore[misc]
                 self._wait()
         self._wait()
         best = _best_step(vars(state))
-        self._upload = _Upload(self._run, self._ranks, args, step, best)
+        self._upload = _Upload(self._run, args, step, best)
         self._seen = _local_marks(args)
 
     def _wait(self) -> None:
@@ -160,23 +157,20 @@ class Checkpoints(TrainerCallback):  # type: ignore[misc]
 class _Upload:
     """One checkpoint on its way. Each file is sent by the first rank whose disk has it."""
 
-    def __init__(
-        self, run: _Run, ranks: _Ranks, args: TrainingArguments, step: int, best: int | None
-    ) -> None:
+    def __init__(self, run: _Run, args: TrainingArguments, step: int, best: int | None) -> None:
         self.step, self.cancellation = step, Cancellation()
-        self._run, self._ranks = run, ranks
-        self._limit, self._best = args.save_total_limit, best
+        self._run, self._limit, self._best = run, args.save_total_limit, best
+        self._meeting = meeting = _meeting(args, f"upload {_name(step)}")
         self._saved = _output(args).child(_name(step))
-        self._staging = _output(args).child(f"{_STAGING}{ranks.index}")
+        self._staging = _output(args).child(f"{_STAGING}{meeting.rank}")
         self._withdraw_report: Callable[[], object] = lambda: None
-        ranks.gather(lambda: None)  # Every rank has written its files.
-        held = ranks.gather(lambda: _files_in(self._saved))
-        if TRAINER_STATE not in held[0]:
-            raise NotFoundError(f"Trainer has saved no {TRAINER_STATE} here", uri=self._saved.uri)
-        self._names = {name for files in held for name in files}
-        taken = {name for files in held[: ranks.index] for name in files}
-        self._own = {name: each for name, each in held[ranks.index].items() if name not in taken}
-        ranks.gather(self._stage)
+        with ExitStack() as stack:
+            stack.enter_context(meeting)
+            meeting.from_leader(lambda: None)  # Every rank has written its files.
+            self._visible = _names_in(self._saved)
+            self._own = self._stage(meeting.ask(self._visible, self._share_out))
+            meeting.from_leader(lambda: None)  # None goes on to rotate what another has to link.
+            stack.pop_all()
         self.job = Job(self._send, holds_exit=True)
 
     def raise_failure(self) -> None:
@@ -184,28 +178,45 @@ class _Upload:
         if self.job.failure:
             raise self.job.failure
 
-    def _stage(self) -> None:
+    def _share_out(self, visible: list[set[str]]) -> list[set[str]]:
+        if TRAINER_STATE not in visible[0]:
+            raise NotFoundError(f"Trainer has saved no {TRAINER_STATE} here", uri=self._saved.uri)
+        shares, taken = [], set[str]()
+        for names in visible:
+            shares.append(names - taken)
+            taken |= names
+        return shares
+
+    def _stage(self, names: set[str]) -> dict[str, FileStatistics]:
         """Link the files, so that Trainer can delete its folder during the upload.
 
         A second save of the step would show through the links, so they are checked once they are
         sent. The state file is sent after that check, and has to be a copy.
         """
         filesystem = self._saved.filesystem
-        for name in self._own:
+        for name in names:
             make_room(staged := self._staging.child(name))
             keep = filesystem.copy_file if name == TRAINER_STATE else filesystem.link_file
             keep(self._saved.child(name).path, staged.path)
-        self._own = {name: self._staging.child(name).stat() for name in self._own}
+        return {name: self._staging.child(name).stat() for name in names}
 
     def _send(self) -> None:
-        ranks, run, name = self._ranks, self._run, _name(self.step)
+        meeting, run, name = self._meeting, self._run, _name(self.step)
         target = run.folder.child(name)
+
+        def begin() -> None:
+            run.vacate(self.step, meeting.beat)
+            _copy(self._own.keys() & {_ARGUMENTS}, self._staging, target, meeting.beat)
+
+        def publish() -> None:
+            _copy([TRAINER_STATE], self._staging, target, meeting.beat)
+            run.prune(self.step, self._limit, self._best)
+
         try:
-            ranks.first(lambda: run.vacate(self.step))
-            ranks.first(lambda: _copy(self._own.keys() & {_ARGUMENTS}, self._staging, target))
-            ranks.gather(lambda: self._send_own(target))
-            ranks.first(lambda: _copy([TRAINER_STATE], self._staging, target))
-            ranks.first(lambda: run.prune(self.step, self._limit, self._best))
+            with meeting:
+                meeting.from_leader(begin)
+                self._send_own(target)
+                meeting.from_leader(publish)
         except Exception as error:
             error.add_note(f"This happened in the background upload of {name} to {run.folder}.")
             self._withdraw_report = fail_at_exit(f"the upload of {name} has failed: {error}")
@@ -214,14 +225,15 @@ class _Upload:
             shutil.rmtree(self._staging.path, ignore_errors=True)
 
     def _send_own(self, target: Location) -> None:
-        _copy(self._own.keys() - _ENDS, self._staging, target, self.cancellation)
+        names = self._own.keys() - _ENDS
+        _copy(names, self._staging, target, self._meeting.beat, self.cancellation)
         advice = "list Checkpoints after the callbacks that write there"
         for name, staged in self._own.items():
             if not is_same_content(self._staging.child(name).stat(), staged):
                 message = f"it was written to during its upload; {advice}"
                 raise AbortedError(message, uri=self._saved.child(name).uri)
         with suppress(OpError):  # It is being rotated.
-            if self._own and (late := _files_in(self._saved).keys() - self._names):
+            if self._own and (late := _names_in(self._saved) - self._visible):
                 message = f"{self._saved.child(min(late))} came too late for the upload; {advice}"
                 warnings.warn(message, stacklevel=1)
 
@@ -252,14 +264,14 @@ class _Run:
                     raise
         return None
 
-    def vacate(self, step: int) -> None:
+    def vacate(self, step: int, beat: Callable[[], None]) -> None:
         """Empty a step's folder. If it is finished, a copy stands in until it is so again."""
         folder, stand_in = self._places(step)
         if _is_finished(folder):
             _delete(stand_in)
-            names = _files_in(folder).keys()
+            names = _names_in(folder)
             for turn in (names & {_ARGUMENTS}, names - _ENDS, {TRAINER_STATE}):
-                _copy(turn, folder, stand_in)
+                _copy(turn, folder, stand_in, beat)
         _delete(folder)
 
     def prune(self, latest: int, limit: int | None, best: int | None) -> None:
@@ -290,37 +302,11 @@ class _Run:
         return {self.folder.child(match[0]): int(match[1]) for match in matches if match}
 
 
-class _Ranks:
-    """The processes of a job, in a group of their own, which a background thread may use."""
-
-    index, count, _group = 0, 1, None
-
-    def join(self, args: TrainingArguments) -> None:
-        self.index, self.count = args.process_index, args.world_size
-        if self.count > 1 and self._group is None:
-            if not torch.distributed.is_initialized():
-                raise UnimplementedError("with several processes it needs torch.distributed")
-            self._group = torch.distributed.new_group(backend="gloo", timeout=_PATIENCE)
-
-    def gather(self, work: Callable[[], Result]) -> list[Result]:
-        """Do some work on every rank, and return each one's result. If one fails, all raise."""
-        if self.count == 1:
-            return [work()]
-        outcomes: list[Any] = [None] * self.count
-        try:
-            result = work()
-        except Exception as error:
-            torch.distributed.all_gather_object(outcomes, (None, repr(error)), self._group)
-            raise
-        torch.distributed.all_gather_object(outcomes, (result, None), self._group)
-        for index, (_, failure) in enumerate(outcomes):
-            if failure:
-                raise AbortedError(f"rank {index} has failed: {failure}")
-        return [result for result, _ in outcomes]
-
-    def first(self, work: Callable[[], object]) -> None:
-        """As ``gather``, with only the first rank at work."""
-        self.gather(lambda: None if self.index else work())
+def _meeting(args: TrainingArguments, subject: str) -> Meeting:
+    world = current_world() if args.world_size > 1 else ALONE
+    if world.size != args.world_size:
+        raise UnimplementedError("with several processes, Checkpoints needs torch.distributed")
+    return Meeting(world, subject, args.ddp_timeout)
 
 
 def _name(step: int | str) -> str:
@@ -337,9 +323,9 @@ def _best_step(state: Mapping[str, Any]) -> int | None:
     return int(match[1]) if match else None
 
 
-def _files_in(folder: Location) -> dict[str, FileStatistics]:
+def _names_in(folder: Location) -> set[str]:
     entries = Walker().walk(folder) if folder.stat_if_exists() else ()
-    return {each.name: each.statistics for each in entries if not each.is_directory}
+    return {each.name for each in entries if not each.is_directory}
 
 
 def _local_marks(args: TrainingArguments) -> set[tuple[int, int]]:
@@ -360,14 +346,18 @@ def _copy(
     names: Iterable[str],
     source: Location,
     target: Location,
+    beat: Callable[[], None],
     cancellation: Cancellation | None = None,
 ) -> None:
     """Copy files durably, since the steps before theirs will be deleted on the strength of it."""
     heeded, memory = cancellation or Cancellation(), StreamingMemory()
-    options = CopyOptions(durable=True, report=lambda done, total: heeded.check())
+
+    def report(done: int, total: int) -> None:
+        heeded.check()
+        beat()
 
     def copy(name: str) -> None:
-        found = source.child(name).stat()
+        found, options = source.child(name).stat(), CopyOptions(durable=True, report=report)
         make_room(target.child(name))
         with memory.held_for(found.length):
             copy_file(source.child(name), target.child(name), options, found)
@@ -381,7 +371,7 @@ def _delete(step: Location) -> None:
     with suppress(OpError):  # They are only litter, and listing them takes further rights.
         for write in filesystem.list_unfinished_writes(step.path):
             filesystem.discard_unfinished_write(write)
-    names = _files_in(step).keys()
+    names = _names_in(step)
     for turn in (names & {TRAINER_STATE}, names - _ENDS):
         for error in filesystem.delete_files([step.child(name).path for name in turn]).values():
             raise error

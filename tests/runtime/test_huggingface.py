@@ -1,6 +1,7 @@
 """A real Trainer keeps its checkpoints in a store, and resumes from there on an empty disk."""
 
 import json
+import math
 import os
 import random
 import shutil
@@ -266,7 +267,7 @@ def test_two_ranks(s3_root, tmp_path, disks):
         finally:
             first.kill(), second.kill()
     assert (first.returncode, second.returncode) == (0, 0)
-    assert f"rank {failing} has failed" in said[1 - failing]
+    assert f"rank {failing} reports" in said[1 - failing]
     assert said[failing].startswith("PermissionDeniedError")
     assert steps_in(f"{s3_root}/resumed") == ["3", "4"]
     assert {"rng_state_0.pth", "rng_state_1.pth"} < {
@@ -315,10 +316,13 @@ def test_the_example_is_killed_at_random_and_ends_bit_for_bit(model, minio_root,
             text=True,
         )
 
-    def wait_for(job, run, step):
+    def wait_for(job, run, step, seconds=math.inf):
         """Return the time at which the upload of a step, or of a later one, has begun."""
+        deadline = time.monotonic() + seconds
         while not (tv.gfile.isdir(run) and max(map(int, steps_in(run)), default=0) >= step):
             assert job.poll() is None
+            if time.monotonic() > deadline:
+                break
             time.sleep(0.02)
         return time.monotonic()
 
@@ -329,7 +333,8 @@ def test_the_example_is_killed_at_random_and_ends_bit_for_bit(model, minio_root,
     for step in sorted(chance.sample(range(2, steps * 2 // 3 + 1, 2), 2)):
         with start(run) as doomed:
             wait_for(doomed, run, step)
-            time.sleep(chance.uniform(0, interval))
+            # Resumed from its very last step, Trainer would take one more.
+            wait_for(doomed, run, steps, chance.uniform(0, interval))
             doomed.kill()
         assert doomed.returncode == -signal.SIGKILL
     with start(run) as job:

@@ -69,7 +69,7 @@ RETURNED_ONLY = {
 
 _DISTRIBUTED = [f"torch.distributed{each}" for each in ("", ".checkpoint", ".checkpoint.planner")]
 _FRAMEWORKS = {
-    "huggingface": ("torch", "torch.distributed", "transformers"),
+    "huggingface": ("transformers",),
     "jax": ("jax", "jax.sharding"),
     "torch": ("torch", "torch.utils.data", "torch.futures", *_DISTRIBUTED),
 }
@@ -140,7 +140,7 @@ def _load(name):
     import_module("tensorvfs.records.sharding")
     import_module("tensorvfs.checkpoint.formats.dcp.index")
     import_module("tensorvfs.transfer.local_copies.fetching")
-    import_module("tensorvfs.checkpoint.finding")
+    import_module("tensorvfs.checkpoint.training.ranks")
     stand_in = mock.MagicMock(IterableDataset=Iterable, TrainerCallback=object)
     stand_in.distributed.checkpoint.StorageReader = object
     with mock.patch.dict(sys.modules, dict.fromkeys(stand_ins, stand_in)):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import os
+import sys
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -108,7 +109,13 @@ class _Source:
         uri, target = self.location.uri, str(draft.content / self.name)
         if listing[self.name].is_directory:
             plan = plan_sync(
-                uri, target, Journal(), delete=True, include=self._include, exclude=self._exclude
+                uri,
+                target,
+                Journal(),
+                delete=True,
+                max_delete=sys.maxsize,
+                include=self._include,
+                exclude=self._exclude,
             )
         else:
             plan = plan_copy([uri], target, Journal())
