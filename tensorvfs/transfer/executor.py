@@ -5,6 +5,7 @@ from __future__ import annotations
 from contextlib import closing, suppress
 from typing import TYPE_CHECKING
 
+from tensorvfs.checkpoint.formats import is_ordinary
 from tensorvfs.files.allowances import files_at_once
 from tensorvfs.files.copying import OnProgress, ignore_progress
 from tensorvfs.files.journal import Change
@@ -54,7 +55,7 @@ def _clear_obstacles(plan: Plan) -> None:
 
 def _take_steps(plan: Plan, copier: Copier) -> CheckpointSteps | None:
     journal, steps = plan.journal, list(plan.steps.values())
-    if not plan.unmatched and (_is_one_new_file(steps) or not any(step.writes for step in steps)):
+    if not plan.unmatched and (_is_one_plain_file(steps) or not any(step.writes for step in steps)):
         for step in steps:  # Loading the formats would only slow the start.
             with journal.attempt(step.source.location):
                 copier.take(step)
@@ -83,12 +84,12 @@ def _take_steps(plan: Plan, copier: Copier) -> CheckpointSteps | None:
     return checkpoints
 
 
-def _is_one_new_file(steps: list[Step]) -> bool:
-    """Tell whether the plan is for one large file that replaces nothing."""
+def _is_one_plain_file(steps: list[Step]) -> bool:
+    """Tell whether the plan is for one large file, which replaces no data of a checkpoint."""
     if len(steps) != 1 or steps[0].is_in_tree or bytes_to_move(steps[0]) <= _LARGE_BYTES:
         return False
     with suppress(OpError):
-        return not look_at(steps[0].target)
+        return not look_at(steps[0].target) or is_ordinary(steps[0].target.name)
     return False
 
 

@@ -1,12 +1,15 @@
 """A file that a checkpoint needs is replaced only with that checkpoint, or if it is damaged."""
 
 import os
+import subprocess
+import sys
 
 import numpy as np
 import pytest
 
 import tensorvfs as tv
-from tensorvfs.checkpoint import tools
+from tensorvfs.checkpoint import formats, tools
+from tensorvfs.checkpoint.formats import registry
 from tensorvfs.transfer import executor
 from tests.commands.test_backups import faulty, saved, step_in, tensors  # noqa: F401
 from tests.commands.test_model_backups import SECOND, model, without
@@ -95,6 +98,21 @@ def test_a_shard_that_fails_its_checksum_is_put_back(tvfs, save, tmp_path, memor
     make(memory_root, files | {shard: files[shard].replace(ones, bytes(16), 1)})
     tvfs("cp", tmp_path / shard, f"{memory_root}/")
     assert contents(memory_root) == files
+
+
+def test_only_a_large_ordinary_file_is_replaced_without_loading_the_formats(tmp_path):
+    code = (
+        "import sys, tensorvfs as tv; from tensorvfs.transfer import executor; "
+        "executor._LARGE_BYTES = 0; tv.transfer.copy('new', 'old.tar'); "
+        "assert 'tensorvfs.checkpoint.formats.registry' not in sys.modules; "
+        f"tv.transfer.copy('new', '{SECOND}')"
+    )
+    make(str(tmp_path), model(1) | {"new": b"new", "old.tar": b"old"})
+    result = subprocess.run([sys.executable, "-c", code], cwd=tmp_path, capture_output=True)
+    assert b"would break" in result.stderr and (tmp_path / "old.tar").read_bytes() == b"new"
+    for each in registry._BY_CONTENT:
+        names = [name.replace("*", "m") for name in (*each.suffixes, *each.data_names)]
+        assert all(formats._BUILT_IN_DATA.search(n) for n in names if not n.endswith(".json"))
 
 
 def test_a_sound_shard_stays_though_another_is_lost(tvfs, local_root, memory_root):

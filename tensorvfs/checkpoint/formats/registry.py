@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping
 from functools import cache
 from typing import NamedTuple
 
+from tensorvfs.checkpoint.formats import ENTRY_POINT_GROUP
 from tensorvfs.checkpoint.formats.contract import Format, Match
 from tensorvfs.checkpoint.formats.dcp.format import DcpFormat
 from tensorvfs.checkpoint.formats.gguf import GgufFormat
@@ -25,7 +26,6 @@ from tensorvfs.errors import AlreadyExistsError, InvalidArgumentError
 from tensorvfs.files.location import Location
 from tensorvfs.loader.registry import loading
 
-ENTRY_POINT_GROUP = "tensorvfs.formats"
 V1, V2 = V1Format(), V2Format()
 
 _BY_CONTENT = (
