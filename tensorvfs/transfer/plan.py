@@ -128,6 +128,10 @@ class Plan:
         self.is_filtered |= bool(walker.excluded)
         if filters:
             entries = _without_unwanted_folders(entries, filters)
+        return self.add_source(pair, entries)
+
+    def add_source(self, pair: Pair, entries: list[Entry]) -> list[Entry]:
+        """Note what a source folder holds, and return that."""
         self.trees.append((pair.source, entries))
         self.folders[pair.target] = pair.source
         self.folders |= {pair.target.child(e.name): e for e in entries if e.is_directory}

@@ -32,11 +32,17 @@ def plan_sync(
     exclude: Sequence[str] = (),
     include: Sequence[str] = (),
     preserve: bool = False,
+    listed: Sequence[Entry] = (),
 ) -> Plan:
-    """Plan ``sync``. What is excluded is neither copied nor deleted."""
+    """Plan ``sync``. What is excluded is neither copied nor deleted.
+
+    A caller who has listed the source gives its entry, followed by those below it, as ``listed``.
+    """
     if max_delete is not None and (max_delete < 0 or not delete):
         raise InvalidArgumentError("--max-delete needs --delete, and a number of at least 0")
-    pair = _checked_pair(locate(source), locate(target), delete)
+    folder = locate(source)
+    top = listed[0] if listed else Entry(folder, folder.stat(), folder.name)
+    pair = _checked_pair(top, locate(target), delete)
     plan = Plan(
         journal,
         pair.target,
@@ -47,7 +53,7 @@ def plan_sync(
         preserves=preserve,
     )
     exists = target_folder_exists(pair)
-    entries = plan.list_source(pair)
+    entries = plan.add_source(pair, [*listed[1:]]) if listed else plan.list_source(pair)
     # What looks extra may be the only copy that is left, as of a disk that is not mounted.
     if delete and (journal.failures or any(map(_leads_nowhere, entries))):
         journal.warn("nothing is deleted, since the source could not all be listed")
@@ -104,8 +110,8 @@ def plan_sync(
     return protect_sources(plan)
 
 
-def _checked_pair(source: Location, target: Location, delete: bool) -> Pair:
-    pair = Pair(Entry(source, source.stat(), source.name), target)
+def _checked_pair(top: Entry, target: Location, delete: bool) -> Pair:
+    pair, source = Pair(top, target), top.location
     if not pair.source.is_directory:
         raise NotADirectory("sync takes folders; use cp for a file", uri=source.uri)
     refuse_overlap(pair)

@@ -235,6 +235,16 @@ def test_a_source_that_is_replaced_at_any_moment_is_never_mixed(memory_root, sta
     assert 10 < number < 999
 
 
+def test_a_folder_that_is_deleted_during_its_download_is_not_given_as_empty(s3_root):
+    def hook(operation, path):
+        if path.endswith("w.bin") and tv.gfile.exists(f"{s3_root}/m"):
+            tv.gfile.rmtree(f"{s3_root}/m")
+
+    write(f"{s3_root}/m/w.bin", b"w")
+    with hooked(hook, s3_root) as through, pytest.raises(errors.NotFoundError):
+        tv.local_copy(through(f"{s3_root}/m"))
+
+
 def test_a_source_that_never_rests_is_refused_by_name(memory_root):
     make(memory_root, {"w.bin": b"w", "log": b""})
 

@@ -97,6 +97,17 @@ class _Source:
         if not top.is_directory:
             top.require_readable()
             return {self.name: top}
+        return self._list_folder(top)
+
+    def list_again(self, before: Listing) -> Listing:
+        """As ``list``, without the two requests in which a store says that this is a folder."""
+        if (top := before[self.name]).is_directory:
+            with suppress(NotFoundError, FailedPreconditionError):
+                if len(listing := self._list_folder(top)) > 1:
+                    return listing
+        return self.list()
+
+    def _list_folder(self, top: Entry) -> Listing:
         plan = Plan(Journal(), self.location, Exclusions(self._exclude, self._include))
         entries = plan.list_source(Pair(top, self.location))
         _raise_first_failure(plan)
@@ -116,6 +127,7 @@ class _Source:
                 max_delete=sys.maxsize,
                 include=self._include,
                 exclude=self._exclude,
+                listed=[*listing.values()],
             )
         else:
             plan = plan_copy([uri], target, Journal())
@@ -160,7 +172,7 @@ def _fetch(source: _Source, listing: Listing, cache: Cache, place: Path) -> Copy
             if is_interruption(error):  # The next call goes on from here.
                 raise
             failure = error
-        before, listing = listing, source.list()
+        before, listing = listing, source.list_again(listing)
         changed = [
             n for n in sorted({*before, *listing}) if _state(before, n) != _state(listing, n)
         ]
