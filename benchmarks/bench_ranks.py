@@ -81,7 +81,7 @@ def _pauses(state, root):
         return folder.wait
 
     def theirs(turn):
-        return dcp.async_save(state, checkpoint_id=f"{root}/async", process_group=group).result
+        return dcp.async_save(state, checkpoint_id=f"{root}/{turn}", process_group=group).result
 
     ours(ROUNDS)()  # The first has to get its memory.
     return _best_times(dist.barrier, (ours, theirs), lambda wait: wait())
