@@ -50,6 +50,8 @@ def train(directory, steps):
                 batches.set_state(state["batches"][dist.get_rank()])
             else:
                 batches.manual_seed(step * dist.get_world_size() + dist.get_rank())
+        else:
+            optimizer.state.clear()  # PyTorch took an empty step to make the template.
         say(f"starting after step {step}")
 
         while step < steps:

@@ -111,3 +111,15 @@ def test_a_partial_load_reads_only_what_the_template_names(tmp_path):
     assert tv.metrics.get("bytes_read") < 10_000
     with pytest.raises(errors.InvalidArgumentError, match="missing from the checkpoint: modle"):
         tv.load_state(prefix, {"modle": None}, partial=True)
+
+
+def test_an_optimizers_template_neither_drops_moments_nor_demands_any_that_never_were(tmp_path):
+    def optimizer(*names):
+        state = {name: {"moment": np.ones(2)} for name in names}
+        return {"state": state, "param_groups": [{"params": ["used", "idle"]}]}
+
+    prefix = tv.save_state(tmp_path / "s", optimizer("used"))
+    assert_same_tree(tv.load_state(prefix, optimizer("used", "idle")), optimizer("used"))
+    for like, fault in ((optimizer(), "extra .*state/used"), (optimizer("new"), "missing .*new")):
+        with pytest.raises(errors.InvalidArgumentError, match=fault):
+            tv.load_state(prefix, like, partial=True)

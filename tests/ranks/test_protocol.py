@@ -269,3 +269,21 @@ def test_the_tools_keep_each_ranks_value(tmp_path):
     tools.edit(tmp_path / "s", tmp_path / "t.safetensors", rename=[("^loader/", "data/")])
     back = tv.load_state(tmp_path / "t.safetensors", {"data": tv.PerRank.ALL}, partial=True)
     assert_same_tree(back["data"], [tree_of(rank)["loader"].value for rank in (0, 1)])
+
+
+@pytest.mark.parametrize("kind", [int, np.int32, np.array])
+def test_a_background_save_of_different_steps_is_refused(tmp_path, kind):
+    def work(rank):
+        with tv.CheckpointDirectory(tmp_path) as folder:
+            folder.save_state(tree_of(rank) | {"global_step": kind(2 + rank)}, 1, background=True)
+
+    for error in Job(2).outcomes(work):
+        assert "at 'global_step' it has the step 3, and rank 0 has the step 2" in str(error)
+
+
+def test_names_that_depend_on_the_order_of_keys_are_not_mixed_up(tmp_path):
+    def tree(rank):
+        return dict([(1, np.zeros(2)), ("1", np.ones(2))][:: 1 - 2 * rank])
+
+    for error in Job(2).outcomes(lambda r: tv.save_state(tmp_path / "s", tree(r), collective=True)):
+        assert "rank 1 brings another tree than rank 0: at '1~2'" in str(error)

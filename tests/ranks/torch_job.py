@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict, set_state_dict
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
@@ -85,6 +85,7 @@ def job(is_two_dimensional):
     model = nn.Sequential(nn.Linear(5, 12), nn.ReLU(), nn.Linear(12, 3))
     if is_two_dimensional:
         parallelize_module(model, square["tp"], {"0": ColwiseParallel(), "2": RowwiseParallel()})
+    model.register_parameter("unused", nn.Parameter(torch.ones(4)))
     fully_shard(model, mesh=square["dp"] if is_two_dimensional else line)
     return model, torch.optim.AdamW(model.parameters(), lr=0.1)
 
@@ -104,7 +105,8 @@ def check_fsdp_with_tensor_parallelism():
     for is_two_dimensional, tolerance in ((True, 0), (False, 1e-5)):
         fresh = job(is_two_dimensional)
         weights, moments = run.load_state(get_state_dict(*fresh))
-        set_state_dict(*fresh, model_state_dict=weights, optim_state_dict=moments)
+        lenient = StateDictOptions(strict=False)
+        set_state_dict(*fresh, model_state_dict=weights, optim_state_dict=moments, options=lenient)
         torch.testing.assert_close(step(*fresh), expected, rtol=tolerance, atol=tolerance)
 
 

@@ -148,7 +148,7 @@ class Meeting:
             if (subject := heard[rank][0]) != self._subject:
                 raise InvalidArgumentError(
                     f"rank {rank} has come to {subject}, and rank 0 to {self._subject}; all ranks "
-                    "have to make the same calls in the same order"
+                    "have to make the same calls in the same order, from the start of the job"
                 )
         answers = answer([message, *(heard.pop(rank)[1] for rank in others)])
         for rank in others:
@@ -194,7 +194,8 @@ class Meeting:
                 self._call("delete", self._key(f"beat.{self.rank}"))
                 self._send(f"left.{self.rank}", (None,))
             else:
-                self._see_off()
+                is_interrupted = isinstance(error, KeyboardInterrupt)
+                self._see_off(0 if is_interrupted else _PARTING_SECONDS)
                 self._call("delete", self._key("beat.0"))
 
     def _report(self, error: BaseException) -> None:
@@ -207,9 +208,9 @@ class Meeting:
         if not self._call("get", self._key("failure")):
             self._call("put", self._key("failure"), pickle.dumps(report))
 
-    def _see_off(self) -> None:
+    def _see_off(self, seconds: float) -> None:
         present, start = set(range(1, self.size)).difference(self._absent), time.monotonic()
-        while present and time.monotonic() - start < _PARTING_SECONDS:
+        while present and time.monotonic() - start < seconds:
             present = {rank for rank in present if not self._hear(rank, f"left.{rank}")}
             if present:
                 self._pause(start)
@@ -239,7 +240,7 @@ class Meeting:
                 raise DeadlineExceededError(
                     f"rank {name_list(list(map(str, silent)))} made no progress for "
                     f"{self._timeout:g} s, while the others waited to {self._subject}; it has died "
-                    "or stalled, or has not made this call"
+                    "or stalled, or has skipped a call, which only a restart of the job mends"
                 )
             if not self.rank:
                 self.beat()

@@ -31,11 +31,11 @@ from tensorvfs.checkpoint.prefixes import name_list
 from tensorvfs.checkpoint.survey import delete_versions
 from tensorvfs.checkpoint.training import attempts
 from tensorvfs.checkpoint.training.incremental import EarlierShard, arrange, link
-from tensorvfs.checkpoint.training.ranks import Meeting
+from tensorvfs.checkpoint.training.ranks import Meeting, current_world
 from tensorvfs.checkpoint.training.shares import Offer, Share
 from tensorvfs.checkpoint.writing import saving
 from tensorvfs.checkpoint.writing.streaming import Contents
-from tensorvfs.errors import InvalidArgumentError, OpError
+from tensorvfs.errors import AbortedError, InvalidArgumentError, OpError
 from tensorvfs.files.location import Location
 from tensorvfs.filesystem_api import FileStatistics
 from tensorvfs.filesystem_api.versions import content_version
@@ -87,6 +87,8 @@ def save_together(meeting: Meeting, share: Share, destination: Destination) -> N
     except BaseException as error:
         meeting.fail(error)
         leader.abort(member.slots)
+        if isinstance(error, AbortedError) and meeting.size < current_world().size:
+            error.message += "; if every rank makes this call, pass collective=True"
         raise
 
 
@@ -96,12 +98,8 @@ class Member:
     def __init__(
         self, rank: int, share: Share, destination: Destination, beat: Callable[[], None]
     ) -> None:
-        self._rank, self._places, self._destination, self._beat = (
-            rank,
-            share.places,
-            destination,
-            beat,
-        )
+        self._rank, self._places = rank, share.places
+        self._destination, self._beat = destination, beat
         writer = destination.writer
         self._tensors = tensors = saving.storable(writer, share.tensors)
         wholes = saving.whole_pieces(tensors, sorted(tensors.specs))
@@ -125,7 +123,6 @@ class Member:
         folder = self._destination.prefix.parent
         slots = {o.name: Slot(folder.child(o.name), o.replaces, o.predecessors) for o in orders}
         self.slots = list(slots.values())
-
         entries: dict[str, list[Entry]] = {}
 
         def write(orders: Sequence[Order]) -> None:
@@ -153,15 +150,13 @@ class Member:
         runner = tasks.Runner(progress=lambda done, total: self._beat())
         own = [slots[order.name] for order in orders]
         written = saving.fill(own, self._destination.writer, self._tensors, files, runner, {})
-        return {
-            order.name: [
-                entry._replace(name=each.name, spec=each.spec, box=each.box, digest=each.digest)
-                for entry, each in zip(
-                    entries, map(self._offers.__getitem__, order.pieces), strict=True
-                )
-            ]
-            for order, entries in zip(orders, written, strict=True)
-        }
+        pairs = zip(orders, written, strict=True)
+        return {order.name: list(map(self._placed, each, order.pieces)) for order, each in pairs}
+
+    def _placed(self, entry: Entry, number: int) -> Entry:
+        """Turn the entry of one of this rank's arrays into that of a box of the whole tensor."""
+        offer = self._offers[number]
+        return entry._replace(name=offer.name, spec=offer.spec, box=offer.box, digest=offer.digest)
 
 
 class Leader:
@@ -221,10 +216,8 @@ class Leader:
             slots = {slot.location.name: slot for slot in commit.slots}
             for slot in own:
                 twin = slots[slot.location.name]
-                twin.filled, twin.may_be_filled = (
-                    slot.filled,
-                    twin.may_be_filled or slot.may_be_filled,
-                )
+                twin.filled = slot.filled
+                twin.may_be_filled |= slot.may_be_filled
             commit.abort()
         if self._attempt:
             self._attempt.give_up()
@@ -274,5 +267,5 @@ def _require_whole(pieces: list[list[Offer]], expected: Sequence[str]) -> None:
     except InvalidArgumentError as error:
         raise InvalidArgumentError(
             f"the pieces of the ranks do not make whole tensors: {error.message}; each tensor "
-            "needs the same placements and ties on every rank"
+            "needs the same placements on every rank, and tied ones the same order in the tree"
         ) from None

@@ -83,7 +83,7 @@ class Snapshot:
 
     def take(self, values: Mapping[str, Any]) -> dict[str, tuple[DType, Array]]:
         """Copy the values. Nobody may still be reading the copies that were returned before."""
-        on_gpu = {name: each for name, each in values.items() if _is_torch(each) and each.is_cuda}
+        on_gpu = {name: each for name, each in values.items() if _is_on_gpu(each)}
         arrays = {name: as_array(name, each) for name, each in values.items() if name not in on_gpu}
         copies = self._copy({name: array for name, (_, array) in arrays.items()})
         taken = {name: (dtype, copies[name]) for name, (dtype, _) in arrays.items()}
@@ -155,6 +155,8 @@ def as_array(name: str, value: Any) -> tuple[DType, Array]:
     try:
         if isinstance(value, np.ma.MaskedArray):
             raise TypeError("a checkpoint cannot hold a mask")
+        if hasattr(value, "placements"):
+            raise TypeError("it is a DTensor, which only save_state takes")
         if _is_torch(value):
             from tensorvfs.checkpoint.frameworks.torch_tensors import as_numpy
 
@@ -197,6 +199,10 @@ def _named(name: str) -> DType:
 
 def _is_torch(value: Any) -> bool:
     return hasattr(value, "detach") and hasattr(value, "resolve_conj")
+
+
+def _is_on_gpu(value: Any) -> bool:
+    return _is_torch(value) and value.is_cuda and not hasattr(value, "placements")
 
 
 def _as_strings(array: Array) -> Array:

@@ -10,7 +10,7 @@ import tempfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from typing import Any, Protocol, Self
 
 from tensorvfs.base.drops import abort_when_dropped
@@ -61,8 +61,9 @@ class Contents:
             self._slices.setdefault(name, {})[box] = None
 
     def require_complete(self) -> None:
+        fault_of = cache(cover_fault)  # A model's layers are cut alike.
         for name, boxes in self._slices.items():
-            if fault := cover_fault(self._specs[name].shape, list(boxes)):
+            if fault := fault_of(self._specs[name].shape, tuple(boxes)):
                 raise InvalidArgumentError(f"tensor {name!r}: {fault}")
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any, TypeAlias
 
 from tensorvfs.checkpoint.model.boxes import Box, Shape
@@ -50,6 +51,7 @@ def slice_key(name: bytes, extents: Extents) -> bytes:
     return b"\0" + escaped + b"\0\1" + bytes([len(rank)]) + rank + numbers
 
 
+@lru_cache(maxsize=1 << 16)
 def _ordered(number: int) -> bytes:
     """Encode a signed number so that bytes sort as numbers do."""
     width = (~number if number < 0 else number).bit_length() // 7 + 1

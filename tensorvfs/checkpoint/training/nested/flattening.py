@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import sys
 from collections.abc import Hashable
 from typing import Any
@@ -27,6 +28,7 @@ from tensorvfs.checkpoint.writing.inputs import as_array, check_name, declared_t
 from tensorvfs.errors import InvalidArgumentError
 
 MAX_DEPTH = 100
+_STEP_COUNTER = re.compile(r"(?:.*_)?(?:step|iteration)(?:_count)?")
 
 
 def spans_ranks(tree: Any, depth: int = 0) -> bool:
@@ -43,6 +45,8 @@ class Flattener:
         self.holdings: dict[str, Holding] = {}
         self.outline: dict[str, str] = {}
         """What has to be alike in the tree of every rank, by path."""
+        self.steps: dict[str, Any] = {}
+        """The step counters, by path."""
         self.per_rank: list[tuple[dict[str, Any], TreePath, Any]] = []
         """The node of each ``PerRank``, whose values are still to be filled in."""
         self._rank, self._size, self._is_own = rank, size, False
@@ -60,6 +64,8 @@ class Flattener:
         """Describe a value in JSON's types, and note the arrays in it."""
         if container := take_apart(value):
             return self._container(value, container, path)
+        if self._size > 1 and path and not self._is_own and _is_step_counter(path[-1], value):
+            self.steps[name_of(path)] = value
         try:
             return self._leaf(value, path)
         except (TypeError, ValueError, RuntimeError, InvalidArgumentError) as error:
@@ -220,8 +226,16 @@ class Flattener:
         while name in self.holdings or name in DESCRIPTIONS:
             name = f"{readable}~{(tries := tries + 1)}"
         check_name(name)
+        if tries > 1:  # Which array gets which name depends on the order of the keys.
+            self._note((name,), f"the array at {path!r}")
         self.holdings[name] = holding
         return name
+
+
+def _is_step_counter(key: Any, value: Any) -> bool:
+    is_at_hand = getattr(value, "shape", None) == () and not getattr(value, "is_cuda", False)
+    is_number = type(value) is int or (is_at_hand and not is_dtensor(value))
+    return is_number and isinstance(key, str) and bool(_STEP_COUNTER.fullmatch(key))
 
 
 def _is_noted(node: Any) -> bool:

@@ -28,6 +28,7 @@ from tensorvfs.checkpoint.training.nested.structure import (
     PerRank,
     TreeKey,
     TreePath,
+    children_of,
     name_of,
     put_together,
     take_apart,
@@ -57,7 +58,7 @@ class Restorer:
             return self._per_rank(node["values"], like, path)
         if isinstance(like, PerRank):
             return self._mismatch("not saved as a PerRank", path)
-        template = take_apart(like)
+        template = take_apart(like := _without_idle_parameters(like, node))
         if kind in CONTAINERS and (template or like is None):
             return self._container(node, template, path)
         if node is None and template and _is_hollow(like):
@@ -154,7 +155,8 @@ class Restorer:
         for key in likes:
             if key not in saved and str(key) in spelt:
                 saved[key] = saved.pop(spelt.pop(str(key)))
-        for key in () if self._is_partial else saved:
+        # An empty container, such as a new optimizer's state, is no request to leave all out.
+        for key in () if self._is_partial and likes else saved:
             if key not in likes:
                 self._mismatch("extra in the checkpoint", (*path, key))
         return [
@@ -197,6 +199,22 @@ class Restorer:
     def _mismatch(self, how: str, path: TreePath, detail: str = "") -> Build:
         self._mismatches.setdefault(how, []).append((name_of(path) or "the root") + detail)
         return type(None)
+
+
+def _without_idle_parameters(like: Any, node: Any) -> Any:
+    """Drop from an optimizer's template the parameters that had no state, having had no gradient.
+
+    PyTorch's ``get_state_dict`` makes up a state for every parameter of a new optimizer.
+    """
+    if not (type(like) is dict and like.keys() == {"state", "param_groups"}):
+        return like
+    saved = dict(children_of(node))
+    if not (saved.keys() == like.keys() and isinstance(like["state"], dict)):
+        return like
+    groups = (dict(children_of(group)) for _, group in children_of(saved["param_groups"]))
+    listed = {str(name) for group in groups for _, name in children_of(group.get("params"))}
+    idle = listed - {str(key) for key, _ in children_of(saved["state"])}
+    return like | {"state": {k: each for k, each in like["state"].items() if str(k) not in idle}}
 
 
 def _is_hollow(like: Any) -> bool:
