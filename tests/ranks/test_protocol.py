@@ -287,3 +287,20 @@ def test_names_that_depend_on_the_order_of_keys_are_not_mixed_up(tmp_path):
 
     for error in Job(2).outcomes(lambda r: tv.save_state(tmp_path / "s", tree(r), collective=True)):
         assert "rank 1 brings another tree than rank 0: at '1~2'" in str(error)
+
+
+def test_a_tree_that_contains_itself_is_refused_at_once(tmp_path):
+    loop = []
+    loop += [loop, loop]
+    for error in Job(2).outcomes(lambda _: tv.save_state(tmp_path / "s", loop)):
+        assert "contains itself" in str(error)
+
+
+@pytest.mark.parametrize("name", ["model", "model.safetensors", "model.npz"])
+@pytest.mark.parametrize("by_folder", [False, True])
+def test_ranks_load_any_format_together(tmp_path, name, by_folder):
+    limit = None if name.endswith("npz") else "1MB"
+    tv.save_checkpoint(tmp_path / name, {"a": WEIGHTS, "b": WEIGHTS[0]}, max_shard_size=limit)
+    path = tmp_path if by_folder else tmp_path / name
+    for back in Job(2).run(lambda _: tv.load_state(path, collective=True)):
+        assert_same_tree(back, {"a": WEIGHTS, "b": WEIGHTS[0]})

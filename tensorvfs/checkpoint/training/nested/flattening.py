@@ -31,11 +31,17 @@ MAX_DEPTH = 100
 _STEP_COUNTER = re.compile(r"(?:.*_)?(?:step|iteration)(?:_count)?")
 
 
-def spans_ranks(tree: Any, depth: int = 0) -> bool:
+def spans_ranks(tree: Any) -> bool:
     """Tell whether a tree or a template holds something that one process cannot have whole."""
-    if container := take_apart(tree):
-        return depth < MAX_DEPTH and any(spans_ranks(v, depth + 1) for v in container.values)
-    return isinstance(tree, PerRank) or is_dtensor(tree) or is_spread_jax_array(tree)
+    pending, seen = [tree], {}
+    while pending:
+        value = pending.pop()
+        if isinstance(value, PerRank) or is_dtensor(value) or is_spread_jax_array(value):
+            return True
+        if id(value) not in seen and (container := take_apart(value)):
+            seen[id(value)] = value  # It may contain itself.
+            pending += container.values
+    return False
 
 
 class Flattener:
