@@ -70,10 +70,10 @@ class Index(ABC):
 
     @abstractmethod
     def chunks(self, name: str) -> Sequence[Chunk]:
-        """Give the chunks that together hold a tensor, reading nothing.
+        """Return the chunks that together hold a tensor, without reading anything.
 
-        ``Malformed``, or ``UnimplementedError`` for a form that cannot be read, fails this tensor
-        alone, and leaves it listed.
+        You may raise ``Malformed``, or ``UnimplementedError`` for a form that cannot be read. That
+        fails only this tensor, which stays listed.
         """
 
     def locate(self, chunks: Sequence[Chunk], read: ReadRanges) -> Sequence[Chunk]:
@@ -81,11 +81,11 @@ class Index(ABC):
         return chunks
 
     def significant(self, listing: bytes) -> bytes:
-        """Give a listing without any bytes that may change while the checkpoint stays the same."""
+        """Return a manifest without the bytes that may change while the checkpoint does not."""
         return listing
 
     def stored_size(self, name: str) -> int | None:
-        """Give the size of a tensor whose type does not tell it; None if only reading does."""
+        """Return the size of a tensor whose type has no fixed size, or None if it is not known."""
         return sum(max(chunk.size, 0) for chunk in self.chunks(name))
 
     def quantization(self, name: str) -> str | None:
@@ -93,7 +93,7 @@ class Index(ABC):
         return None
 
     def optimizer_state(self) -> Collection[str] | None:
-        """Give the tensors that are an optimizer's state; None to go by TensorFlow's customs."""
+        """Return the names of the optimizer's tensors, or None to use TensorFlow's conventions."""
         return None
 
     def tree(self, read: ReadRanges) -> Any:

@@ -48,13 +48,14 @@ _POLL_SECONDS = 0.05
 def copy_checkpoint(
     source: PathLike, target: PathLike, *, overwrite: bool = True, progress: Progress | None = None
 ) -> str:
-    """Copy a checkpoint between any schemes, to a new name or into a folder. Returns its new URI.
+    """Copy a checkpoint to a new name or into a folder, on any scheme, and return its new URI.
 
-    The files are copied as they are, and verified on the way. Only a copy to a fresh name within
-    one store stays on the server, unverified. ``AbortedError`` if a writer replaces the source.
+    The files are copied as they are, and verified on the way. A copy to a new name within one store
+    is not verified, because it stays on the server. If a writer replaces the source meanwhile, it
+    raises ``AbortedError``.
 
-    Into a folder, a Hugging Face model takes its config and tokenizer along. If the source is its
-    folder too, PyTorch's weights become safetensors.
+    A Hugging Face model that is copied into a folder takes its config and tokenizer along. If you
+    name the model's folder as the source, PyTorch weights are converted to safetensors.
     """
     handle = SourceHandle.of(open_source(find_checkpoint(source)))
     try:
