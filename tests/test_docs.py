@@ -76,6 +76,16 @@ def test_links_lead_somewhere(page):
             assert anchor in {re.sub(r"[^\w -]", "", h.lower()).replace(" ", "-") for h in headings}
 
 
+def test_pages_that_the_source_names_exist():
+    sources = [
+        file for top in ("tensorvfs", "benchmarks") for file in PROJECT.glob(f"{top}/**/*.py")
+    ]
+    named = {
+        page for file in sources for page in re.findall(r"docs/\S+\.md", file.read_text("utf-8"))
+    }
+    assert named and named <= set(map(name_of, PAGES))
+
+
 @pytest.mark.parametrize("page", renew_tables.GENERATED, ids=name_of)
 def test_generated_tables_are_current(page):
     current = renew_tables.renewed(page)
