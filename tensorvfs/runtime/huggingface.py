@@ -7,6 +7,7 @@ the last finished step whole.
 
 from __future__ import annotations
 
+import filecmp
 import json
 import os
 import re
@@ -66,6 +67,8 @@ class Checkpoints(TrainerCallback):  # type: ignore[misc]
     def __init__(self, uri: PathLike) -> None:
         self._run = _Run(Location.of(uri).canonical())
         self._upload: _Upload | None = None
+        self._fetched_best: tuple[int, str] | None = None
+        """The best step of the run that was resumed, and its local copy."""
         self._seen: set[tuple[int, int]] = set()
         """The local steps that need no upload, each with the time of its save."""
 
@@ -89,8 +92,9 @@ class Checkpoints(TrainerCallback):  # type: ignore[misc]
         with _meeting(args, f"train from step {state.global_step}") as meeting:
             best = meeting.from_leader(lambda: self._begin(args, state))
             # The state names its best checkpoint by a path on the disk that saved it.
+            self._fetched_best = None
             if best is not None and (path := self._run.download(best)):
-                state.best_model_checkpoint = path
+                state.best_model_checkpoint, self._fetched_best = path, (best, path)
             for litter in Path(args.output_dir).glob(f"{_STAGING}*"):
                 shutil.rmtree(litter, ignore_errors=True)
             self._seen = _local_marks(args)
@@ -108,6 +112,12 @@ class Checkpoints(TrainerCallback):  # type: ignore[misc]
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
     ) -> None:
         """Wait for the previous upload, and start this checkpoint's."""
+        if self._fetched_best and _best_step(vars(state)) == self._fetched_best[0]:
+            # Trainer takes any folder of that name in its output_dir, even one of another run.
+            found, fetched = Path(state.best_model_checkpoint), Path(self._fetched_best[1])
+            marks = (found / TRAINER_STATE, fetched / TRAINER_STATE)
+            if not (marks[0].exists() and filecmp.cmp(*marks, shallow=False)):
+                state.best_model_checkpoint = str(fetched)
         self._start(args, state, state.global_step)
 
     def on_train_end(
@@ -180,7 +190,11 @@ class _Upload:
 
     def _share_out(self, visible: list[set[str]]) -> list[set[str]]:
         if TRAINER_STATE not in visible[0]:
-            raise NotFoundError(f"Trainer has saved no {TRAINER_STATE} here", uri=self._saved.uri)
+            raise NotFoundError(
+                f"it has no {TRAINER_STATE}; if output_dir holds later steps of another run, "
+                "Trainer may have deleted this one as the oldest",
+                uri=self._saved.uri,
+            )
         shares, taken = [], set[str]()
         for names in visible:
             shares.append(names - taken)

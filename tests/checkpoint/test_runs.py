@@ -22,7 +22,8 @@ from tensorvfs.checkpoint.model.finiteness import Finiteness, finiteness
 from tensorvfs.checkpoint.runs import last_checkpoints
 from tensorvfs.checkpoint.training import history
 from tensorvfs.checkpoint.training.rotation import Rotation
-from tests.support.stores import read
+from tensorvfs.checkpoint.training.run_log import read_log
+from tests.support.stores import read, write
 
 NAN, INF = math.nan, math.inf
 LOSS = tv.Best("loss")
@@ -246,9 +247,9 @@ def test_a_save_that_another_job_is_pruning_already_does_not_list_itself(tmp_pat
 
 
 def test_a_number_that_is_saved_again_is_ranked_again(tmp_path):
-    folder = train(tv.CheckpointDirectory(tmp_path, 2, keep_best=LOSS), {1: 1, 2: 2})
-    train(folder, {1: 5, 3: 3, 4: 4})
-    assert on_disk(tmp_path) == [2, 3, 4]
+    folder = train(tv.CheckpointDirectory(tmp_path, 2, keep_best=LOSS), {1: 2, 2: 1})
+    train(folder, {2: 5, 3: 3, 4: 4})
+    assert on_disk(tmp_path) == [1, 3, 4]
 
 
 def test_a_misspelt_metric_is_told_once_checkpoints_are_deleted(tmp_path):
@@ -440,3 +441,44 @@ def test_tensorflows_manager_takes_over_and_spares_what_was_kept(tf, tmp_path):
     found = [(each.number, each.metrics, each.is_finite) for each in folder.history()]
     assert found == [(40, {"loss": 3}, True), (41, {}, None), (42, {"loss": 4}, True)]
     assert on_disk(run) == [10, 20, 40, 41, 42]
+
+
+@pytest.mark.parametrize("is_note_left", [False, True])
+def test_a_pruned_step_that_is_put_back_stays(minio_root, monkeypatch, is_note_left):
+    if is_note_left:  # As by a kill, or by an earlier release.
+        monkeypatch.setattr(Rotation, "_forget_notes", lambda *_: None)
+    folder = tv.CheckpointDirectory(minio_root, 2)
+    folder.save({"w": 1})
+    files = {uri: read(uri) for uri in tv.gfile.glob(f"{minio_root}/ckpt-1.*")}
+    for value in (2, 3):
+        folder.save({"w": value})
+    for uri, content in files.items():
+        write(uri, content)
+    if not is_note_left:  # As a copy of the folder does, which brings the state file last.
+        write(f"{minio_root}/checkpoint", read(f"{minio_root}/checkpoint"))
+    folder.save({"w": 4})
+    assert tv.load_variable(folder.roll_back(1), "w") == 1
+
+
+def test_a_job_that_starts_from_scratch_cannot_replace_the_best(tmp_path):
+    folder = tv.CheckpointDirectory(tmp_path, 1, keep_best=LOSS)
+    for step, loss in ((1, 0.1), (2, 0.5), (2, 0.6)):
+        folder.save({"w": loss}, step, metrics={"loss": loss})
+    with pytest.raises(errors.FailedPreconditionError, match=r"kept under this number \(best"):
+        folder.save({"w": 2.0}, 1, metrics={"loss": 2.0})
+    assert tv.load_variable(folder.best_checkpoint, "w") == 0.1
+
+
+def test_a_best_that_has_lost_a_shard_does_not_push_out_the_next_best(tmp_path):
+    folder = tv.CheckpointDirectory(tmp_path, 1, keep_best=LOSS)
+    for loss in (0.1, 0.2, 0.3):
+        folder.save({"w": loss}, metrics={"loss": loss})
+        (tmp_path / "ckpt-1.data-00000-of-00001").unlink(missing_ok=True)
+    assert numbers(folder) == [1, 2, 3]
+
+
+def test_a_mask_of_inf_in_every_step_is_not_where_a_run_went_bad(tmp_path):
+    folder = tv.CheckpointDirectory(tmp_path)
+    for value in (1.0, 2.0, INF, NAN):
+        folder.save({"w": value, "mask": -INF})
+    assert read_log(tmp_path).first_bad.number == 3

@@ -82,6 +82,13 @@ def test_the_best_model_outlives_two_resumes_on_empty_disks(memory_root, tmp_pat
     assert weights(job) == weights(whole) and steps_in(memory_root) == ["2", "5"]
 
 
+def test_another_runs_folder_is_not_taken_for_the_best_model(memory_root, tmp_path):
+    options = {"best": 2, "load_best_model_at_end": True}
+    best = weights(resume(memory_root, tmp_path / "first", steps=3, **options))
+    shutil.copytree(tmp_path / "first/checkpoint-1", tmp_path / "shared/checkpoint-2")
+    assert weights(resume(memory_root, tmp_path / "shared", steps=5, **options)) == best
+
+
 def test_training_goes_on_and_may_delete_a_folder_during_its_upload(memory_root, tmp_path):
     rotated, saved = threading.Event(), {}
 

@@ -10,6 +10,7 @@ from xml.etree.ElementTree import Element
 
 from tensorvfs.base.secrets import hide_secrets
 from tensorvfs.base.text import counted, human_size
+from tensorvfs.checkpoint.prefixes import name_list
 from tensorvfs.checkpoint.report.document import add, as_html, new_page
 from tensorvfs.checkpoint.report.wording import short_names
 from tensorvfs.checkpoint.training.retention import ROLLBACK, rules_among
@@ -53,11 +54,15 @@ def verdict(log: RunLog) -> str:
             return "no NaN or Inf"
         return f"{unknown:,} with no record of NaN or Inf, which 'tvfs ckpt stats' looks for"
     text = f"first NaN or Inf at {bad.name}, in {_places(bad)}"
+    if bad.is_bad and bad.usual_inf:
+        text += f", apart from the Inf that every step has in {name_list(bad.usual_inf)}"
     if bad.is_set_aside:
         return f"{text}; a rollback has set it aside"
     earlier = reversed(log.steps[: log.steps.index(bad)])
-    sound = (s for s in earlier if s.is_finite and not (s.is_bad or s.is_set_aside or s.fault))
-    last = next((step for step in sound if step.series == bad.series), None)
+    sound = (s for s in earlier if s.is_finite is not None and not s.is_bad)
+    last = next(
+        (s for s in sound if s.series == bad.series and not (s.is_set_aside or s.fault)), None
+    )
     return text + (f"; the last sound step before it is {last.name}" if last else "")
 
 
@@ -76,7 +81,7 @@ def _figure(value: float) -> str:
 
 def _places(step: Step) -> str:
     metrics = [f"the metric {n}" for n, value in step.metrics.items() if not math.isfinite(value)]
-    places = [*metrics, *short_names([*step.nan, *step.inf]).values()]
+    places = [*metrics, *short_names([*step.nan, *(step.new_inf if step.is_bad else step.inf)]).values()]
     more = len(places) - _MOST_NAMES
     return ", ".join(places[:_MOST_NAMES]) + (f" and {more:,} more" if more > 0 else "")
 

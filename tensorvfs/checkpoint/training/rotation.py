@@ -8,6 +8,7 @@ import re
 import time
 import warnings
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from copy import deepcopy
 from dataclasses import dataclass, field
 from functools import partial
@@ -32,6 +33,7 @@ from tensorvfs.checkpoint.training.state_file import Doomed, Roster, StateFile
 from tensorvfs.errors import (
     AbortedError,
     DataLossError,
+    FailedPreconditionError,
     InvalidArgumentError,
     NotFoundError,
     PermissionDeniedError,
@@ -83,6 +85,11 @@ class FolderView:
         saves = self.listing.saves(V2_LAYOUT).get(name, {}).values()
         return self.listing.among([*chain.from_iterable(saves), *V2_LAYOUT.companions(name)])
 
+    def has_shards(self, name: str) -> bool:
+        """Tell whether all the shards of some save of a name are there."""
+        saves = self.listing.saves(V2_LAYOUT).get(name, {})
+        return any(len(shards) == total for total, shards in saves.items())
+
     def _leads_here(self, written: str) -> bool:
         if found := latest.find_written(self.listing.folder, written):
             found.close()
@@ -92,10 +99,10 @@ class FolderView:
         """Tell whether a doomed checkpoint is still there, in whole or part, and not put back."""
         if name in self.roster.saved_at:
             return False
-        index = self.index(name)
-        return (
-            doomed.has_index(index) if index else any(map(doomed.has, self.files_of(name).values()))
-        )
+        if not (index := self.index(name)):
+            return any(map(doomed.has, self.files_of(name).values()))
+        noted = self.listing.files.get(self.state_file.location.name, index)
+        return doomed.has_index(index) and index.mtime_nsec <= noted.mtime_nsec
 
 
 @dataclass(frozen=True)
@@ -179,6 +186,13 @@ class Rotation:
 
     def announce(self, name: str, before: FolderView) -> None:
         """Mark a save as ours if, were it killed before it is listed, its number would not tell."""
+        reasons = before.roster.kept.get(name)
+        if reasons and name in self._current(before.roster)[:-1]:
+            raise FailedPreconditionError(
+                f"an earlier step is kept under this number ({', '.join(sorted(reasons))}); resume "
+                "from the latest, roll back to a step before it, or use another folder",
+                uri=self.folder.child(name).uri,
+            )
         highest, number = self._highest(before.roster), self.number(name)
         is_known_by_number = number == 1 if highest is None else number > highest
         if self.max_to_keep and not is_known_by_number and not before.index(name):
@@ -193,11 +207,15 @@ class Rotation:
         """List a checkpoint whose save began at that view, and delete those it pushes out."""
         # The state changes first, so that it never names a deleted checkpoint.
         view, roster = self._update(partial(self._with_save, name, before))
-        for old in self._own(roster.pruning):
-            self._delete(old, roster.pruning[old], view)
+        for old in (pruned := self._own(roster.pruning)):
+            if self._delete(old, roster.pruning[old], view):
+                del roster.pruning[old]
+        if pruned:
+            with suppress(*CONFLICTS):  # Whoever came between has looked at the files anew.
+                self._forget_notes(view.state_file, roster)
         marked = (each for each in self._marked(view) if self.number(each) <= self.number(name))
         view.listing.delete(each + _MARK_SUFFIX for each in marked)
-        if roster.pruning:
+        if pruned:
             self._warn_of_absent_metric(view, roster)
 
     def roll_back(self, number: int) -> str:
@@ -209,12 +227,17 @@ class Rotation:
         for attempt in count(1):
             try:
                 roster = change(view := self.survey())
-                view.state_file.replace(roster)
+                view.state_file = view.state_file.replace(roster)
                 break
             except CONFLICTS:
                 if attempt == _STATE_ATTEMPTS:
                     raise
         return view, roster
+
+    def _forget_notes(self, written: StateFile, roster: Roster) -> None:
+        now = written if written.version else StateFile.read(self.folder)
+        if now.state == written.state:
+            now.replace(roster)
 
     def _with_save(self, name: str, before: FolderView, now: FolderView) -> Roster:
         roster, number = deepcopy(now.roster), self.number(name)
@@ -251,6 +274,7 @@ class Rotation:
                 roster.kept.setdefault(name, set()).add(PERIODIC)
         if self.keep_best:
             reason, remarks = reason_of(self.keep_best), self.remarks(view, current)
+            remarks = {name: each for name, each in remarks.items() if view.has_shards(name)}
             for name in filter(remarks.get, current):  # One that cannot be read may be the best.
                 roster.kept.get(name, set()).discard(reason)
             for name in ranking(self.keep_best, remarks):
@@ -303,12 +327,13 @@ class Rotation:
             return
         raise DataLossError(fault, operation="roll_back", uri=self.folder.child(name).uri)
 
-    def _delete(self, name: str, doomed: Doomed, view: FolderView) -> None:
-        """Delete the very files that were doomed, and none of a later save under that name."""
+    def _delete(self, name: str, doomed: Doomed, view: FolderView) -> bool:
+        """Delete the very files that were doomed. Return False if the name was saved again."""
         commit = Commit(self.folder, name, V2_LAYOUT, view.listing)
-        if not commit.old or doomed.has_index(commit.old.statistics):
-            newer = [n for n, each in view.files_of(name).items() if not doomed.has(each)]
-            commit.retire(spare=() if commit.old else newer, takes_strays=True)
+        if commit.old and not doomed.has_index(commit.old.statistics):
+            return False
+        newer = [n for n, each in view.files_of(name).items() if not doomed.has(each)]
+        return commit.retire(spare=() if commit.old else newer, takes_strays=True)
 
     def _warn_of_absent_metric(self, view: FolderView, roster: Roster) -> None:
         """It may be misspelt, or only not measured yet, so this cannot be an error."""

@@ -46,6 +46,8 @@ class Step:
     nan: list[str] = field(default_factory=list)
     inf: list[str] = field(default_factory=list)
     """The tensors that hold Inf, but no NaN."""
+    usual_inf: list[str] = field(default_factory=list)
+    """Those of ``inf`` that hold it in each of several steps, as an attention mask does."""
     is_latest: bool = False
     is_set_aside: bool = False
     is_unlisted: bool = False
@@ -62,8 +64,12 @@ class Step:
 
     @property
     def is_bad(self) -> bool:
-        """Whether a tensor or a metric is NaN or infinite."""
-        return self.is_finite is False or not all(map(math.isfinite, self.metrics.values()))
+        """Whether a metric or a tensor is NaN or infinite, other than a tensor that always is."""
+        return bool(self.nan or self.new_inf) or not all(map(math.isfinite, self.metrics.values()))
+
+    @property
+    def new_inf(self) -> list[str]:
+        return [name for name in self.inf if name not in self.usual_inf]
 
 
 @dataclass
@@ -75,7 +81,7 @@ class RunLog:
     @property
     def first_bad(self) -> Step | None:
         """The first bad step of the run as it stands, or else of those that were set aside."""
-        bad = (step for step in self.steps if step.is_bad)
+        bad = [step for step in self.steps if step.is_bad] or [s for s in self.steps if s.inf]
         return min(bad, key=lambda step: step.is_set_aside, default=None)
 
     @property
@@ -106,6 +112,10 @@ def read_log(run: PathLike) -> RunLog:
         raise NotFoundError(message + ("" if found else "; give a run's folder"), uri=folder.uri)
     steps.sort(key=lambda step: (step.number or 0, natural_order(step.name)))
     steps[-1].is_latest |= not listed
+    examined = [step for step in steps if step.is_finite is not None]
+    usual = set.intersection(*(set(step.inf) for step in examined)) if examined[1:] else set()
+    for step in examined:
+        step.usual_inf = sorted(usual)
     return RunLog(folder.uri, steps)
 
 

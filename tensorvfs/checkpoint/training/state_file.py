@@ -7,7 +7,8 @@ A note is a comment, which TensorFlow skips, so one compare-and-swap changes lis
     # tensorvfs prunes ckpt-100 VERSION...      It is being deleted.
 
 The last lets the next save finish what a kill cut short: an unlisted checkpoint alone proves
-nothing, since people and TensorFlow keep some on purpose.
+nothing, since people and TensorFlow keep some on purpose. It goes once the files have, since in a
+store a checkpoint that is put back has the same versions again.
 """
 
 from __future__ import annotations
@@ -121,11 +122,11 @@ class StateFile:
         state = self.state
         return [*state.all_model_checkpoint_paths, state.model_checkpoint_path] if state else []
 
-    def replace(self, roster: Roster) -> None:
+    def replace(self, roster: Roster) -> StateFile:
         """Write the next version. One of ``CONFLICTS`` if another writer has done so first."""
-        location, content = self.location, encode_state(roster.as_state())
+        location, content = self.location, encode_state(state := roster.as_state())
         if self.state and content == encode_state(self.state):
-            return  # As when each rank of a job rolls back.
+            return self  # As when each rank of a job rolls back.
         staging = staging_files(location.parent, [location.name])
         with create_file(
             location.filesystem,
@@ -137,3 +138,4 @@ class StateFile:
             file.append(content)
             file.sync()
         discard_quietly(location.parent, staging)
+        return StateFile(location, state, file.published.version if file.published else None)

@@ -136,8 +136,8 @@ def require_opens_as(commit: Commit, names: list[str]) -> None:
         hider = None if latest.location.name == commit.name else hider
     if hider in others and hider not in names:
         raise FailedPreconditionError(
-            f"this folder would go on opening as what its {hider} stands for; delete that, or to "
-            f"keep both, name the new one itself: {folder.child(commit.name)}",
+            f"this folder would go on opening as the checkpoint that its file {hider!r} stands "
+            f"for; to put the new one beside that, name it in full: {folder.child(commit.name)}",
             uri=folder.uri,
         )
 
