@@ -34,6 +34,13 @@ SHOWN = [
     ("The same, with `StorageReader`", "dcp.load gpt2 on two ranks, far link", ["s3torch"]),
     ("Convert gpt2 from DCP", "gpt2 from DCP to safetensors, whole process", ["dcp_to_torch"]),
     ("Load gpt2 from disk, Orbax", "Read gpt2 from an Orbax checkpoint", ["Orbax"]),
+    ("Load gpt2 on two ranks from S3", "Load gpt2 on two ranks, far link", ["DCP"]),
+    ("Save it from two ranks to S3", "Save gpt2 from two ranks, far link", ["DCP"]),
+    ("Load it on two ranks from disk", "Load gpt2 on two ranks, disk", ["DCP"]),
+    ("Save it from two ranks to disk", "Save gpt2 from two ranks, disk", ["DCP"]),
+    ("Pause of their background save", "Pause of a background save, two ranks", ["dcp"]),
+    ("Load it in two JAX processes", "Load gpt2 in two JAX processes, disk", ["Orbax"]),
+    ("Save it from two JAX processes", "Save gpt2 from two JAX processes, disk", ["Orbax"]),
 ]
 
 

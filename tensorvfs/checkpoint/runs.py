@@ -100,11 +100,13 @@ def checkpoints_iterator(
     timeout: float | None = None,
     timeout_fn: Callable[[], bool] | None = None,
 ) -> Iterator[str]:
-    """Give the latest checkpoint, and then each new one as it appears.
+    """Yield the latest checkpoint, and then each new one as it appears.
 
-    After ``timeout`` seconds without one it ends, unless ``timeout_fn`` is given and returns
-    False. It waits through a missing or dangling state file, and may skip checkpoints. Once the
-    store has answered, it waits through an outage too, which is raised if the timeout ends in it.
+    It ends after ``timeout`` seconds without a new one, unless ``timeout_fn`` is given and returns
+    False. It skips checkpoints if they appear faster than you take them.
+
+    It keeps waiting if the state file is missing or names a missing checkpoint. Once the store has
+    answered, it also waits through an outage, and raises that error only if the timeout ends first.
     """
     watch, last = _Watch(Location.of(checkpoint_dir)), None
     while True:

@@ -195,11 +195,11 @@ class Filesystem:
     def new_atomic_file(
         self, path: str, *, if_absent: bool = False, if_version: str | None = None
     ) -> WritableFile:
-        """Start a file that appears whole at its ``close``; until then the old content stays.
+        """Start a file that appears whole at its ``close``. Until then the old content stays.
 
-        With ``if_absent``, ``AlreadyExistsError`` if the path exists. With ``if_version``,
-        ``AbortedError`` unless the file still has that version. Either may come now, and is
-        checked at ``close``.
+        With ``if_absent``, raise ``AlreadyExistsError`` if the path exists. With ``if_version``,
+        raise ``AbortedError`` unless the file still has that version. You may check these now, and
+        you must check them at ``close``.
         """
         if if_absent or if_version is not None:
             raise self._unimplemented("conditional writes")
@@ -299,7 +299,7 @@ class Filesystem:
         raise self._unimplemented("deleting files")
 
     def delete_files(self, paths: Iterable[str]) -> dict[str, OpError]:
-        """Delete many files and give the failures by path. A missing file is no failure."""
+        """Delete many files, and return the failures by path. A missing file is not a failure."""
         failures = {}
         for path in paths:
             try:

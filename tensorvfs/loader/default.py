@@ -15,7 +15,7 @@ from tensorvfs.loader.uris import uri_text
 
 
 def resolve(uri: PathLike) -> tuple[Filesystem, str]:
-    """Give the filesystem that serves a URI or local path, and the path within it."""
+    """Return the filesystem that serves a URI or local path, and the path within it."""
     return default_registry.resolve(uri)
 
 
@@ -43,10 +43,11 @@ def load_plugin(file_or_module: PathLike, *, schemes: Mapping[str, str] | None =
 
 
 def layered(wraps: PathLike, *layers: Layer) -> Factory:
-    """Give a factory for a view of ``wraps``, which ``..`` cannot leave, through some layers.
+    """Return a factory for ``register_filesystem`` that serves ``wraps`` through some layers.
 
-    A layer is ``"cache"``, ``"read_only"`` or a ``FilesystemWrapper`` subclass; the first is the
-    innermost. ``wraps`` is a folder, or a whole scheme such as ``"s3://"``.
+    ``wraps`` is a folder, which ``..`` cannot leave, or a whole scheme such as ``"s3://"``. A layer
+    is ``"cache"``, ``"read_only"`` or a ``FilesystemWrapper`` subclass. The first layer is the
+    closest to the storage.
     """
     uri = uri_text(wraps)
     return Layered(uri if paths.is_uri(uri) else os.path.abspath(uri), layers)

@@ -81,7 +81,10 @@ def _figure(value: float) -> str:
 
 def _places(step: Step) -> str:
     metrics = [f"the metric {n}" for n, value in step.metrics.items() if not math.isfinite(value)]
-    places = [*metrics, *short_names([*step.nan, *(step.new_inf if step.is_bad else step.inf)]).values()]
+    places = [
+        *metrics,
+        *short_names([*step.nan, *(step.new_inf if step.is_bad else step.inf)]).values(),
+    ]
     more = len(places) - _MOST_NAMES
     return ", ".join(places[:_MOST_NAMES]) + (f" and {more:,} more" if more > 0 else "")
 

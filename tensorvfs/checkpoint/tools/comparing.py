@@ -120,10 +120,13 @@ def diff(
     executor: Any = None,
     progress: Progress | None = None,
 ) -> Comparison:
-    """Compare two checkpoints, or dicts of tensors. ``mapping`` makes the first as ``edit`` would.
+    """Compare the names, shapes, types and values of two checkpoints or dicts of tensors.
 
-    Values agree if ``|a - b| <= atol + rtol * |b|``; NaN equals NaN. Of two folders, it compares
-    every weights file. Tensors outside the model have their file as a scope.
+    ``mapping`` renames and permutes the first one, as in ``edit``. Values agree if
+    ``|a - b| <= atol + rtol * |b|``, and NaN equals NaN.
+
+    Given two folders, it compares every weights file. A tensor outside the model is named after its
+    file, as in ``optimizer.pt/state/0/exp_avg``.
     """
     if not (atol >= 0 and rtol >= 0):
         raise InvalidArgumentError(f"tolerances must not be negative, as in {atol} and {rtol}")

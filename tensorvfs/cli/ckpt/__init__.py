@@ -22,10 +22,10 @@ _HOMES = {
     },
 )
 def ckpt() -> None:
-    """List, check, convert and edit TensorFlow, PyTorch, Keras, safetensors and npz files.
+    """List, check, compare, convert and edit checkpoints of any format.
 
-    Name a file, a model's folder, or a TensorFlow checkpoint by its prefix, any of its files, a
-    state file, a training folder or a SavedModel, on any scheme.
+    A checkpoint can be a file, a model's folder, or a training folder, which stands for its latest
+    checkpoint. For TensorFlow it can also be a prefix or a SavedModel.
 
     \b
     Examples:

@@ -47,9 +47,10 @@ _html_options = html_options("Also write a page with a size map and histograms."
 @click.argument("path", type=URI)
 @job_options
 def verify(path: str, scheduler: str | None, as_json: bool, **selection: Any) -> None:
-    """Check every checksum, and report all the damage.
+    """Test every checksum of a checkpoint, and report all the damage.
 
-    Of a folder, it reads every weights file, such as optimizer.pt beside the model.
+    Given a folder, it checks every weights file there, such as optimizer.pt beside the model. The
+    exit status is 1 if anything is damaged.
 
     \b
     Example:
@@ -103,7 +104,9 @@ def stats(
     overwrite: bool,
     **selection: Any,
 ) -> None:
-    """Give each tensor's range, mean, deviation and histogram. NaN or Inf is a finding.
+    """Print each tensor's range, mean, deviation and histogram, and look for NaN and Inf.
+
+    The exit status is 1 if a tensor holds NaN or Inf.
 
     \b
     Examples:
