@@ -6,7 +6,8 @@ import sys
 import tempfile
 from pathlib import Path
 
-import tensorvfs as tv
+from safetensors.numpy import save_file
+
 from benchmarks import workloads
 from benchmarks.bench_files import race
 from benchmarks.far_link import far_link
@@ -17,14 +18,14 @@ _COPY = "import sys, tensorvfs; tensorvfs.local_copy(sys.argv[1], cache_dir=sys.
 
 def make_folder(folder):
     """As on the Hub: one file of weights, and a few small ones."""
-    tv.save_checkpoint(folder / "model.safetensors", workloads.gpt2_tensors())
+    save_file(workloads.gpt2_tensors(), folder / "model.safetensors")
     sizes = {"config.json": 665, "merges.txt": 456_318, "tokenizer.json": 1_355_256}
     for name, size in sizes.items():
         (folder / name).write_bytes(b" " * size)
 
 
 def run():
-    source = workloads.cached("gpt2-folder", make_folder)
+    source = workloads.cached("gpt2-hub", make_folder)
     with tempfile.TemporaryDirectory(dir=DATA) as scratch, far_link(tls=True) as link:
         for file in source.iterdir():
             link.upload(file, f"gpt2/{file.name}")
