@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
@@ -30,6 +31,7 @@ from tensorvfs.filesystem_api.errors import (
 from tensorvfs.filesystem_api.versions import is_same_content
 
 _BATCH = 4000
+_ALTERNATIVES = re.compile(r"(?<!\\)\{[^{}]*,[^{}]*\}")
 
 
 def remove(
@@ -49,6 +51,9 @@ def remove(
     """
     if not all(exclude):  # An unset variable must not take away what it was to keep.
         raise InvalidArgumentError("a pattern to exclude is empty")
+    if braced := next(filter(_ALTERNATIVES.search, exclude), None):
+        message = f"{braced!r} would keep nothing: a filter has no {{a,b}}, so give one for each"
+        raise InvalidArgumentError(message)
     filters = Exclusions(exclude, include)
     files: dict[Location, Entry] = {}
     for name in names:
@@ -69,6 +74,8 @@ def remove(
                         raise IsADirectory("it is a folder; add -r", uri=entry.location.uri)
                     if preserve_root:
                         refuse_root(entry.location, "add --no-preserve-root to empty it")
+                    if not are_several:
+                        _refuse_own_name(exclude, name, entry.location)
                     if filters:
                         own = filters.within(entry.name) if are_several else filters
                         _remove_part(entry, journal, own)
@@ -84,6 +91,19 @@ def _excusing_absence(is_excused: bool) -> Iterator[None]:
     except NotFoundError as error:
         if isinstance(error, NoSuchBucket) or not is_excused:  # A bucket's name is mistyped.
             raise
+
+
+def _refuse_own_name(exclude: Sequence[str], typed: str, folder: Location) -> None:
+    """Raise for a pattern that names a file from outside of the folder, and so keeps nothing."""
+    spellings = (typed, folder.name, folder.anchored().path, folder.anchored().uri)
+    starts = sorted({each.rstrip("/") + "/" for each in spellings if each.strip("/")}, key=len)
+    for pattern in exclude:
+        if start := next((each for each in reversed(starts) if pattern.startswith(each)), None):
+            raise InvalidArgumentError(
+                f"a filter starts inside the folder, so write '/{pattern.removeprefix(start)}' "
+                f"for {pattern!r}",
+                uri=folder.uri,
+            )
 
 
 def refuse_root(location: Location, advice: str) -> None:

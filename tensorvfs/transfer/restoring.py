@@ -29,7 +29,7 @@ from tensorvfs.filesystem_api.errors import (
     NotFoundError,
 )
 from tensorvfs.filesystem_api.versions import is_same_version
-from tensorvfs.transfer import roles
+from tensorvfs.transfer import proofs, roles
 from tensorvfs.transfer.executor import carry_out
 from tensorvfs.transfer.plan import Need, Plan, Step
 from tensorvfs.transfer.removal import delete_entries
@@ -60,7 +60,13 @@ def restore(
         raise InvalidArgumentError("a version id is one file's; give a folder --at", uri=text)
     elif at_nsec is None:
         wanted = _last_deleted(histories)
-        if not wanted:
+        gone = [name for name, each in histories.items() if each and not each[0].statistics]
+        if earlier := len(set(gone) - wanted.keys()):
+            journal.warn(
+                f"{text}: {counted(earlier, 'file')} had been deleted before the last write to it; "
+                "to bring such files back, add --at"
+            )
+        elif not wanted:
             journal.warn(f"{text}: nothing in it was deleted; to undo other changes, add --at")
     elif not (wanted := _as_of(histories, at_nsec)):
         raise NotFoundError("it has no version as old as that; see 'tvfs ls --versions'", uri=text)
@@ -133,47 +139,87 @@ def _for_file(
         candidates, lack = [*_as_of(found.histories, at_nsec).values()], "no version of that time"
     else:
         candidates, lack = history[1:], "no earlier version"
-    version = next((each for each in candidates if each.statistics), None)
-    if version is None:
+    candidates = [each for each in candidates if each.statistics]
+    is_manifest = bool(roles.manifest_layout(name))
+    if not (is_manifest or roles.pointer_layout(name) or may_be_data(name)):
+        histories, choices = found.histories, ({name: each} for each in candidates)
+    else:
+        histories = histories_in(found.folder)
+        choices = (_with_its_checkpoint(found, histories, name, each) for each in candidates)
+    if is_manifest and history[0].statistics and version_id is None and at_nsec is None:
+        # A copy or a fence leaves several versions of a manifest for one and the same checkpoint.
+        now = _with_its_checkpoint(found, histories, name, history[0])
+        choices = (each for each in choices if not _has_same_data(found.folder, name, each, now))
+    if (chosen := next(choices, None)) is None:
         raise NotFoundError(f"it has {lack}; see 'tvfs ls --versions'", uri=file.uri)
-    is_head = bool(roles.manifest_layout(name) or roles.pointer_layout(name))
-    if not (is_head or may_be_data(name)):
-        return found.histories, {name: version}
+    return histories, chosen
 
-    histories = histories_in(found.folder)
-    saved: float | None = _time(version)
-    if not is_head:  # Data belongs to the manifests that were written while it was current.
-        place = history.index(version)
+
+def _with_its_checkpoint(
+    found: Found, histories: Histories, name: str, version: FileVersion
+) -> Versions:
+    """Return a version of a file, and those of the files that made a checkpoint with it."""
+    times = [_time(version)]
+    if not (roles.manifest_layout(name) or roles.pointer_layout(name)):
+        # Data belongs to the last manifest that listed it while it was current.
+        place = (history := found.histories[name]).index(version)
         end = _time(history[place - 1]) if place else math.inf
         manifests = (v for n, each in histories.items() if roles.manifest_layout(n) for v in each)
-        times = (_time(each) for each in manifests if each.statistics)
-        saved = max((each for each in times if _time(version) <= each <= end), default=None)
-    then = (_as_of(histories, saved) if saved else {}) | {name: version}
-    top = Snapshot(found.folder, then).top
-    together = roles.files_that_go_with([top.child(name)], list(map(top.child, then)))
-    return histories, {n: v for n, v in then.items() if n == name or top.child(n) in together}
+        written = (_time(each) for each in manifests if each.statistics)
+        times = sorted((each for each in written if times[0] <= each <= end), reverse=True)
+    for time in times:
+        then = _as_of(histories, time) | {name: version}
+        top = Snapshot(found.folder, then).top
+        together = roles.files_that_go_with([top.child(name)], list(map(top.child, then)))
+        if others := {n: v for n, v in then.items() if n != name and top.child(n) in together}:
+            return others | {name: version}
+    return {name: version}
+
+
+def _has_same_data(folder: Location, manifest: str, one: Versions, other: Versions) -> bool:
+    def data(versions: Versions) -> list[Entry]:
+        entries = map(Snapshot(folder, versions).entry, sorted(versions.keys() - {manifest}))
+        return [each for each in entries if each.statistics.length]
+
+    ours, theirs = data(one), data(other)
+    return 0 < len(ours) == len(theirs) and all(
+        a.statistics.length == b.statistics.length
+        and proofs.are_equal(a, b, lambda count: None, may_download=True)
+        for a, b in zip(ours, theirs, strict=True)
+    )
 
 
 def _without_doubtful_models(
     wanted: Versions, found: Found, joins_present: bool, journal: Journal
 ) -> Versions:
     """Warn of deletions that have no time, and keep a model's older form from hiding its newer."""
-    undated = {name for name in wanted if found.histories[name][0].time_nsec is None}
+    histories = found.histories
+    undated = {name for name in wanted if histories[name][0].time_nsec is None}
     if undated:
         journal.warn(
             f"{found.folder}: the service does not record when a file was deleted, so files that "
             "were deleted earlier come back too"
         )
-    present = {name: each[0] for name, each in found.histories.items() if each[0].statistics}
+    present = {name: each[0] for name, each in histories.items() if each[0].statistics}
     standing = (present if joins_present else {}) | wanted
+
+    def was_replaced(older: str, newer: str) -> bool:
+        """Tell whether the older form went when the newer was saved, and not when that went."""
+        if older in undated or not joins_present:
+            return older in undated
+        gone, saved = _time(histories[older][0]), _time(standing[newer])
+        return newer in present or gone - saved <= _time(histories[newer][0]) - gone
+
     superseded = set()
-    for name in standing if undated else ():
+    for name in standing:
         above, bare = paths.split(name)
         if (layout := roles.manifest_layout(bare)) and layout.has_single_file:
             single = paths.join(above, layout.checkpoint_name(bare))
-            if single in standing:
-                superseded.add(min(name, single, key=lambda each: _time(standing[each])))
-    return {name: each for name, each in wanted.items() if name not in superseded & undated}
+            if single in standing and single != name:
+                older, newer = sorted((name, single), key=lambda each: _time(standing[each]))
+                if older in wanted and was_replaced(older, newer):
+                    superseded.add(older)
+    return {name: each for name, each in wanted.items() if name not in superseded}
 
 
 def _time(version: FileVersion) -> float:

@@ -145,3 +145,11 @@ def test_a_folder_that_only_seems_empty_says_why(tvfs, local_root, memory_root):
     with tv.open(f"{local_root}/d/b", "w", atomic=True):
         assert "unfinished write" in tvfs("mv", f"{local_root}/d", memory_root, status=1).stderr
     assert contents(local_root) == {"d/b": b""}
+
+
+@pytest.mark.parametrize("pattern", ["*.{pt,json}", "run/last.pt", "FOLDER/last.pt"])
+def test_rm_refuses_a_filter_that_could_not_keep_what_it_means(tvfs, tmp_path, pattern):
+    (run := tmp_path / "run").mkdir()
+    (run / "last.pt").touch()
+    result = tvfs("rm", "-r", run, "--exclude", pattern.replace("FOLDER", str(run)), status=None)
+    assert result.exit_code and "a filter " in result.stderr and (run / "last.pt").exists()

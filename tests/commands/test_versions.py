@@ -408,3 +408,37 @@ def test_what_makes_no_sense_is_refused(tvfs, tmp_path):
     assert "does not offer" in tvfs("ls", "--versions", tmp_path, status=1).stderr
     for flags in (["--delete"], ["--at", "1h", "--version-id", "1"], ["--at", "yesterday"]):
         tvfs("restore", tmp_path, *flags, status=2)
+
+
+@pytest.mark.parametrize("name", ["ckpt", "model.safetensors"])
+@pytest.mark.parametrize("by", ["manifest", "shard", "deleted shard"])
+def test_one_file_undoes_a_sync_whole(bucket, tvfs, tmp_path, name, by):
+    """A sync commits twice, so the manifest has a version in between, which lists other names."""
+    for value in (1, 2):
+        then = bucket.mark()
+        tv.save_checkpoint(tmp_path / f"{value}/{name}", weights(value), max_shard_size=1500)
+        tv.transfer.sync(tmp_path / str(value), bucket.uri)
+    file = next(n for n in bucket.tree() if ("index" in n) == (by == "manifest"))
+    if by == "deleted shard":
+        tvfs("rm", f"{bucket.uri}/{file}")
+    tvfs("restore", f"{bucket.uri}/{file}", *["--at", then] * (by != "manifest"))
+    assert values_in(f"{bucket.uri}/{name}") == {1}
+
+
+def test_undoing_rm_does_not_bring_back_the_model_that_a_save_replaced(bucket, tvfs):
+    uri = f"{bucket.uri}/model.safetensors"
+    tv.save_checkpoint(uri, weights(1))
+    tv.save_checkpoint(uri, weights(2), max_shard_size=1500)
+    time.sleep(2)
+    tvfs("rm", "-r", bucket.uri)
+    tvfs("restore", bucket.uri)
+    assert values_in(uri) == {2}
+
+
+def test_files_that_stay_deleted_are_counted(bucket, tvfs):
+    bucket.write(a=b"1", lock=b"")
+    for name in ("a", "lock"):
+        tvfs("rm", f"{bucket.uri}/{name}")
+        bucket.mark()
+        bucket.write(lock=b"")
+    assert "1 file had been deleted before" in tvfs("restore", bucket.uri).stderr
