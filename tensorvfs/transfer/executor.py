@@ -55,10 +55,17 @@ def _clear_obstacles(plan: Plan) -> None:
 
 def _take_steps(plan: Plan, copier: Copier) -> CheckpointSteps | None:
     journal, steps = plan.journal, list(plan.steps.values())
+
+    def take(step: Step) -> None:
+        with journal.attempt(step.source.location):
+            copier.take(step)
+
+    if plan.is_unseen:
+        copier.each(take, sorted(steps, key=bytes_to_move, reverse=True))
+        return None
     if not plan.unmatched and (_is_one_plain_file(steps) or not any(step.writes for step in steps)):
         for step in steps:  # Loading the formats would only slow the start.
-            with journal.attempt(step.source.location):
-                copier.take(step)
+            take(step)
         return None
     from tensorvfs.transfer.checkpoints import CheckpointSteps
 

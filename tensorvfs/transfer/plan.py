@@ -59,6 +59,8 @@ class Plan:
     """Targets that are newer than their sources are kept."""
     preserves: bool = False
     """Copies get their sources' own times, through stores too."""
+    is_unseen: bool = False
+    """Nobody reads the target until it is complete, so checkpoints are copied as plain files."""
     is_filtered: bool = False
     """Something in the sources was left out."""
 

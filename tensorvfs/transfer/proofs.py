@@ -117,6 +117,8 @@ class Record:
         for is_last in (False, True):
             database = sqlite3.connect(path, check_same_thread=False)
             try:
+                # A lost record costs only a comparison, and a flush would wait for all the copies.
+                database.execute("PRAGMA synchronous = OFF")
                 database.execute("CREATE TABLE IF NOT EXISTS equal (names BLOB UNIQUE, versions)")
                 break
             except sqlite3.DatabaseError as error:

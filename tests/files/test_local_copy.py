@@ -20,10 +20,11 @@ import tensorvfs as tv
 from tensorvfs import errors
 from tensorvfs.filesystem_api import FilesystemWrapper, RandomAccessFile
 from tensorvfs.testing.faults import Crash
+from tensorvfs.transfer.local_copies.cache import Copy
 from tests.commands.test_backups import faulty
 from tests.commands.test_model_backups import model
 from tests.files.support import hooked, make, registered
-from tests.support.stores import write
+from tests.support.stores import read, write
 
 SIZE = 100_000
 posix_only = pytest.mark.skipif(os.name != "posix", reason="Here there is no fork or file mode")
@@ -457,3 +458,25 @@ def test_the_cache_is_private_and_holds_no_secret(tmp_path, cache, monkeypatch):
     monkeypatch.setattr(os, "geteuid", lambda: cache.stat().st_uid + 1)
     with pytest.raises(errors.PermissionDeniedError, match="another user owns"):
         tv.local_copy("memory://")
+
+
+@pytest.mark.parametrize("is_flushed", [False, True])
+def test_after_a_restart_only_a_flushed_copy_is_trusted(memory_root, monkeypatch, is_flushed):
+    write(uri := f"{memory_root}/a", b"content")
+    first = tv.local_copy(uri)
+    if is_flushed:
+        Copy(first.parent.parent).flush()
+    monkeypatch.setattr(time, "monotonic", lambda: -1.0)  # The machine has only just started.
+    assert (tv.local_copy(uri) == first) == is_flushed
+
+
+@pytest.mark.parametrize("name", ["model", "model.safetensors"])
+@pytest.mark.parametrize("limit", [None, 400])
+def test_a_checkpoint_that_is_damaged_in_its_source_is_not_given(memory_root, name, limit):
+    tv.save_checkpoint(
+        f"{memory_root}/{name}", {"a": [1.0] * 50, "b": [2] * 50}, max_shard_size=limit
+    )
+    shard = max(each for each in tv.gfile.glob(f"{memory_root}/*") if "index" not in each)
+    write(shard, read(shard)[:-1] + b"x")
+    with pytest.raises(tv.errors.DataLossError, match=f"{shard}.*checksum"):
+        tv.local_copy(memory_root)

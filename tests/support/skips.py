@@ -6,7 +6,7 @@ import pytest
 
 # Whatever is not listed counts as a want, so that a new test cannot go missing unseen either.
 _INAPPLICABLE = re.compile(
-    r"It (does not declare|cannot write)|Skipped: Here |is not beside the project"
+    r"It (does not declare|cannot write|has no )|Skipped: Here |is not beside the project"
     r"|`make stress` runs this|MinIO ignores|Azurite fails on"
 )
 

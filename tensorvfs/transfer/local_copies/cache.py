@@ -5,6 +5,7 @@
     SOURCE/draft/               a download, which a killed process leaves for the next
     SOURCE/ID/content/NAME      a finished copy; it never changes, and no ID is used twice
     SOURCE/ID/record.json       what it is a copy of
+    SOURCE/ID/flushed           its files are on the medium, and so outlast a power cut
     SOURCE/ID/user-TOKEN        that process has been given the path
 
 A copy appears and goes by a rename, so a kill at any moment leaves no part of one under an ID.
@@ -20,6 +21,7 @@ import re
 import shutil
 import stat
 import sys
+import threading
 import time
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
@@ -30,7 +32,6 @@ from pathlib import Path
 
 from tensorvfs.base.file_locks import release, try_lock
 from tensorvfs.base.forks import ForkSafeLock
-from tensorvfs.base.threads import run_all
 from tensorvfs.errors import PermissionDeniedError, ResourceExhaustedError
 
 Versions = Mapping[str, str | None]
@@ -38,9 +39,10 @@ Versions = Mapping[str, str | None]
 
 _SOURCE, _ID = re.compile("[0-9a-f]{32}"), re.compile("[0-9a-f]{16}")
 _CONTENT, _RECORD, _USER, _SIZE = "content", "record.json", "user-", "size"
-_DRAFT, _TRASH = "draft", "trash"
+_DRAFT, _TRASH, _FLUSHED = "draft", "trash", "flushed"
 _POLL_SECONDS = 0.02
-_FLUSHES_AT_ONCE = 16
+_FLUSH_AFTER_SECONDS = 5.0
+"""By then the caller has had the disk to itself for a while."""
 _BLOCK_BYTES = 4096
 _SLACK = 0.01
 """Making room means a scan, so a process fetches this share of the limit between two."""
@@ -64,8 +66,22 @@ class Copy:
     @cached_property
     def _record(self) -> dict[str, tuple[str | None, str]]:
         with suppress(FileNotFoundError, ValueError):  # A power cut may have emptied it.
-            return dict(json.loads((self.folder / _RECORD).read_bytes()))
+            record, booted_at = self.folder / _RECORD, time.time() - time.monotonic()
+            if self.is_flushed or record.stat().st_mtime > booted_at:
+                return dict(json.loads(record.read_bytes()))
         return {}
+
+    @property
+    def is_flushed(self) -> bool:
+        """Until it is, a copy is trusted only if the machine has not restarted."""
+        return (self.folder / _FLUSHED).exists()
+
+    def flush(self) -> None:
+        with suppress(OSError):
+            for name in (name for name, found in _walk(self.content) if _mark(found)):
+                with open(self.content / name, "r+b" if sys.platform == "win32" else "rb") as file:
+                    os.fsync(file.fileno())
+            (self.folder / _FLUSHED).touch()
 
     def is_of(self, versions: Versions) -> bool:
         """Tell whether it holds just these versions, and nobody has written to it since."""
@@ -120,13 +136,14 @@ class Cache:
         return draft
 
     def publish(self, draft: Copy, versions: Versions) -> Copy:
-        """Turn a draft into a copy. It is flushed first, since later calls will not read it."""
+        """Turn a draft into a copy, of read-only files. Windows could not delete a link of one."""
         found = dict(_walk(draft.content))
         for name in sorted(found.keys() - versions.keys(), reverse=True):
             (os.rmdir if (path := draft.content / name).is_dir() else os.unlink)(path)
         record = {name: (version, _mark(found[name])) for name, version in versions.items()}
-        files = [draft.content / name for name, (_, mark) in record.items() if mark]
-        run_all(_seal, files, _FLUSHES_AT_ONCE)
+        for name, (_, mark) in record.items():
+            if mark and sys.platform != "win32":
+                (draft.content / name).chmod(0o400)
         (draft.folder / _RECORD).write_text(json.dumps(record))
         (draft.folder / _SIZE).unlink(missing_ok=True)
         return Copy(draft.folder.rename(draft.folder.with_name(os.urandom(8).hex())))
@@ -149,6 +166,11 @@ class Cache:
         self._users_of(copy)
         (copy.folder / f"{_USER}{Path(lease.name).name}").touch()
         os.utime(copy.folder, ns=(time.time_ns(),) * 2)
+        if not copy.is_flushed:  # If this process ends first, the next one to use it does this.
+            timer = threading.Timer(_FLUSH_AFTER_SECONDS, copy.flush)
+            timer.daemon = True
+            with suppress(RuntimeError):
+                timer.start()
 
     def make_room(self, draft: Copy, total: int) -> None:
         """Evict the copies used longest ago, so that a draft can grow to so many bytes."""
@@ -261,11 +283,3 @@ def _promised(copy: Copy, files: Mapping[int, int]) -> int:
 def _mark(found: os.stat_result) -> str:
     """Return what a write to a file changes, and a new link does not. A folder's is empty."""
     return "" if stat.S_ISDIR(found.st_mode) else f"{found.st_size} {found.st_mtime_ns}"
-
-
-def _seal(file: Path) -> None:
-    """Flush a file, and make it read-only. Windows could then not delete one of its links."""
-    with open(file, "r+b" if sys.platform == "win32" else "rb") as opened:
-        os.fsync(opened.fileno())
-    if sys.platform != "win32":
-        file.chmod(0o400)

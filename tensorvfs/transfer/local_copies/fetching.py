@@ -8,12 +8,15 @@ import sys
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
+from importlib import import_module
 from pathlib import Path
 
-from tensorvfs.base.threads import run_all
+from tensorvfs.base.threads import Job, run_all
 from tensorvfs.errors import AbortedError, FailedPreconditionError, NotFoundError, OpError
 from tensorvfs.files.allowances import files_at_once
 from tensorvfs.files.copying import ATTEMPTS
+from tensorvfs.files.history import DIRECTORY
 from tensorvfs.files.journal import Journal
 from tensorvfs.files.listing import Entry
 from tensorvfs.files.location import Location
@@ -26,7 +29,7 @@ from tensorvfs.filesystem_api.wrapper import may_change_bytes
 from tensorvfs.loader.uris import uri_text
 from tensorvfs.transfer import proofs
 from tensorvfs.transfer.copy_plan import plan_copy
-from tensorvfs.transfer.destinations import Pair
+from tensorvfs.transfer.destinations import Pair, is_store
 from tensorvfs.transfer.executor import carry_out
 from tensorvfs.transfer.local_copies.cache import Cache, Copy, Versions
 from tensorvfs.transfer.plan import Plan
@@ -93,11 +96,16 @@ class _Source:
         self.name = location.name if is_named else "root"
 
     def list(self) -> Listing:
+        # A store takes two requests to say that this is a folder, so it is listed meanwhile.
+        guess = Entry(self.location, DIRECTORY, self.name)
+        early = (
+            Job(partial(self._list_folder, guess)) if is_store(self.location.filesystem) else None
+        )
         top = Entry(self.location, self.location.stat(), self.name)
-        if not top.is_directory:
-            top.require_readable()
-            return {self.name: top}
-        return self._list_folder(top)
+        if top.is_directory:
+            return early.result() if early else self._list_folder(top)
+        top.require_readable()
+        return {self.name: top}
 
     def list_again(self, before: Listing) -> Listing:
         """As ``list``, without the two requests in which a store says that this is a folder."""
@@ -119,6 +127,7 @@ class _Source:
         """Download all but the files that are ``present``."""
         uri, target = self.location.uri, str(draft.content / self.name)
         if listing[self.name].is_directory:
+            # It clears what is in the way. Other extra files go when the draft is published.
             plan = plan_sync(
                 uri,
                 target,
@@ -133,11 +142,15 @@ class _Source:
             plan = plan_copy([uri], target, Journal())
         for file in present.intersection(plan.steps):
             plan.steps[file] = replace(plan.steps[file], need="skip")
-        carry_out(plan)
+        plan.is_unseen = True
+        loading = Job(partial(import_module, "tensorvfs.transfer.local_copies.verifying"))
+        carry_out(plan)  # Meanwhile the formats are imported.
         _raise_first_failure(plan)
         for name, entry in listing.items():
             if not (draft.content / name).exists():
                 raise NotFoundError("it is listed, but could not be found", uri=entry.location.uri)
+        fetched = {Location.of(draft.content / name): e for name, e in _files(listing).items()}
+        loading.result().verify_checkpoints({f: e for f, e in fetched.items() if f not in present})
 
 
 def _identity(filesystem: Filesystem, path: str) -> object:
@@ -163,7 +176,6 @@ def _fetch(source: _Source, listing: Listing, cache: Cache, place: Path) -> Copy
         if top.exists() and top.is_dir() != listing[source.name].is_directory:
             cache.discard(draft)
             draft = cache.draft(place)
-        is_resumed = top.exists()
         try:
             present = _link_unchanged(listing, versions, copies, draft)
             cache.make_room(draft, sum(e.statistics.length for e in _files(listing).values()))
@@ -180,11 +192,7 @@ def _fetch(source: _Source, listing: Listing, cache: Cache, place: Path) -> Copy
             return cache.publish(draft, versions)
         if failure and not changed:
             cache.discard(draft)
-            # A sync protects the checkpoints at its target, even those of an old draft.
-            if not (is_resumed and isinstance(failure, FailedPreconditionError)):
-                raise failure
-    if not changed and failure:
-        raise failure
+            raise failure
     raise AbortedError(
         f"it kept changing while it was copied, last in {changed[-1]}; "
         "wait for its writer, or exclude that file",
