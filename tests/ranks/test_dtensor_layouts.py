@@ -71,3 +71,11 @@ def test_what_is_refused(tmp_path):
                 tv.save_state(tmp_path / "t", {"w": value}, collective=False)
         with pytest.raises(errors.InvalidArgumentError, match=r"w .*partial sums"):
             tv.load_state(prefix, {"w": sums}, collective=False)
+
+
+def test_a_job_without_a_store_still_saves_from_one_rank(tmp_path, monkeypatch):
+    monkeypatch.setattr(torch.distributed.ProcessGroup, "get_group_store", lambda group: None)
+    with as_rank(0, 2):
+        assert tv.load_state(tv.save_state(tmp_path / "s", {"step": 1})) == {"step": 1}
+        with pytest.raises(errors.UnimplementedError, match="key-value store"):
+            tv.save_state(tmp_path / "s", tv.PerRank(1))

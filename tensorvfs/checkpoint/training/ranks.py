@@ -28,6 +28,7 @@ from tensorvfs.errors import (
     InvalidArgumentError,
     OpError,
     UnavailableError,
+    UnimplementedError,
 )
 
 Message = TypeVar("Message")
@@ -95,12 +96,14 @@ _torch_worlds: WeakKeyDictionary[Any, World] = WeakKeyDictionary()
 def current_world() -> World:
     """Return the job that this process has joined with JAX or PyTorch, or else ``ALONE``."""
     jax, dist = sys.modules.get("jax"), sys.modules.get("torch.distributed")
-    if jax and jax.distributed.is_initialized() and jax.process_count() > 1:
-        # JAX has no public way to its store. Its own savers, and Orbax, take it from here.
-        return _jax_world(jax, sys.modules["jax._src.distributed"].global_state.client)
+    # JAX has no public way to its store. Its own savers, and Orbax, take it from here.
+    joined = getattr(sys.modules.get("jax._src.distributed"), "global_state", None)
+    if jax and (client := getattr(joined, "client", None)) and jax.process_count() > 1:
+        return _jax_world(jax, client)
     if dist and dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1:
         if (group := dist.group.WORLD) not in _torch_worlds:
-            store: Any = _TorchStore(group.get_group_store())
+            own = group.get_group_store() if hasattr(group, "get_group_store") else None
+            store: Any = own and _TorchStore(own)
             _torch_worlds[group] = World(dist.get_rank(), dist.get_world_size(), store)
         return _torch_worlds[group]
     return ALONE
@@ -126,6 +129,11 @@ class Meeting:
     """
 
     def __init__(self, world: World, subject: str, timeout: float = DEFAULT_TIMEOUT) -> None:
+        if world.size > 1 and world.store is None:
+            raise UnimplementedError(
+                f"to {subject} together, the ranks need a key-value store; an old PyTorch, or its "
+                "MPI backend, offers none"
+            )
         self.rank, self.size = world.rank, world.size
         self._world, self._subject, self._timeout = world, hide_secrets(subject), timeout
         self._number, self._steps = next(world.meetings), count()

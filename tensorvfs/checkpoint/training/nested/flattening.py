@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 import sys
 from collections.abc import Hashable
 from typing import Any
@@ -28,7 +27,7 @@ from tensorvfs.checkpoint.writing.inputs import as_array, check_name, declared_t
 from tensorvfs.errors import InvalidArgumentError
 
 MAX_DEPTH = 100
-_STEP_COUNTER = re.compile(r"(?:.*_)?(?:step|iteration)(?:_count)?")
+_STEP_COUNTERS = ("step", "global_step", "train_step", "iteration", "_step_count")
 
 
 def spans_ranks(tree: Any) -> bool:
@@ -71,7 +70,7 @@ class Flattener:
         if container := take_apart(value):
             return self._container(value, container, path)
         if self._size > 1 and path and not self._is_own and _is_step_counter(path[-1], value):
-            self.steps[name_of(path)] = value
+            self.steps[name_of(path)] = value if type(value) is int else value.item()
         try:
             return self._leaf(value, path)
         except (TypeError, ValueError, RuntimeError, InvalidArgumentError) as error:
@@ -241,7 +240,7 @@ class Flattener:
 def _is_step_counter(key: Any, value: Any) -> bool:
     is_at_hand = getattr(value, "shape", None) == () and not getattr(value, "is_cuda", False)
     is_number = type(value) is int or (is_at_hand and not is_dtensor(value))
-    return is_number and isinstance(key, str) and bool(_STEP_COUNTER.fullmatch(key))
+    return is_number and key in _STEP_COUNTERS
 
 
 def _is_noted(node: Any) -> bool:

@@ -7,8 +7,6 @@ from functools import cache
 from importlib.util import find_spec
 from typing import Any
 
-import numpy as np
-
 from tensorvfs.base.secrets import hide_secrets
 from tensorvfs.checkpoint.checkpoint import Checkpoint, load_checkpoint
 from tensorvfs.checkpoint.engine.fetch_ahead import budget_of
@@ -126,7 +124,7 @@ def take_state(
     share = take_share(flat.holdings, meeting.rank, snapshot)
     root, outline, own = flat.root, flat.outline, flat.own
     if snapshot:  # In the background the ranks do not meet, and might be at different steps.
-        outline |= {name: f"the step {np.asarray(step)}" for name, step in flat.steps.items()}
+        outline |= {name: f"the step {step}" for name, step in flat.steps.items()}
     per_rank = {path: node for node, path, _ in flat.per_rank}
     own_nodes = dict(zip(map(repr, per_rank), own, strict=True))
 
