@@ -2,6 +2,7 @@
 
 import shutil
 from datetime import timedelta
+from pathlib import Path
 
 import numpy as np
 
@@ -14,8 +15,7 @@ def test_it_opens_before_and_after_gc(tmp_path):
     folder = shutil.copytree(FOLDER, tmp_path / "step")
     (stray := folder / "__0-0000000a.distcp").write_bytes(b"left by a killed copy")
     opened = tv.load_checkpoint(folder)
-    assert [each.uri for each in tools.collect_garbage(folder, older_than=timedelta(0))] == [
-        str(stray)
-    ]
+    garbage = tools.collect_garbage(folder, older_than=timedelta(0))
+    assert [Path(each.uri) for each in garbage] == [stray]
     np.testing.assert_array_equal(opened["w"].numpy(), WEIGHT)
     assert tv.load_state(folder)["step"] == 7 and tools.verify(folder).ok
