@@ -452,6 +452,7 @@ def test_a_pruned_step_that_is_put_back_stays(minio_root, monkeypatch, is_note_l
     files = {uri: read(uri) for uri in tv.gfile.glob(f"{minio_root}/ckpt-1.*")}
     for value in (2, 3):
         folder.save({"w": value})
+    time.sleep(1.1 * is_note_left)  # A store tells a file's time in whole seconds.
     for uri, content in files.items():
         write(uri, content)
     if not is_note_left:  # As a copy of the folder does, which brings the state file last.
