@@ -131,7 +131,7 @@ def run_readme(python, folder):
 def main(platform, *tests):
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # The servers are to end too.
     isolation.isolate()
-    for name in (*_AUTHORITIES, "PYTHONDONTWRITEBYTECODE"):  # Compiling is slow there.
+    for name in _AUTHORITIES:
         os.environ.pop(name, None)
     with ExitStack() as stack:
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="platform-")))

@@ -63,6 +63,9 @@ def isolate():
     atexit.register(lambda: os.getpid() == owner and shutil.rmtree(home, ignore_errors=True))
     os.environ.update(SWITCHES, HOME=home)
     sys.addaudithook(refuse_other_hosts)
+    # Containers often set this. Each of hundreds of subprocesses would then compile the package.
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+    sys.dont_write_bytecode = False
 
 
 def refuse_other_hosts(event, arguments):
