@@ -6,13 +6,16 @@ import atexit
 import sys
 import threading
 import traceback
+import weakref
 from collections.abc import Callable
 from contextlib import suppress
+from contextvars import ContextVar
 from typing import Any, TextIO
 
-from tensorvfs.base.forks import after_fork
+from tensorvfs.base.forks import after_fork, when_dropped
 from tensorvfs.base.secrets import hide_secrets
 from tensorvfs.base.text import printable
+from tensorvfs.base.threads import Job
 
 _first_actions: list[Callable[[], None]] = []
 _last_actions: list[Callable[[], None]] = []
@@ -20,6 +23,13 @@ _child_statuses: list[int] = []
 _unseen_failures: dict[object, str] = {}
 after_fork(_unseen_failures.clear)
 after_fork(_child_statuses.clear)
+
+is_command: ContextVar[bool] = ContextVar("is_command", default=False)
+"""A command may give up early on a server that has never answered, since its address is probably
+mistyped and the command can be run again. A program, which may swallow the error, must not."""
+
+_PATIENCE_SECONDS = 5.0
+_overdue: list[Job[object]] = []
 
 
 def after_exit_handlers(action: Callable[[], None], *, first: bool = False) -> None:
@@ -153,3 +163,32 @@ def _is_multiprocessing_child() -> bool:
 atexit.register(_LastHandler())
 with suppress(RuntimeError):  # It is exiting already. No public hook reaches a forked child.
     threading._register_atexit(_watch_end_of_child)  # type: ignore[attr-defined]
+
+
+# A write that was dropped unfinished. The garbage collector runs on any thread. That one may hold a
+# lock that the work needs, and must not sit out a store's outage. So the work gets a thread of its
+# own, and is waited for only briefly.
+
+
+def finish_dropped(finish: Callable[[], object]) -> None:
+    """Abort or close for a finalizer. If that takes long it goes on alone, and the exit waits."""
+    job = Job(finish)
+    job.wait(_PATIENCE_SECONDS)
+    if job.is_running:
+        _overdue.append(job)
+    elif job.failure:
+        raise job.failure
+
+
+def abort_when_dropped(owner: object, abort: Callable[[], object]) -> weakref.finalize[[], object]:
+    """As ``when_dropped``. While the owner lives, a call is an ordinary one, and waits."""
+    living = weakref.ref(owner)
+    return when_dropped(owner, lambda: finish_dropped(abort) if living() is None else abort())
+
+
+def finish_aborts() -> None:
+    while _overdue:
+        _overdue.pop().wait()
+
+
+after_exit_handlers(finish_aborts)

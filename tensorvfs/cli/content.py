@@ -11,8 +11,7 @@ import click
 from tensorvfs.base.threads import Cancellation, run_all
 from tensorvfs.cli.arguments import URI, age, json_option, recursive_option, size, version_option
 from tensorvfs.cli.outcome import raw_stdout
-from tensorvfs.cli.output import print_json, printable
-from tensorvfs.cli.progress import byte_progress
+from tensorvfs.cli.output import byte_progress, print_json, printable
 from tensorvfs.cli.reporting import looking
 from tensorvfs.errors import FailedPreconditionError
 from tensorvfs.files.allowances import StreamingMemory, files_at_once

@@ -22,8 +22,7 @@ from tensorvfs.cli.arguments import (
 )
 from tensorvfs.cli.content import write_to_stdout
 from tensorvfs.cli.outcome import NO
-from tensorvfs.cli.output import counted, print_json, printable
-from tensorvfs.cli.progress import byte_progress
+from tensorvfs.cli.output import byte_progress, counted, print_json, printable
 from tensorvfs.cli.reporting import changing, looking, reporting_options
 from tensorvfs.errors import FailedPreconditionError
 from tensorvfs.files.copying import write_file

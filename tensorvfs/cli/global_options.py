@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import atexit
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial, wraps
+from pkgutil import resolve_name
 from typing import Any
 
 import click
@@ -222,3 +223,19 @@ def _print_stats() -> None:
             for name, count in counts.items()
         )
         click.echo(f"{scheme}: {' '.join(parts)}", err=True)
+
+
+class LazyGroup(click.Group):
+    """Takes ``lazy={"name": "module:attribute"}`` beside its ordinary commands."""
+
+    def __init__(self, *args: Any, lazy: Mapping[str, str], **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._lazy = lazy
+
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return [*self.commands, *self._lazy]
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in self._lazy:
+            return super().get_command(ctx, cmd_name)
+        return add_global_options(resolve_name(self._lazy[cmd_name]))

@@ -15,10 +15,9 @@ from typing import Any
 import click
 
 import tensorvfs
-from tensorvfs.base.commands import is_command
+from tensorvfs.base.exits import is_command
 from tensorvfs.base.secrets import hide_secrets
-from tensorvfs.cli.global_options import add_global_options
-from tensorvfs.cli.lazy_group import LazyGroup
+from tensorvfs.cli.global_options import LazyGroup, add_global_options
 from tensorvfs.cli.outcome import print_failure_as_json
 from tensorvfs.cli.output import prepare_streams, print_error
 

@@ -50,7 +50,7 @@ def command_outcome(context: click.Context, *, can_answer: bool = True) -> Itera
     try:
         with redirect_stdout(sys.stdout if _name(context) in _VERBATIM else report):
             if not can_answer and _name(context) in _QUESTIONS:
-                from tensorvfs.loader.config_file import read_config
+                from tensorvfs.loader.configuration import read_config
 
                 read_config()  # If it is missing, that must not pass for the answer.
             yield
@@ -92,7 +92,7 @@ def describe(error: Exception) -> str | None:
         return f"{error.uri}: {error.message}" if error.uri else error.message
     if isinstance(error, OSError | MemoryError):
         return str(error) or "out of memory"
-    from tensorvfs.loader.calls import describe_plugin_bug
+    from tensorvfs.loader.hosted import describe_plugin_bug
 
     return describe_plugin_bug(error)
 

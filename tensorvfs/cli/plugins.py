@@ -10,8 +10,14 @@ from typing import TYPE_CHECKING
 import click
 
 import tensorvfs
-from tensorvfs.cli.output import counted, print_error, print_json, print_table, printable
-from tensorvfs.cli.progress import step_progress
+from tensorvfs.cli.output import (
+    counted,
+    print_error,
+    print_json,
+    print_table,
+    printable,
+    step_progress,
+)
 
 if TYPE_CHECKING:
     from tensorvfs.loader.survey import SchemeSummary

@@ -16,8 +16,7 @@ from typing import Any
 import click
 
 from tensorvfs.cli.outcome import NO, UNKNOWN
-from tensorvfs.cli.output import counted, print_json, printable
-from tensorvfs.cli.progress import byte_progress
+from tensorvfs.cli.output import byte_progress, counted, print_json, printable
 from tensorvfs.errors import InvalidArgumentError
 from tensorvfs.records import parse_example, parse_sequence_example
 from tensorvfs.records.opening import open_in_turn

@@ -13,10 +13,9 @@ from tensorvfs.cli.entries import as_record, print_lines, print_records, size_te
 from tensorvfs.cli.output import print_json, printable
 from tensorvfs.cli.reporting import looking
 from tensorvfs.files.journal import Journal
-from tensorvfs.files.listing import Entry, Walker
+from tensorvfs.files.listing import Entry, Walker, measure
 from tensorvfs.files.matching import expand_all
 from tensorvfs.files.patterns import PathPattern
-from tensorvfs.files.usage import measure
 from tensorvfs.filesystem_api.globbing import NamePattern
 
 _TYPES: dict[str, Callable[[Entry], bool]] = {

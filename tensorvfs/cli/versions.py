@@ -10,8 +10,7 @@ import click
 
 from tensorvfs.cli.arguments import URI, jobs_option, moment
 from tensorvfs.cli.entries import print_lines, print_records, size_text
-from tensorvfs.cli.output import printable
-from tensorvfs.cli.progress import byte_progress
+from tensorvfs.cli.output import byte_progress, printable
 from tensorvfs.cli.reporting import changing, looking, reporting_options
 from tensorvfs.files.history import find_histories
 from tensorvfs.files.journal import Journal

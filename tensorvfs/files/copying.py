@@ -21,8 +21,12 @@ from tensorvfs.filesystem_api import (
     paths,
     progress,
 )
-from tensorvfs.filesystem_api.aliases import may_overwrite_itself
-from tensorvfs.filesystem_api.atomic import RenamedFile, create_file, require_version
+from tensorvfs.filesystem_api.atomic import (
+    RenamedFile,
+    create_file,
+    may_overwrite_itself,
+    require_version,
+)
 from tensorvfs.filesystem_api.errors import (
     AlreadyExistsError,
     DataLossError,

@@ -19,8 +19,12 @@ from functools import partial
 from types import CodeType, FrameType, FunctionType
 from typing import Any, Protocol
 
-from tensorvfs.base.drops import finish_dropped
-from tensorvfs.base.exits import after_exit_handlers, fail_at_exit, is_program_failing
+from tensorvfs.base.exits import (
+    after_exit_handlers,
+    fail_at_exit,
+    finish_dropped,
+    is_program_failing,
+)
 from tensorvfs.base.forks import ForkSafeLock, Origin
 from tensorvfs.base.secrets import hide_secrets
 from tensorvfs.filesystem_api.errors import TRANSLATED, CancelledError

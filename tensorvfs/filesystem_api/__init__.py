@@ -17,8 +17,7 @@ from tensorvfs.filesystem_api.options import (
     Options,
     OptionValue,
 )
-from tensorvfs.filesystem_api.parents import refuse_paths_through_files
-from tensorvfs.filesystem_api.remote import RemoteFilesystem
+from tensorvfs.filesystem_api.remote import RemoteFilesystem, refuse_paths_through_files
 from tensorvfs.filesystem_api.transactions import Transaction
 from tensorvfs.filesystem_api.wrapper import WRITING_OPERATIONS, FilesystemWrapper
 

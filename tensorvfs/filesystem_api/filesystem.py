@@ -8,8 +8,14 @@ from typing import Any, ClassVar
 
 from tensorvfs.base.buffers import allocate
 from tensorvfs.filesystem_api import globbing, paths, progress, trees
-from tensorvfs.filesystem_api.aliases import delete_twin, may_overwrite_itself
-from tensorvfs.filesystem_api.atomic import PutFile, RenamedFile, create_file, require_version
+from tensorvfs.filesystem_api.atomic import (
+    PutFile,
+    RenamedFile,
+    create_file,
+    delete_twin,
+    may_overwrite_itself,
+    require_version,
+)
 from tensorvfs.filesystem_api.declarations import (
     CopyDetails,
     FileStatistics,

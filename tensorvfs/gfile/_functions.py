@@ -9,7 +9,7 @@ from typing import TypeAlias
 
 from tensorvfs.files.copying import copy_file, refuse_existing
 from tensorvfs.files.location import Location
-from tensorvfs.filesystem_api import FileStatistics, walking
+from tensorvfs.filesystem_api import FileStatistics, trees
 from tensorvfs.filesystem_api.errors import (
     AlreadyExistsError,
     InvalidArgumentError,
@@ -19,7 +19,6 @@ from tensorvfs.filesystem_api.errors import (
 )
 from tensorvfs.filesystem_api.globbing import has_wildcard
 from tensorvfs.filesystem_api.paths import PathLike, is_within, split_uri
-from tensorvfs.filesystem_api.trees import require_directory
 from tensorvfs.loader.discovery import ALIASES
 from tensorvfs.loader.registry import default_registry
 from tensorvfs.loader.uris import uri_text
@@ -118,7 +117,7 @@ def rename(src: PathLike, dst: PathLike, overwrite: bool = False) -> None:
         )
     if source.filesystem.guarantees.real_directories:
         for end in (source, target):  # Of two faults, this is the one that TensorFlow reports.
-            require_directory(end.filesystem, end.parent.path)
+            trees.require_directory(end.filesystem, end.parent.path)
     if isdir(src) and not source.stat().is_symlink:
         source.filesystem.rename_dir(source.path, target.path)
     else:
@@ -171,7 +170,7 @@ def _walk_down(
         location = Location.of(top)
     except OpError as error:
         return report(error, top)
-    for folder in walking.walk(location.filesystem, location.path):
+    for folder in trees.walk(location.filesystem, location.path):
         uri = join(top, folder.name) if folder.name else top
         if folder.error:
             report(folder.error, uri)

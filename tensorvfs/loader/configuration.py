@@ -1,18 +1,29 @@
-"""Merges a filesystem's options from all their sources."""
+"""The user's TOML file, and the merging of a filesystem's options from all their sources."""
 
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from functools import partial
-from typing import Any, TypeAlias
+from functools import lru_cache, partial
+from typing import Any, NamedTuple, TypeAlias
 
-from tensorvfs.filesystem_api import ByteSize, EnvironmentVariable, Option, Options
-from tensorvfs.filesystem_api.errors import InvalidArgumentError
-from tensorvfs.loader.config_file import PROCESS, VARIABLE, ConfigFile, OptionScope, read_config
-from tensorvfs.loader.discovery import ALIASES
+from tensorvfs.filesystem_api import ByteSize, EnvironmentVariable, Option, Options, paths
+from tensorvfs.filesystem_api.errors import InvalidArgumentError, translate
+from tensorvfs.loader.discovery import ALIASES, built_in
+from tensorvfs.loader.layered import Layered
+from tensorvfs.loader.unpackaged import is_module_name
+
+VARIABLE = "TENSORVFS_CONFIG"
+_LARGEST_FILE = 1 << 20
+_BACKSLASH_ADVICE = r"a path with backslashes needs single quotes, as in 'C:\models'"
+_HINTS = {
+    "\\": _BACKSLASH_ADVICE,
+    "\N{NO-BREAK SPACE}": "it has a no-break space, which only looks like a space",
+    "\N{LEFT DOUBLE QUOTATION MARK}": "it has curly quotes, and TOML needs straight ones",
+}
 
 __all__ = ["Configuration", "OptionScope"]
 
@@ -30,6 +41,162 @@ PROCESS_OPTIONS = (
 _PREFIX = "TENSORVFS_"
 _Values: TypeAlias = tuple[str, Mapping[str, Any]]
 """The name of a source, and what it sets."""
+
+
+class OptionScope(NamedTuple):
+    """What a setting applies to: a scheme, or one bucket or host of it."""
+
+    scheme: str
+    authority: str = ""
+
+    @classmethod
+    def parse(cls, text: str) -> OptionScope:
+        """Read ``s3``, ``s3://`` or ``s3://bucket``."""
+        scheme, rest = paths.split_uri(text) if "://" in text else (text, "")
+        if "/" in rest.rstrip("/") or (text and not paths.SCHEME.fullmatch(scheme)):
+            raise InvalidArgumentError(
+                f"options apply to a scheme or a bucket, such as 's3://bucket', not to {text!r}"
+            )
+        if {"*", "?"} & set(rest.rpartition("@")[2]):
+            raise InvalidArgumentError(f"options apply to one bucket, not to the pattern {text!r}")
+        return cls(ALIASES.get(scheme, scheme), rest.rstrip("/"))
+
+    def __str__(self) -> str:
+        return f"{self.scheme}://{self.authority}" if self.authority else self.scheme
+
+    def widest_first(self) -> list[OptionScope]:
+        """Give the scopes whose settings apply to this one."""
+        return [OptionScope(self.scheme), self] if self.authority else [self]
+
+
+PROCESS = OptionScope("*")
+"""The scope of the options that belong to no scheme. A config file has them above its tables."""
+
+
+@dataclass(frozen=True)
+class ConfigFile:
+    """What a config file says. Its relative paths are already taken from its own folder."""
+
+    path: str
+    plugins: tuple[str, ...] = ()
+    schemes: dict[str, Layered] = field(default_factory=dict)
+    options: dict[OptionScope, dict[str, Any]] = field(default_factory=dict, repr=False)
+    layers: dict[OptionScope, tuple[str, ...]] = field(default_factory=dict)
+    """Those that stand in front of a scheme that a plugin serves, or of one of its buckets."""
+
+
+def config_path() -> str:
+    """Give the file that ``TENSORVFS_CONFIG`` names, or the one in the user's config folder."""
+    if named := os.environ.get(VARIABLE):
+        return os.path.abspath(os.path.expanduser(named))
+    import platformdirs
+
+    return os.path.join(platformdirs.user_config_dir("tensorvfs", appauthor=False), "config.toml")
+
+
+def read_config() -> ConfigFile:
+    """Give the file's content, parsing it again only when it has changed."""
+    path = config_path()
+    try:
+        found = os.stat(path)
+        return _read(path, (found.st_ino, found.st_size, found.st_mtime_ns))
+    except InvalidArgumentError as error:
+        raise error.locate("read the config file", path) from error.__cause__
+    except OSError as error:
+        # A service account often cannot enter the home folder that it inherited.
+        if not os.environ.get(VARIABLE) and not os.path.exists(path):
+            return ConfigFile(path)
+        raise translate(error).locate("read the config file", path) from error
+
+
+@lru_cache(maxsize=1)
+def _read(path: str, identity: tuple[int, int, int]) -> ConfigFile:
+    content = _parse(path)
+    _refuse_mangled_paths(content)
+    folder = os.path.dirname(path)
+    plugins = _texts(content.pop("plugins", []), "plugins")
+    config = ConfigFile(
+        path, tuple(each if is_module_name(each) else _beside(folder, each) for each in plugins)
+    )
+    if "bwlimit" in content:
+        config.options[PROCESS] = {"bwlimit": content.pop("bwlimit")}
+    for heading, table in content.items():
+        if not isinstance(table, dict):
+            raise InvalidArgumentError(
+                f"{heading!r} stands outside any table; put it under a heading such as [s3]"
+            )
+        scope = OptionScope.parse(heading)
+        if scope in config.options:
+            raise InvalidArgumentError(f"[{heading}] is the second table for {scope}")
+        for name in sorted(table.keys() & {"plugins", "bwlimit"}):
+            raise InvalidArgumentError(f"{name!r} must come before [{heading}] and any other table")
+        if scope.scheme not in built_in() and scope.scheme.lower() in built_in():
+            raise InvalidArgumentError(
+                f"[{heading}] would apply to nothing; schemes are lower case"
+            )
+        _take_layers(scope, table, config)
+        config.options[scope] = table
+    return config
+
+
+def _parse(path: str) -> dict[str, Any]:
+    import tomllib
+
+    try:
+        with open(path, encoding="utf-8-sig") as file:
+            text = file.read(_LARGEST_FILE + 1)
+        if len(text) > _LARGEST_FILE:
+            raise InvalidArgumentError("it is larger than 1 MiB, the limit")
+        return tomllib.loads(text)
+    except UnicodeDecodeError as error:
+        raise InvalidArgumentError("it must be saved as UTF-8") from error
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        hints = "".join(f"; {hint}" for suspect, hint in _HINTS.items() if suspect in text)
+        raise InvalidArgumentError(f"it is not valid TOML: {error}{hints}") from error
+
+
+def _refuse_mangled_paths(value: object) -> None:
+    r"""Catch ``"C:\temp"``, which is valid TOML for a text with a tab in it."""
+    if isinstance(value, str) and re.match(r"[A-Za-z]:.*[\b\t\n\f\r]", value):
+        raise InvalidArgumentError(f"{value!r} holds a control character; {_BACKSLASH_ADVICE}")
+    if isinstance(value, dict | list):
+        for each in value.values() if isinstance(value, dict) else value:
+            _refuse_mangled_paths(each)
+
+
+def _take_layers(scope: OptionScope, table: dict[str, Any], config: ConfigFile) -> None:
+    """Move ``wraps`` and ``layers`` out of a table, which leaves its options."""
+    has_layers, wraps = "layers" in table, table.pop("wraps", None)
+    layers = tuple(_texts(table.pop("layers", []), f"layers of [{scope}]"))
+    is_whole_scheme = isinstance(wraps, str) and wraps.endswith("://")
+    if wraps is None or (is_whole_scheme and OptionScope.parse(wraps).scheme == scope.scheme):
+        if has_layers:
+            config.layers[scope] = layers
+    elif scope.authority or not wraps or not isinstance(wraps, str):
+        raise InvalidArgumentError(
+            f'[{scope}] must be a bare scheme with a line such as wraps = "s3://bucket/models"'
+        )
+    elif scope.scheme in built_in():
+        raise InvalidArgumentError(
+            f"{scope}:// is built in, so it cannot wrap {wraps!r}; give the table another name"
+        )
+    else:
+        wraps = wraps if paths.is_uri(wraps) else _beside(os.path.dirname(config.path), wraps)
+        config.schemes[scope.scheme] = Layered(wraps, layers)
+
+
+def _texts(value: Any, what: str) -> list[str]:
+    values = value if isinstance(value, list) else [value]
+    if not all(isinstance(each, str) for each in values):
+        raise InvalidArgumentError(f"{what} must be a list of names in quotes")
+    return values
+
+
+def _beside(folder: str, path: str) -> str:
+    return os.path.join(folder, os.path.expanduser(path))
+
+
+# Merging the sources
 
 
 @dataclass(frozen=True)

@@ -1,11 +1,15 @@
-"""What the host puts around every plugin, so that a plugin need not do it."""
+"""What the host puts around every plugin and its files, so that a plugin need not do it.
+
+Each call into a plugin is counted, and its error becomes ours and says where it happened.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from typing import Any
 
+from tensorvfs.base.secrets import hide_secrets
 from tensorvfs.filesystem_api import (
     FileStatistics,
     Filesystem,
@@ -14,17 +18,24 @@ from tensorvfs.filesystem_api import (
     RandomAccessFile,
     Transaction,
     WritableFile,
+    bandwidth,
+    counters,
     paths,
 )
 from tensorvfs.filesystem_api.errors import (
     TRANSLATED,
+    FailedPreconditionError,
+    InternalError,
     InvalidArgumentError,
     OpError,
     UnimplementedError,
     translate,
 )
-from tensorvfs.loader.calls import Call, PluginCalls
-from tensorvfs.loader.hosted_files import HostedReader, HostedWriter
+from tensorvfs.filesystem_api.files import Bytes
+from tensorvfs.filesystem_api.paths import is_uri
+from tensorvfs.filesystem_api.splitting import read_in_parallel, reads_are_cheap
+
+_BLAME = "raised by the plugin "
 
 
 class HostedFilesystem(FilesystemWrapper):
@@ -175,3 +186,249 @@ class HostedFilesystem(FilesystemWrapper):
         self.options = self.inner.options
         self.guarantees = self.inner.guarantees
         self.read_hints = self.inner.read_hints
+
+
+class PluginCalls:
+    def __init__(self, scheme: str, plugin: Filesystem) -> None:
+        self.scheme = self._uri_scheme = scheme
+        self.plugin = plugin
+
+    def around(self, operation: str, *paths: str) -> Call:
+        counters.add("operations", self.scheme)
+        return Call(self, operation, paths)
+
+    def locate(self, error: Exception, operation: str, *paths: str) -> OpError:
+        """Give a plugin's error as ours, saying where it happened."""
+        paths = paths[:2]
+        uris = [
+            p if self._uri_scheme == "file" else self.plugin.format_uri(self._uri_scheme, p)
+            for p in paths
+        ]
+        failure = translate(error).locate(operation, uris[0] if uris else None)
+        if operation.startswith(("copy", "rename")) and not failure.message.startswith("to "):
+            failure.message = f"to {hide_secrets(uris[1])}: {failure.message}"
+        for path, uri in zip(paths, uris, strict=True):
+            if hide_secrets(uri) != uri:
+                _hide_in_chain(failure, path.partition("/")[0])
+        return failure
+
+    def blame(self, error: Exception, operation: str, *paths: str) -> None:
+        """Note on an error that the contract does not know which plugin raised it, and where."""
+        if describe_plugin_bug(error) is None:  # A layer passes on what is not its own.
+            uri = paths[0] if paths and is_uri(paths[0]) else None
+            uri = uri or (self.plugin.format_uri(self._uri_scheme, paths[0]) if paths else "")
+            error.add_note(
+                hide_secrets(f"{_BLAME}{type(self.plugin).__name__} in {operation} {uri}".rstrip())
+            )
+
+
+def describe_plugin_bug(error: BaseException) -> str | None:
+    """Give one line for an exception that came out of a plugin, and None for any other."""
+    notes = [note for note in getattr(error, "__notes__", ()) if note.startswith(_BLAME)]
+    if not notes:
+        return None
+    from traceback import walk_tb
+
+    places = [f", at {f.f_code.co_filename}:{line}" for f, line in walk_tb(error.__traceback__)]
+    return hide_secrets(f"{type(error).__name__}: {error} ({notes[0]}{''.join(places[-1:])})")
+
+
+def _hide_in_chain(error: BaseException | None, authority: str) -> None:
+    """A plugin quotes its path, which has no scheme, and a traceback shows each cause's text."""
+    shown = hide_secrets(f"https://{authority.replace('%3F', '?')}").removeprefix("https://")
+
+    def hide(value: object) -> object:
+        return hide_secrets(value.replace(authority, shown)) if isinstance(value, str) else value
+
+    seen = set()
+    while error and id(error) not in seen:
+        seen.add(id(error))
+        error.args = tuple(map(hide, error.args))
+        texts = ("message", "strerror") if isinstance(error, OpError) else ("strerror", "filename")
+        for name in texts:
+            if text := getattr(error, name, None) if isinstance(error, OpError | OSError) else None:
+                setattr(error, name, hide(text))
+        error = error.__cause__ or error.__context__
+
+
+class Call:
+    """The context of one call into a plugin."""
+
+    def __init__(self, calls: PluginCalls, name: str, paths: tuple[str, ...]) -> None:
+        self._calls = calls
+        self._name = name
+        self._paths = paths
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if isinstance(error, OpError) and error.uri and not self._paths:
+            return  # A step of a transaction, which knows its place better than the whole does.
+        if isinstance(error, TRANSLATED):
+            failure = self._calls.locate(error, self._name, *self._paths)
+            if failure is not error:
+                raise failure from error
+        elif isinstance(error, Exception):
+            self._calls.blame(error, self._name, *self._paths)
+
+
+def _flat(view: memoryview) -> memoryview:
+    return view.cast("B") if view.nbytes else memoryview(bytearray())
+
+
+def _paced_size(host: Filesystem | None) -> int:
+    """Return how many bytes to move between waits for ``bwlimit``, or 0 if the host need not."""
+    if not (bandwidth.limit and host) or reads_are_cheap(host.read_hints):
+        return 0
+    plugin = host
+    while isinstance(plugin, FilesystemWrapper):
+        plugin = plugin.inner
+        if plugin.limits_bandwidth or isinstance(plugin, type(host)):  # A layer's inner host does.
+            return 0
+    return max(bandwidth.limit // 4, 1024)
+
+
+class HostedReader(RandomAccessFile):
+    """Takes any contiguous buffer, and hands the plugin flat bytes, in pieces if it likes."""
+
+    def __init__(
+        self, host: Filesystem, calls: PluginCalls, path: str, file: RandomAccessFile
+    ) -> None:
+        self._calls = calls
+        self._host: Filesystem | None = host
+        """Held until the close, which keeps a retired filesystem from being cleaned up."""
+        self._hints = host.read_hints
+        self._path = path
+        self._file = file
+
+    def read_into(self, offset: int, buffer: memoryview) -> int:
+        view = _flat(memoryview(buffer))
+        try:
+            if self._host is None:
+                raise FailedPreconditionError("the file is closed")
+            if offset < 0:
+                raise InvalidArgumentError(f"cannot read at offset {offset}")
+            count = read_in_parallel(self._read_piece, self._hints, offset, view) if view else 0
+        except TRANSLATED as error:
+            failure = self._calls.locate(error, "read", self._path)
+            raise failure from failure.__cause__
+        except Exception as error:
+            self._calls.blame(error, "read", self._path)
+            raise
+        counters.add("bytes_read", self._calls.scheme, count)
+        return count
+
+    def _read_piece(self, offset: int, piece: memoryview) -> int:
+        if not (size := _paced_size(self._host)):
+            return self._ask(offset, piece)
+        done = 0
+        while done < len(piece):
+            count = self._ask(offset + done, piece[done : done + size])
+            bandwidth.pace("down", count)
+            done += count
+            if count < size:
+                break
+        return done
+
+    def _ask(self, offset: int, piece: memoryview) -> int:
+        count = self._file.read_into(offset, piece)
+        if not (isinstance(count, int) and 0 <= count <= len(piece)):
+            raise InternalError(f"the plugin answered {count!r} to a read of {len(piece)} bytes")
+        return count
+
+    def read(self, offset: int, n: int) -> bytes:
+        with self._calls.around("read", self._path):
+            return super().read(offset, n)
+
+    def stat(self) -> FileStatistics:
+        with self._calls.around("stat", self._path):
+            try:
+                return self._file.stat()
+            except UnimplementedError:
+                return self._calls.plugin.stat(self._path)
+
+    def close(self) -> None:
+        if self._host is not None:
+            _held, self._host = self._host, None
+            with self._calls.around("close", self._path):
+                self._file.close()
+
+
+class HostedWriter(WritableFile):
+    """Makes closing twice harmless, and never publishes a file that failed a write."""
+
+    def __init__(
+        self, host: Filesystem, calls: PluginCalls, path: str, file: WritableFile, start: int = 0
+    ) -> None:
+        self._calls = calls
+        self._host: Filesystem | None = host
+        """Held until the close, which keeps a retired filesystem from being cleaned up."""
+        self._path = path
+        self._file = file
+        self._length = start
+        self._has_failed = False
+
+    def append(self, data: Bytes) -> None:
+        view = memoryview(data)
+        view = _flat(view) if view.c_contiguous else memoryview(view.tobytes())
+        self._write("append", lambda: self._append(view))
+        self._length += len(view)
+        counters.add("bytes_written", self._calls.scheme, len(view))
+
+    def _append(self, data: memoryview) -> None:
+        if not (size := _paced_size(self._host)):
+            return self._file.append(data)
+        for start in range(0, len(data), size):
+            self._file.append(piece := data[start : start + size])
+            bandwidth.pace("up", len(piece))
+
+    def tell(self) -> int:
+        with self._calls.around("tell", self._path):
+            try:
+                return self._file.tell()
+            except UnimplementedError:
+                return self._length
+
+    def hold_start(self, size: int) -> bool:
+        with self._calls.around("hold_start", self._path):
+            return self._file.hold_start(size)
+
+    def rewrite_start(self, data: Bytes) -> None:
+        self._write("rewrite_start", lambda: self._file.rewrite_start(data))
+
+    def flush(self) -> None:
+        self._write("flush", self._file.flush)
+
+    def sync(self) -> None:
+        self._write("sync", self._file.sync)
+
+    def stage(self) -> None:
+        self._write("stage", self._file.stage)
+
+    def close(self) -> None:
+        if self._host is not None:
+            try:
+                self._write("close", self._file.close)
+            except BaseException:
+                self.abort()
+                raise
+            self._host = None
+            if isinstance(found := getattr(self._file, "published", None), FileStatistics):
+                self.published = found
+
+    def abort(self) -> None:
+        if self._host is not None:
+            _held, self._host = self._host, None
+            with self._calls.around("abort", self._path):
+                self._file.abort()
+
+    def _write(self, operation: str, action: Callable[[], None]) -> None:
+        with self._calls.around(operation, self._path):
+            if self._host is None:
+                raise FailedPreconditionError("the file is closed")
+            if self._has_failed:
+                raise FailedPreconditionError("an earlier write to this file failed")
+            self._has_failed = True
+            action()
+            self._has_failed = False

@@ -19,9 +19,8 @@ from tensorvfs.filesystem_api.errors import (
     translate,
 )
 from tensorvfs.loader import validation
-from tensorvfs.loader.calls import PluginCalls
 from tensorvfs.loader.discovery import EXTRAS, Factory, Provider
-from tensorvfs.loader.hosted import HostedFilesystem
+from tensorvfs.loader.hosted import HostedFilesystem, PluginCalls
 from tensorvfs.loader.layered import Layered, Resolver
 
 _Key: TypeAlias = tuple[tuple[str, ...], Filesystem | None, str | None]

@@ -20,8 +20,13 @@ from tensorvfs.filesystem_api.errors import (
     UnimplementedError,
 )
 from tensorvfs.loader import discovery, validation
-from tensorvfs.loader.config_file import PROCESS, ConfigFile
-from tensorvfs.loader.configuration import PROCESS_OPTIONS, Configuration, OptionScope
+from tensorvfs.loader.configuration import (
+    PROCESS,
+    PROCESS_OPTIONS,
+    ConfigFile,
+    Configuration,
+    OptionScope,
+)
 from tensorvfs.loader.discovery import ALIASES, SYNONYMS, Factory, Provider
 from tensorvfs.loader.hosted import HostedFilesystem
 from tensorvfs.loader.layered import Layered, overridden

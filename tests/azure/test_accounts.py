@@ -18,7 +18,7 @@ from tensorvfs.loader.configuration import OptionScope
 from tensorvfs.loader.registry import Registry, default_registry
 from tensorvfs.plugins.azure import credentials
 from tensorvfs.plugins.azure.accounts import Accounts
-from tensorvfs.plugins.azure.storage_options import with_storage_options
+from tensorvfs.plugins.azure.options import with_storage_options
 from tensorvfs.plugins.memory import MemoryFilesystem
 from tests.servers import proxy as faults
 from tests.servers.azure import ACCOUNT, ACCOUNT_KEY, sas

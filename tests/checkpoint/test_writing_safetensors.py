@@ -20,8 +20,7 @@ from tensorvfs.errors import (
     InvalidArgumentError,
 )
 from tensorvfs.files.location import Location
-from tensorvfs.loader.hosted import HostedFilesystem
-from tensorvfs.loader.hosted_files import HostedWriter
+from tensorvfs.loader.hosted import HostedFilesystem, HostedWriter
 from tests.checkpoint.oracle import assert_holds
 from tests.support.stores import read
 

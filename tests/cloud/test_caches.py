@@ -4,7 +4,7 @@ import pytest
 
 import tensorvfs as tv
 from tensorvfs import errors
-from tensorvfs.plugins.object_store.cache import Cache
+from tensorvfs.plugins.object_store.session import Cache
 from tests.cloud.conftest import LARGE, on
 
 pytestmark = on("gcs")

@@ -6,7 +6,7 @@ import pytest
 
 from tensorvfs import errors
 from tensorvfs.filesystem_api import paths
-from tensorvfs.plugins.object_store import guard
+from tensorvfs.plugins.object_store import session
 from tests.cloud.conftest import everywhere, on
 from tests.servers import proxy
 from tests.servers.programs import BUCKET
@@ -229,7 +229,7 @@ def test_what_no_store_could_hold_is_refused_without_a_request(cloud, path, reas
 
 @on("gcs")
 def test_a_prefix_that_was_just_listed_is_not_asked_about_again(cloud, monkeypatch):
-    monkeypatch.setattr(guard, "_LISTING_SECONDS", 60)
+    monkeypatch.setattr(session, "_LISTING_SECONDS", 60)
     cloud.configure(parallelism=2)
     cloud.put("other/a")
     assert list(cloud.fs.scan(cloud.folder, prefix="model")) == []

@@ -4,9 +4,8 @@ import pytest
 
 import tensorvfs as tv
 from tensorvfs.errors import OpError
-from tensorvfs.files.listing import Walker, raise_error
+from tensorvfs.files.listing import Walker, measure, raise_error
 from tensorvfs.files.matching import expand
-from tensorvfs.files.usage import measure
 
 
 @pytest.fixture

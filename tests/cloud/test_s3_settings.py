@@ -12,9 +12,9 @@ from tensorvfs import errors, gfile
 from tensorvfs.filesystem_api import Options
 from tensorvfs.plugins.object_store.client import StoreRequest
 from tensorvfs.plugins.object_store.store import Key
+from tensorvfs.plugins.s3 import OPTIONS
 from tensorvfs.plugins.s3.account import S3Account
 from tensorvfs.plugins.s3.client import S3Client
-from tensorvfs.plugins.s3.options import OPTIONS
 from tests.cloud.conftest import MIB, on
 from tests.servers import proxy
 from tests.servers.programs import ACCESS_KEY, SECRET_KEY

@@ -10,10 +10,9 @@ from click.testing import CliRunner
 
 import tensorvfs as tv
 from tensorvfs.cli.main import tvfs
-from tensorvfs.files.listing import Walker
+from tensorvfs.files.listing import Walker, measure
 from tensorvfs.files.location import Location
 from tensorvfs.files.matching import expand
-from tensorvfs.files.usage import measure
 from tensorvfs.plugins.azure.store import AzureStore
 from tensorvfs.plugins.gcs.store import GCSStore
 from tensorvfs.plugins.object_store import trees

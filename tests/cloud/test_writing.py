@@ -8,7 +8,7 @@ import pytest
 
 import tensorvfs as tv
 from tensorvfs import errors
-from tensorvfs.base import drops
+from tensorvfs.base import exits
 from tensorvfs.filesystem_api import progress
 from tensorvfs.plugins.gcs.store import GCSStore
 from tensorvfs.plugins.object_store import budget
@@ -157,7 +157,7 @@ def claimed_prefix(uri):
 def test_a_store_that_hangs_does_not_hold_up_the_thread_that_drops_a_write(
     cloud, monkeypatch, start, in_a_cycle
 ):
-    monkeypatch.setattr(drops, "_PATIENCE_SECONDS", 0.05)
+    monkeypatch.setattr(exits, "_PATIENCE_SECONDS", 0.05)
     is_back, answered = threading.Event(), []
 
     def hang(exchange):
@@ -170,7 +170,7 @@ def test_a_store_that_hangs_does_not_hold_up_the_thread_that_drops_a_write(
     del held
     gc.collect()
     is_back.set()
-    drops.finish_aborts()
+    exits.finish_aborts()
     assert answered and all(answered)
     assert cloud.names() == []
 

@@ -8,7 +8,7 @@ import pytest
 
 import tensorvfs as tv
 from tensorvfs import metrics
-from tensorvfs.plugins.object_store import file_times
+from tensorvfs.plugins.object_store import attributes
 from tests.files.support import contents, make
 
 LONG_AGO = 1_234_567_890_123_456_789
@@ -120,11 +120,11 @@ def test_rclone_agrees(tvfs, source, minio_root, minio_server, tmp_path):
     ],
 )
 def test_the_stored_forms(time, seconds, date):
-    assert (file_times.format_seconds(time), file_times.parse_seconds(seconds)) == (seconds, time)
-    assert file_times.parse_rfc3339(date) == time
-    assert file_times.parse_rfc3339(file_times.format_rfc3339(time)) == time
+    assert (attributes.format_seconds(time), attributes.parse_seconds(seconds)) == (seconds, time)
+    assert attributes.parse_rfc3339(date) == time
+    assert attributes.parse_rfc3339(attributes.format_rfc3339(time)) == time
 
 
 @pytest.mark.parametrize("text", ["", "yesterday", "1e999", "NaN", "9" * 30, "2001-09-09T01:46:40"])
 def test_other_metadata_is_no_time(text):
-    assert file_times.parse_seconds(text) is file_times.parse_rfc3339(text) is None
+    assert attributes.parse_seconds(text) is attributes.parse_rfc3339(text) is None

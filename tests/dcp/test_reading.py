@@ -17,7 +17,7 @@ from tensorvfs import errors
 from tensorvfs.checkpoint import tools
 from tensorvfs.checkpoint.commit.register import Register
 from tensorvfs.checkpoint.frameworks.torch_tensors import share
-from tensorvfs.loader.hosted_files import HostedReader
+from tensorvfs.loader.hosted import HostedReader
 from tensorvfs.runtime.torch import StorageReader
 from tests.dcp.ranks import WRITERS, cut, rows, save
 from tests.files.support import hooked

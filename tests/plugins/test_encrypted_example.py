@@ -8,7 +8,7 @@ import pytest
 
 import tensorvfs as tv
 from tensorvfs import errors, gfile
-from tensorvfs.loader.hosted_files import HostedWriter
+from tensorvfs.loader.hosted import HostedWriter
 from tensorvfs.testing import check_filesystem
 from tests.commands.conftest import tvfs  # noqa: F401
 from tests.support.shared import PROJECT

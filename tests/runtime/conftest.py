@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 
 import tensorvfs as tv
-from tensorvfs.loader.hosted_files import HostedReader
+from tensorvfs.loader.hosted import HostedReader
 
 NUMPY_TYPES = [
     "bool",

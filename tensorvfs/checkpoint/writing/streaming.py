@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from functools import cache, cached_property, partial
 from typing import Any, Protocol, Self
 
-from tensorvfs.base.drops import abort_when_dropped
+from tensorvfs.base.exits import abort_when_dropped
 from tensorvfs.checkpoint.checkpoint import load_checkpoint
 from tensorvfs.checkpoint.commit.protocol import Commit
 from tensorvfs.checkpoint.commit.slots import Slot, SlotFile, make_folder

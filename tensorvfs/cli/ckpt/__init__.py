@@ -2,7 +2,7 @@
 
 import click
 
-from tensorvfs.cli.lazy_group import LazyGroup
+from tensorvfs.cli.global_options import LazyGroup
 
 _HOMES = {
     "viewing": "ls show",

@@ -14,8 +14,7 @@ import click
 
 from tensorvfs.base.text import printable
 from tensorvfs.cli.arguments import URI, Command, json_option
-from tensorvfs.cli.output import print_json, print_table
-from tensorvfs.cli.progress import byte_progress
+from tensorvfs.cli.output import byte_progress, print_json, print_table
 from tensorvfs.errors import AlreadyExistsError
 from tensorvfs.files.location import Location
 

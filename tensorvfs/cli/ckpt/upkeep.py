@@ -12,8 +12,7 @@ from tensorvfs.checkpoint.tools.copying import copy_checkpoint
 from tensorvfs.checkpoint.training.gc import Leftover, collect_garbage
 from tensorvfs.cli.arguments import URI, age, json_option
 from tensorvfs.cli.ckpt.shared import plain
-from tensorvfs.cli.output import print_json
-from tensorvfs.cli.progress import byte_progress
+from tensorvfs.cli.output import byte_progress, print_json
 
 
 @click.command()

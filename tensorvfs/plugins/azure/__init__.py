@@ -4,10 +4,9 @@ from dataclasses import replace
 
 from tensorvfs.filesystem_api import Options, WritableFile, paths
 from tensorvfs.plugins.azure.addresses import ACCOUNT_HOST
-from tensorvfs.plugins.azure.append_blobs import AppendBlobWriter
-from tensorvfs.plugins.azure.options import OPTIONS
-from tensorvfs.plugins.azure.storage_options import with_storage_options
+from tensorvfs.plugins.azure.options import OPTIONS, with_storage_options
 from tensorvfs.plugins.azure.store import AzureStore
+from tensorvfs.plugins.azure.uploads import AppendBlobWriter
 from tensorvfs.plugins.object_store.filesystem import ObjectStoreFilesystem
 from tensorvfs.plugins.object_store.store import Key, Store
 

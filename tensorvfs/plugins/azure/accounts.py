@@ -8,7 +8,6 @@ from urllib.parse import urlsplit
 
 from tensorvfs.filesystem_api import Options
 from tensorvfs.filesystem_api.errors import InvalidArgumentError
-from tensorvfs.plugins.azure import storage_options
 from tensorvfs.plugins.azure.addresses import ACCOUNT_HOST, account_at
 from tensorvfs.plugins.azure.credentials import (
     AccountKey,
@@ -17,7 +16,11 @@ from tensorvfs.plugins.azure.credentials import (
     TokenSource,
     needing_the_extra,
 )
-from tensorvfs.plugins.azure.options import is_chosen
+from tensorvfs.plugins.azure.options import (
+    default_credential_arguments,
+    falls_back_to_anonymous,
+    is_chosen,
+)
 from tensorvfs.plugins.object_store.options import checked_endpoint
 
 
@@ -136,7 +139,7 @@ class Accounts:
         is_clear = (account.endpoint or "").startswith("http:")
         if is_named and is_clear:
             raise InvalidArgumentError("a token is sent over https only; check az.endpoint")
-        if not is_named and (is_clear or storage_options.falls_back_to_anonymous(self._options)):
+        if not is_named and (is_clear or falls_back_to_anonymous(self._options)):
             return Credential()
         return self._tokens
 
@@ -148,7 +151,7 @@ class Accounts:
         with needing_the_extra():
             from azure.identity import ClientSecretCredential, DefaultAzureCredential
         if self._way != "client_id":
-            arguments = storage_options.default_credential_arguments(self._options)
+            arguments = default_credential_arguments(self._options)
             return TokenSource(partial(DefaultAzureCredential, **arguments))
         principal = [self._options[name] for name in ("tenant_id", "client_id", "client_secret")]
         if not all(principal):

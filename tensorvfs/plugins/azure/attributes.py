@@ -7,8 +7,7 @@ from urllib.parse import quote, urlencode
 from tensorvfs.filesystem_api import Options
 from tensorvfs.filesystem_api.errors import InvalidArgumentError
 from tensorvfs.plugins.http.messages import Response
-from tensorvfs.plugins.object_store import file_times
-from tensorvfs.plugins.object_store.attributes import HEADERS, Attributes
+from tensorvfs.plugins.object_store.attributes import HEADERS, MTIME, Attributes, format_rfc3339
 from tensorvfs.plugins.object_store.client import StoreClient, StoreRequest
 from tensorvfs.plugins.object_store.multipart import read_xml
 from tensorvfs.plugins.object_store.store import Key
@@ -17,7 +16,7 @@ _METADATA = "x-ms-meta-"
 _TIER = "x-ms-access-tier"
 _SCOPE = "x-ms-encryption-scope"
 
-MTIME = _METADATA + file_times.MTIME
+MTIME_HEADER = _METADATA + MTIME
 WRITE_ID = f"{_METADATA}tensorvfs_write"
 SEALED_CRC = f"{_METADATA}tensorvfs_crc32c"
 
@@ -66,7 +65,7 @@ def storage_headers(attributes: Attributes) -> dict[str, str]:
     """Return all but the content's headers, which a copy takes over from its source."""
     metadata = dict(attributes.metadata)
     if attributes.original_mtime_nsec is not None:
-        metadata[file_times.MTIME] = file_times.format_rfc3339(attributes.original_mtime_nsec)
+        metadata[MTIME] = format_rfc3339(attributes.original_mtime_nsec)
     # Azure keeps the case of a name, but takes two that differ only in it for one.
     distinct = {name.lower(): (_METADATA + name, value) for name, value in metadata.items()}
     headers = dict(distinct.values()) | scope_header(attributes)

@@ -10,17 +10,20 @@ from __future__ import annotations
 
 import base64
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from email.utils import formatdate
 from typing import NamedTuple
 
+from tensorvfs.base import checksums
 from tensorvfs.base.threads import map_all
 from tensorvfs.filesystem_api import UnfinishedWrite
-from tensorvfs.plugins.azure import listings
+from tensorvfs.plugins.azure import blocks, listings
+from tensorvfs.plugins.azure.attributes import SEALED_CRC
 from tensorvfs.plugins.azure.client import AzureClient, version_of
+from tensorvfs.plugins.http.messages import Response
 from tensorvfs.plugins.object_store.client import StoreRequest
 from tensorvfs.plugins.object_store.multipart import read_xml
-from tensorvfs.plugins.object_store.store import Key
+from tensorvfs.plugins.object_store.store import Key, replaced
 
 ID_LENGTH = 36
 """As AzCopy's and Storage Explorer's, since all the ids of a blob must be of one length."""
@@ -114,3 +117,42 @@ def discard(client: AzureClient, key: Key, may_go: Callable[[Block], bool]) -> b
     headers = {"If-Unmodified-Since": formatdate(seen_at - 2, usegmt=True)}
     response = client.call(StoreRequest("DELETE", key, headers=headers), accept=(404, 412))
     return response.status != 412
+
+
+# Azure keeps an MD5 of a blob that came in one request, and nothing of one that came in blocks. An
+# MD5 of our own could be neither computed in parallel nor extended by an append, so a large blob
+# gets a CRC in its metadata. Other programs may carry metadata over to new content. The entry
+# therefore has a seal, the MD5 of the blob's list of blocks or of the blob itself, and counts only
+# if it fits.
+
+
+def md5_of(blob: Response) -> dict[str, str]:
+    """Return Azure's own checksum. Blobs that change in place can keep an old one."""
+    headers = blob.headers
+    if headers.get("x-ms-blob-type") != "BlockBlob":
+        return {}
+    return checksums.from_base64(
+        md5=headers.get("x-ms-blob-content-md5" if blob.status == 206 else "Content-MD5")
+    )
+
+
+def crc_of(client: AzureClient, key: Key, blob: Response) -> str | None:
+    """Return the CRC-32C in a blob's metadata, if it is of the blob's present content."""
+    crc, _, seal = blob.headers.get(SEALED_CRC).partition(":")
+    if not seal or blob.headers.get("x-ms-blob-type") != "BlockBlob":
+        return None
+    if seal == md5_of(blob).get("md5"):
+        return crc
+    stored, version = blocks.block_list(client, key, "committed")
+    if version != version_of(blob):
+        raise replaced()
+    return crc if seal == seal_of(each.id for each in stored) else None
+
+
+def seal_of(block_ids: Iterable[bytes]) -> str:
+    return checksums.compute("md5", b"".join(block_ids))
+
+
+def sealed(crc: str, seal: str) -> dict[str, str]:
+    """Return the header that stores a CRC."""
+    return {SEALED_CRC: f"{crc}:{seal}"}

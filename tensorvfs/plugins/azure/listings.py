@@ -16,8 +16,8 @@ from xml.etree.ElementTree import Element
 from tensorvfs.base.checksums import from_base64
 from tensorvfs.filesystem_api import FileStatistics, FileVersion
 from tensorvfs.plugins.http.messages import Response
+from tensorvfs.plugins.object_store.attributes import parse_rfc3339
 from tensorvfs.plugins.object_store.client import StoreClient, StoreRequest
-from tensorvfs.plugins.object_store.file_times import parse_rfc3339
 from tensorvfs.plugins.object_store.multipart import read_xml
 from tensorvfs.plugins.object_store.store import UNVERSIONED, Key, ListedVersion, Page
 

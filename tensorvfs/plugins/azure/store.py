@@ -13,15 +13,14 @@ from tensorvfs.filesystem_api.errors import (
     PermissionDeniedError,
 )
 from tensorvfs.filesystem_api.files import Bytes
-from tensorvfs.plugins.azure import attributes, blocks, listings, stored_checksums, uploads
+from tensorvfs.plugins.azure import attributes, blocks, listings, uploads
 from tensorvfs.plugins.azure.addresses import container_of
 from tensorvfs.plugins.azure.client import AzureClient, version_of
 from tensorvfs.plugins.azure.listings import folder_blob, is_folder
 from tensorvfs.plugins.azure.options import LIMITS
 from tensorvfs.plugins.azure.uploads import BlockUpload
 from tensorvfs.plugins.http.messages import Response
-from tensorvfs.plugins.object_store import file_times
-from tensorvfs.plugins.object_store.attributes import Attributes
+from tensorvfs.plugins.object_store.attributes import Attributes, parse_rfc3339
 from tensorvfs.plugins.object_store.client import StoreRequest
 from tensorvfs.plugins.object_store.store import (
     SMALLEST_PART,
@@ -79,8 +78,8 @@ class AzureStore(Store):
         if pinned.checksums and pinned.length < SMALLEST_PART:  # It has no CRC to look for.
             return pinned.checksums
         blob = self._look_at_version(key, pinned)
-        crc = stored_checksums.crc_of(self.client, key, blob)
-        return stored_checksums.md5_of(blob) | ({"crc32c": crc} if crc else {})
+        crc = blocks.crc_of(self.client, key, blob)
+        return blocks.md5_of(blob) | ({"crc32c": crc} if crc else {})
 
     def _look_at_version(self, key: Key, pinned: FileStatistics) -> Response:
         blob = self.client.look(key)
@@ -111,8 +110,8 @@ class AzureStore(Store):
             mtime_nsec=int(modified) * 10**9,
             is_directory=False,
             version=version_of(blob),
-            checksums=stored_checksums.md5_of(blob),
-            original_mtime_nsec=file_times.parse_rfc3339(blob.headers.get(attributes.MTIME)),
+            checksums=blocks.md5_of(blob),
+            original_mtime_nsec=parse_rfc3339(blob.headers.get(attributes.MTIME_HEADER)),
         )
 
     def pages(self, prefix: Key, *, recursive: bool, page_size: int = _FULL_PAGE) -> Iterator[Page]:
@@ -166,7 +165,7 @@ class AzureStore(Store):
         md5 = checksums.compute("md5", data)
         headers = headers | {"Content-MD5": checksums.to_base64(md5), "x-ms-blob-type": "BlockBlob"}
         if len(data) >= SMALLEST_PART:  # An append will add blocks to it, and can extend a CRC.
-            headers |= stored_checksums.sealed(checksums.compute("crc32c", data), md5)
+            headers |= blocks.sealed(checksums.compute("crc32c", data), md5)
         request = StoreRequest("PUT", key, headers=headers, body=data)
         return uploads.commit(self.client, request, condition)
 
@@ -175,7 +174,7 @@ class AzureStore(Store):
     ) -> Upload:
         upload = BlockUpload(self.client, key, condition)
         if base:
-            if crc := stored_checksums.crc_of(self.client, key, self._look_at_version(key, base)):
+            if crc := blocks.crc_of(self.client, key, self._look_at_version(key, base)):
                 upload.base_crc = crc, base.length
             if not upload.keep_blocks(base):
                 upload.copy_from(key, base)
@@ -200,9 +199,9 @@ class AzureStore(Store):
         ):
             return
         upload = BlockUpload(self.client, target, condition)
-        if md5 := stored_checksums.md5_of(blob).get("md5"):
+        if md5 := blocks.md5_of(blob).get("md5"):
             upload.headers["x-ms-blob-content-md5"] = checksums.to_base64(md5)
-        if crc := stored_checksums.crc_of(self.client, source, blob):
+        if crc := blocks.crc_of(self.client, source, blob):
             upload.base_crc = crc, pinned.length
         with upload.aborted_on_failure():
             upload.copy_from(source, pinned)

@@ -26,7 +26,7 @@ def filesystem_class(protocol: str) -> type[FsspecFilesystem]:
     if backend.__name__ == "HfFileSystem":
         from tensorvfs.plugins.fsspec.hub import HubFilesystem as base
     elif backend.__name__ == "S3FileSystem":
-        from tensorvfs.plugins.fsspec.s3_keys import S3fsFilesystem as base
+        from tensorvfs.plugins.fsspec.s3a import S3fsFilesystem as base
     members = {
         "protocol": protocol,
         "backend_class": backend,

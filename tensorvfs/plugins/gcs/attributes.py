@@ -6,8 +6,14 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from tensorvfs.plugins.object_store import file_times
-from tensorvfs.plugins.object_store.attributes import Attributes
+from tensorvfs.plugins.object_store.attributes import (
+    GSUTIL_MTIME,
+    MTIME,
+    Attributes,
+    format_rfc3339,
+    parse_rfc3339,
+    parse_seconds,
+)
 
 WRITE_ID = "tensorvfs-write"
 
@@ -36,8 +42,8 @@ def read(resource: Mapping[str, Any]) -> Attributes:
 
 def original_mtime(metadata: Mapping[str, str]) -> int | None:
     """Return the time that we, rclone or Google's tools stored for the file."""
-    precise = file_times.parse_rfc3339(metadata.get(file_times.MTIME, ""))
-    coarse = file_times.parse_seconds(metadata.get(file_times.GSUTIL_MTIME, ""))
+    precise = parse_rfc3339(metadata.get(MTIME, ""))
+    coarse = parse_seconds(metadata.get(GSUTIL_MTIME, ""))
     return coarse if precise is None else precise
 
 
@@ -76,6 +82,6 @@ def xml_headers(attributes: Attributes, write_id: str) -> dict[str, str]:
 def _metadata(attributes: Attributes, write_id: str | None) -> dict[str, str]:
     metadata = dict(attributes.metadata)
     if (time := attributes.original_mtime_nsec) is not None:
-        metadata[file_times.MTIME] = file_times.format_rfc3339(time)
-        metadata[file_times.GSUTIL_MTIME] = str(time // 10**9)
+        metadata[MTIME] = format_rfc3339(time)
+        metadata[GSUTIL_MTIME] = str(time // 10**9)
     return metadata | ({WRITE_ID: write_id} if write_id else {})

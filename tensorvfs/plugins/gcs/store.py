@@ -13,7 +13,7 @@ from tensorvfs.base.checksums import from_base64
 from tensorvfs.filesystem_api import FileStatistics, FileVersion, Options, UnfinishedWrite, progress
 from tensorvfs.filesystem_api.errors import NotFoundError, PermissionDeniedError, UnimplementedError
 from tensorvfs.filesystem_api.files import Bytes
-from tensorvfs.plugins.gcs import attributes, objects, staging, uploads
+from tensorvfs.plugins.gcs import attributes, objects, uploads
 from tensorvfs.plugins.gcs.client import API, GCSClient, resource
 from tensorvfs.plugins.object_store import multipart
 from tensorvfs.plugins.object_store.attributes import Attributes
@@ -115,7 +115,7 @@ class GCSStore(Store):
         # A session takes a condition itself, so it needs no staging object. But it is sequential.
         if condition:
             in_parts = not is_one_part and bool(
-                base or staging.is_free(self._client, key, condition)
+                base or objects.is_free(self._client, key, condition)
             )
         else:
             in_parts = condition.attributes.fit_headers

@@ -17,13 +17,13 @@ from tensorvfs.plugins.gcs import attributes
 from tensorvfs.plugins.gcs.client import API, GCSClient
 from tensorvfs.plugins.gcs.objects import (
     JSON,
+    Composition,
     hash_header,
     new_object,
     outcome,
     parameters,
     version_if_ours,
 )
-from tensorvfs.plugins.gcs.staging import Composition
 from tensorvfs.plugins.http.messages import Response
 from tensorvfs.plugins.http.retries import Backoff, Transient
 from tensorvfs.plugins.object_store.client import StoreRequest

@@ -11,8 +11,7 @@ from pathlib import Path
 import certifi
 
 from tensorvfs.filesystem_api.errors import InvalidArgumentError
-from tensorvfs.plugins.http.handles import Settings
-from tensorvfs.plugins.http.loading import pycurl
+from tensorvfs.plugins.http.handles import Settings, pycurl
 
 _VARIABLES = ("REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "SSL_CERT_FILE")
 

@@ -15,7 +15,7 @@ from urllib.parse import urlsplit
 from tensorvfs.base.buffers import allocate
 from tensorvfs.base.secrets import HIDDEN, hide_secrets
 from tensorvfs.base.threads import cancellations
-from tensorvfs.filesystem_api import Options, bandwidth, counters, errors
+from tensorvfs.filesystem_api import Option, Options, bandwidth, counters, errors
 from tensorvfs.filesystem_api.errors import OpError
 from tensorvfs.plugins.http.connections import Connections, NetworkFailure, Receiver
 from tensorvfs.plugins.http.messages import Request, Response
@@ -45,6 +45,14 @@ _ROOM_FOR_ERRORS = 32 << 10
 _MOST_REDIRECTS = 10
 _RATE_LIMIT_GRACE = 600
 """Two of the Hugging Face Hub's windows. A ``retry_deadline`` that the user has set gets none."""
+
+DAY = 86_400
+
+CLIENT_OPTIONS = (
+    Option("verify_tls", bool, True, "Check the server's certificate."),
+    Option("ca_bundle", str, None, "A file or folder of certificates to trust instead."),
+    Option("retry_deadline", float, 60.0, "Seconds to keep retrying a request.", minimum=0),
+)
 
 
 class UntrustedCertificate(errors.UnavailableError, errors.UnauthenticatedError):

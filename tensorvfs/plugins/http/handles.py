@@ -2,18 +2,45 @@
 
 from __future__ import annotations
 
+import ctypes
+import os
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
+from importlib import import_module
+from importlib.machinery import PathFinder
+from importlib.util import find_spec
 
 from tensorvfs.filesystem_api.errors import UnimplementedError
 from tensorvfs.filesystem_api.files import Bytes
-from tensorvfs.plugins.http.loading import pycurl
 
 Settings = Mapping[int, int | bytes | list[bytes] | None]
 """libcurl's options."""
 Sink = memoryview | Callable[[bytes], bool] | None
 """Where a body goes: into a buffer until that is full, to a function until that returns False, or
 into ``CurlHandle.body``."""
+
+
+# pycurl has to use its own libcurl and OpenSSL, whatever the process has loaded.
+
+
+def _find_extension() -> str | None:
+    spec = find_spec("pycurl")
+    if spec and spec.submodule_search_locations:
+        spec = PathFinder.find_spec("_pycurl", spec.submodule_search_locations)
+    return spec.origin if spec else None
+
+
+EXTENSION = _find_extension()
+"""The file of pycurl's compiled module, through which libcurl's own functions are found."""
+
+if sys.platform == "linux" and EXTENSION and hasattr(os, "RTLD_DEEPBIND"):
+    # TensorFlow's library has other versions of both, which win if it was loaded globally.
+    # Binding deeply also bypasses a replaced malloc, so it is done only when it must be.
+    if any(hasattr(ctypes.CDLL(None), name) for name in ("curl_easy_init", "SSL_new")):
+        ctypes.CDLL(EXTENSION, os.RTLD_NOW | os.RTLD_DEEPBIND)
+
+pycurl = import_module("pycurl")
 
 
 def refusal(option: int, code: int) -> UnimplementedError:

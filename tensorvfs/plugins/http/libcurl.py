@@ -19,8 +19,7 @@ from typing import Any
 
 from tensorvfs.base.native import kernels
 from tensorvfs.filesystem_api.files import Bytes
-from tensorvfs.plugins.http.handles import CurlHandle, Settings, Sink, refusal
-from tensorvfs.plugins.http.loading import EXTENSION, pycurl
+from tensorvfs.plugins.http.handles import EXTENSION, CurlHandle, Settings, Sink, pycurl, refusal
 
 # What curl.h defines and pycurl keeps to itself.
 _ERRORBUFFER, _HEADERDATA, _XFERINFODATA, _PREREQDATA = 10010, 10029, 10057, 10313

@@ -9,7 +9,7 @@ import threading
 import time
 from dataclasses import dataclass
 
-from tensorvfs.base.commands import is_command
+from tensorvfs.base.exits import is_command
 from tensorvfs.filesystem_api.errors import OpError, UnavailableError
 from tensorvfs.plugins.http.messages import Request
 

@@ -34,12 +34,13 @@ from tensorvfs.filesystem_api.errors import (
     translate,
 )
 from tensorvfs.filesystem_api.versions import is_same_content, is_same_version
-from tensorvfs.plugins.local import access, system
+from tensorvfs.plugins.local import system
 from tensorvfs.plugins.local.files import (
     LocalAtomicWriter,
     LocalReader,
     LocalWriter,
     PipeReader,
+    narrow_to,
     open_for_reading,
 )
 
@@ -202,7 +203,7 @@ class LocalFilesystem(Filesystem):
             system.delete(source)
             return
         if paths.is_staging(source):
-            access.narrow_to(source, target)
+            narrow_to(source, target)
         try:
             system.replace(source, target)
         except OSError as error:

@@ -25,7 +25,7 @@ from tensorvfs.filesystem_api import (
     paths,
     trees,
 )
-from tensorvfs.filesystem_api.aliases import may_overwrite_itself
+from tensorvfs.filesystem_api.atomic import may_overwrite_itself
 from tensorvfs.filesystem_api.errors import (
     InternalError,
     InvalidArgumentError,
@@ -36,8 +36,7 @@ from tensorvfs.filesystem_api.errors import (
 )
 from tensorvfs.plugins.native.files import NativeReader, NativeWriter, as_region
 from tensorvfs.plugins.native.handles import Handle
-from tensorvfs.plugins.native.options import GUARANTEES
-from tensorvfs.plugins.native.session import Session
+from tensorvfs.plugins.native.options import GUARANTEES, Session
 from tensorvfs.plugins.native.tables import Tables
 
 _Result = TypeVar("_Result")

@@ -8,8 +8,7 @@ from typing import Any
 
 from tensorvfs.base.forks import ForkSafeLock, Origin
 from tensorvfs.filesystem_api.errors import FailedPreconditionError, UnimplementedError
-from tensorvfs.plugins.native.statuses import Outcome
-from tensorvfs.plugins.native.tables import Table
+from tensorvfs.plugins.native.tables import Outcome, Table
 
 _PATIENCE_SECONDS = 5
 

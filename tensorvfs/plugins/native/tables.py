@@ -1,4 +1,4 @@
-"""Calls ``TF_InitPlugin``, checks the tables that it gives, and copies them."""
+"""Calls ``TF_InitPlugin``, checks the tables that it gives, and makes them callable from Python."""
 
 from __future__ import annotations
 
@@ -6,16 +6,25 @@ import ctypes
 import os
 import warnings
 from collections.abc import Callable, Mapping
-from ctypes import CDLL, CFUNCTYPE, c_void_p
+from contextlib import ExitStack
+from ctypes import CDLL, CFUNCTYPE, PYFUNCTYPE, c_char_p, c_int, c_size_t, c_void_p
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, TypeAlias
 
 from tensorvfs.base import filesystem_abi as abi
-from tensorvfs.filesystem_api.errors import FailedPreconditionError
+from tensorvfs.filesystem_api import errors
+from tensorvfs.filesystem_api.errors import FailedPreconditionError, OpError, UnknownError
 from tensorvfs.plugins.native.linking import Linked
-from tensorvfs.plugins.native.memory import Allocator
-from tensorvfs.plugins.native.statuses import Outcome, Statuses
+
+Outcome: TypeAlias = tuple[Any, OpError | None]
+"""What an operation returned, and its error. A short read has both."""
+
+_BY_CODE = {
+    kind.error_code: kind
+    for name, kind in vars(errors).items()
+    if name.endswith("Error") and "error_code" in vars(kind) and kind is not OpError
+}
 
 Table: TypeAlias = Mapping[str, Callable[..., Outcome]]
 """The slots that are not null. Each takes a handle's address first, and lets go of the GIL."""
@@ -30,6 +39,62 @@ _TABLE_OPENED_BY = {
     "new_appendable_file": 2,
     "new_read_only_memory_region_from_file": 3,
 }
+
+
+class Allocator:
+    """A plugin's ``plugin_memory_allocate`` and ``plugin_memory_free``."""
+
+    def __init__(self, allocate: int, free: int) -> None:
+        self._allocate = CFUNCTYPE(c_void_p, c_size_t)(allocate)
+        self._free = CFUNCTYPE(None, c_void_p)(free)
+
+    def free(self, address: int | None) -> None:
+        if address:
+            self._free(address)
+
+    def take_text(self, address: int | None, length: int = -1) -> str:
+        """Copy a string, and free it. Without a length, a null character ends it."""
+        text = os.fsdecode(ctypes.string_at(address, length)) if address else ""
+        self.free(address)
+        return text
+
+    def take_texts(self, address: int | None, count: int) -> list[str]:
+        """Copy an array of strings, and free them and it."""
+        strings = (c_void_p * count).from_address(address) if address else ()
+        texts = [self.take_text(each) for each in strings]
+        self.free(address)
+        return texts
+
+    def lend(self, content: bytes, until: ExitStack) -> int:
+        """Copy bytes to the plugin's memory for the length of a block."""
+        address: int | None = self._allocate(len(content) or 1)
+        if not address:
+            raise MemoryError
+        until.callback(self.free, address)
+        ctypes.memmove(address, content, len(content))
+        return address
+
+
+class Statuses:
+    """The status functions of one library. They are quick, so they keep the GIL."""
+
+    def __init__(self, library: CDLL) -> None:
+        self._new = PYFUNCTYPE(c_void_p)(("TF_NewStatus", library))
+        self._delete = PYFUNCTYPE(None, c_void_p)(("TF_DeleteStatus", library))
+        self._code = PYFUNCTYPE(c_int, c_void_p)(("TF_GetCode", library))
+        self._message = PYFUNCTYPE(c_char_p, c_void_p)(("TF_Message", library))
+
+    def call(self, operation: Callable[..., Any], *arguments: Any) -> Outcome:
+        """Call an operation with a fresh status as its last argument."""
+        status = self._new()
+        try:
+            result = operation(*arguments, status)
+            if not (code := self._code(status)):
+                return result, None
+            message = self._message(status).decode(errors="replace").strip()
+            return result, _BY_CODE.get(code, UnknownError)(message or f"TF_Code {code}")
+        finally:
+            self._delete(status)
 
 
 @dataclass(frozen=True)

@@ -6,12 +6,13 @@ import posixpath
 import re
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, replace
+from datetime import UTC, datetime, timedelta
+from decimal import Decimal
 from functools import cache
 from typing import Any, Self
 
 from tensorvfs.filesystem_api import CopyDetails, Option, Options
 from tensorvfs.filesystem_api.errors import InvalidArgumentError
-from tensorvfs.plugins.object_store import file_times
 
 HEADERS = "cache-control", "content-disposition", "content-encoding", "content-language", "expires"
 """What a store repeats to whoever downloads the object."""
@@ -21,6 +22,14 @@ _OFFLINE = "GLACIER", "DEEP_ARCHIVE"
 _METADATA_NAME = re.compile(r"[\w.-]+", re.ASCII)
 _PORTABLE_NAME = re.compile(r"[a-z_][a-z0-9_]*")
 """What every store takes as a name in metadata."""
+
+MTIME = "mtime"
+GSUTIL_MTIME = "goog-reserved-file-mtime"
+
+_SECOND = 10**9
+_EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
+_SECONDS = re.compile(r"-?[0-9]{1,10}(\.[0-9]{1,20})?")
+_FRACTION = re.compile(r"\.([0-9]+)")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,7 +46,7 @@ class Attributes:
     metadata: Mapping[str, str] = field(default_factory=dict)
     tags: Mapping[str, str] = field(default_factory=dict)
     original_mtime_nsec: int | None = None
-    """A file's own time, for the backend to add to the metadata as ``file_times`` has it."""
+    """A file's own time, for the backend to add to the metadata as ``MTIME``."""
 
     @classmethod
     def from_options(cls, options: Options) -> Self:
@@ -98,7 +107,7 @@ class Attributes:
 
     def without_file_time(self) -> Attributes:
         """Return what an object keeps when it is appended to, which makes that time wrong."""
-        metadata = {k: v for k, v in self.metadata.items() if k not in file_times.NAMES}
+        metadata = {k: v for k, v in self.metadata.items() if k not in (MTIME, GSUTIL_MTIME)}
         return replace(self, metadata=metadata)
 
     def shown(self) -> dict[str, Any]:
@@ -142,3 +151,30 @@ def _header_text(option: str, value: object) -> str:
             f"option {option!r} travels in a header, so it takes one line of ASCII, not {value!r}"
         )
     return value.strip()
+
+
+# A file's own time in an object's metadata, under the name and in the forms that rclone uses
+
+
+def format_seconds(nanoseconds: int) -> str:
+    """Return the form for S3, as in ``1700000000.25``."""
+    return f"{Decimal(nanoseconds).scaleb(-9).normalize():f}"
+
+
+def parse_seconds(text: str) -> int | None:
+    return int(Decimal(text).scaleb(9)) if _SECONDS.fullmatch(text) else None
+
+
+def format_rfc3339(nanoseconds: int) -> str:
+    """Return the form for GCS and Azure, as in ``2023-11-14T22:13:20.250000000Z``."""
+    seconds, fraction = divmod(nanoseconds, _SECOND)
+    return f"{_EPOCH + timedelta(seconds=seconds):%Y-%m-%dT%H:%M:%S}.{fraction:09d}Z"
+
+
+def parse_rfc3339(text: str) -> int | None:
+    try:
+        seconds = (datetime.fromisoformat(text) - _EPOCH) // timedelta(seconds=1)
+    except (ValueError, TypeError):  # The latter has no time zone.
+        return None
+    fraction = _FRACTION.search(text)
+    return seconds * _SECOND + (int(fraction[1][:9].ljust(9, "0")) if fraction else 0)

@@ -36,7 +36,7 @@ from tensorvfs.filesystem_api.errors import (
     PermissionDeniedError,
 )
 from tensorvfs.filesystem_api.trees import check_directory_move
-from tensorvfs.plugins.object_store import directories, history, trees
+from tensorvfs.plugins.object_store import directories, trees
 from tensorvfs.plugins.object_store.attributes import Attributes
 from tensorvfs.plugins.object_store.directories import DIRECTORY
 from tensorvfs.plugins.object_store.reader import ObjectReader
@@ -345,7 +345,7 @@ class ObjectStoreFilesystem(Filesystem):
     def scan_versions(
         self, path: str, *, prefix: str = "", recursive: bool = False
     ) -> Iterator[tuple[str, list[FileVersion]]]:
-        return history.histories(self._session.store, Key.of(path), prefix, recursive=recursive)
+        return directories.histories(self._session.store, Key.of(path), prefix, recursive=recursive)
 
     def open_version(self, path: str, version_id: str) -> RandomAccessFile:
         key, statistics, _ = self._described_version(path, version_id)

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from tensorvfs.filesystem_api import ByteSize, EnvironmentVariable, Option
 from tensorvfs.filesystem_api.errors import InvalidArgumentError
-from tensorvfs.plugins.http.options import CLIENT_OPTIONS, DAY
+from tensorvfs.plugins.http.client import CLIENT_OPTIONS, DAY
 from tensorvfs.plugins.object_store.store import LARGEST_PART, SMALLEST_PART
 
 MIB = 1 << 20

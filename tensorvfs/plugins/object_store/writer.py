@@ -9,8 +9,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 
-from tensorvfs.base.drops import finish_dropped
-from tensorvfs.base.exits import after_exit_handlers
+from tensorvfs.base.exits import after_exit_handlers, finish_dropped
 from tensorvfs.base.forks import Origin
 from tensorvfs.base.threads import Job
 from tensorvfs.filesystem_api import CopyDetails, FileStatistics, WritableFile

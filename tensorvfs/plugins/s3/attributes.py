@@ -5,8 +5,7 @@ from __future__ import annotations
 from urllib.parse import quote, urlencode
 
 from tensorvfs.plugins.http.messages import Response
-from tensorvfs.plugins.object_store import file_times
-from tensorvfs.plugins.object_store.attributes import HEADERS, Attributes
+from tensorvfs.plugins.object_store.attributes import HEADERS, MTIME, Attributes, format_seconds
 from tensorvfs.plugins.object_store.client import StoreClient, StoreRequest
 from tensorvfs.plugins.object_store.multipart import read_xml
 from tensorvfs.plugins.object_store.store import Key
@@ -16,7 +15,7 @@ _ENCRYPTION = "x-amz-server-side-encryption"
 _KMS_KEY = "x-amz-server-side-encryption-aws-kms-key-id"
 _CLASS = "x-amz-storage-class"
 
-MTIME = _METADATA + file_times.MTIME
+MTIME_HEADER = _METADATA + MTIME
 WRITE_ID = f"{_METADATA}tensorvfs-write"
 
 
@@ -61,7 +60,7 @@ def content_headers(attributes: Attributes) -> dict[str, str]:
     """Return the type, the metadata and the like."""
     headers = {_METADATA + name: value for name, value in attributes.metadata.items()}
     if attributes.original_mtime_nsec is not None:
-        headers[MTIME] = file_times.format_seconds(attributes.original_mtime_nsec)
+        headers[MTIME_HEADER] = format_seconds(attributes.original_mtime_nsec)
     return {"Content-Type": attributes.content_type or "", **attributes.headers, **headers}
 
 

@@ -13,8 +13,8 @@ from tensorvfs.filesystem_api import FileStatistics, FileVersion, Options, Unfin
 from tensorvfs.filesystem_api.errors import PermissionDeniedError
 from tensorvfs.filesystem_api.files import Bytes
 from tensorvfs.plugins.http.messages import Response
-from tensorvfs.plugins.object_store import file_times, multipart
-from tensorvfs.plugins.object_store.attributes import Attributes
+from tensorvfs.plugins.object_store import multipart
+from tensorvfs.plugins.object_store.attributes import Attributes, parse_seconds
 from tensorvfs.plugins.object_store.client import StoreRequest, md5_header
 from tensorvfs.plugins.object_store.multipart import read_xml
 from tensorvfs.plugins.object_store.store import (
@@ -124,7 +124,7 @@ class S3Store(Store):
             is_directory=False,
             version=version_of(response),
             checksums=self._md5_in_etag(key, response),
-            original_mtime_nsec=file_times.parse_seconds(response.headers.get(attributes.MTIME)),
+            original_mtime_nsec=parse_seconds(response.headers.get(attributes.MTIME_HEADER)),
         )
 
     def _md5_in_etag(self, key: Key, response: Response) -> dict[str, str]:

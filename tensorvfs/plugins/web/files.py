@@ -13,8 +13,7 @@ from tensorvfs.filesystem_api import FileStatistics, RandomAccessFile
 from tensorvfs.filesystem_api.errors import AbortedError, InternalError, UnavailableError
 from tensorvfs.plugins.http.messages import Response
 from tensorvfs.plugins.http.retries import Backoff, Transient
-from tensorvfs.plugins.web.client import FILE_STATUSES, WebClient, WebRequest
-from tensorvfs.plugins.web.urls import decode
+from tensorvfs.plugins.web.client import FILE_STATUSES, WebClient, WebRequest, decode
 
 DIRECTORY = FileStatistics(length=0, mtime_nsec=0, is_directory=True)
 

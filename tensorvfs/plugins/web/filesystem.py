@@ -24,9 +24,8 @@ from tensorvfs.filesystem_api.errors import (
     UnimplementedError,
 )
 from tensorvfs.plugins.http.messages import Response
-from tensorvfs.plugins.web.client import WEB_OPTIONS, WebClient, WebRequest
+from tensorvfs.plugins.web.client import WEB_OPTIONS, WebClient, WebRequest, decode, to_path, to_url
 from tensorvfs.plugins.web.files import DIRECTORY, WebReader, probe
-from tensorvfs.plugins.web.urls import decode, to_path, to_url
 
 _LISTING_TITLE = re.compile(r"<title>\s*(Index of|Directory listing)", re.IGNORECASE)
 _LINK = re.compile(r"""<a\s[^<>]*?href=(?:"([^"]*)"|'([^']*)')""", re.IGNORECASE)
