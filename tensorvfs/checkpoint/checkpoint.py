@@ -13,8 +13,9 @@ from tensorvfs.checkpoint.engine.handle import SourceHandle, open_source
 from tensorvfs.checkpoint.finding import find_checkpoint
 from tensorvfs.checkpoint.formats.registry import V1
 from tensorvfs.checkpoint.formats.tensorflow.messages import decode_name, encode_name
-from tensorvfs.checkpoint.formats.tensorflow.v1_blocks import FIELDS
+from tensorvfs.checkpoint.formats.tensorflow.v1 import FIELDS
 from tensorvfs.checkpoint.model import dtypes
+from tensorvfs.checkpoint.model.arrays import Array
 from tensorvfs.checkpoint.model.chunks import Spec
 from tensorvfs.checkpoint.model.names import OBJECT_GRAPH_KEY, find_key
 from tensorvfs.checkpoint.tensor import Tensor
@@ -23,7 +24,6 @@ from tensorvfs.filesystem_api.paths import PathLike
 
 if TYPE_CHECKING:
     from tensorvfs.checkpoint.formats.tensorflow.object_graph import ObjectGraph
-    from tensorvfs.checkpoint.model.arrays import Array
 
 
 class _UnknownTensorError(NotFoundError, KeyError):

@@ -4,14 +4,12 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from tensorvfs.checkpoint.engine.handle import SourceHandle
+from tensorvfs.checkpoint.model.arrays import Array, in_step
 from tensorvfs.checkpoint.model.boxes import Shape
 from tensorvfs.checkpoint.model.dtypes import DType
-
-if TYPE_CHECKING:
-    from tensorvfs.checkpoint.model.arrays import Array
 
 _DLPACK_CPU = (1, 0)
 _ROW_BATCH_BYTES = 8 << 20
@@ -82,7 +80,6 @@ class Tensor:
     def __iter__(self) -> Iterator[Any]:
         """Yield the rows, in bounded memory. Any damage raises an error before the last row."""
         from tensorvfs.checkpoint.engine.assembling import flat_arrays
-        from tensorvfs.checkpoint.model.arrays import in_step
 
         rows, nbytes = len(self), self.size * self.dtype.size
         if nbytes <= _ROW_BATCH_BYTES:

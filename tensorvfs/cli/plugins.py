@@ -22,7 +22,7 @@ from tensorvfs.cli.output import (
 if TYPE_CHECKING:
     from tensorvfs.loader.survey import SchemeSummary
     from tensorvfs.testing import Report
-    from tensorvfs.testing.report import Result
+    from tensorvfs.testing.conformance import Result
 
 _json_option = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
 

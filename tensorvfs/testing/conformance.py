@@ -1,12 +1,12 @@
-"""Runs the checks: as a plain function, or as a pytest class."""
+"""Runs the checks, as a plain function or as a pytest class, and reports what they found."""
 
 from __future__ import annotations
 
 import difflib
 import warnings
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import replace
-from typing import ClassVar
+from dataclasses import dataclass, field, replace
+from typing import ClassVar, Literal, TypeAlias
 
 from tensorvfs.base.secrets import hide_secrets
 from tensorvfs.errors import InvalidArgumentError, OpError, UnimplementedError
@@ -14,13 +14,73 @@ from tensorvfs.files.location import Location
 from tensorvfs.filesystem_api import WRITING_OPERATIONS
 from tensorvfs.filesystem_api.filesystem import OPERATIONS
 from tensorvfs.filesystem_api.paths import PathLike
+from tensorvfs.testing import checks
 from tensorvfs.testing.checks import TOPICS
-from tensorvfs.testing.report import Report, Result
-from tensorvfs.testing.rules import Check, Doubt, NotApplicable, Violation
-from tensorvfs.testing.trial import Trial
+from tensorvfs.testing.trial import Check, Doubt, NotApplicable, Trial, Violation
+
+Status: TypeAlias = Literal["native", "default", "unsupported", "failing", "unchecked"]
 
 # Without these nothing can be read. A listing is optional: a web server has none.
 _INDISPENSABLE = ("stat", "new_random_access_file")
+
+
+@dataclass(frozen=True)
+class Result:
+    """The outcome of checking one rule."""
+
+    operations: tuple[str, ...]
+    rule: str
+    outcome: Literal["passed", "failed", "warned", "unsupported", "skipped"]
+    detail: str = ""
+    error: Exception | None = field(default=None, repr=False, compare=False)
+    name: str = ""
+    """What to pass as one of the ``rules``, to try this one alone."""
+
+    def __str__(self) -> str:
+        return f"{', '.join(self.operations)}: {self.rule} {self.detail}".rstrip()
+
+
+@dataclass(frozen=True)
+class Report:
+    """What ``check_filesystem`` found."""
+
+    uri: str
+    read_only: bool
+    results: list[Result]
+    _native: frozenset[str] = field(repr=False)
+    """The operations that the plugin has its own version of."""
+
+    @property
+    def failures(self) -> list[Result]:
+        """The rules that were broken."""
+        return [result for result in self.results if result.outcome == "failed"]
+
+    @property
+    def warnings(self) -> list[Result]:
+        """The rules that seem to be broken, which only the plugin's author can decide."""
+        return [result for result in self.results if result.outcome == "warned"]
+
+    @property
+    def operations(self) -> dict[str, Status]:
+        """The verdict on each operation. ``unchecked`` means that there was no way to try it."""
+        outcomes: dict[str, set[str]] = {}
+        for result in self.results:
+            for operation in result.operations:
+                outcomes.setdefault(operation, set()).add(result.outcome)
+        return {name: self._status(name, outcomes[name]) for name in outcomes}
+
+    def _status(self, operation: str, outcomes: set[str]) -> Status:
+        if "failed" in outcomes:
+            return "failing"
+        if outcomes & {"passed", "warned"}:
+            return "native" if operation in self._native else "default"
+        return "unsupported" if "unsupported" in outcomes else "unchecked"
+
+    def assert_passed(self) -> None:
+        """Raise ``AssertionError`` with every broken rule, if there is one."""
+        if failures := self.failures:
+            lines = "".join(f"\n- {failure}" for failure in failures)
+            raise AssertionError(f"{self.uri} breaks the contract:{lines}") from failures[0].error
 
 
 def check_filesystem(
@@ -41,7 +101,7 @@ def check_filesystem(
     ``rules`` narrows the run to some rules, by their names or by a topic or an operation.
     ``progress`` is called before each rule with its name, the number done, and the total.
     """
-    checks = select_checks(topics, rules)
+    chosen = select_checks(topics, rules)
     root = Location.of(uri)
     filesystem = root.filesystem
     read_only = read_only or expected is not None or not filesystem.implements("new_writable_file")
@@ -49,9 +109,9 @@ def check_filesystem(
     trial.open()
     results: list[Result] = []
     try:
-        for check in checks:
+        for check in chosen:
             if progress:
-                progress(check.name, len(results), len(checks))
+                progress(check.name, len(results), len(chosen))
             results.append(replace(_run(check, trial), name=check.name))
     finally:
         leftovers = _clean_up(trial)
@@ -135,61 +195,16 @@ def _failure(operations: tuple[str, ...], rule: str, error: Exception) -> Result
 class FilesystemConformance:
     """The suite as pytest tests. Subclass it as ``TestSomething``, with a fixture named ``uri``.
 
-    ``read_only`` and ``expected`` are passed to ``check_filesystem``.
+    It has a test for each topic, such as ``test_reading``. ``read_only`` and ``expected`` are
+    passed to ``check_filesystem``.
     """
 
     read_only: ClassVar[bool] = False
     expected: ClassVar[Mapping[str, bytes] | None] = None
 
-    def test_reading(self, uri: str) -> None:
-        """Statistics, random-access files and memory regions."""
-        self._check(uri, "reading")
 
-    def test_listing(self, uri: str) -> None:
-        """Listings and patterns."""
-        self._check(uri, "listing")
-
-    def test_writing(self, uri: str) -> None:
-        """Writable files, and copying, renaming and deleting files."""
-        self._check(uri, "writing")
-
-    def test_directories(self, uri: str) -> None:
-        """Creating, deleting and moving directories."""
-        self._check(uri, "directories")
-
-    def test_errors(self, uri: str) -> None:
-        """What each operation raises when it is given the wrong kind of path."""
-        self._check(uri, "errors")
-
-    def test_names(self, uri: str) -> None:
-        """URIs and paths, and names that other systems take for patterns, queries or escapes."""
-        self._check(uri, "names")
-
-    def test_hosts(self, uri: str) -> None:
-        """A host is a root, and ``..`` cannot leave it."""
-        self._check(uri, "hosts")
-
-    def test_guarantees(self, uri: str) -> None:
-        """Atomic files, and each guarantee that a filesystem may declare."""
-        self._check(uri, "guarantees")
-
-    def test_transactions(self, uri: str) -> None:
-        """The transaction operations."""
-        self._check(uri, "transactions")
-
-    def test_versions(self, uri: str) -> None:
-        """Listing, reading and copying earlier versions of files."""
-        self._check(uri, "versions")
-
-    def test_configuration(self, uri: str) -> None:
-        """The configuration operations. No check leaves an option changed."""
-        self._check(uri, "configuration")
-
-    def test_overrides(self, uri: str) -> None:
-        """Each operation that a plugin overrides, against the default that it replaces."""
-        self._check(uri, "overrides")
-
-    def _check(self, uri: str, topic: str) -> None:
+def _test_of(topic: str) -> Callable[[FilesystemConformance, str], None]:
+    def test(self: FilesystemConformance, uri: str) -> None:
         import pytest
 
         report = check_filesystem(
@@ -200,3 +215,10 @@ class FilesystemConformance:
         report.assert_passed()
         if not any(result.outcome == "passed" for result in report.results):
             pytest.skip(report.results[0].detail)
+
+    test.__name__, test.__doc__ = f"test_{topic}", getattr(checks, topic).__doc__
+    return test
+
+
+for _topic in TOPICS:
+    setattr(FilesystemConformance, f"test_{_topic}", _test_of(_topic))

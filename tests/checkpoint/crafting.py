@@ -8,7 +8,7 @@ import cramjam
 from tensorvfs.base.crc32c import crc32c, mask
 from tensorvfs.checkpoint.formats.tensorflow import table
 from tensorvfs.checkpoint.formats.tensorflow.messages import MESSAGES
-from tensorvfs.checkpoint.formats.tensorflow.wire import varint
+from tensorvfs.checkpoint.formats.wire import varint
 
 
 def encode_table(entries, per_block=1000, snappy=False):

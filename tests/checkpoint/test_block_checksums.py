@@ -14,8 +14,7 @@ import tensorvfs as tv
 from tensorvfs.base.crc32c import crc32c, mask
 from tensorvfs.checkpoint import tools
 from tensorvfs.checkpoint.formats.tensorflow.messages import MESSAGES
-from tensorvfs.checkpoint.formats.tensorflow.table import read_table
-from tensorvfs.checkpoint.formats.tensorflow.table_writer import build_table
+from tensorvfs.checkpoint.formats.tensorflow.table import build_table, read_table
 from tensorvfs.checkpoint.model.block_checksums import BLOCK_SIZE, BlockChecksums, BlockSummer
 from tensorvfs.errors import DataLossError
 from tests.checkpoint import oracle

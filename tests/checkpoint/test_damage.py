@@ -10,8 +10,7 @@ from hypothesis import strategies as st
 import tensorvfs as tv
 from tensorvfs import errors
 from tensorvfs.checkpoint.formats.tensorflow import table
-from tensorvfs.checkpoint.formats.tensorflow.messages import encode_shape
-from tensorvfs.checkpoint.formats.tensorflow.slices import slice_key
+from tensorvfs.checkpoint.formats.tensorflow.messages import encode_shape, slice_key
 from tensorvfs.checkpoint.model.boxes import Box, cover_fault
 from tests.checkpoint import crafting, samples
 from tests.checkpoint.crafting import edit_entry, setting

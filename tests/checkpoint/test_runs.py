@@ -15,8 +15,7 @@ from tensorvfs.base import native
 from tensorvfs.checkpoint import tools
 from tensorvfs.checkpoint.formats.tensorflow import messages
 from tensorvfs.checkpoint.formats.tensorflow.remarks import read_remarks
-from tensorvfs.checkpoint.formats.tensorflow.table import read_table
-from tensorvfs.checkpoint.formats.tensorflow.table_writer import build_table
+from tensorvfs.checkpoint.formats.tensorflow.table import build_table, read_table
 from tensorvfs.checkpoint.model import dtypes
 from tensorvfs.checkpoint.model.finiteness import Finiteness, finiteness
 from tensorvfs.checkpoint.runs import last_checkpoints

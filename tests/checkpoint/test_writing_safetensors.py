@@ -12,7 +12,7 @@ import pytest
 
 import tensorvfs as tv
 from tensorvfs.checkpoint import tools
-from tensorvfs.checkpoint.formats.safetensors import writer as safetensors_file
+from tensorvfs.checkpoint.formats import safetensors as safetensors_file
 from tensorvfs.errors import (
     AbortedError,
     AlreadyExistsError,

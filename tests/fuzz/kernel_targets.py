@@ -5,7 +5,7 @@ from array import array
 
 from tensorvfs.base.crc32c import unmask
 from tensorvfs.checkpoint.formats.tensorflow import messages, table
-from tensorvfs.checkpoint.formats.tensorflow.table_writer import build_table
+from tensorvfs.checkpoint.formats.tensorflow.table import build_table
 from tensorvfs.checkpoint.model.faults import Malformed
 from tests.fuzz.fuzz_records import parse_naively
 from tests.records.support import framed, header

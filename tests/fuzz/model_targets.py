@@ -6,7 +6,7 @@ from functools import cache, partial
 import cramjam
 
 from tensorvfs.base.crc32c import crc32c
-from tensorvfs.checkpoint.formats.tensorflow.wire import varint
+from tensorvfs.checkpoint.formats.wire import varint
 from tests.weights.samples import FIXTURES
 
 FOLDER_ITSELF = {"": None}

@@ -53,7 +53,7 @@ UNEXPORTED = (
     "tensorvfs.files.streams:BinaryWriter",
     "tensorvfs.files.streams:TextWriter",
     "tensorvfs.files.transaction:FileTransaction",
-    "tensorvfs.testing.report:Result",
+    "tensorvfs.testing.conformance:Result",
 )
 """Classes of what public calls return. Their members are public; where they live is not."""
 RETURNED_ONLY = {

@@ -13,7 +13,7 @@ import tensorvfs as tv
 from tensorvfs import errors
 from tensorvfs.checkpoint import tools
 from tensorvfs.checkpoint.formats import codecs
-from tensorvfs.checkpoint.formats.safetensors.format import PACKED_BITS, TYPES
+from tensorvfs.checkpoint.formats.safetensors import PACKED_BITS, TYPES
 from tests.checkpoint.test_formats import safetensors as crafted
 from tests.support.stores import read, write
 

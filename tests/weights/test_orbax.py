@@ -17,7 +17,7 @@ import tensorvfs as tv
 from tensorvfs import errors
 from tensorvfs.base.crc32c import crc32c
 from tensorvfs.checkpoint import tools
-from tensorvfs.checkpoint.formats.tensorflow.wire import varint
+from tensorvfs.checkpoint.formats.wire import varint
 from tensorvfs.cli.main import tvfs
 from tests.support.stores import upload
 from tests.weights.jax_samples import JAX, KERNEL, LAYOUTS, TENSORS

@@ -17,20 +17,17 @@ from contextlib import suppress
 from copy import copy
 from functools import partial
 from itertools import islice
-from typing import TYPE_CHECKING
 
 from tensorvfs.base.forks import PerProcess, when_dropped
 from tensorvfs.base.threads import Job
 from tensorvfs.checkpoint.engine.source import Source
+from tensorvfs.checkpoint.model.arrays import Array
 from tensorvfs.checkpoint.model.dtypes import VARIANT, DType
 from tensorvfs.checkpoint.model.faults import Malformed
 from tensorvfs.checkpoint.model.names import OBJECT_GRAPH_KEY
 from tensorvfs.errors import InvalidArgumentError, UnimplementedError
 from tensorvfs.filesystem_api.options import parse_size
 from tensorvfs.filesystem_api.splitting import reads_are_cheap
-
-if TYPE_CHECKING:
-    from tensorvfs.checkpoint.model.arrays import Array
 
 DEFAULT_BUDGET = 256 << 20
 BUDGET_VARIABLE = "TENSORVFS_FETCH_AHEAD"

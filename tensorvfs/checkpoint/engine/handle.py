@@ -7,7 +7,7 @@ import pickle
 import time
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from tensorvfs.base.forks import ForkSafeLock
 from tensorvfs.checkpoint.engine.fetch_ahead import DEFAULT_BUDGET, FetchAhead
@@ -16,6 +16,7 @@ from tensorvfs.checkpoint.formats import registry
 from tensorvfs.checkpoint.formats.contract import Format, Index
 from tensorvfs.checkpoint.formats.probe import Probe, files_of
 from tensorvfs.checkpoint.formats.registry import Found
+from tensorvfs.checkpoint.model.arrays import Array
 from tensorvfs.checkpoint.model.faults import Malformed
 from tensorvfs.errors import AbortedError, NotFoundError, UnimplementedError
 from tensorvfs.files.location import Location
@@ -23,9 +24,6 @@ from tensorvfs.files.ranges.open_files import OpenFiles
 from tensorvfs.filesystem_api import FileStatistics
 from tensorvfs.filesystem_api.versions import is_same_version
 from tensorvfs.loader.registry import default_registry
-
-if TYPE_CHECKING:
-    from tensorvfs.checkpoint.model.arrays import Array
 
 _CACHED_INDEXES = 8
 _SECOND = 10**9

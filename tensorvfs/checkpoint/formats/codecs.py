@@ -4,15 +4,12 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Iterator
-from typing import TYPE_CHECKING
 
 from tensorvfs.base.buffers import allocate
+from tensorvfs.checkpoint.model.arrays import Array, object_array
 from tensorvfs.checkpoint.model.chunks import Chunk, Codec
 from tensorvfs.checkpoint.model.faults import Malformed
 from tensorvfs.filesystem_api.files import Bytes
-
-if TYPE_CHECKING:
-    from tensorvfs.checkpoint.model.arrays import Array
 
 ZSTD_RATIO = 1 << 15
 """The most that zstd can expand: four bytes stand for a block of 128 KiB."""
@@ -44,8 +41,6 @@ class Held(Codec):
 
     def decode(self, chunk: Chunk, stored: Iterator[Bytes]) -> Iterator[Array]:
         import numpy as np
-
-        from tensorvfs.checkpoint.model.arrays import object_array
 
         if isinstance(self._values, list):
             yield object_array(self._values)

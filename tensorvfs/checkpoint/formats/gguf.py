@@ -9,21 +9,19 @@ import struct
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from tensorvfs.base.threads import map_all
 from tensorvfs.checkpoint.formats.codecs import joined
 from tensorvfs.checkpoint.formats.contract import Format, Index, Match
 from tensorvfs.checkpoint.formats.probe import Probe, hints_of
+from tensorvfs.checkpoint.model.arrays import Array
 from tensorvfs.checkpoint.model.boxes import Shape, runs
 from tensorvfs.checkpoint.model.chunks import Chunk, Codec, HasMetadataValues, Spec
 from tensorvfs.checkpoint.model.dtypes import dtype_named, foreign
 from tensorvfs.checkpoint.model.faults import CutShort, Foreign, Malformed
 from tensorvfs.errors import UnimplementedError
 from tensorvfs.filesystem_api.files import Bytes
-
-if TYPE_CHECKING:
-    from tensorvfs.checkpoint.model.arrays import Array
 
 MAGIC = b"GGUF"
 MAX_HEADER_BYTES = 256 << 20

@@ -1,21 +1,24 @@
-"""numpy's npz archives: a zip of .npy files. Nothing is unpickled."""
+"""numpy's npz archives: a zip of .npy files. Nothing is pickled or unpickled."""
 
 from __future__ import annotations
 
 import io
 import math
 import re
-from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Iterator, Mapping, Sequence
+from typing import IO, TYPE_CHECKING, Any, NamedTuple, cast
 
 from tensorvfs.base.crc32c import CRCS
 from tensorvfs.checkpoint.formats import foreign, zips
 from tensorvfs.checkpoint.formats.contract import Format, Index, Match
 from tensorvfs.checkpoint.formats.probe import Probe
-from tensorvfs.checkpoint.formats.writer import Writer
+from tensorvfs.checkpoint.formats.writer import Piece, Writer
 from tensorvfs.checkpoint.model import dtypes
+from tensorvfs.checkpoint.model.arrays import Array, byte_view, object_array
 from tensorvfs.checkpoint.model.chunks import Chunk, Codec, Spec
 from tensorvfs.checkpoint.model.faults import Malformed
+from tensorvfs.checkpoint.model.names import OBJECT_GRAPH_KEY
+from tensorvfs.filesystem_api import WritableFile
 from tensorvfs.filesystem_api.files import Bytes
 
 if TYPE_CHECKING:
@@ -23,7 +26,6 @@ if TYPE_CHECKING:
 
     import numpy as np
 
-    from tensorvfs.checkpoint.model.arrays import Array
 
 MEMBER_SUFFIX = ".npy"
 
@@ -32,14 +34,14 @@ _FIRST_READ = 1 << 10  # Nearly always holds a member's own header and its array
 _LONGEST_HEADER = 10_012  # numpy's own limit, with what comes before the text.
 _STEP = 1 << 20
 
+MAX_PADDED_STRING_BYTES = 256 << 20
+
 
 class NpzFormat(Format):
     name = "npz"
     suffixes = (".npz",)
 
     def writer(self) -> Writer:
-        from tensorvfs.checkpoint.formats.npz_writer import NpzWriter
-
         return NpzWriter()
 
     def detect(self, probe: Probe) -> Match | None:
@@ -171,8 +173,6 @@ class _Member(Codec):
     def decode(self, chunk: Chunk, stored: Iterator[Bytes]) -> Iterator[Array]:
         import numpy as np
 
-        from tensorvfs.checkpoint.model.arrays import object_array
-
         header, dtype = self._header, chunk.spec.dtype
         is_whole = header.is_fortran or not dtype.size
         pending, skip = bytearray(), len(header.content)
@@ -195,3 +195,56 @@ class _Member(Codec):
                 yield object_array([e.encode() if is_text else e for e in array.tolist()])
         except (ValueError, SystemError) as error:  # The second is numpy's for a bad character.
             raise Malformed(f"cannot be decoded: {error}") from error
+
+
+class NpzWriter(Writer):
+    def refusal(self, piece: Piece, names: Mapping[str, Spec]) -> str | None:
+        name, dtype = piece.name, piece.spec.dtype
+        if name == OBJECT_GRAPH_KEY:
+            return "npz has no place for an object graph"
+        is_shadowed = name.endswith(MEMBER_SUFFIX) and name.removesuffix(MEMBER_SUFFIX) in names
+        if is_shadowed or not name.isprintable() or len(name.encode()) > 0xFF00:
+            return "npz cannot use this name"
+        if dtype is dtypes.STRING:
+            strings = next(piece.arrays()).tolist()
+            if any(each.endswith(b"\0") for each in strings):
+                return "numpy would drop the nulls that end its strings"
+            if len(strings) * max(map(len, strings), default=0) > MAX_PADDED_STRING_BYTES:
+                return "its strings would pass 256 MiB when padded to one length"
+            return None
+        return None if dtype.size and dtype.dtype.isbuiltin == 1 else f"npz has no {dtype}"
+
+    def write(
+        self, file: WritableFile, pieces: Sequence[Piece], metadata: Mapping[str, str]
+    ) -> None:
+        import zipfile
+
+        from numpy.lib import format as npy
+
+        with zipfile.ZipFile(cast(IO[bytes], _Sink(file)), "w") as archive:
+            for piece in pieces:
+                (dtype, shape), arrays = piece.spec, piece.arrays()
+                stored = dtype.dtype
+                if not dtype.size:
+                    padded = next(arrays).astype(bytes)
+                    stored, arrays = padded.dtype, iter([padded])
+                entry = zipfile.ZipInfo(piece.name + MEMBER_SUFFIX)
+                with archive.open(entry, "w", force_zip64=True) as member:
+                    header = {"descr": stored.str, "fortran_order": False, "shape": shape}
+                    npy.write_array_header_1_0(member, header)
+                    for array in arrays:
+                        member.write(byte_view(array))
+
+
+class _Sink:
+    """The little that ``zipfile`` needs of a file that cannot seek."""
+
+    def __init__(self, file: WritableFile) -> None:
+        self._file = file
+
+    def write(self, data: bytes) -> int:
+        self._file.append(data)
+        return len(data)
+
+    def flush(self) -> None:
+        pass

@@ -12,21 +12,19 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from itertools import chain
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from tensorvfs.base.threads import map_all
 from tensorvfs.checkpoint.formats.codecs import Packed, joined
 from tensorvfs.checkpoint.formats.contract import Format, Index, Match
 from tensorvfs.checkpoint.formats.probe import Probe, ProbeFile, hints_of, inside
 from tensorvfs.checkpoint.formats.tensor_table import TensorTable
-from tensorvfs.checkpoint.formats.tensorflow.wire import read_varint
+from tensorvfs.checkpoint.formats.wire import read_varint
+from tensorvfs.checkpoint.model.arrays import Array, object_array
 from tensorvfs.checkpoint.model.chunks import Chunk, Codec, Spec
 from tensorvfs.checkpoint.model.dtypes import STRING, dtype_named, is_readable
 from tensorvfs.checkpoint.model.faults import CutShort, Malformed
 from tensorvfs.filesystem_api.files import Bytes
-
-if TYPE_CHECKING:
-    from tensorvfs.checkpoint.model.arrays import Array
 
 MAX_FIELDS = 10_000_000
 MAX_DEPTH = 64
@@ -327,8 +325,6 @@ class _Repeated(Codec):
 
     def decode(self, chunk: Chunk, stored: Iterator[Bytes]) -> Iterator[Array]:
         import numpy as np
-
-        from tensorvfs.checkpoint.model.arrays import object_array
 
         message, dtype = memoryview(joined(stored)), chunk.spec.dtype
         found = _fields(lambda at, size: message[at : at + size], 0, len(message))

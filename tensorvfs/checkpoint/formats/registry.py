@@ -18,7 +18,7 @@ from tensorvfs.checkpoint.formats.onnx import OnnxFormat
 from tensorvfs.checkpoint.formats.orbax.flax import FlaxFormat
 from tensorvfs.checkpoint.formats.orbax.format import OrbaxFormat
 from tensorvfs.checkpoint.formats.probe import Probe, files_of, location_of
-from tensorvfs.checkpoint.formats.safetensors.format import SafetensorsFormat
+from tensorvfs.checkpoint.formats.safetensors import SafetensorsFormat
 from tensorvfs.checkpoint.formats.tensorflow.v1 import V1Format
 from tensorvfs.checkpoint.formats.tensorflow.v2 import V2Format
 from tensorvfs.checkpoint.formats.torch.format import TorchFormat

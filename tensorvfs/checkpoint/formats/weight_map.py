@@ -1,4 +1,4 @@
-"""The layout of a model whose shards a JSON ``weight_map`` lists, as Hugging Face and Keras write.
+"""A model that is one file, or shards that a JSON ``weight_map`` lists, as in Hugging Face's.
 
 A stamp is a last line of 128 spaces and tabs, which means nothing to any JSON parser.
 """
@@ -8,12 +8,35 @@ from __future__ import annotations
 import json
 import os
 import re
+from abc import abstractmethod
 from collections.abc import Callable, Collection, Container, Iterable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
-from tensorvfs.checkpoint.formats.layout import NO_STAMP, STAMP_SIZE, Layout, Owner, fresh_tags
-from tensorvfs.checkpoint.model.faults import Malformed
+from tensorvfs.base.threads import map_all
+from tensorvfs.checkpoint.formats import foreign
+from tensorvfs.checkpoint.formats.contract import Format, Index, Leaf, Match, ReadRanges
+from tensorvfs.checkpoint.formats.layout import (
+    MAX_MANIFEST_BYTES,
+    NO_STAMP,
+    STAMP_SIZE,
+    Layout,
+    Owner,
+    fresh_tags,
+)
+from tensorvfs.checkpoint.formats.probe import (
+    Probe,
+    broken_link,
+    files_of,
+    hints_of,
+    location_of,
+    look,
+    overtaken,
+)
+from tensorvfs.checkpoint.model.chunks import Chunk, HasPlainValues
+from tensorvfs.checkpoint.model.faults import Malformed, MissingShardError
+from tensorvfs.errors import PermissionDeniedError
+from tensorvfs.filesystem_api.versions import is_same_version
 
 _WEIGHTS = r"\.(?:safetensors|sft|bin|pt|pth|h5|hdf5|msgpack)"
 _ANY_INDEX = re.compile(r"(?:.*[._-])?index(?:[._-].*)?\.json|.+\.weights\.json", re.I | re.S)
@@ -31,12 +54,12 @@ _TO_BITS, _FROM_BITS = bytes.maketrans(b" \t", b"01"), bytes.maketrans(b"01", b"
 _VARIANT_BASES = ("model", "pytorch_model", "diffusion_pytorch_model")
 
 
-def parse_weight_map(content: bytes) -> dict[str, list[str]]:
+def _parse(content: bytes) -> dict[str, list[str]]:
     """Return the shards of each key."""
     try:
         weight_map: dict[str, Any] = json.loads(content.decode("utf-8-sig"))["weight_map"]
         homes = {key: [at] if isinstance(at, str) else [*at] for key, at in weight_map.items()}
-        shards = shards_in(homes)
+        shards = _shards_in(homes)
         outside = [
             name for name in shards if name in ("", ".", "..") or re.search(r"[/\\\0]", name)
         ]
@@ -47,7 +70,7 @@ def parse_weight_map(content: bytes) -> dict[str, list[str]]:
     return homes
 
 
-def shards_in(homes: Mapping[str, list[str]]) -> list[str]:
+def _shards_in(homes: Mapping[str, list[str]]) -> list[str]:
     return sorted({name for names in homes.values() for name in names})
 
 
@@ -61,11 +84,6 @@ def is_numbered_shard(name: str) -> bool:
     return bool(_NUMBERED.fullmatch(name))
 
 
-def is_tagged(name: str) -> bool:
-    """Tell whether a shard has a random name, which no other data will ever have."""
-    return bool(_TAGGED.fullmatch(name))
-
-
 class WeightMapLayout(Layout):
     has_single_file = True
 
@@ -73,7 +91,7 @@ class WeightMapLayout(Layout):
         return name.endswith(".json") and bool(_ANY_INDEX.fullmatch(name))
 
     def files(self, checkpoint: str, manifest: bytes) -> list[str]:
-        return shards_in(parse_weight_map(manifest))
+        return _shards_in(_parse(manifest))
 
     def checkpoint_name(self, manifest: str) -> str:
         matches = ((pattern.fullmatch(manifest), name) for pattern, name in _SPELLINGS)
@@ -161,3 +179,148 @@ class WeightMapLayout(Layout):
 
 
 WEIGHT_MAP = WeightMapLayout()
+
+
+class ShardableFormat(Format):
+    """A format of single files, several of which may be listed as one model."""
+
+    layout = WEIGHT_MAP
+    listing_suffixes: tuple[str, ...]
+    shard_suffixes: tuple[str, ...]
+    lists_tensors = True
+    """Whether the keys of a ``weight_map`` are the names of tensors."""
+
+    @property
+    def suffixes(self) -> tuple[str, ...]:  # type: ignore[override]
+        return (*self.shard_suffixes, *self.listing_suffixes)
+
+    @abstractmethod
+    def is_marked(self, probe: Probe) -> bool:
+        """Tell whether a single file bears the format's marks."""
+
+    @abstractmethod
+    def open_file(self, probe: Probe) -> Index:
+        """Read the index of a single file."""
+
+    def detect(self, probe: Probe) -> Match | None:
+        """Know a sharded model also by the name that it would have as one file."""
+        if probe.is_file:
+            return Match(probe) if self.is_marked(probe) or self._is_listing(probe) else None
+        is_model = probe.name.endswith(self.shard_suffixes)
+        for name in WEIGHT_MAP.manifest_names(probe.name) if is_model else ():
+            with suppress(PermissionDeniedError):  # As a bucket may answer for a missing name.
+                if self._is_listing(listing := probe.sibling(name)):
+                    return Match(listing)
+        return None
+
+    def open(self, match: Match) -> Index:
+        probe = match.probe
+        if self.is_marked(probe):
+            return self.open_file(probe)
+        if probe.size > MAX_MANIFEST_BYTES:
+            raise Malformed("it passes the limit of 100 MB for an index of shards")
+        content = probe.read(0, probe.size)
+        homes = _parse(content)
+        names = _shards_in(homes)
+        try:
+            indexes = map_all(
+                self._open_shard, map(probe.sibling, names), hints_of(probe).parallelism
+            )
+        except MissingShardError:
+            _require_unchanged(probe)
+            raise
+        if not all(map(_TAGGED.fullmatch, names)):  # A copy may have reused any other name.
+            _require_unchanged(probe)
+        shards = dict(zip(names, indexes, strict=True))
+        has_values = any(isinstance(shard, HasPlainValues) for shard in indexes)
+        kind = _ShardedIndexWithValues if has_values else _ShardedIndex
+        return kind(probe.name, content, shards, homes if self.lists_tensors else {})
+
+    def _is_listing(self, probe: Probe) -> bool:
+        if not re.match(rb'(\xef\xbb\xbf)?\s*\{\s*"', probe.head):
+            return False
+        model = WEIGHT_MAP.checkpoint_name(probe.name.lower())
+        if model.endswith(self.shard_suffixes) and model != probe.name.lower():
+            return True
+        first = re.search(rb'"weight_map"\s*:\s*\{\s*"[^"]*"\s*:[\s\[]*"([^"]*)"', probe.head)
+        return bool(
+            first and first[1].lower().endswith(tuple(map(str.encode, self.shard_suffixes)))
+        )
+
+    def _open_shard(self, shard: Probe) -> Index:
+        if not shard.is_file:
+            message = "this shard of the model is missing"
+            raise broken_link(location_of(shard)) or MissingShardError(
+                message, operation="load_checkpoint", uri=location_of(shard).uri
+            )
+        with shard.naming_faults():
+            if not self.is_marked(shard):
+                raise foreign.refusal(shard)
+            return self.open_file(shard)
+
+
+def _require_unchanged(listing: Probe) -> None:
+    then, now = files_of(listing).statistics(listing.name), look(location_of(listing))
+    # Every save of a model may have the same index, and so on S3 the same version.
+    if not (now and is_same_version(then, now) and then.mtime_nsec == now.mtime_nsec):
+        raise overtaken(location_of(listing)) from None
+
+
+class _ShardedIndex(Index):
+    def __init__(
+        self, name: str, listing: bytes, shards: Mapping[str, Index], homes: Mapping[str, list[str]]
+    ) -> None:
+        self._shards = list(shards.values())
+        self._owners: dict[str, Index] = {}
+        for file, shard in shards.items():
+            for tensor in shard.specs:
+                if self._owners.setdefault(tensor, shard) is not shard and tensor not in homes:
+                    raise Malformed(f"tensor {tensor!r} is in {file} and in another shard")
+        for tensor, files in homes.items():
+            if len(files) != 1 or tensor not in shards[files[0]].specs:
+                raise Malformed(f"{' and '.join(files)} does not hold tensor {tensor!r}")
+            self._owners[tensor] = shards[files[0]]
+        self.specs = {tensor: shard.specs[tensor] for tensor, shard in self._owners.items()}
+        self.files, self.listing = [*shards, name], listing
+        self.metadata = {
+            key: value for shard in self._shards[::-1] for key, value in shard.metadata.items()
+        }
+        self.crc = next((shard.crc for shard in self._shards if shard.crc), None)
+        self.has_stale_checksums = any(shard.has_stale_checksums for shard in self._shards)
+        self.shares_bytes = any(shard.shares_bytes for shard in self._shards)
+        self.defers_checks = any(shard.defers_checks for shard in self._shards)
+
+    def chunks(self, name: str) -> Sequence[Chunk]:
+        return self._owners[name].chunks(name)
+
+    def tree(self, read: ReadRanges) -> dict[str, Leaf]:
+        """Each array is of the kind that its shard alone would give."""
+        trees = {id(shard): shard.tree(read) for shard in self._shards}
+        flat: dict[str, Leaf] = super().tree(read)
+        for name in flat:
+            tree = trees[id(self._owners[name])]
+            if isinstance(tree, dict) and isinstance(tree.get(name), Leaf):
+                flat[name] = Leaf(name, tree[name].kind)
+        return flat
+
+    def significant(self, listing: bytes) -> bytes:
+        return listing.rstrip()  # Without its stamp.
+
+    def stored_size(self, name: str) -> int | None:
+        return self._owners[name].stored_size(name)
+
+    def optimizer_state(self) -> Collection[str] | None:
+        declared = [shard.optimizer_state() for shard in self._shards]
+        if all(names is None for names in declared):
+            return None
+        return {name for names in declared for name in names or ()}
+
+
+class _ShardedIndexWithValues(_ShardedIndex, HasPlainValues):
+    def plain_values(self, read: ReadRanges) -> Mapping[str, Any]:
+        """A name that an earlier shard has too gets its own shard's number."""
+        values: dict[str, Any] = {}
+        for number, shard in enumerate(self._shards, 1):
+            own = shard.plain_values(read) if isinstance(shard, HasPlainValues) else {}
+            values |= {f"{name}~{number}" if name in values else name: own[name] for name in own}
+        return values

@@ -5,16 +5,14 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import accumulate
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar
 
+from tensorvfs.checkpoint.model.arrays import Array
 from tensorvfs.checkpoint.model.boxes import Box
 from tensorvfs.checkpoint.model.chunks import Spec
 from tensorvfs.checkpoint.model.dtypes import DType
 from tensorvfs.errors import InvalidArgumentError
 from tensorvfs.filesystem_api import WritableFile
-
-if TYPE_CHECKING:
-    from tensorvfs.checkpoint.model.arrays import Array
 
 MAX_FILES = 99_999
 

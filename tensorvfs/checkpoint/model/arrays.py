@@ -1,22 +1,24 @@
-"""numpy arrays as stored bytes, and streams of flat arrays."""
+"""numpy arrays as stored bytes, and streams of flat arrays. numpy loads only once one is made."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, TypeAlias
-
-import numpy as np
-from numpy.typing import NDArray
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from tensorvfs.base.buffers import allocate
 from tensorvfs.checkpoint.model.boxes import Shape
-from tensorvfs.checkpoint.model.dtypes import DType
+from tensorvfs.checkpoint.model.dtypes import STRING, DType
 
-Array: TypeAlias = NDArray[Any]
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
+
+Array: TypeAlias = "NDArray[Any]"
 
 
 def new_array(dtype: DType, shape: Shape) -> Array:
+    import numpy as np
+
     if not dtype.size:
         return np.empty(shape, object)
     return np.ndarray(shape, dtype.dtype, allocate(dtype.size * math.prod(shape)))
@@ -24,7 +26,7 @@ def new_array(dtype: DType, shape: Shape) -> Array:
 
 def byte_view(array: Array) -> memoryview:
     """View a C-contiguous array as flat bytes, also where its type has no buffer format."""
-    return array.reshape(-1).view(np.uint8).data
+    return array.reshape(-1).view("u1").data
 
 
 def swap_bytes(array: Array) -> None:
@@ -34,7 +36,7 @@ def swap_bytes(array: Array) -> None:
 
 
 def object_array(elements: Sequence[bytes]) -> Array:
-    array = np.empty(len(elements), object)
+    array = new_array(STRING, (len(elements),))
     array[:] = elements
     return array
 
@@ -59,6 +61,8 @@ class Cursor:
 
     def take(self, count: int) -> Array:
         """Return the next elements, at least one, as one array."""
+        import numpy as np
+
         pieces = list(self.pieces(count))
         return pieces[0] if len(pieces) == 1 else np.concatenate(pieces)
 

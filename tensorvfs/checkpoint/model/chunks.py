@@ -5,14 +5,12 @@ from __future__ import annotations
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
+from tensorvfs.checkpoint.model.arrays import Array
 from tensorvfs.checkpoint.model.boxes import Box, Shape
 from tensorvfs.checkpoint.model.dtypes import DType
 from tensorvfs.filesystem_api.files import Bytes
-
-if TYPE_CHECKING:
-    from tensorvfs.checkpoint.model.arrays import Array
 
 ReadRanges: TypeAlias = Callable[[Sequence[tuple[str, int, int]]], Sequence[Bytes]]
 """Reads each ``(file, offset, size)``, in parallel."""

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from tensorvfs.checkpoint import prefixes
 from tensorvfs.checkpoint.engine.source import Source
 from tensorvfs.checkpoint.finding import ends_in_slash
-from tensorvfs.checkpoint.formats.safetensors.writer import DEFAULT_METADATA
+from tensorvfs.checkpoint.formats.safetensors import DEFAULT_METADATA
 from tensorvfs.checkpoint.model.names import OBJECT_GRAPH_KEY
 from tensorvfs.checkpoint.tasks import Runner
 from tensorvfs.checkpoint.tensor_sets import Renamed, TensorSet

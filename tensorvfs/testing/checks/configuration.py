@@ -4,8 +4,7 @@ from __future__ import annotations
 
 from tensorvfs.errors import NotFoundError
 from tensorvfs.filesystem_api.options import looks_secret
-from tensorvfs.testing.rules import Doubt, Topic, raises, require, same
-from tensorvfs.testing.trial import Trial
+from tensorvfs.testing.trial import Doubt, Topic, Trial, raises, require, same
 
 topic = Topic()
 

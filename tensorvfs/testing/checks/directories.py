@@ -4,8 +4,7 @@ from __future__ import annotations
 
 from tensorvfs.errors import FailedPreconditionError, InvalidArgumentError, NotFoundError
 from tensorvfs.filesystem_api import paths
-from tensorvfs.testing.rules import Topic, raises, same
-from tensorvfs.testing.trial import Trial
+from tensorvfs.testing.trial import Topic, Trial, raises, same
 
 topic = Topic(writes=True)
 

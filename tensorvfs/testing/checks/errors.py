@@ -8,8 +8,7 @@ from typing import NamedTuple
 
 from tensorvfs.errors import AlreadyExistsError, FailedPreconditionError, NotFoundError, OpError
 from tensorvfs.filesystem_api import WRITING_OPERATIONS
-from tensorvfs.testing.rules import Check, Topic, raises, same
-from tensorvfs.testing.trial import Sample, Trial
+from tensorvfs.testing.trial import Check, Sample, Topic, Trial, raises, same
 
 
 class _Situation(NamedTuple):

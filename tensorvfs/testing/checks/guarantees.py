@@ -7,9 +7,8 @@ from functools import partial
 
 from tensorvfs.errors import AbortedError, AlreadyExistsError, UnimplementedError
 from tensorvfs.filesystem_api import paths
-from tensorvfs.testing.rules import NotApplicable, Topic, raises, require, same
 from tensorvfs.testing.threads import together, while_watching
-from tensorvfs.testing.trial import Trial, read_head
+from tensorvfs.testing.trial import NotApplicable, Topic, Trial, raises, read_head, require, same
 
 topic = Topic(writes=True)
 

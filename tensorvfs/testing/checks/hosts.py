@@ -4,8 +4,7 @@ from __future__ import annotations
 
 from tensorvfs.errors import OpError, PermissionDeniedError, UnimplementedError
 from tensorvfs.filesystem_api import paths
-from tensorvfs.testing.rules import NotApplicable, Topic, require
-from tensorvfs.testing.trial import Trial
+from tensorvfs.testing.trial import NotApplicable, Topic, Trial, require
 
 topic = Topic()
 

@@ -6,8 +6,7 @@ from itertools import islice
 
 from tensorvfs.filesystem_api import paths
 from tensorvfs.filesystem_api.globbing import escape
-from tensorvfs.testing.rules import Topic, require, same
-from tensorvfs.testing.trial import Trial
+from tensorvfs.testing.trial import Topic, Trial, require, same
 
 topic = Topic()
 

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 from tensorvfs.filesystem_api import paths
 from tensorvfs.filesystem_api.globbing import escape
-from tensorvfs.testing.rules import Topic, require, same
-from tensorvfs.testing.trial import Trial
+from tensorvfs.testing.trial import Topic, Trial, require, same
 
 topic = Topic()
 

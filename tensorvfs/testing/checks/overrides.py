@@ -10,8 +10,7 @@ from tensorvfs.errors import UnimplementedError
 from tensorvfs.filesystem_api import Filesystem, RandomAccessFile, ReadOnlyMemoryRegion, paths
 from tensorvfs.filesystem_api.errors import TRANSLATED, translate
 from tensorvfs.filesystem_api.globbing import escape
-from tensorvfs.testing.rules import Check, NotApplicable, Topic, same
-from tensorvfs.testing.trial import HEAD_BYTES, Trial, read_head
+from tensorvfs.testing.trial import HEAD_BYTES, Check, NotApplicable, Topic, Trial, read_head, same
 
 _RULE = "It does what the default would."
 _WITHOUT_DEFAULT = (

@@ -6,9 +6,19 @@ from collections.abc import Mapping
 
 from tensorvfs.base import checksums
 from tensorvfs.errors import InvalidArgumentError, NotFoundError, OutOfRangeError
-from tensorvfs.testing.rules import Doubt, NotApplicable, Topic, Violation, raises, require, same
 from tensorvfs.testing.threads import together, while_watching
-from tensorvfs.testing.trial import HEAD_BYTES, Trial, read_head
+from tensorvfs.testing.trial import (
+    HEAD_BYTES,
+    Doubt,
+    NotApplicable,
+    Topic,
+    Trial,
+    Violation,
+    raises,
+    read_head,
+    require,
+    same,
+)
 
 topic = Topic()
 

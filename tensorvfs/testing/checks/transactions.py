@@ -7,9 +7,8 @@ from contextlib import contextmanager, suppress
 
 from tensorvfs.errors import AbortedError, FailedPreconditionError, NotFoundError, OpError
 from tensorvfs.filesystem_api import Transaction, paths
-from tensorvfs.testing.rules import NotApplicable, Topic, raises, require, same
 from tensorvfs.testing.threads import together, while_watching
-from tensorvfs.testing.trial import Trial
+from tensorvfs.testing.trial import NotApplicable, Topic, Trial, raises, require, same
 
 topic = Topic(writes=True)
 

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 from tensorvfs.errors import AlreadyExistsError, NotFoundError
 from tensorvfs.filesystem_api import FileVersion, paths
-from tensorvfs.testing.rules import NotApplicable, Topic, raises, require, same
-from tensorvfs.testing.trial import Trial, read_head
+from tensorvfs.testing.trial import NotApplicable, Topic, Trial, raises, read_head, require, same
 
 topic = Topic(writes=True, needs="scan_versions")
 

@@ -8,9 +8,8 @@ from dataclasses import replace
 
 from tensorvfs.errors import AlreadyExistsError, NotFoundError
 from tensorvfs.filesystem_api import CopyDetails, paths
-from tensorvfs.testing.rules import Topic, raises, require, same
 from tensorvfs.testing.threads import together
-from tensorvfs.testing.trial import Trial
+from tensorvfs.testing.trial import Topic, Trial, raises, require, same
 
 topic = Topic(writes=True)
 

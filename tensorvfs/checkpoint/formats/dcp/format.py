@@ -7,6 +7,7 @@ Usually one ``.metadata`` lists the data files. A save without collectives leave
 from __future__ import annotations
 
 import re
+import warnings
 from collections.abc import Collection, Iterable, Sequence
 from contextlib import suppress
 
@@ -96,21 +97,29 @@ class DcpFormat(Format):
         return Match(probe) if probe.name.endswith(METADATA) and _MARKS.match(probe.head) else None
 
     def open(self, match: Match) -> Index:
-        from tensorvfs.checkpoint.formats.dcp import index, pieces
+        from tensorvfs.checkpoint.formats.dcp import index
 
         if (probe := match.probe).name:
-            return index.open_listed(probe, is_one_rank=bool(RANK_METADATA.fullmatch(probe.name)))
+            return index.open_listed(probe, self.layout, bool(RANK_METADATA.fullmatch(probe.name)))
         names = _names_in(probe)
-        if not (listings := by_rank(RANK_METADATA, names)):
-            return pieces.PiecesIndex(probe, [name for _, name in by_rank(PIECES_FILE, names)])
+        if not (listings := _by_rank(RANK_METADATA, names)):
+            pieces = _by_rank(PIECES_FILE, names)
+            found = index.PiecesIndex(probe, [name for _, name in pieces])
+            if {rank for rank, _ in pieces} == {1}:
+                warnings.warn(
+                    f"{location_of(probe)} holds only the first rank's files; if more ranks took "
+                    "part in the save, its tensors are only pieces",
+                    stacklevel=2,
+                )
+            return found
         finished = {rank for rank, _ in listings}
-        for rank, _ in by_rank(DATA_FILE, names):
+        for rank, _ in _by_rank(DATA_FILE, names):
             if rank not in finished:
                 raise _unfinished(probe, f"__{rank}{METADATA}")
-        return index.open_merged([probe.sibling(name) for _, name in listings])
+        return index.open_merged([probe.sibling(name) for _, name in listings], self.layout)
 
 
-def by_rank(pattern: re.Pattern[str], names: Collection[str]) -> list[tuple[int, str]]:
+def _by_rank(pattern: re.Pattern[str], names: Collection[str]) -> list[tuple[int, str]]:
     return sorted((int(match[1]), match[0]) for match in map(pattern.fullmatch, names) if match)
 
 
@@ -123,11 +132,11 @@ def _in_folder(folder: Probe) -> Match | None:
     has_data = any(name.endswith(".distcp") for name in names)
     if has_data and METADATA in names:
         return Match(metadata)  # It is damaged, as opening it will tell.
-    if by_rank(RANK_METADATA, names):
+    if _by_rank(RANK_METADATA, names):
         return Match(folder)
     if has_data:
         raise _unfinished(folder, METADATA)
-    pieces = by_rank(PIECES_FILE, names)
+    pieces = _by_rank(PIECES_FILE, names)
     return Match(folder) if pieces and _has_pieces(folder.sibling(pieces[0][1])) else None
 
 

@@ -1,58 +1,56 @@
-"""The index of a folder that has metadata."""
+"""The index of a folder that has metadata, and that of one which has only safetensors pieces."""
 
 from __future__ import annotations
 
+import json
 import zlib
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from tensorvfs.base.batches import batches
 from tensorvfs.base.threads import map_all
+from tensorvfs.checkpoint.formats import zips
 from tensorvfs.checkpoint.formats.contract import Index, Leaf, ReadRanges
 from tensorvfs.checkpoint.formats.dcp import items
-from tensorvfs.checkpoint.formats.dcp.format import DcpFormat
 from tensorvfs.checkpoint.formats.dcp.metadata import Item, Metadata, parse_metadata
-from tensorvfs.checkpoint.formats.dcp.pieces import optimizer_state_among, read_pieces
-from tensorvfs.checkpoint.formats.layout import NO_STAMP
+from tensorvfs.checkpoint.formats.layout import NO_STAMP, Layout
 from tensorvfs.checkpoint.formats.probe import Probe, hints_of
+from tensorvfs.checkpoint.formats.safetensors import SHARDING_FIELD, read_safetensors
 from tensorvfs.checkpoint.formats.torch.format import array_of_view
-from tensorvfs.checkpoint.formats.torch.layouts import Layout
+from tensorvfs.checkpoint.formats.torch.layouts import Archive
 from tensorvfs.checkpoint.formats.torch.naming import (
     BARE_NAME,
     BARE_VALUE,
     name_tensors,
     name_values,
 )
-from tensorvfs.checkpoint.formats.torch.numpy_arrays import PickledArray
-from tensorvfs.checkpoint.formats.torch.tensors import Unreadable, View
+from tensorvfs.checkpoint.formats.torch.tensors import PickledArray, Unreadable, View, counts
 from tensorvfs.checkpoint.formats.torch.tree import tree_of
+from tensorvfs.checkpoint.model.arrays import Array
 from tensorvfs.checkpoint.model.boxes import Box, cover_fault
-from tensorvfs.checkpoint.model.chunks import Chunk, HasPlainValues
+from tensorvfs.checkpoint.model.chunks import Chunk, HasPlainValues, Spec
 from tensorvfs.checkpoint.model.faults import Malformed
 from tensorvfs.errors import UnimplementedError
 from tensorvfs.filesystem_api.files import Bytes
-
-if TYPE_CHECKING:
-    from tensorvfs.checkpoint.model.arrays import Array
 
 _ENDS_AT_ONCE = 4096
 _MOST_GAPS = 1_000_000
 
 
-def open_listed(probe: Probe, *, is_one_rank: bool) -> DcpIndex:
-    content = DcpFormat.layout.read(probe.read, probe.size)
-    index = DcpIndex(parse_metadata(content), [probe], is_one_rank)
+def open_listed(probe: Probe, layout: Layout, is_one_rank: bool) -> DcpIndex:
+    content = layout.read(probe.read, probe.size)
+    index = DcpIndex(parse_metadata(content), [probe], layout, is_one_rank)
     index.listing = content
     return index
 
 
-def open_merged(probes: Sequence[Probe]) -> DcpIndex:
+def open_merged(probes: Sequence[Probe], layout: Layout) -> DcpIndex:
     """Join the ranks' metadata. Of what several ranks saved, the lowest one's copy counts."""
 
     def read(probe: Probe) -> Metadata:
         with probe.naming_faults():
-            return parse_metadata(DcpFormat.layout.read(probe.read, probe.size))
+            return parse_metadata(layout.read(probe.read, probe.size))
 
     merged, files = Metadata({}, {}, {}, {}), set()
     for each in map_all(read, probes, hints_of(probes[0]).parallelism):
@@ -67,7 +65,7 @@ def open_merged(probes: Sequence[Probe]) -> DcpIndex:
                 continue
             merged.specs[name], chunks = each.specs[name], merged.chunks.setdefault(name, {})
             chunks |= {box: item for box, item in each.chunks[name].items() if box not in chunks}
-    index = DcpIndex(merged, probes, is_one_rank=False)
+    index = DcpIndex(merged, probes, layout, is_one_rank=False)
     index.files = [*sorted(files), *(probe.name for probe in probes)]
     return index
 
@@ -75,9 +73,11 @@ def open_merged(probes: Sequence[Probe]) -> DcpIndex:
 class DcpIndex(Index, HasPlainValues):
     crc = "crc32"
 
-    def __init__(self, saved: Metadata, listings: Sequence[Probe], is_one_rank: bool) -> None:
+    def __init__(
+        self, saved: Metadata, listings: Sequence[Probe], layout: Layout, is_one_rank: bool
+    ) -> None:
         self.saved, self.specs, self._is_one_rank = saved, saved.specs, is_one_rank
-        self.files = [*saved.files(), listings[0].name]
+        self.files, self._layout = [*saved.files(), listings[0].name], layout
         self._exact: dict[tuple[str, Box], Chunk] = {}
         self._place_safetensors(listings[0])
 
@@ -118,10 +118,10 @@ class DcpIndex(Index, HasPlainValues):
         return [self._exact.get((c.name, c.region), c)._replace(box=c.box) for c in chunks]
 
     def significant(self, listing: bytes) -> bytes:
-        return DcpFormat.layout.stamped(listing, NO_STAMP)
+        return self._layout.stamped(listing, NO_STAMP)
 
     def optimizer_state(self) -> Collection[str]:
-        return optimizer_state_among(self.saved.paths).intersection(self.specs)
+        return _optimizer_state_among(self.saved.paths).intersection(self.specs)
 
     def stored_values(self, names: Iterable[str], read: ReadRanges) -> Iterator[tuple[str, Bytes]]:
         """Yield what ``torch.save`` made of each of these values, verified."""
@@ -163,7 +163,7 @@ class DcpIndex(Index, HasPlainValues):
                     held.setdefault(item[:2], []).append((name, box))
 
         def read(place: tuple[str, int]) -> Mapping[str, Chunk]:
-            return read_pieces(listing.sibling(place[0]), place[1])
+            return _read_pieces(listing.sibling(place[0]), place[1])
 
         files = map_all(read, held, hints_of(listing).parallelism)
         for ((file, _), wanted), pieces in zip(held.items(), files, strict=True):
@@ -185,21 +185,21 @@ def _naming(name: str, item: Item) -> Iterator[None]:
         raise UnimplementedError(f"{where}: {error.message}") from error
 
 
-def _array(layout: Layout, content: Bytes, tensor: View | PickledArray | Unreadable) -> Array:
+def _array(archive: Archive, content: Bytes, tensor: View | PickledArray | Unreadable) -> Array:
     if isinstance(tensor, Unreadable):
         raise UnimplementedError(f"it holds a {tensor.form}, which cannot be read")
     if isinstance(tensor, PickledArray):
         return tensor.values().reshape(tensor.spec.shape)
-    return array_of_view(tensor, layout, content)
+    return array_of_view(tensor, archive, content)
 
 
 def _plain_values_in(content: Bytes) -> dict[str, Any]:
     if not items.is_archive(content):
         return {BARE_VALUE: bytes(content)}
-    layout = items.parse(content)
-    values = name_values(layout.root)
-    for name, tensor in name_tensors(layout.root).tensors.items():
-        array = _array(layout, content, tensor)
+    archive = items.parse(content)
+    values = name_values(archive.root)
+    for name, tensor in name_tensors(archive.root).tensors.items():
+        array = _array(archive, content, tensor)
         values[name] = f"{array.dtype}{list(array.shape)}, CRC {zlib.crc32(array.tobytes()):08x}"
     return values
 
@@ -207,8 +207,8 @@ def _plain_values_in(content: Bytes) -> dict[str, Any]:
 def _tree_in(content: Bytes) -> Any:
     if not items.is_archive(content):
         return bytes(content)
-    layout = items.parse(content)
-    return tree_of(layout.root, lambda name, tensor: _array(layout, content, tensor))
+    archive = items.parse(content)
+    return tree_of(archive.root, lambda name, tensor: _array(archive, content, tensor))
 
 
 class _Branch(dict[str | int, Any]):
@@ -238,3 +238,69 @@ def _nested(leaves: Iterable[tuple[Sequence[str | int], Any]]) -> Any:
         return [finished(node.get(place, _Branch())) for place in range(length)]
 
     return finished(root)
+
+
+class PiecesIndex(Index):
+    """Files that each hold one rank's pieces, with their offsets.
+
+    No file has the tensors' shapes, so each ends where its furthest piece does.
+    """
+
+    def __init__(self, folder: Probe, files: Sequence[str]) -> None:
+        # The first rank's file is the mark, and so comes last. Without it no tensor has a start.
+        self.files, self.metadata = files[::-1], {"format": "pt"}
+        self._pieces: dict[str, dict[Box, Chunk]] = {}
+        for pieces in map_all(
+            _read_pieces, map(folder.sibling, files), hints_of(folder).parallelism
+        ):
+            for name, piece in pieces.items():
+                self._pieces.setdefault(name, {}).setdefault(piece.region, piece)
+        self.specs = {
+            name: _whole(name, self._pieces[name].values()) for name in sorted(self._pieces)
+        }
+
+    def chunks(self, name: str) -> Sequence[Chunk]:
+        spec = self.specs[name]
+        return [each._replace(spec=spec) for box, each in self._pieces[name].items() if box.size]
+
+    def optimizer_state(self) -> Collection[str]:
+        return _optimizer_state_among(self.specs)
+
+
+def _read_pieces(file: Probe, start: int = 0) -> dict[str, Chunk]:
+    """Return each piece with its box, from the safetensors data that begins at ``start``."""
+    with file.required().naming_faults():
+        if not start and file.head.startswith(zips.MAGIC):
+            raise Malformed(
+                "a value that is no tensor was saved ahead of its header, which makes it invalid; "
+                "HuggingFaceStorageWriter takes only tensors"
+            )
+        index = read_safetensors(file, start)
+        if SHARDING_FIELD not in index.metadata:
+            raise Malformed(f"it is named as one rank's file, but has no {SHARDING_FIELD}")
+        try:
+            places = json.loads(index.metadata[SHARDING_FIELD])
+            starts = {name: counts(places[name]["saved_offsets"]) for name in index.specs}
+        except (ValueError, TypeError, KeyError, RecursionError) as error:
+            raise Malformed(f"its {SHARDING_FIELD} is damaged: {error!r}") from error
+    return {
+        name: index.chunks(name)[0]._replace(box=Box(starts[name], spec.shape), checksums=())
+        for name, spec in index.specs.items()
+    }
+
+
+def _optimizer_state_among(names: Collection[str]) -> set[str]:
+    """Return the names in a ``state`` that has ``param_groups`` beside it, or in an optimizer."""
+    parts = (f".{name}.".partition(".param_groups.") for name in names)
+    optimizers = {before for before, found, _ in parts if found}
+    starts = tuple(f"{each}.state." for each in (*optimizers, ".optimizer", ".optim"))
+    return {name for name in names if f".{name}".startswith(starts)}
+
+
+def _whole(name: str, pieces: Collection[Chunk]) -> Spec:
+    kinds = {(each.spec.dtype, len(each.shape), len(each.region.start)) for each in pieces}
+    dtype, axes, offsets = kinds.pop()
+    if kinds or axes != offsets:
+        raise Malformed(f"the pieces of tensor {name!r} differ in type or in their number of axes")
+    stops = (each.region.stop for each in pieces)
+    return Spec(dtype, tuple(map(max, zip(*stops, strict=True))))

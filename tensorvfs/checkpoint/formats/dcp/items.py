@@ -6,23 +6,21 @@ import io
 import struct
 import zipfile
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from tensorvfs.checkpoint.formats import zips
 from tensorvfs.checkpoint.formats.codecs import ZSTD_RATIO, joined, unzstd
 from tensorvfs.checkpoint.formats.dcp.metadata import Item
 from tensorvfs.checkpoint.formats.torch import pickles
 from tensorvfs.checkpoint.formats.torch.format import array_of_view, chunk_of_view
-from tensorvfs.checkpoint.formats.torch.layouts import Layout, Place
+from tensorvfs.checkpoint.formats.torch.layouts import Archive, Place
 from tensorvfs.checkpoint.formats.torch.pickles import MAX_PICKLE_BYTES, Record
 from tensorvfs.checkpoint.formats.torch.tensors import View, storage_of, tensor_of
+from tensorvfs.checkpoint.model.arrays import Array
 from tensorvfs.checkpoint.model.chunks import Chunk, Codec
 from tensorvfs.checkpoint.model.faults import Malformed
 from tensorvfs.errors import UnimplementedError
 from tensorvfs.filesystem_api.files import Bytes
-
-if TYPE_CHECKING:
-    from tensorvfs.checkpoint.model.arrays import Array
 
 END_SIZE = 2048
 """A tensor's archive has about 700 bytes before its values, and 900 after them."""
@@ -44,8 +42,8 @@ class TensorItem(Codec):
     def decode(self, chunk: Chunk, stored: Iterator[Bytes]) -> Iterator[Array]:
         content = unpacked(self.item, joined(stored), chunk.nbytes + _ARCHIVE_ROOM)
         try:
-            layout = parse(content)
-            array = array_of_view(_view_of(chunk, layout), layout, content)
+            archive = parse(content)
+            array = array_of_view(_view_of(chunk, archive), archive, content)
         except Malformed as fault:
             raise type(fault)(f"is not soundly stored: {fault}") from fault
         yield array.reshape(-1)
@@ -57,10 +55,10 @@ def narrowed(chunk: Chunk, head: Bytes, tail: Bytes) -> Chunk:
     If the ends of its item do not tell, it stays as it is, and reading it whole will say why.
     """
     try:
-        layout = _layout(_Ends(head, tail, chunk.size))
-        places = {k: p._replace(offset=p.offset + chunk.offset) for k, p in layout.places.items()}
-        view = _view_of(chunk, layout)
-        inner = chunk_of_view(chunk.name, chunk.file, view, layout._replace(places=places))
+        archive = _archive(_Ends(head, tail, chunk.size))
+        places = {k: p._replace(offset=p.offset + chunk.offset) for k, p in archive.places.items()}
+        view = _view_of(chunk, archive)
+        inner = chunk_of_view(chunk.name, chunk.file, view, archive._replace(places=places))
     except Malformed:
         return chunk
     return chunk if inner.codec else inner._replace(spec=chunk.spec, box=chunk.box)
@@ -81,9 +79,9 @@ def is_archive(content: Bytes) -> bool:
     return content[:4] == zips.MAGIC or content[-22:-18] == zips.END_MAGIC
 
 
-def parse(content: Bytes) -> Layout:
+def parse(content: Bytes) -> Archive:
     """Return what an archive holds, and where. Only its storages are still to be verified."""
-    return _layout(_Ends(content, content, len(content)))
+    return _archive(_Ends(content, content, len(content)))
 
 
 def verify(content: Bytes) -> None:
@@ -92,39 +90,39 @@ def verify(content: Bytes) -> None:
         zips.whole_content(place.member, content[place.offset : place.offset + place.size])
 
 
-def _layout(archive: _Ends) -> Layout:
+def _archive(ends: _Ends) -> Archive:
     try:
-        listed = zipfile.ZipFile(archive).infolist()
+        listed = zipfile.ZipFile(ends).infolist()
     except (zipfile.BadZipFile, ValueError, NotImplementedError, struct.error) as error:
         raise Malformed(f"its archive is damaged: {error}") from error
-    places, room = {}, archive.size
+    places, room = {}, ends.size
     for member in listed:
         name = member.filename.partition("/")[2]
         if name in ("data.pkl", "byteorder") or name.startswith("data/"):
-            header = archive.at(member.header_offset, zips.LOCAL_HEADER.size)
+            header = ends.at(member.header_offset, zips.LOCAL_HEADER.size)
             place = places[name] = Place(zips.data_offset(member, header), member.file_size, member)
             room -= place.size
-            if not zips.is_stored(member) or room < 0 or place.offset + place.size > archive.size:
+            if not zips.is_stored(member) or room < 0 or place.offset + place.size > ends.size:
                 raise Malformed(f"{name} does not fit its archive")
 
     def content(name: str) -> bytes:
         offset, size, member = places[name]
         assert member
-        return zips.whole_content(member, archive.at(offset, size))
+        return zips.whole_content(member, ends.at(offset, size))
 
     if "data.pkl" not in places:
         raise Malformed("its archive has no data.pkl")
     root = pickles.parse(io.BytesIO(content("data.pkl")), storage_of)
     storages = {name[5:]: place for name, place in places.items() if name.startswith("data/")}
-    return Layout(root, storages, "byteorder" in places and content("byteorder") == b"big")
+    return Archive(root, storages, "byteorder" in places and content("byteorder") == b"big")
 
 
-def _view_of(chunk: Chunk, layout: Layout) -> View:
-    view = tensor_of(layout.root) if isinstance(layout.root, Record) else None
+def _view_of(chunk: Chunk, archive: Archive) -> View:
+    view = tensor_of(archive.root) if isinstance(archive.root, Record) else None
     expected = chunk.spec.dtype.name, chunk.shape
     if not isinstance(view, View) or (view.dtype, view.shape) != expected:
         raise Malformed("it holds something other than the metadata says")
-    place = layout.places.get(view.storage.key)
+    place = archive.places.get(view.storage.key)
     if place is None or place.size < chunk.nbytes:
         raise Malformed("its storage is missing, or too small")
     return view

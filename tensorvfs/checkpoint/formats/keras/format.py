@@ -8,9 +8,9 @@ from importlib.util import find_spec
 from tensorvfs.checkpoint.formats import foreign, zips
 from tensorvfs.checkpoint.formats.contract import Index
 from tensorvfs.checkpoint.formats.probe import Probe, location_of
-from tensorvfs.checkpoint.formats.shards import ShardableFormat
 from tensorvfs.checkpoint.formats.tensor_table import TensorTable
 from tensorvfs.checkpoint.formats.tensorflow import table
+from tensorvfs.checkpoint.formats.weight_map import ShardableFormat
 from tensorvfs.checkpoint.model.chunks import Checksum
 from tensorvfs.checkpoint.model.faults import Malformed, UnknownFormat
 from tensorvfs.checkpoint.model.names import KERAS_STATE

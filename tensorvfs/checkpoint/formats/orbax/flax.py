@@ -1,22 +1,24 @@
-"""Flax's msgpack, which older versions of Orbax also keep small arrays in.
+"""Flax's msgpack, which older versions of Orbax also keep small arrays in, and its index.
 
 The library would read every array to get past it, so containers and arrays are walked here.
 """
 
 from __future__ import annotations
 
+import copy
+import json
 import math
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
-from tensorvfs.checkpoint.formats.contract import Index, Leaf
-from tensorvfs.checkpoint.formats.orbax.trees import MAX_DEPTH, KeyPath, TreeIndex
+from tensorvfs.checkpoint.formats.contract import Index, Leaf, ReadRanges
 from tensorvfs.checkpoint.formats.probe import Probe, ProbeFile
-from tensorvfs.checkpoint.formats.shards import ShardableFormat
+from tensorvfs.checkpoint.formats.tensor_table import TensorTable
+from tensorvfs.checkpoint.formats.weight_map import ShardableFormat
 from tensorvfs.checkpoint.model.boxes import Box, Shape
-from tensorvfs.checkpoint.model.chunks import Chunk, Spec
+from tensorvfs.checkpoint.model.chunks import Chunk, HasMetadataValues, HasPlainValues, Spec
 from tensorvfs.checkpoint.model.dtypes import dtype_named
 from tensorvfs.checkpoint.model.faults import CutShort, Malformed
 
@@ -33,6 +35,11 @@ _EXTENSION_SIZES = {0xD4: 1, 0xD5: 2, 0xD6: 4, 0xD7: 8, 0xD8: 16}
 
 _MAP_START = re.compile(rb"(?:[\x81-\x8f]|\xde..|\xdf....)[\xa0-\xbf\xd9\xda]", re.DOTALL)
 _ARRAY_START = re.compile(rb"(?:\xc7.|\xc8..|\xc9....|\xd8)[\x01\x03]\x93[\x90-\x9f]", re.DOTALL)
+
+KeyPath: TypeAlias = tuple[Any, ...]
+MAX_DEPTH = 100
+MAX_NAME_BYTES = 100_000_000
+_OPTAX_STATE = re.compile(r"(?:.*/)?opt_state/")
 
 
 class FlaxFormat(ShardableFormat):
@@ -234,3 +241,53 @@ def _boxes(shape: Shape, start: int, stop: int) -> Iterator[Box]:
         rows = min((stop - start) // steps[axis], shape[axis] - corner[axis])
         yield Box(corner, (1,) * axis + (rows, *shape[axis + 1 :]))
         start += rows * steps[axis]
+
+
+class TreeIndex(TensorTable, HasPlainValues, HasMetadataValues):
+    """A saved PyTree, whose tensors are named by the keys on the way to them."""
+
+    root: Any = None
+    """Containers and plain values, with a ``Leaf`` for each array."""
+    _letters = 0
+
+    def name_for(self, path: KeyPath) -> str:
+        name = "/".join(map(str, path)) if path else "tensor"
+        self._letters += len(name)
+        _require_short(self._letters)
+        return self.unused(name)
+
+    def tree(self, read: ReadRanges) -> Any:
+        return copy.deepcopy(self.root)
+
+    def plain_values(self, read: ReadRanges) -> Mapping[str, Any]:
+        return _named_values(self.root)
+
+    def metadata_values(self) -> Mapping[str, Any]:
+        return _named_values({name: json.loads(text) for name, text in self.metadata.items()})
+
+    def optimizer_state(self) -> Collection[str]:
+        return set(filter(_OPTAX_STATE.match, self.specs))
+
+
+def _named_values(root: Any) -> dict[str, Any]:
+    values, letters = {}, 0
+    for path, value in _leaves(root):
+        if not isinstance(value, Leaf | None):
+            values[name := "/".join(map(str, path)) or "value"] = value
+            _require_short(letters := letters + len(name))
+    return values
+
+
+def _require_short(letters: int) -> None:
+    if letters > MAX_NAME_BYTES:
+        raise Malformed("its names pass the limit of 100 MB")
+
+
+def _leaves(node: Any, path: KeyPath = ()) -> Iterator[tuple[KeyPath, Any]]:
+    if len(path) > 2 * MAX_DEPTH:  # Only JSON can get here.
+        raise Malformed(f"a value passes the limit of {2 * MAX_DEPTH} levels")
+    if type(node) in (dict, list, tuple):
+        for key, child in node.items() if isinstance(node, dict) else enumerate(node):
+            yield from _leaves(child, (*path, key))
+    else:
+        yield path, node

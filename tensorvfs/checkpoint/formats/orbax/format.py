@@ -14,8 +14,8 @@ from typing import Any
 from tensorvfs.checkpoint.formats.codecs import ZSTD_RATIO
 from tensorvfs.checkpoint.formats.contract import Format, Index, Leaf, Match
 from tensorvfs.checkpoint.formats.orbax import flax, ocdbt
-from tensorvfs.checkpoint.formats.orbax.arrays import Store, read_json
-from tensorvfs.checkpoint.formats.orbax.trees import MAX_DEPTH, KeyPath, TreeIndex
+from tensorvfs.checkpoint.formats.orbax.flax import MAX_DEPTH, KeyPath, TreeIndex
+from tensorvfs.checkpoint.formats.orbax.zarr import Store, read_json
 from tensorvfs.checkpoint.formats.probe import Probe, files_of, inside, probe_in
 from tensorvfs.checkpoint.model.faults import Malformed
 from tensorvfs.errors import PermissionDeniedError

@@ -12,7 +12,7 @@ from tensorvfs.base.crc32c import crc32c
 from tensorvfs.base.threads import map_all
 from tensorvfs.checkpoint.formats.codecs import unzstd
 from tensorvfs.checkpoint.formats.probe import Probe, hints_of, inside
-from tensorvfs.checkpoint.formats.tensorflow.wire import read_varint
+from tensorvfs.checkpoint.formats.wire import read_varint
 from tensorvfs.checkpoint.model.faults import CHECKSUM_FAILS, Altered, CutShort, Malformed
 from tensorvfs.errors import UnimplementedError
 from tensorvfs.filesystem_api.files import Bytes

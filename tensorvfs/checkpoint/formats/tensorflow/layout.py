@@ -2,7 +2,7 @@
 
 A V2 index does not hold its shards' names, only their count. So a save that replaces another takes
 another count, and the count in a shard's name tells which save wrote it. A prefix may be empty, as
-in ``weights/.index``. Parsers are imported late, since a copy asks about every folder.
+in ``weights/.index``.
 """
 
 from __future__ import annotations
@@ -14,12 +14,13 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from tensorvfs.checkpoint.formats.layout import Layout, Owner
+from tensorvfs.checkpoint.formats.tensorflow.messages import MAX_SHARDS, parse_header
+from tensorvfs.checkpoint.formats.tensorflow.table import build_table, read_index, read_table
 from tensorvfs.checkpoint.model.faults import Malformed
 
 INDEX_SUFFIX = ".index"
 META_SUFFIX = ".meta"
 STATE_NAME = "checkpoint"
-MAX_SHARDS = 99_999
 STAMP = slice(-24, -8)
 """The end of the padding in an index's footer."""
 
@@ -68,8 +69,6 @@ class V2Layout(Layout):
         return self.names(checkpoint, _shard_count(manifest))
 
     def read(self, read: Callable[[int, int], bytes], length: int) -> bytes:
-        from tensorvfs.checkpoint.formats.tensorflow.table import read_index
-
         return read_index(read, length)
 
     def checkpoint_name(self, manifest: str) -> str:
@@ -94,9 +93,12 @@ class V2Layout(Layout):
         return (self.names(checkpoint, count) for count in range(len(files) + 1, MAX_SHARDS + 1))
 
     def renamed(self, manifest: bytes, old: Sequence[str], new: Sequence[str]) -> bytes:
-        from tensorvfs.checkpoint.formats.tensorflow.v2 import with_shard_count
-
-        return manifest if len(old) == len(new) else with_shard_count(manifest, len(new))
+        if len(old) == len(new):
+            return manifest
+        keys, values = read_table(manifest)
+        header = parse_header(keys, values)
+        header.num_shards = len(new)
+        return build_table(list(zip(keys, [header.SerializeToString(), *values[1:]], strict=True)))
 
     def owner(self, name: str) -> Owner | None:
         shard = parse_shard(name)
@@ -130,9 +132,7 @@ class V2Layout(Layout):
 
 
 def _shard_count(index: bytes) -> int:
-    from tensorvfs.checkpoint.formats.tensorflow.v2 import shard_count_of
-
-    return shard_count_of(index)
+    return int(parse_header(*read_table(index, blocks=1)).num_shards)
 
 
 V2_LAYOUT = V2Layout()

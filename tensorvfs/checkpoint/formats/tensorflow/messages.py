@@ -1,4 +1,4 @@
-"""The protobuf messages of both checkpoint versions, and what they share.
+"""The protobuf messages of both checkpoint versions, and the keys of names and slices.
 
 Shapes stay bytes inside their entries: a model has few distinct ones, so each is parsed once.
 """
@@ -6,20 +6,22 @@ Shapes stay bytes inside their entries: a model has few distinct ones, so each i
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from functools import lru_cache
-from typing import Any
+from typing import Any, TypeAlias
 
 from google.protobuf.message import DecodeError
 
 from tensorvfs.base.protos import message_classes
 from tensorvfs.checkpoint.model import dtypes
-from tensorvfs.checkpoint.model.boxes import Shape
+from tensorvfs.checkpoint.model.boxes import Box, Shape
 from tensorvfs.checkpoint.model.chunks import Spec
 from tensorvfs.checkpoint.model.faults import Malformed
 from tensorvfs.errors import UnimplementedError
 from tensorvfs.filesystem_api.files import Bytes
 
 FORMAT_VERSION = 1
+MAX_SHARDS = 99_999
 MAX_RANK = 254  # TensorFlow's own limit.
 
 MESSAGES = message_classes(
@@ -46,6 +48,11 @@ MESSAGES = message_classes(
     },
 )
 
+Extents: TypeAlias = Sequence[tuple[int, int]]
+"""A start and a length for each axis. (0, size) and (0, WHOLE) give different keys."""
+
+WHOLE = -1
+
 
 def parse(message: str, data: Bytes) -> Any:
     """Parse one of ``MESSAGES``."""
@@ -53,6 +60,20 @@ def parse(message: str, data: Bytes) -> Any:
         return MESSAGES[message].FromString(bytes(data))
     except DecodeError as error:
         raise Malformed(f"a {message} message cannot be parsed") from error
+
+
+def parse_header(keys: Sequence[bytes], values: Sequence[bytes]) -> Any:
+    """Return the header among the entries of a V2 index."""
+    if not keys or keys[0]:
+        raise Malformed("it has no header")
+    if values[0].startswith(b"\n"):
+        raise Malformed("it is a V1 checkpoint under the name of a V2 index; rename it")
+    header = parse("Header", values[0])
+    if not 0 < header.num_shards <= MAX_SHARDS:
+        raise Malformed(f"it claims {header.num_shards} shards; the limit is {MAX_SHARDS:,}")
+    if header.endianness not in (0, 1):
+        raise Malformed(f"it has the unknown byte order {header.endianness}")
+    return header
 
 
 @lru_cache(maxsize=4096)
@@ -89,3 +110,47 @@ def decode_name(name: bytes) -> str:
 
 def encode_name(name: str) -> bytes:
     return name.encode(errors="surrogateescape")
+
+
+def read_extents(message: Any) -> Extents:
+    return [
+        (each.start, each.length if each.HasField("length") else WHOLE) for each in message.extent
+    ]
+
+
+def extents_message(extents: Extents) -> dict[str, Any]:
+    return {
+        "extent": [
+            {"start": start or None, "length": None if length == WHOLE else length}
+            for start, length in extents
+        ]
+    }
+
+
+def box_of(extents: Extents, shape: Shape) -> Box:
+    if len(extents) != len(shape):
+        raise Malformed(f"a slice has {len(extents)} axes, and the tensor {len(shape)}")
+    axes = zip(extents, shape, strict=True)
+    lengths = tuple(size if length == WHOLE else length for (_, length), size in axes)
+    return Box(tuple(start for start, _ in extents), lengths)
+
+
+def extents_of(box: Box, shape: Shape) -> Extents:
+    axes = zip(box.start, box.shape, shape, strict=True)
+    return [(start, WHOLE if length == size else length) for start, length, size in axes]
+
+
+def slice_key(name: bytes, extents: Extents) -> bytes:
+    """Give the key of a slice. Keys sort by name and then by position, ahead of plain names."""
+    escaped = b"\0\xff".join(run.replace(b"\xff", b"\xff\0") for run in name.split(b"\0"))
+    rank = len(extents).to_bytes((len(extents).bit_length() + 7) // 8, "big")
+    numbers = b"".join(_ordered(number) for extent in extents for number in extent)
+    return b"\0" + escaped + b"\0\1" + bytes([len(rank)]) + rank + numbers
+
+
+@lru_cache(maxsize=1 << 16)
+def _ordered(number: int) -> bytes:
+    """Encode a signed number so that bytes sort as numbers do."""
+    width = (~number if number < 0 else number).bit_length() // 7 + 1
+    top_bits = ((1 << width) - 1) << 7 * width
+    return (number % (1 << 8 * width) ^ top_bits).to_bytes(width, "big")

@@ -8,7 +8,7 @@ from typing import Literal, TypeAlias
 import numpy as np
 
 from tensorvfs.base.crc32c import crc32c, mask
-from tensorvfs.checkpoint.formats.tensorflow.wire import read_varint, varint
+from tensorvfs.checkpoint.formats.wire import read_varint, varint
 from tensorvfs.checkpoint.model.arrays import Array, object_array
 from tensorvfs.checkpoint.model.dtypes import STRING, DType
 from tensorvfs.checkpoint.model.faults import CHECKSUM_FAILS, Altered, Malformed

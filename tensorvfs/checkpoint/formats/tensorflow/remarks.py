@@ -13,7 +13,6 @@ from typing import NamedTuple
 from tensorvfs.base.crc32c import crc32c
 from tensorvfs.checkpoint.formats.tensorflow import messages
 from tensorvfs.checkpoint.formats.tensorflow.table import read_table
-from tensorvfs.checkpoint.model.faults import Malformed
 from tensorvfs.checkpoint.model.finiteness import Finiteness
 
 
@@ -34,9 +33,7 @@ def encode_remarks(metrics: Mapping[str, float], entries: Sequence[bytes] | None
 
 def read_remarks(index: bytes) -> Remarks:
     keys, values = read_table(index)
-    if not keys or keys[0]:
-        raise Malformed("it has no header")
-    message = messages.parse("Remarks", messages.parse("Header", values[0]).remarks)
+    message = messages.parse("Remarks", messages.parse_header(keys, values).remarks)
     metrics = {each.name.decode(errors="replace"): each.value for each in message.metric}
     if not message.HasField("seal") or message.seal != _seal(values[1:]):
         return Remarks(metrics, None)

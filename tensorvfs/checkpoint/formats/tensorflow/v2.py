@@ -11,34 +11,30 @@ from contextlib import suppress
 from functools import cache, cached_property
 from itertools import repeat
 from operator import attrgetter
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from tensorvfs.base import native
 from tensorvfs.base.crc32c import unmask
 from tensorvfs.checkpoint.formats import foreign
 from tensorvfs.checkpoint.formats.contract import Format, Index, Match
 from tensorvfs.checkpoint.formats.probe import Probe
-from tensorvfs.checkpoint.formats.tensorflow import messages, slices, table
+from tensorvfs.checkpoint.formats.tensorflow import messages, table
 from tensorvfs.checkpoint.formats.tensorflow.layout import (
     INDEX_SUFFIX,
-    MAX_SHARDS,
     STAMP,
     V2_LAYOUT,
     shard_name,
 )
 from tensorvfs.checkpoint.formats.tensorflow.table import MAX_INDEX_BYTES, read_table
-from tensorvfs.checkpoint.formats.tensorflow.table_writer import build_table
-from tensorvfs.checkpoint.formats.tensorflow.wire import varint
+from tensorvfs.checkpoint.formats.wire import varint
 from tensorvfs.checkpoint.formats.writer import Writer
+from tensorvfs.checkpoint.model.arrays import Array
 from tensorvfs.checkpoint.model.block_checksums import BlockChecksums, stored_length
 from tensorvfs.checkpoint.model.boxes import Box
 from tensorvfs.checkpoint.model.chunks import Chunk, Codec, HasExtents, HasSliceLookup, Spec
 from tensorvfs.checkpoint.model.faults import Malformed
 from tensorvfs.errors import PermissionDeniedError
 from tensorvfs.filesystem_api.files import Bytes
-
-if TYPE_CHECKING:
-    from tensorvfs.checkpoint.model.arrays import Array
 
 COMPANION = re.compile(r"(.*)\.(?:index|meta|data-[\d?*]+-of-[\d?*]+)", re.DOTALL)
 """A file that lies beside a prefix, or the pattern of its shards."""
@@ -92,7 +88,7 @@ class V2Index(Index, HasExtents, HasSliceLookup):
 
     def __init__(self, prefix: str, content: bytes) -> None:
         keys, values = read_table(content)
-        header = _header(keys, values)
+        header = messages.parse_header(keys, values)
         messages.check_version(header.version)
         self.listing, self._prefix = content, prefix
         self.has_linked_files = bool(header.shard_versions)
@@ -131,10 +127,7 @@ class V2Index(Index, HasExtents, HasSliceLookup):
 
     @cached_property
     def files(self) -> list[str]:  # type: ignore[override]
-        return [
-            *V2_LAYOUT.names(self._prefix, self._shard_count),
-            self._prefix + INDEX_SUFFIX,
-        ]
+        return [*V2_LAYOUT.names(self._prefix, self._shard_count), self._prefix + INDEX_SUFFIX]
 
     @cached_property
     def _entries(self) -> dict[str, bytes]:
@@ -144,21 +137,21 @@ class V2Index(Index, HasExtents, HasSliceLookup):
         entry, spec = messages.parse("Entry", self._entries[name]), self.specs[name]
         if not self._slice_entries or not entry.slices:
             return [self._chunk(name, spec, entry, None)]
-        return [self._slice(name, slices.read_extents(message)) for message in entry.slices]
+        return [self._slice(name, messages.read_extents(message)) for message in entry.slices]
 
     def chunk_at(self, name: str, box: Box) -> Chunk | None:
-        extents = slices.extents_of(box, self.specs[name].shape)
+        extents = messages.extents_of(box, self.specs[name].shape)
         with suppress(Malformed):
             chunk = self._slice(name, extents)
             # Another tool may have stored the tensor anew, and left the entries of its slices.
-            listed = messages.MESSAGES["Entry"](slices=[slices.extents_message(extents)])
+            listed = messages.MESSAGES["Entry"](slices=[messages.extents_message(extents)])
             return chunk if listed.SerializeToString() in self._entries[name] else None
         return None
 
-    def _slice(self, name: str, extents: slices.Extents) -> Chunk:
+    def _slice(self, name: str, extents: messages.Extents) -> Chunk:
         spec = self.specs[name]
-        box = slices.box_of(extents, spec.shape)
-        value = self._slice_entries.get(slices.slice_key(messages.encode_name(name), extents))
+        box = messages.box_of(extents, spec.shape)
+        value = self._slice_entries.get(messages.slice_key(messages.encode_name(name), extents))
         if value is None:
             raise Malformed(f"its slice {box} has no entry")
         stored = messages.parse("Entry", value)
@@ -212,32 +205,6 @@ class _Elements(Codec):
         order: payloads.ByteOrder = "big" if self._is_big_endian else "little"
         count = math.prod(chunk.shape)
         yield payloads.decode(chunk.spec.dtype, b"".join(stored), count, self._crc, order)
-
-
-def shard_count_of(content: bytes) -> int:
-    """Give an index's number of shards, from its first block alone."""
-    return int(_header(*read_table(content, blocks=1)).num_shards)
-
-
-def with_shard_count(content: bytes, count: int) -> bytes:
-    """Give an index that finds the same bytes in shards that are named after a larger count."""
-    keys, values = read_table(content)
-    header = _header(keys, values)
-    header.num_shards = count
-    return build_table([(b"", header.SerializeToString()), *zip(keys[1:], values[1:], strict=True)])
-
-
-def _header(keys: list[bytes], values: list[bytes]) -> Any:
-    if not keys or keys[0]:
-        raise Malformed("it has no header")
-    if values[0].startswith(b"\n"):
-        raise Malformed("it is a V1 checkpoint under the name of a V2 index; rename it")
-    header = messages.parse("Header", values[0])
-    if not 0 < header.num_shards <= MAX_SHARDS:
-        raise Malformed(f"it claims {header.num_shards} shards; the limit is {MAX_SHARDS:,}")
-    if header.endianness not in (0, 1):
-        raise Malformed(f"it has the unknown byte order {header.endianness}")
-    return header
 
 
 def _spec_of(value: bytes) -> Spec:

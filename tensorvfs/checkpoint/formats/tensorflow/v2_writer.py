@@ -6,11 +6,10 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from tensorvfs.base.crc32c import mask
-from tensorvfs.checkpoint.formats.tensorflow import messages, payloads, slices
+from tensorvfs.checkpoint.formats.tensorflow import messages, payloads
 from tensorvfs.checkpoint.formats.tensorflow.messages import MESSAGES
 from tensorvfs.checkpoint.formats.tensorflow.remarks import encode_remarks, read_remarks
-from tensorvfs.checkpoint.formats.tensorflow.table import MAX_INDEX_BYTES, read_table
-from tensorvfs.checkpoint.formats.tensorflow.table_writer import build_table
+from tensorvfs.checkpoint.formats.tensorflow.table import MAX_INDEX_BYTES, build_table, read_table
 from tensorvfs.checkpoint.formats.writer import Piece, Writer
 from tensorvfs.checkpoint.model import dtypes
 from tensorvfs.checkpoint.model.arrays import byte_view
@@ -96,9 +95,11 @@ class V2Writer(Writer):
                     worst[name] = max(flag, worst.get(name, flag))
                 key = messages.encode_name(name)
                 if box.shape != spec.shape:
-                    extents = slices.extents_of(box, spec.shape)
-                    partitioned.setdefault((name, spec), []).append(slices.extents_message(extents))
-                    key = slices.slice_key(key, extents)
+                    extents = messages.extents_of(box, spec.shape)
+                    partitioned.setdefault((name, spec), []).append(
+                        messages.extents_message(extents)
+                    )
+                    key = messages.slice_key(key, extents)
                 table[key] = _encode(
                     Spec(spec.dtype, box.shape),
                     shard_id=shard or None,
@@ -138,9 +139,9 @@ def read_shards(index: bytes) -> list[tuple[str, list[Entry]]]:
     for key in (key for key in keys if key >= b"\1") if shards else ():
         whole = messages.parse("Entry", rows[key])
         name, spec = messages.decode_name(key), messages.parse_spec(whole.dtype, whole.shape)
-        for extents in map(slices.read_extents, whole.slices) if whole.slices else [None]:
-            box = slices.box_of(extents, spec.shape) if extents else Box.whole(spec.shape)
-            row = rows.get(slices.slice_key(key, extents)) if extents else rows[key]
+        for extents in map(messages.read_extents, whole.slices) if whole.slices else [None]:
+            box = messages.box_of(extents, spec.shape) if extents else Box.whole(spec.shape)
+            row = rows.get(messages.slice_key(key, extents)) if extents else rows[key]
             if row is None or (each := messages.parse("Entry", row)).shard_id not in shards:
                 raise Malformed(f"it does not say where {name!r} lies")
             flag = Finiteness(min(each.finiteness, Finiteness.NAN)) if is_examined else None

@@ -10,9 +10,10 @@ from typing import TYPE_CHECKING, Any
 from tensorvfs.checkpoint.formats import zips
 from tensorvfs.checkpoint.formats.contract import Index, ReadRanges
 from tensorvfs.checkpoint.formats.probe import Probe
-from tensorvfs.checkpoint.formats.shards import ShardableFormat
 from tensorvfs.checkpoint.formats.tensor_table import TensorTable
+from tensorvfs.checkpoint.formats.weight_map import ShardableFormat
 from tensorvfs.checkpoint.model import dtypes
+from tensorvfs.checkpoint.model.arrays import Array, new_array, swap_bytes
 from tensorvfs.checkpoint.model.boxes import Shape
 from tensorvfs.checkpoint.model.chunks import Checksum, Chunk, Codec, HasPlainValues, Spec
 from tensorvfs.checkpoint.model.faults import Malformed, UnknownFormat
@@ -23,9 +24,8 @@ from tensorvfs.filesystem_api.files import Bytes
 if TYPE_CHECKING:
     from zipfile import ZipInfo
 
-    from tensorvfs.checkpoint.formats.torch.layouts import Layout, Place
+    from tensorvfs.checkpoint.formats.torch.layouts import Archive, Place
     from tensorvfs.checkpoint.formats.torch.tensors import View
-    from tensorvfs.checkpoint.model.arrays import Array
 
 _LEGACY_MARKS = re.compile(
     rb"\x80[\x02-\x05](\x95.{8})?\x8a\x0al\xfc\x9cF|L119547037146038801333356L", re.DOTALL
@@ -54,27 +54,26 @@ class TorchFormat(ShardableFormat):
 
 
 class _TorchIndex(TensorTable, HasPlainValues):
-    def __init__(self, probe: Probe, layout: Layout) -> None:
+    def __init__(self, probe: Probe, archive: Archive) -> None:
         from tensorvfs.checkpoint.formats.torch.naming import name_tensors
-        from tensorvfs.checkpoint.formats.torch.numpy_arrays import PickledArray
-        from tensorvfs.checkpoint.formats.torch.tensors import Unreadable
+        from tensorvfs.checkpoint.formats.torch.tensors import PickledArray, Unreadable
 
         super().__init__(probe)
-        self._root = layout.root
-        tensors, self._optimizer_state, _, self.unlisted = name_tensors(layout.root)
-        if any(place.member and zips.has_crc(place.member) for place in layout.places.values()):
+        self._root = archive.root
+        tensors, self._optimizer_state, _, self.unlisted = name_tensors(archive.root)
+        if any(place.member and zips.has_crc(place.member) for place in archive.places.values()):
             self.crc = "crc32"
         for name, tensor in tensors.items():
             if isinstance(tensor, Unreadable):
                 self.add_unreadable(name, tensor.form, tensor.shape)
             elif isinstance(tensor, PickledArray):
-                tensor.verifies = layout.is_pickle_checked
+                tensor.verifies = archive.is_pickle_checked
                 chunk = Chunk(name, tensor.spec, probe.name, 0, 0, codec=tensor)
                 self.add(name, tensor.spec, [chunk] if math.prod(tensor.spec.shape) else [])
             elif not dtypes.dtype_named(tensor.dtype).size or tensor.dtype.startswith("q"):
                 self.add_unreadable(name, tensor.dtype, tensor.shape)
             else:
-                self._add_view(name, tensor, layout)
+                self._add_view(name, tensor, archive)
 
     def optimizer_state(self) -> Collection[str]:
         return self._optimizer_state.union(filter(TORCH_STATE.fullmatch, self.specs))
@@ -89,40 +88,40 @@ class _TorchIndex(TensorTable, HasPlainValues):
 
         return tree_of(self._root, lambda name, tensor: name)
 
-    def _add_view(self, name: str, view: View, layout: Layout) -> None:
+    def _add_view(self, name: str, view: View, archive: Archive) -> None:
         spec = Spec(dtypes.dtype_named(view.dtype), view.shape)
         try:
             is_empty = not math.prod(view.shape)
             self.add(
-                name, spec, [] if is_empty else [chunk_of_view(name, self.files[0], view, layout)]
+                name, spec, [] if is_empty else [chunk_of_view(name, self.files[0], view, archive)]
             )
         except Malformed as fault:
             self.add_damaged(name, spec, str(fault))
 
 
-def chunk_of_view(name: str, file: str, view: View, layout: Layout) -> Chunk:
+def chunk_of_view(name: str, file: str, view: View, archive: Archive) -> Chunk:
     """Return where a view that has elements lies, with its checksum."""
-    return _as_stored(_plain_chunk(name, file, view, layout), view, layout.places[view.storage.key])
+    return _as_stored(
+        _plain_chunk(name, file, view, archive), view, archive.places[view.storage.key]
+    )
 
 
-def array_of_view(view: View, layout: Layout, archive: Bytes) -> Array:
+def array_of_view(view: View, archive: Archive, content: Bytes) -> Array:
     """Return a view's verified values, from an archive that is in memory."""
-    from tensorvfs.checkpoint.model.arrays import new_array
-
     dtype = dtypes.dtype_named(view.dtype)
-    if not dtype.size or dtype.size * math.prod(view.shape) > zips.MAX_RATIO * len(archive):
+    if not dtype.size or dtype.size * math.prod(view.shape) > zips.MAX_RATIO * len(content):
         raise UnimplementedError(f"its {view.dtype} tensor of shape {view.shape} cannot be read")
     if not math.prod(view.shape):
         return new_array(dtype, view.shape)
-    chunk, place = _plain_chunk("", "", view, layout), layout.places[view.storage.key]
-    stored = memoryview(archive)[place.offset : place.offset + place.size]
+    chunk, place = _plain_chunk("", "", view, archive), archive.places[view.storage.key]
+    stored = memoryview(content)[place.offset : place.offset + place.size]
     codec = _Decoded(chunk, view, place.member, chunk.offset - place.offset)
     return next(codec.decode(chunk, iter([stored]))).reshape(view.shape)
 
 
-def _plain_chunk(name: str, file: str, view: View, layout: Layout) -> Chunk:
+def _plain_chunk(name: str, file: str, view: View, archive: Archive) -> Chunk:
     spec = Spec(dtypes.dtype_named(view.dtype), view.shape)
-    place, width = layout.places.get(view.storage.key), spec.dtype.size
+    place, width = archive.places.get(view.storage.key), spec.dtype.size
     if place is None:
         raise Malformed("its storage is missing")
     steps = zip(view.shape, view.strides, strict=True)
@@ -138,7 +137,7 @@ def _plain_chunk(name: str, file: str, view: View, layout: Layout) -> Chunk:
         place.offset + start,
         size,
         strides=None if _is_c_order(spec, strides) else strides,
-        is_big_endian=layout.is_big_endian and width > 1,
+        is_big_endian=archive.is_big_endian and width > 1,
     )
 
 
@@ -180,8 +179,6 @@ class _Decoded(Codec):
 
     def decode(self, chunk: Chunk, stored: Iterator[Bytes]) -> Iterator[Array]:
         import numpy as np
-
-        from tensorvfs.checkpoint.model.arrays import swap_bytes
 
         plain, content, position = self._plain, bytearray(), -self._start
         for piece in zips.content(self._member, stored) if self._member else stored:

@@ -35,7 +35,7 @@ class Place(NamedTuple):
     member: ZipInfo | None = None
 
 
-class Layout(NamedTuple):
+class Archive(NamedTuple):
     root: Any
     """The parsed pickle."""
     places: dict[str, Place]
@@ -44,7 +44,7 @@ class Layout(NamedTuple):
     is_pickle_checked: bool = False
 
 
-def read_zip(probe: Probe) -> Layout:
+def read_zip(probe: Probe) -> Archive:
     listed = sorted(zips.members(probe), key=lambda member: member.header_offset)
     names = [each.filename for each in listed]
     # An archive that holds a PyTorch file uncompressed bears that file's marks too.
@@ -76,7 +76,7 @@ def read_zip(probe: Probe) -> Layout:
         if name.startswith("data/")
     }
     root = pickles.parse(io.BytesIO(content), storage_of)
-    return Layout(root, places, order == [b"big"], zips.has_crc(members["data.pkl"]))
+    return Archive(root, places, order == [b"big"], zips.has_crc(members["data.pkl"]))
 
 
 def _offsets_by_alignment(probe: Probe, members: Sequence[ZipInfo]) -> list[int] | None:
@@ -102,7 +102,7 @@ def _offsets_by_alignment(probe: Probe, members: Sequence[ZipInfo]) -> list[int]
     return [*offsets, *(zips.data_offsets(probe, members[-1:]) if is_needed else [-1])]
 
 
-def read_legacy(probe: Probe) -> Layout:
+def read_legacy(probe: Probe) -> Archive:
     """Five pickles, then each storage after its count. Only parsing tells where the pickles end."""
     sizes: dict[str, int] = {}
 
@@ -137,4 +137,4 @@ def read_legacy(probe: Probe) -> Layout:
     if offset != probe.size:
         kind = CutShort if offset > probe.size else Malformed
         raise kind(f"its storages end at offset {offset}, and the file at {probe.size}")
-    return Layout(root, places)
+    return Archive(root, places)

@@ -8,14 +8,16 @@ from collections.abc import Callable, Iterable, Iterator
 from functools import cache
 from typing import Any, NamedTuple, TypeAlias
 
-from tensorvfs.checkpoint.formats.torch.numpy_arrays import (
+from tensorvfs.checkpoint.formats.torch.pickles import Global, Record
+from tensorvfs.checkpoint.formats.torch.tensors import (
     PickledArray,
+    Unreadable,
+    View,
     array_of,
     content_of,
     scalar_of,
+    tensor_of,
 )
-from tensorvfs.checkpoint.formats.torch.pickles import Global, Record
-from tensorvfs.checkpoint.formats.torch.tensors import Unreadable, View, tensor_of
 from tensorvfs.checkpoint.model.faults import Malformed
 from tensorvfs.errors import UnimplementedError
 

@@ -9,8 +9,8 @@ from typing import Any
 
 from tensorvfs.checkpoint.formats.contract import Leaf
 from tensorvfs.checkpoint.formats.torch import naming
-from tensorvfs.checkpoint.formats.torch.numpy_arrays import PickledArray, content_of, scalar_of
 from tensorvfs.checkpoint.formats.torch.pickles import Global, Record
+from tensorvfs.checkpoint.formats.torch.tensors import PickledArray, content_of, scalar_of
 from tensorvfs.errors import UnimplementedError
 
 MAX_DEPTH = 100

@@ -1,1 +1,0 @@
-"""safetensors: reading, writing, and the checksums that we add."""
