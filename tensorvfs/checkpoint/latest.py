@@ -18,12 +18,7 @@ from tensorvfs.checkpoint.formats.tensorflow.state import (
     parse_state,
 )
 from tensorvfs.checkpoint.model.faults import Malformed
-from tensorvfs.errors import (
-    AbortedError,
-    DataLossError,
-    NotFoundError,
-    PermissionDeniedError,
-)
+from tensorvfs.errors import AbortedError, DataLossError, NotFoundError, PermissionDeniedError
 from tensorvfs.files.location import Location
 from tensorvfs.filesystem_api import paths
 from tensorvfs.filesystem_api.paths import PathLike
@@ -91,22 +86,27 @@ def find_latest(folder: Location, name: str) -> Found | None:
 
 
 def read_state(folder: Location, name: str) -> CheckpointState | None:
-    """Give a state file as it is written, or None if there is none."""
-    file = folder.child(name)
+    """Return a state file as it is written, or None if there is none."""
+    try:
+        return read_state_file(folder.child(name))[0]
+    except prefixes.ABSENT:
+        return None
+
+
+def read_state_file(file: Location) -> tuple[CheckpointState, str | None]:
+    """Return what one version of a state file says, and that version."""
     for rereads_left in reversed(range(_REREADS)):
         try:
-            return decode_state(file, file.read_bytes(MAX_STATE_BYTES + 1))
-        except prefixes.ABSENT:
+            with file.filesystem.new_random_access_file(file.path) as opened:
+                statistics = opened.stat()
+                buffer = memoryview(bytearray(min(statistics.length, MAX_STATE_BYTES + 1)))
+                content = bytes(buffer[: opened.read_into(0, buffer)])
             break
         except AbortedError:
             if not rereads_left:
                 raise
-    return None
-
-
-def decode_state(file: Location, content: bytes) -> CheckpointState:
     try:
-        return parse_state(content)
+        return parse_state(content), statistics.version
     except Malformed as error:
         kind = foreign.identify(file.name, content[: foreign.HEAD_SIZE])
         message = f"it is {kind}" if kind else str(error)
@@ -129,8 +129,15 @@ def find_written(folder: Location, written: str) -> Found | None:
     return next(filter(None, map(prefixes.find_at_prefix, _candidates(folder, written))), None)
 
 
+def locate(folder: Location, written: str) -> Location | None:
+    """As ``find_written``, for a caller that will not read the checkpoint."""
+    if found := find_written(folder, written):
+        found.close()
+    return found.location if found else None
+
+
 def _candidates(folder: Location, written: str) -> list[Location]:
-    """Give the places to try, best first. All are on the folder's own scheme."""
+    """Return the places to try, best first. All are on the folder's own scheme."""
     name = ntpath.basename(written)
     beside = folder.child("" if name == "." else name)
     if written in (".", "./"):
@@ -148,9 +155,8 @@ def _candidates(folder: Location, written: str) -> list[Location]:
 def _usable_path(folder: Location, written: str) -> str:
     candidates = _candidates(folder, written)
     if len(candidates) > 1 or not _is_relative(written):
-        if found := find_written(folder, written):
-            found.close()
-            return found.location.uri
+        if found := locate(folder, written):
+            return found.uri
         if _is_relative(written):
             return folder.child(written).uri
         if _is_same_scheme(folder, written):

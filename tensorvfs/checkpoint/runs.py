@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import ntpath
 import re
 import time
@@ -13,11 +14,12 @@ from itertools import islice
 from tensorvfs.checkpoint import prefixes
 from tensorvfs.checkpoint.finding import finished_steps
 from tensorvfs.checkpoint.formats.tensorflow.layout import STATE_NAME
-from tensorvfs.checkpoint.formats.tensorflow.state import SETS_ASIDE
+from tensorvfs.checkpoint.formats.tensorflow.state import SETS_ASIDE, CheckpointState
 from tensorvfs.checkpoint.latest import (
     DanglingStateError,
     find_latest,
-    get_checkpoint_state,
+    locate,
+    read_state,
     require_store,
 )
 from tensorvfs.errors import (
@@ -54,13 +56,8 @@ def latest_checkpoint(checkpoint_dir: PathLike, latest_filename: str | None = No
     with suppress(PermissionDeniedError):
         entries = prefixes.listing(folder)
     names = prefixes.checkpoints_among(folder, entries)
-    numbered = [match for each in names if (match := _NUMBERED.fullmatch(each))]
-    if latest_filename is None and len({match[1] for match in numbered}) == 1:
-        return folder.child(max(numbered, key=lambda match: int(match[2]))[0]).uri
-    if latest_filename is None and numbered:
-        raise prefixes.several(folder, names)
-    if latest_filename is None and (step := next(finished_steps(folder, entries), None)):
-        return step.uri
+    if latest_filename is None and (last := next(_by_number(folder, entries, names), None)):
+        return last.uri
     if names:
         warnings.warn(
             f"{folder} has no state file named {name!r}, so no checkpoint counts as the "
@@ -71,27 +68,51 @@ def latest_checkpoint(checkpoint_dir: PathLike, latest_filename: str | None = No
 
 
 def last_checkpoints(checkpoint_dir: PathLike, count: int) -> list[str]:
-    """Return so many of a run's last checkpoints, oldest first, or raise if it has fewer."""
+    """Return so many of a run's checkpoints, up to its latest, or raise if it has fewer."""
     folder = Location.of(checkpoint_dir)
-    if state := get_checkpoint_state(checkpoint_dir):
-        paths = [*state.all_model_checkpoint_paths, state.model_checkpoint_path]
-        aside = state._notes.get(SETS_ASIDE, {})
-        current = [path for path in paths if ntpath.basename(path) not in aside]
-        last, holder = list(dict.fromkeys(reversed(current)))[:count], "its state file lists"
-        if current != paths:
+    if _latest_uri(folder, STATE_NAME) and (state := read_state(folder, STATE_NAME)):
+        steps, holder = _by_state(folder, state), "its state file lists"
+        if state._notes.get(SETS_ASIDE):
             holder = "apart from those that a rollback set aside, it has"
     else:
-        steps = finished_steps(folder, prefixes.listing(folder))
-        last, holder = [step.uri for step in islice(steps, count)], "its finished steps are"
-        if not last:
-            raise NotFoundError("the folder has no state file or finished step", uri=folder.uri)
+        entries = prefixes.listing(folder)
+        steps = _by_number(folder, entries, prefixes.checkpoints_among(folder, entries))
+        holder = "its finished steps are"
+    if not (last := list(islice(steps, count))[::-1]):
+        raise NotFoundError("the folder has no state file or finished step", uri=folder.uri)
     if len(last) < count:
         raise InvalidArgumentError(f"{holder} {len(last)} checkpoints, not {count}", uri=folder.uri)
-    names = [ntpath.basename(path) for path in reversed(last)]
-    if len({found[1] for name in names if (found := re.fullmatch(r"(\D+)-\d+", name))}) > 1:
+    names = [step.name for step in last]
+    # Other digits may count too, as in epoch3-1200.
+    if len({re.sub("[0-9]", "", name) for name in names if _NUMBERED.fullmatch(name)}) > 1:
         message = f"its last {count} are of several series: {', '.join(names)}; name each instead"
         raise InvalidArgumentError(message, uri=folder.uri)
-    return last[::-1]
+    return [step.uri for step in last]
+
+
+def _by_state(folder: Location, state: CheckpointState) -> Iterator[Location]:
+    """Yield the listed checkpoints that are there and not set aside, the latest first."""
+    seen: set[Location] = set()
+    for written in (state.model_checkpoint_path, *reversed(state.all_model_checkpoint_paths)):
+        if ntpath.basename(written) in state._notes.get(SETS_ASIDE, ()):
+            continue
+        if not (found := locate(folder, written)):
+            message = f"{folder}: its state file lists {written}, which is not there"
+            warnings.warn(f"{message} and does not count", stacklevel=3)
+        elif found not in seen:
+            seen.add(found)
+            yield found
+
+
+def _by_number(
+    folder: Location, entries: Mapping[str, FileStatistics], names: list[str]
+) -> Iterator[Location]:
+    """Return the numbered checkpoints, or else the finished step folders, the highest first."""
+    if not (numbered := list(filter(None, map(_NUMBERED.fullmatch, names)))):
+        return finished_steps(folder, entries)
+    if len({match[1] for match in numbered}) > 1:
+        raise prefixes.several(folder, names)
+    return (folder.child(match[0]) for match in sorted(numbered, key=lambda each: -int(each[2])))
 
 
 def checkpoints_iterator(
@@ -108,39 +129,28 @@ def checkpoints_iterator(
     It keeps waiting if the state file is missing or names a missing checkpoint. Once the store has
     answered, it also waits through an outage, and raises that error only if the timeout ends first.
     """
-    watch, last = _Watch(Location.of(checkpoint_dir)), None
+    folder, last = Location.of(checkpoint_dir), None
+    has_answered = False  # Until then, a mistyped endpoint is likelier than an outage.
+    patience, since = math.inf if timeout is None else timeout, time.monotonic()
     while True:
-        new = watch.wait_for_another(last, timeout)
-        if new is not None:
+        latest, left = None, since + patience - time.monotonic()
+        try:
+            with suppress(DanglingStateError, AbortedError):  # A save is under way.
+                latest = _latest_uri(folder, STATE_NAME)
+            has_answered = True
+        except (UnavailableError, DeadlineExceededError) as error:
+            if not has_answered or isinstance(error, UnauthenticatedError) or left <= 0:
+                raise
+        if latest and latest != last:
             next_turn = time.monotonic() + min_interval_secs
-            yield (last := new)
+            yield (last := latest)
             time.sleep(max(0.0, next_turn - time.monotonic()))
+        elif left > 0:
+            time.sleep(min(left, _POLL_SECONDS))
+            continue
         elif timeout_fn is None or timeout_fn():
             return
-
-
-class _Watch:
-    def __init__(self, folder: Location) -> None:
-        self._folder = folder
-        self._has_answered = False  # Until then, a mistyped endpoint is likelier than an outage.
-
-    def wait_for_another(self, last: str | None, timeout: float | None) -> str | None:
-        deadline = time.monotonic() + (float("inf") if timeout is None else timeout)
-        while True:
-            latest, left = None, deadline - time.monotonic()
-            try:
-                with suppress(DanglingStateError, AbortedError):  # A save is under way.
-                    latest = _latest_uri(self._folder, STATE_NAME)
-                self._has_answered = True
-            except (UnavailableError, DeadlineExceededError) as error:
-                is_outage = self._has_answered and not isinstance(error, UnauthenticatedError)
-                if not is_outage or left <= 0:
-                    raise
-            if latest not in (None, last):
-                return latest
-            if left <= 0:
-                return None
-            time.sleep(min(left, _POLL_SECONDS))
+        since = time.monotonic()
 
 
 def _latest_uri(folder: Location, name: str) -> str | None:

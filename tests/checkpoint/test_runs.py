@@ -294,6 +294,35 @@ def test_an_average_does_not_see_what_was_set_aside(tmp_path):
         last_checkpoints(tmp_path, 5)
 
 
+def test_an_average_passes_over_a_step_that_was_deleted_by_hand(root):
+    folder = train(tv.CheckpointDirectory(f"{root}/run"), {1: 1, 2: 2, 3: 9, 4: 4})
+    for uri in tv.gfile.glob(f"{root}/run/ckpt-3.*"):
+        tv.gfile.remove(uri)
+    with pytest.warns(UserWarning, match="lists ckpt-3, which is not there"):
+        assert (
+            tools.average(folder.directory, f"{root}/a", last=2).sources == folder.checkpoints[1:]
+        )
+        with pytest.raises(errors.InvalidArgumentError, match="3 checkpoints, not 4"):
+            tools.average(folder.directory, f"{root}/b", last=4)
+    assert list(tv.load_variable(f"{root}/a", "w")) == [3, 3]
+    tv.gfile.remove(f"{root}/run/ckpt-4.index")
+    with pytest.raises(errors.NotFoundError, match="names the checkpoint 'ckpt-4', which is not"):
+        tools.average(folder.directory, f"{root}/b", last=2)
+
+
+def test_an_average_goes_by_the_numbers_without_a_state_file(tmp_path):
+    folder = train(tv.CheckpointDirectory(tmp_path / "run"), {8: 1, 9: 2, 10: 3})
+    (tmp_path / "run/checkpoint").unlink()
+    assert tools.average(folder.directory, tmp_path / "a", last=2).sources == folder.checkpoints[1:]
+
+
+def test_an_average_does_not_mix_two_series_whose_names_have_digits(tmp_path):
+    for name in ("gpt2", "gpt2-ema"):
+        train(tv.CheckpointDirectory(tmp_path / "run", checkpoint_name=name), {1: 1})
+    with pytest.raises(errors.InvalidArgumentError, match="several series: gpt2-1, gpt2-ema-1"):
+        tools.average(tmp_path / "run", tmp_path / "mean", last=2)
+
+
 def test_the_same_numbers_can_be_saved_again(root):
     folder = diverged(root, keep_best=LOSS, keep_every=500)
     folder.roll_back(300)

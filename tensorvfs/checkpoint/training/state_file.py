@@ -23,7 +23,6 @@ from tensorvfs.checkpoint.commit.slots import discard_quietly, staging_files
 from tensorvfs.checkpoint.formats.tensorflow.layout import STATE_NAME
 from tensorvfs.checkpoint.formats.tensorflow.state import (
     KEEPS,
-    MAX_STATE_BYTES,
     PRUNES,
     SETS_ASIDE,
     CheckpointState,
@@ -109,12 +108,9 @@ class StateFile:
     def read(cls, folder: Location) -> StateFile:
         location = folder.child(STATE_NAME)
         try:
-            with location.filesystem.new_random_access_file(location.path) as file:
-                statistics = file.stat()
-                content = file.read(0, min(statistics.length, MAX_STATE_BYTES + 1))
+            return cls(location, *latest.read_state_file(location))
         except FileNotFoundError:
             return cls(location)
-        return cls(location, latest.decode_state(location, content), statistics.version)
 
     @property
     def paths(self) -> list[str]:
