@@ -19,7 +19,7 @@ from tensorvfs.checkpoint.formats.tensorflow.table import build_table, read_tabl
 from tensorvfs.checkpoint.model import dtypes
 from tensorvfs.checkpoint.model.finiteness import Finiteness, finiteness
 from tensorvfs.checkpoint.runs import last_checkpoints
-from tensorvfs.checkpoint.training import history
+from tensorvfs.checkpoint.training import retention
 from tensorvfs.checkpoint.training.rotation import Rotation
 from tensorvfs.checkpoint.training.run_log import read_log
 from tests.support.stores import read, write
@@ -260,7 +260,7 @@ def test_a_misspelt_metric_is_told_once_checkpoints_are_deleted(tmp_path):
 def test_each_index_is_read_for_its_metrics_once(tmp_path, monkeypatch):
     reads = []
     monkeypatch.setattr(
-        history, "read_remarks", lambda index: reads.append(1) or read_remarks(index)
+        retention, "read_remarks", lambda index: reads.append(1) or read_remarks(index)
     )
     train(
         tv.CheckpointDirectory(tmp_path, 1, keep_best=LOSS, keep_every=2),

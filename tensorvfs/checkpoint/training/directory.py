@@ -5,6 +5,7 @@ from __future__ import annotations
 import ntpath
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack, suppress
+from dataclasses import dataclass
 from functools import cache, partial
 from typing import Any, Self
 
@@ -14,10 +15,9 @@ from tensorvfs.base.threads import Job
 from tensorvfs.checkpoint import latest, runs
 from tensorvfs.checkpoint.checkpoint import load_checkpoint
 from tensorvfs.checkpoint.commit.protocol import Commit
-from tensorvfs.checkpoint.formats.tensorflow.layout import STATE_NAME, V2_LAYOUT
+from tensorvfs.checkpoint.formats.tensorflow.layout import V2_LAYOUT
 from tensorvfs.checkpoint.formats.tensorflow.v2_writer import V2Writer
-from tensorvfs.checkpoint.training import attempts
-from tensorvfs.checkpoint.training.history import Save
+from tensorvfs.checkpoint.training.gc import clear_killed, marked
 from tensorvfs.checkpoint.training.incremental import EarlierShard, earlier_shards
 from tensorvfs.checkpoint.training.nested.state import load_together, take_state, world_for
 from tensorvfs.checkpoint.training.ranks import (
@@ -28,7 +28,8 @@ from tensorvfs.checkpoint.training.ranks import (
     checked_timeout,
 )
 from tensorvfs.checkpoint.training.retention import Best, as_metrics, whole
-from tensorvfs.checkpoint.training.rotation import FolderView, Rotation
+from tensorvfs.checkpoint.training.roster import Roster
+from tensorvfs.checkpoint.training.rotation import Rotation
 from tensorvfs.checkpoint.training.saving import Destination, save_together
 from tensorvfs.checkpoint.training.shares import Share
 from tensorvfs.checkpoint.writing.inputs import Snapshot, as_tensor_set
@@ -37,6 +38,19 @@ from tensorvfs.errors import InvalidArgumentError, NotFoundError
 from tensorvfs.files.location import Location
 from tensorvfs.filesystem_api.paths import PathLike
 from tensorvfs.loader.uris import uri_text
+
+
+@dataclass(frozen=True)
+class Save:
+    """One checkpoint of a ``CheckpointDirectory``."""
+
+    number: int
+    prefix: str
+    time: float
+    """When it was saved, in seconds since 1970."""
+    metrics: dict[str, float]
+    is_finite: bool | None
+    """Whether its tensors are free of NaN and Inf; None if its writer did not record that."""
 
 
 def _checked(number: Any) -> int:
@@ -123,16 +137,13 @@ class CheckpointDirectory:
     @property
     def latest_checkpoint(self) -> str | None:
         """The prefix of the last finished save, or None. Its own name comes before others."""
-        name = self._rotation.resumable()
-        if name is None:
-            has_state = latest.read_state(self._folder, STATE_NAME)
-            return runs.latest_checkpoint(self._folder.uri) if has_state else None
-        found = latest.find_written(self._folder, name)
-        if not found:
+        run = self._rotation.roster()
+        if not (name := run.resumable()):
+            return runs.latest_checkpoint(self._folder.uri) if run.state else None
+        if not (found := latest.locate(self._folder, name)):
             message = "the state file names this checkpoint, which is not there"
             raise NotFoundError(message, uri=self._folder.child(name).uri)
-        found.close()
-        return found.location.uri
+        return found.uri
 
     @property
     def checkpoints(self) -> list[str]:
@@ -140,9 +151,9 @@ class CheckpointDirectory:
 
         Those that a rollback has set aside are left out.
         """
-        view = self._rotation.survey()
-        others = (name for name in view.roster.saved_at if name not in view.roster.aside)
-        return [self._folder.child(name).uri for name in self._rotation.current(view) or others]
+        run = self._rotation.roster()
+        others = (name for name in run.saved_at if name not in run.aside)
+        return [self._folder.child(name).uri for name in run.current() or others]
 
     @property
     def best_checkpoint(self) -> str | None:
@@ -160,16 +171,16 @@ class CheckpointDirectory:
         rollback has set aside are left out.
         """
         self.wait()
-        view = self._rotation.survey()
+        run = self._rotation.roster()
         return [
             Save(
-                self._rotation.number(name),
+                run.number(name),
                 self._folder.child(name).uri,
-                view.roster.saved_at.get(name) or view.modified_at(name),
+                run.saved_at.get(name) or run.modified_at(name),
                 dict(remarks.metrics) if remarks else {},
                 not remarks.non_finite if remarks and remarks.non_finite is not None else None,
             )
-            for name, remarks in self._rotation.remarks(view, self._rotation.current(view)).items()
+            for name, remarks in self._rotation.remarks.read(run.listing, run.current()).items()
         ]
 
     def save(
@@ -225,9 +236,8 @@ class CheckpointDirectory:
         """
 
         def choose() -> str | None:
-            if number is None:
-                return self._rotation.resumable()
-            return self._rotation.find(_checked(number), self._rotation.survey())
+            run = self._rotation.roster()
+            return run.resumable() if number is None else run.find(_checked(number))
 
         which = "the latest checkpoint" if number is None else f"checkpoint {_spelt(number)}"
         with self._meeting(world_for(like, collective), f"load {which}") as meeting:
@@ -271,11 +281,11 @@ class CheckpointDirectory:
             chosen = None if number is None else _checked(number)
             # The folder is read during the copy. Only the next number has to wait for it.
             is_early = background and not meeting.rank
-            survey = Job(self._rotation.survey).result if is_early else cache(self._rotation.survey)
+            before = Job(self._rotation.roster).result if is_early else cache(self._rotation.roster)
             share = take(meeting, self._snapshot if background else None)
             if chosen is None:
-                chosen = meeting.from_leader(lambda: self._rotation.next_number(survey()))
-            destination = self._destination(chosen, writer, survey, overwrite=number is not None)
+                chosen = meeting.from_leader(lambda: before().next_number())
+            destination = self._destination(chosen, writer, before, overwrite=number is not None)
             stack.pop_all()
 
         def save() -> None:
@@ -289,25 +299,24 @@ class CheckpointDirectory:
         return destination.prefix.uri
 
     def _destination(
-        self, number: int, writer: V2Writer, survey: Callable[[], FolderView], *, overwrite: bool
+        self, number: int, writer: V2Writer, before: Callable[[], Roster], *, overwrite: bool
     ) -> Destination:
-        rotation, name = self._rotation, self._rotation.name(number)
+        rotation, name = self._rotation, f"{self._rotation.checkpoint_name}-{number}"
 
         def begin() -> Commit:
-            before = survey()  # A damaged state file is better found before the save than after.
+            run = before()  # A damaged state file is better found before the save than after.
             commit = Commit(self._folder, name, V2_LAYOUT)
             require_replaceable(commit, overwrite)
-            rotation.announce(name, before)
+            rotation.announce(name, run)
             return commit
 
         def finish() -> None:
-            rotation.add(name, before := survey())
-            killed = (each for each in attempts.marked(before.listing) if each != name)
-            attempts.clear(before.listing, [each for each in killed if rotation.number(each) >= 0])
+            rotation.add(name, run := before())
+            clear_killed(run.listing, set(run.own(marked(run.listing))) - {name})
 
         def earlier() -> list[EarlierShard]:
-            last = rotation.current(before := survey())[-1:]
-            return earlier_shards(before.listing, last[0]) if last else []
+            last = before().current()[-1:]
+            return earlier_shards(before().listing, last[0]) if last else []
 
         prefix, limit = self._folder.child(name), self._limit
         return Destination(

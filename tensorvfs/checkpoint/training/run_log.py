@@ -19,7 +19,7 @@ from tensorvfs.checkpoint.formats.tensorflow.v2 import V2Index
 from tensorvfs.checkpoint.model.faults import Malformed
 from tensorvfs.checkpoint.model.finiteness import Finiteness
 from tensorvfs.checkpoint.model.names import natural_order
-from tensorvfs.checkpoint.training.rotation import FolderView
+from tensorvfs.checkpoint.training.roster import Roster
 from tensorvfs.errors import FailedPreconditionError, NotFoundError, OpError
 from tensorvfs.files.listing import Walker, raise_error
 from tensorvfs.files.location import Location
@@ -27,6 +27,7 @@ from tensorvfs.filesystem_api.paths import PathLike
 
 _NUMBERED = re.compile(r"(.*?)([0-9]{1,18})(?:-\?{5}-of-[0-9]{5})?", re.DOTALL)
 _NO_METRICS = ("step", "epoch")
+_DAMAGED_JSON = ValueError, TypeError, LookupError, AttributeError, ArithmeticError, RecursionError
 
 
 @dataclass
@@ -94,15 +95,15 @@ def read_log(run: PathLike) -> RunLog:
     folder = Location.of(run).canonical()
     if (found := prefixes.look(folder)) and not found.is_directory:
         raise FailedPreconditionError("this is a file; give the run's folder", uri=folder.uri)
-    view, threads = FolderView(folder), folder.filesystem.read_hints.parallelism
-    listed = {ntpath.basename(path): path for path in view.state_file.paths}
+    roster, threads = Roster(folder), folder.filesystem.read_hints.parallelism
+    listed = {ntpath.basename(path): path for path in roster.paths}
     unlisted = (
         name
-        for name in prefixes.checkpoints_among(folder, view.listing.files)
-        if _NUMBERED.fullmatch(name) and name not in listed and name not in view.roster.pruning
+        for name in prefixes.checkpoints_among(folder, roster.listing.files)
+        if _NUMBERED.fullmatch(name) and name not in listed and name not in roster.pruning
     )
     paths = [*listed.values(), *unlisted]
-    steps = map_all(partial(_checkpoint_step, view), paths, threads)
+    steps = map_all(partial(_checkpoint_step, roster), paths, threads)
     if not steps:
         places = list(finished_steps(folder, prefixes.listing(folder)))
         steps = map_all(_folder_step, places, threads)
@@ -119,9 +120,9 @@ def read_log(run: PathLike) -> RunLog:
     return RunLog(folder.uri, steps)
 
 
-def _checkpoint_step(view: FolderView, written: str) -> Step:
-    folder, roster, name = view.listing.folder, view.roster, ntpath.basename(written)
-    step, state = Step.at(folder.child(name)), view.state_file.state
+def _checkpoint_step(roster: Roster, written: str) -> Step:
+    folder, name = roster.folder, ntpath.basename(written)
+    step, state = Step.at(folder.child(name)), roster.state
     step.time, step.kept = roster.saved_at.get(name), sorted(roster.kept.get(name, ()))
     step.is_set_aside = name in roster.aside
     if state:
@@ -132,7 +133,7 @@ def _checkpoint_step(view: FolderView, written: str) -> Step:
             raise NotFoundError("it is not there")
         step.prefix, source = found.location.uri, open_source(found)
         with closing(source.files):
-            _measure(step, view, list(map(source.files.locate, source.index.files)))
+            _measure(step, roster, list(map(source.files.locate, source.index.files)))
         if isinstance(source.index, V2Index) and source.index.listing:
             metrics, non_finite = read_remarks(source.index.listing)
             step.metrics = dict(metrics)
@@ -145,10 +146,10 @@ def _checkpoint_step(view: FolderView, written: str) -> Step:
     return step
 
 
-def _measure(step: Step, view: FolderView, files: list[Location]) -> None:
+def _measure(step: Step, roster: Roster, files: list[Location]) -> None:
     step.nbytes = 0
     for file in files:
-        listed = view.listing.files.get(file.name) if file.parent == view.listing.folder else None
+        listed = roster.listing.files.get(file.name) if file.parent == roster.folder else None
         if found := listed or file.stat_if_exists():
             step.nbytes += found.length
             step.time = step.time or found.mtime_nsec / 1e9 or None
@@ -165,14 +166,7 @@ def _folder_step(folder: Location) -> Step:
         if any(each.name == TRAINER_STATE for each in entries):
             try:
                 step.metrics = _trainer_metrics(folder.child(TRAINER_STATE).read_bytes())
-            except (
-                ValueError,
-                TypeError,
-                LookupError,
-                AttributeError,
-                ArithmeticError,
-                RecursionError,
-            ):
+            except _DAMAGED_JSON:
                 step.fault = f"{TRAINER_STATE} is damaged"
     return step
 

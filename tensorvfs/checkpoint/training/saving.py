@@ -29,7 +29,7 @@ from tensorvfs.checkpoint.model.arrays import Array, byte_view
 from tensorvfs.checkpoint.model.boxes import Box
 from tensorvfs.checkpoint.prefixes import name_list
 from tensorvfs.checkpoint.survey import delete_versions
-from tensorvfs.checkpoint.training import attempts
+from tensorvfs.checkpoint.training.gc import Attempt, clear_killed
 from tensorvfs.checkpoint.training.incremental import EarlierShard, arrange, link
 from tensorvfs.checkpoint.training.ranks import Meeting, current_world
 from tensorvfs.checkpoint.training.shares import Offer, Share
@@ -165,7 +165,7 @@ class Leader:
     def __init__(self, destination: Destination, expected: Sequence[str]) -> None:
         self._destination, self._expected = destination, expected
         self._commit: Commit | None = None
-        self._attempt: attempts.Attempt | None = None
+        self._attempt: Attempt | None = None
         self._reused: dict[str, list[Entry]] = {}
 
     def plan(self, offers: list[list[Offer]]) -> list[list[Order]]:
@@ -179,7 +179,7 @@ class Leader:
         self._commit = commit = destination.begin()
         names = V2_LAYOUT.names(commit.name, len(fresh) + len(reused))
         if ranks > 1:
-            self._attempt = attempts.Attempt(commit)
+            self._attempt = Attempt(commit)
         # With a placeholder in the first slot, no file has to wait for that one.
         slots = commit.choose_slots(names, is_remote=ranks > 1 or bool(reused))
         fresh = spread(fresh, len(slots) - len(reused))
@@ -206,7 +206,7 @@ class Leader:
         before = commit.survey
         commit.publish(destination.writer.manifest(files, versions if destination.earlier else ()))
         attempt, self._attempt = self._attempt, None
-        attempts.clear(before, [commit.name], attempt)
+        clear_killed(before, [commit.name], attempt)
         destination.finish()
         return [None] * len(reports)
 

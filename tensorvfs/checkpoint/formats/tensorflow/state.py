@@ -14,7 +14,7 @@ from tensorvfs.checkpoint.model.faults import Malformed
 
 MAX_STATE_BYTES = 16 << 20
 KEEPS, SETS_ASIDE, PRUNES = "keeps", "sets-aside", "prunes"
-"""The verbs of our notes, which ``training/state_file.py`` explains."""
+"""The verbs of our notes, which ``training/roster.py`` explains."""
 
 _NOTE = re.compile(r"# tensorvfs (\S+) (\S+)((?: \S+)+)")
 
