@@ -102,7 +102,7 @@ def tensorflow_jobs(root):
         "save": lambda: tv.save_checkpoint(f"{root}/ours/model", tensors),
         "write": lambda: checkpoint.write(f"{root}/theirs/model"),
     }
-    rounds = [{name: measured(job) for name, job in jobs.items()} for _ in range(3)]
+    rounds = [{name: measured(job) for name, job in jobs.items()} for _ in range(5)]
     assert (loop(["wpe"])[0] == tensors["wpe"]).all()
     return {name: min(each[name] for each in rounds) for name in jobs}
 

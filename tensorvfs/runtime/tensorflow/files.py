@@ -169,7 +169,7 @@ class ShardWriter(GatheringWriter):
     """A checkpoint's file, which TensorFlow writes under a temporary name and renames at once.
 
     On a store that would be a copy. So it is an atomic file under its final name instead, which
-    the close uploads and the rename publishes.
+    the rename publishes.
     """
 
     def __init__(self, target: Location) -> None:
@@ -177,7 +177,7 @@ class ShardWriter(GatheringWriter):
         self.target = target
 
     def close(self) -> None:
-        self._finish(self._file.stage)
+        self._finish(self._file.flush)
 
     def publish(self) -> None:
         self.close()
