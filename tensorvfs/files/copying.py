@@ -266,7 +266,11 @@ def _start(
 
 def copy_details(source: Location, target: Location, options: CopyOptions) -> CopyDetails:
     """Return what a copy through us takes along, which costs a request between two stores."""
-    details = CopyDetails(if_absent=options.if_absent, original_mtime_nsec=options.mtime_nsec)
+    details = CopyDetails(
+        if_absent=options.if_absent,
+        will_sync=options.durable,
+        original_mtime_nsec=options.mtime_nsec,
+    )
     ends = source.filesystem, target.filesystem
     if not all(each.implements("get_attributes") for each in ends):
         return details

@@ -102,6 +102,8 @@ class CopyDetails:
     """What ``start_copy`` is told. A plugin may ignore any of it but ``if_absent``."""
 
     if_absent: bool = False
+    will_sync: bool = False
+    """The caller will ``sync`` before it closes, so storing the bytes early saves time."""
     original_mtime_nsec: int | None = None
     """To give back from ``stat``, in a filesystem that has no ``set_mtime``."""
     on_token: Callable[[str], None] | None = None

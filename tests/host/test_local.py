@@ -223,3 +223,16 @@ def test_processes_lose_no_conditional_update(tmp_path):
     with multiprocessing.get_context("spawn").Pool(2) as pool:
         pool.starmap(_count_up, [(str(tmp_path / "counter"), 300)] * 2)
     assert (tmp_path / "counter").read_text() == "600"
+
+
+@pytest.mark.parametrize(("command", "is_early"), [("copy", False), ("move", True)])
+def test_only_a_download_that_will_be_synced_is_stored_early(
+    tmp_path, monkeypatch, command, is_early
+):
+    started = []
+    monkeypatch.setattr(system, "start_writeback", lambda *arguments: started.append(arguments))
+    with tv.open(source := f"memory://large-to-{command}", "wb") as file:
+        file.write(bytes(9 << 20))
+    getattr(tv.transfer, command)(source, tmp_path / "large")
+    assert (tmp_path / "large").stat().st_size == 9 << 20
+    assert bool(started) == is_early

@@ -142,6 +142,8 @@ class LocalAtomicWriter(LocalWriter):
 
     mtime_nsec: int | None = None
     """The time that the file is to bear."""
+    will_sync = True
+    """Otherwise the disk is left alone until the system sees fit, which is faster."""
 
     def __init__(
         self,
@@ -170,7 +172,7 @@ class LocalAtomicWriter(LocalWriter):
         for start in range(0, len(view), _WRITEBACK_BYTES):
             super().append(view[start : start + _WRITEBACK_BYTES])
             waiting = self._position - self._written_back
-            if waiting >= _WRITEBACK_BYTES:
+            if self.will_sync and waiting >= _WRITEBACK_BYTES:
                 system.start_writeback(self._file.fileno(), self._written_back, waiting)
                 self._written_back = self._position
 

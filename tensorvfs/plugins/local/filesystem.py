@@ -154,7 +154,7 @@ class LocalFilesystem(Filesystem):
             from tensorvfs.plugins.local.resumable import ResumableWriter
 
             writer = ResumableWriter(path, details.if_absent, details.token, details.on_token)
-        writer.mtime_nsec = details.original_mtime_nsec
+        writer.mtime_nsec, writer.will_sync = details.original_mtime_nsec, details.will_sync
         return writer
 
     def discard_copy(self, path: str, token: str) -> None:

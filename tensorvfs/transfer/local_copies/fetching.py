@@ -67,7 +67,9 @@ def local_copy(
     if source.is_local:
         source.location.stat()
         return Path(source.location.path).absolute()
-    listing = source.list()  # With the caller's own rights, whatever the cache holds.
+    asking = Job(source.list)  # With the caller's own rights, whatever the cache holds.
+    import_module("tensorvfs.transfer.local_copies.verifying")  # Only the store is busy meanwhile.
+    listing = asking.result()
     folder = _cache_folder(cache_dir)
     try:
         cache = Cache(folder, limit)
@@ -125,6 +127,8 @@ class _Source:
 
     def sync(self, listing: Listing, draft: Copy, present: set[Location]) -> None:
         """Download all but the files that are ``present``."""
+        from tensorvfs.transfer.local_copies.verifying import verify_checkpoints
+
         uri, target = self.location.uri, str(draft.content / self.name)
         if listing[self.name].is_directory:
             # It clears what is in the way. Other extra files go when the draft is published.
@@ -143,14 +147,13 @@ class _Source:
         for file in present.intersection(plan.steps):
             plan.steps[file] = replace(plan.steps[file], need="skip")
         plan.is_unseen = True
-        loading = Job(partial(import_module, "tensorvfs.transfer.local_copies.verifying"))
-        carry_out(plan)  # Meanwhile the formats are imported.
+        carry_out(plan)
         _raise_first_failure(plan)
         for name, entry in listing.items():
             if not (draft.content / name).exists():
                 raise NotFoundError("it is listed, but could not be found", uri=entry.location.uri)
         fetched = {Location.of(draft.content / name): e for name, e in _files(listing).items()}
-        loading.result().verify_checkpoints({f: e for f, e in fetched.items() if f not in present})
+        verify_checkpoints({f: e for f, e in fetched.items() if f not in present})
 
 
 def _identity(filesystem: Filesystem, path: str) -> object:
