@@ -189,8 +189,8 @@ def sync(source: str, target: str, **flags: Any) -> None:
     and neither has changed since. An equal size and time are not enough.
 
     --delete keeps the files that the filters leave out, and deletes nothing if a copy fails. It
-    refuses a source with no files, such as a disk that is not mounted, unless --max-delete allows
-    that many deletions.
+    refuses a source that has only stray files or none, such as a disk that is not mounted, unless
+    --max-delete allows that many deletions.
 
     \b
     Examples:

@@ -117,7 +117,7 @@ def _summary(journal: Journal, seconds: float) -> str:
             things.append(counted(folders, "folder"))
         if things:
             parts.append(f"{f'would {action}' if journal.dry_run else past} {' and '.join(things)}")
-    text = ", ".join(parts) or "nothing to do"
+    text = ", ".join(parts) or ("nothing changed" if journal.failures else "nothing to do")
     if parts and not journal.dry_run:
         text += f" in {seconds:.1f} s"
     if journal.skipped:

@@ -25,12 +25,18 @@ from tensorvfs.filesystem_api import FileStatistics, paths
 from tensorvfs.filesystem_api.versions import is_same_version
 from tensorvfs.transfer import roles
 from tensorvfs.transfer.copier import Copier, bytes_to_move
-from tensorvfs.transfer.folders import FolderPair, Group, names_by_folder, sort_by_folder
+from tensorvfs.transfer.folders import (
+    FolderPair,
+    Group,
+    names_by_folder,
+    other_heads,
+    sort_by_folder,
+)
 from tensorvfs.transfer.marks import Marks
 from tensorvfs.transfer.mirror import Mirror, replace_file, settle
 from tensorvfs.transfer.plan import Step
 from tensorvfs.transfer.removal import delete_entries, deletion
-from tensorvfs.transfer.residents import Residents
+from tensorvfs.transfer.residents import Residents, alone, is_damaged
 
 Task = tuple[int, Callable[[], None]]
 """The bytes that some work moves, and the work."""
@@ -39,7 +45,8 @@ Task = tuple[int, Callable[[], None]]
 class CheckpointSteps:
     def __init__(self, copier: Copier) -> None:
         self._copier, self._plan, self._journal = copier, copier.plan, copier.plan.journal
-        self.marks = Marks(copier)
+        self._heads = other_heads(copier)
+        self.marks = Marks(copier, self._heads)
         self._folders: list[FolderPair] = []
         self._mirrors: list[Mirror] = []
         self._whole: set[Location] = set()
@@ -51,14 +58,13 @@ class CheckpointSteps:
 
     def tasks(self) -> list[Task]:
         """Return the work on all files but pointers."""
-        folders, others = sort_by_folder(self._plan)
-        tasks: list[Task] = [(bytes_to_move(s), partial(self._take_other, s)) for s in others]
+        tasks: list[Task] = []
 
         def sort(folder: FolderPair) -> None:
             with self._journal.attempt(folder.source):
                 tasks.extend(list(self._tasks_in(folder)))
 
-        self._copier.each(sort, folders)
+        self._copier.each(sort, sort_by_folder(self._plan, self._heads))
         return tasks
 
     def take_pointers(self) -> None:
@@ -133,13 +139,14 @@ class CheckpointSteps:
         return kept
 
     def _tasks_in(self, folder: FolderPair) -> Iterator[Task]:
-        if not folder.is_settled:
+        is_examined = not (folder.is_settled or folder.is_alone)
+        if is_examined:
             folder.require_unhidden()
             self._leave_out_idle_pointers(folder)
         rest = dict(folder.steps)
-        if self._journal.dry_run and not (folder.is_settled or self._plan.no_clobber):
+        if self._journal.dry_run and is_examined and not self._plan.no_clobber:
             self._announce_retirements(folder)
-        if not (folder.is_settled or self._journal.dry_run):
+        if is_examined and not self._journal.dry_run:
             for name in folder.pointers:
                 folder.before.get(name)  # Its version is noted before any checkpoint is copied.
                 del rest[name]
@@ -168,28 +175,24 @@ class CheckpointSteps:
                         change = Change("delete", folder.target.child(name), length=old.length)
                         self._journal.record(change)
 
-    def _take_other(self, step: Step) -> None:
-        """A file that gets another name may land on a shard all the same."""
-        ends = step.source.location.parent, step.target.parent
-        alone = {step.target.name: replace(step, filters=None)}
-        self._take_plain(FolderPair(self._plan, *ends, alone), step)
-
     def _take_plain(self, folder: FolderPair, step: Step) -> None:
         copier, name = self._copier, step.target.name
         with self._journal.attempt(step.source.location), _excusing_litter(step):
-            if self._journal.dry_run or not (step.writes and folder.may_replace_data(name)):
+            if self._journal.dry_run or not (step.writes and folder.may_touch_checkpoint(name)):
                 return copier.take(step)
-            compared = replace(step, need="compare", old=folder.before.get(name))
-            if not folder.is_tree:
-                if (refusal := folder.residents.refusal(name)) and not copier.is_equal(compared):
-                    raise refusal
-                return copier.take(step)
-            is_needed = folder.residents.manifest_of(name)
-            if copier.is_equal(compared if is_needed else step):
-                return copier.take(step) if self._plan.moves else copier.skip(step)
-            if is_needed:
+            old, head = folder.before.get(name), folder.residents.manifest_of(name)
+            if copier.is_equal(replace(step, need="compare", old=old) if head else step):
+                is_skipped = folder.is_tree and not self._plan.moves
+                return copier.skip(step) if is_skipped else copier.take(step)
+            if head and folder.is_tree and (old or head in folder.doomed):
                 return self.waiting.append((folder, step))
-            replace_file(replace(step, need="copy"), copier)
+            if head and old and not is_damaged(step.target):
+                raise alone(step.target, head)
+            if head:
+                folder.require_one_save(head, copier)
+            if old and folder.is_tree:
+                return replace_file(replace(step, need="copy"), copier)
+            copier.take(step)
 
     def _take_groups(self, folder: FolderPair, groups: list[Group]) -> None:
         handled: set[str] = set()

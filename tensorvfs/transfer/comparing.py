@@ -59,16 +59,9 @@ def compare(
         nonlocal done
         pair, length = (ours[name], theirs[name]), ours[name].statistics.length
         with journal.attempt(pair[0].location), memory.held_for(length):
-            is_equal: bool | None = trusts_record and record.has(*pair)
-            if not is_equal:
-                are_still = all(map(proofs.stands_still, pair))
-                is_equal = proofs.are_equal(
-                    *pair, lambda _: cancellation.check(), may_download=True
-                )
-                if is_equal and are_still:
-                    record.add(*pair)
+            is_equal = record.compare(*pair, lambda _: cancellation.check(), trusts_record)
             with lock:
-                result.equal += bool(is_equal)
+                result.equal += is_equal
                 result.different += [] if is_equal else [name]
                 on_progress(done := done + length, total)
 

@@ -37,12 +37,13 @@ from tensorvfs.filesystem_api.errors import (
     NotFoundError,
     OpError,
     PermissionDeniedError,
+    UnauthenticatedError,
 )
 from tensorvfs.filesystem_api.permissions import no_wider_than
 from tensorvfs.filesystem_api.splitting import reads_are_cheap
 from tensorvfs.filesystem_api.versions import is_same_version
 from tensorvfs.transfer import proofs
-from tensorvfs.transfer.destinations import is_store, make_room
+from tensorvfs.transfer.destinations import broken_link, is_store, leads_nowhere, make_room
 from tensorvfs.transfer.plan import Plan, Step
 
 Item = TypeVar("Item")
@@ -152,6 +153,22 @@ class Copier:
         self.each(compare, steps.keys() & present.keys())
         return equal
 
+    def differs(self, source: Location, target: Location) -> bool:
+        """Tell whether two files, which are no step's, both exist and have different bytes."""
+        self._keeps_record = not self.plan.moves  # Files that are sent in turn are read once.
+        ends = []
+        for file in (target, source):
+            try:
+                ends.append(Entry(file, file.stat(), file.name))
+            except OpError as error:  # A signed URL, for one, gives access to no other file.
+                if is_interruption(error) and not isinstance(error, UnauthenticatedError):
+                    raise
+                return False
+        with self._working(ends[0].statistics.length):
+            return not (
+                is_same(source, target) or self._record.compare(ends[0], ends[1], self._heed)
+            )
+
     def refuse_alias(self, steps: Sequence[Step]) -> None:
         """Raise if a move would delete files that may be their own targets."""
         if self.plan.moves and all(may_be_its_source(s.source.location, s.target) for s in steps):
@@ -181,6 +198,8 @@ class Copier:
                 )
         except BaseException as error:
             is_interrupted = is_interruption(error)
+            if isinstance(error, NotFoundError) and leads_nowhere(step.source):
+                raise broken_link(step.source) from error
             raise
         finally:
             resume.close(keep=is_interrupted)

@@ -219,6 +219,15 @@ def occupant_of(target: Location) -> FileStatistics | None:
     return None
 
 
+def leads_nowhere(entry: Entry) -> bool:
+    return entry.statistics.is_symlink and not entry.location.stat_if_exists()
+
+
+def broken_link(entry: Entry) -> NotFoundError:
+    message = "it is a link to nothing; mend it, delete it, or leave it out with --exclude"
+    return NotFoundError(message, uri=entry.location.uri)
+
+
 def is_store(filesystem: Filesystem) -> bool:
     """Tell one where a name is only a key, so that nothing can be in a file's way."""
     return filesystem.guarantees.atomic_put and not filesystem.guarantees.real_directories

@@ -5,7 +5,7 @@ from __future__ import annotations
 from contextlib import closing, suppress
 from typing import TYPE_CHECKING
 
-from tensorvfs.checkpoint.formats import is_ordinary
+from tensorvfs.checkpoint.formats import is_ordinary, possible_heads
 from tensorvfs.files.allowances import files_at_once
 from tensorvfs.files.copying import OnProgress, ignore_progress
 from tensorvfs.files.journal import Change
@@ -17,6 +17,7 @@ from tensorvfs.transfer.copier import Copier, bytes_to_move
 from tensorvfs.transfer.destinations import has_folders, is_store, look_at
 from tensorvfs.transfer.plan import Plan, Step
 from tensorvfs.transfer.removal import delete_entries
+from tensorvfs.transfer.surroundings import heads_around
 
 if TYPE_CHECKING:
     from tensorvfs.transfer.checkpoints import CheckpointSteps
@@ -92,11 +93,13 @@ def _take_steps(plan: Plan, copier: Copier) -> CheckpointSteps | None:
 
 
 def _is_one_plain_file(steps: list[Step]) -> bool:
-    """Tell whether the plan is for one large file, which replaces no data of a checkpoint."""
+    """Tell whether the plan is for one large file, which lands in no checkpoint."""
     if len(steps) != 1 or steps[0].is_in_tree or bytes_to_move(steps[0]) <= _LARGE_BYTES:
         return False
+    source, target = steps[0].source.location, steps[0].target
     with suppress(OpError):
-        return not look_at(steps[0].target) or is_ordinary(steps[0].target.name)
+        is_plain = is_ordinary(target.name) or not look_at(target)
+        return is_plain and not (possible_heads([target.name]) or heads_around([(source, target)]))
     return False
 
 

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from tensorvfs.checkpoint.finding import deciding_file, is_addition
+from tensorvfs.checkpoint.formats import possible_heads
 from tensorvfs.checkpoint.formats.layout import Layout
 from tensorvfs.checkpoint.formats.probe import look
 from tensorvfs.checkpoint.formats.registry import is_claimed, layouts
@@ -18,11 +19,11 @@ from tensorvfs.errors import FailedPreconditionError, OpError
 from tensorvfs.files.listing import Entry
 from tensorvfs.files.location import Location
 from tensorvfs.filesystem_api import paths
+from tensorvfs.transfer.copier import Copier
 from tensorvfs.transfer.plan import Plan, Step
-from tensorvfs.transfer.residents import Residents, may_be_data
+from tensorvfs.transfer.residents import Residents, may_be_data, require_one_save, tree_marks
 from tensorvfs.transfer.roles import latest_of, manifest_layout, pointer_layout
-
-_MOST_LOOKS = 16
+from tensorvfs.transfer.surroundings import heads_around, marks_above
 
 
 @dataclass
@@ -52,15 +53,21 @@ class FolderPair:
     source: Location
     target: Location
     steps: dict[str, Step] = field(default_factory=dict)
+    is_alone: bool = False
+    """Its one step copies no part of a checkpoint as such, but may land on one all the same."""
     unmatched: set[str] = field(default_factory=set)
     """The names that only the target of a sync has."""
+    has_other_manifest: bool = False
+    """Whether the target has one that is not copied."""
     _before: Survey | None = None
     _residents: Residents | None = None
     _listing: threading.Lock = field(default_factory=threading.Lock)
+    _comparing: threading.Lock = field(default_factory=threading.Lock)
+    _compared: set[str] = field(default_factory=set)
 
     @property
     def is_tree(self) -> bool:
-        return self._sample.is_in_tree
+        return self._sample.is_in_tree and not self.is_alone
 
     @cached_property
     def is_settled(self) -> bool:
@@ -172,17 +179,27 @@ class FolderPair:
         self._residents = self._residents or Residents(self.before)
         return self._residents
 
-    def may_replace_data(self, name: str) -> bool:
-        """Tell whether a file could replace one that a checkpoint at the target needs."""
+    def may_touch_checkpoint(self, name: str) -> bool:
+        """Tell whether a file may replace a model, or be one that a manifest there lists."""
+        if not may_be_data(name) or self.has_other_manifest:
+            return may_be_data(name)
         if self.plan.mirrors and self.steps[name].old is None:  # A sync has listed its target.
             return False
-        return may_be_data(name) and name in (self.before if self.is_tree else self._named).files
+        return (self.is_tree or self._has_manifest) and name in self.before.files
+
+    def require_one_save(self, head: str, copier: Copier) -> None:
+        """Raise if the source folder holds another save than a manifest at the target does."""
+        with self._comparing:  # However many shards are put back, the rest is read once.
+            if head not in self._compared:
+                present = self.before.among([head, *self.residents.files_of(head)])
+                require_one_save(copier, self.source, self.target, head, present)
+                self._compared.add(head)
 
     def require_unshared(self, head: str, names: Iterable[str]) -> None:
         """Raise if a checkpoint that stays at the target lists any of these files."""
-        for other, layout in self.residents.sharing_manifests:
+        for other in self.residents.sharing_manifests:
             stays = other != head and other not in self.steps and other not in self.doomed
-            if stays and (shared := self.residents.files_of(other, layout).intersection(names)):
+            if stays and (shared := self.residents.files_of(other).intersection(names)):
                 raise FailedPreconditionError(
                     f"not copied, since the target's {other} needs the {min(shared)} that is "
                     "there; delete that checkpoint, or copy to another folder",
@@ -190,12 +207,8 @@ class FolderPair:
                 )
 
     @cached_property
-    def _named(self) -> Survey:
-        """The targets of files that were named. For a few, that takes no listing of the folder."""
-        names = list(filter(may_be_data, self.steps))
-        survey = self.before if len(names) > _MOST_LOOKS else Survey(self.target, is_listed=False)
-        survey.among(names)
-        return survey
+    def _has_manifest(self) -> bool:
+        return any(map(manifest_layout, self.steps))
 
     @cached_property
     def _model(self) -> str | None:
@@ -209,20 +222,50 @@ class FolderPair:
         return paths.join(self._sample.source.name.rpartition("/")[0], name)
 
 
-def sort_by_folder(plan: Plan) -> tuple[list[FolderPair], list[Step]]:
-    """Return the pairs of folders, and the steps that copy no part of a checkpoint as such."""
-    pairs: dict[tuple[Location, Location], FolderPair] = {}
-    others, unmatched = [], names_by_folder(plan.unmatched)
+def other_heads(copier: Copier) -> list[Location]:
+    """Return what may be manifests and marks around the targets, but for those that are copied."""
+    plan = copier.plan
+    if plan.journal.dry_run:
+        return []
+    # A sync has listed its target. The others list the folders that they write to here.
+    found = [*(each.location for each in plan.unmatched if not each.is_directory), *plan.excluded]
+
+    def list_below(folder: Location) -> None:
+        with plan.journal.attempt(folder):
+            survey = Survey(folder)
+            found.extend(map(folder.child, possible_heads(survey.files)))
+            pending.extend(inner.intersection(map(folder.child, survey.folders)))
+
+    # From the top down, since a folder that the target lacks needs no listing.
+    inner = {each for each in plan.folders if each.name and each.parent in plan.folders}
+    tops = pending = list(plan.folders.keys() - inner)
+    while pending and plan.merges:
+        level, pending = pending, []
+        copier.each(list_below, level)
+    writing = [step for step in plan.steps.values() if step.writes and not step.source.is_directory]
+    if named := [(step.source.location, step.target) for step in writing if not step.is_in_tree]:
+        found += heads_around(named, may_be_data, tree_marks())
+    if writing and (plan.merges or plan.mirrors):
+        found += marks_above(tops, tree_marks())
+    return [each for each in dict.fromkeys(found) if each not in plan.steps]
+
+
+def sort_by_folder(plan: Plan, heads: list[Location]) -> list[FolderPair]:
+    """Pair the folders. A file that gets another name is no part of a checkpoint, and is alone."""
+    pairs: dict[object, FolderPair] = {}
+    unmatched = names_by_folder(plan.unmatched)
+    guarded = {each.parent for each in heads if manifest_layout(each.name)}
     for step in plan.steps.values():
-        source, name = step.source, step.target.name
-        if name != source.location.name or source.is_directory or source.statistics.is_special:
-            others.append(step)
-            continue
-        ends = source.location.parent, step.target.parent
-        if ends not in pairs:
-            pairs[ends] = FolderPair(plan, *ends, unmatched=set(unmatched[ends[1]]))
-        pairs[ends].steps[name] = step
-    return list(pairs.values()), others
+        source, name, folder = step.source, step.target.name, step.target.parent
+        is_alone = (
+            name != source.location.name or source.is_directory or source.statistics.is_special
+        )
+        key = step.target if is_alone else (source.location.parent, folder)
+        if key not in pairs:
+            pair = pairs[key] = FolderPair(plan, source.location.parent, folder, is_alone=is_alone)
+            pair.unmatched, pair.has_other_manifest = set(unmatched[folder]), folder in guarded
+        pairs[key].steps[name] = step
+    return list(pairs.values())
 
 
 def names_by_folder(entries: Iterable[Entry]) -> dict[Location, dict[str, Entry]]:

@@ -7,17 +7,16 @@ target is never a mix of two saves, and only a whole source may replace a whole 
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable
 from dataclasses import replace
 from fnmatch import fnmatchcase
-from functools import partial
+from functools import cache, partial
 from itertools import groupby
 
 from tensorvfs.checkpoint.finding import TRAINER_STATE
 from tensorvfs.checkpoint.formats.contract import Format
 from tensorvfs.checkpoint.formats.probe import look
 from tensorvfs.checkpoint.formats.registry import commit_marks
-from tensorvfs.checkpoint.survey import Survey
 from tensorvfs.errors import AbortedError, FailedPreconditionError, OpError
 from tensorvfs.files.listing import Entry
 from tensorvfs.files.location import Location
@@ -27,25 +26,34 @@ from tensorvfs.transfer.copier import Copier
 from tensorvfs.transfer.mirror import replace_file
 from tensorvfs.transfer.plan import Step
 from tensorvfs.transfer.removal import delete_entries
-from tensorvfs.transfer.residents import files_if_whole, marked_checkpoint
+from tensorvfs.transfer.residents import (
+    alone,
+    files_if_whole,
+    is_damaged,
+    marked_checkpoint,
+    require_one_save,
+)
 from tensorvfs.transfer.roles import manifest_layout
+from tensorvfs.transfer.surroundings import above
 
 
 class Marks:
     """``withdraw`` takes the marks out of a plan's steps, until ``publish``."""
 
-    def __init__(self, copier: Copier) -> None:
+    def __init__(self, copier: Copier, other_heads: list[Location]) -> None:
         self._copier, self._plan, self._journal = copier, copier.plan, copier.plan.journal
         self._formats: dict[str, Format | None] = {**commit_marks(), TRAINER_STATE: None}
         self._marks = sorted(self._find(), key=self._turn)
-        self._below: dict[Location, list[Step]] = defaultdict(list)
-        """The steps in each marked folder of the target, at any depth."""
-        self._unmatched = [each for each in self._only_at_target() if self._pattern(each)]
-        """The marks that only the target has."""
-        folders = {each.parent for each in (*self._unmatched, *(m.target for m in self._marks))}
-        for step in self._plan.steps.values() if folders else ():
-            for folder in folders.intersection(_above(step.target)):
-                self._below[folder].append(step)
+        self._staying = [each for each in other_heads if self._pattern(each)]
+        """The target's marks that no step replaces."""
+        self._real = cache(Location.canonical)
+        marks = (*self._staying, *(mark.target for mark in self._marks))
+        self._by_folder: dict[Location, dict[str, Step]] = {self._real(m.parent): {} for m in marks}
+        for step in self._plan.steps.values() if marks else ():
+            file = self._real(step.target.parent).child(step.target.name)
+            for folder in filter(self._by_folder.__contains__, above(file)):
+                self._by_folder[folder][file.path.removeprefix(folder.path).lstrip("/")] = step
+        self._staying += (mark.target for mark in self._marks if mark.need == "keep")
         self._withdrawn: set[Location] = set()
         self._replaced: set[Location] = set()
         """The files of the trees that lost their marks."""
@@ -53,10 +61,10 @@ class Marks:
     def withdraw(self) -> None:
         """Unmark the target's checkpoints that are about to change, so that none is read mixed."""
         owned: dict[tuple[Location, Format], list[Step]] = defaultdict(list)
-        for mark in [] if self._journal.dry_run or self._plan.no_clobber else self._marks:
+        for mark in [] if self._journal.dry_run else self._marks:
             if (format := self._format(mark.target)) and mark.need != "keep":
                 owned[marked_checkpoint(mark.target, format), format].append(mark)
-        for lone in self._unmatched:
+        for lone in [] if self._journal.dry_run else self._staying:
             format = self._format(lone)
             is_replaced = format and (marked_checkpoint(lone, format), format) in owned
             if format and not (is_replaced or manifest_layout(lone.name)):
@@ -77,7 +85,7 @@ class Marks:
         """Return the sources that a move has to keep, since their checkpoint did not all arrive."""
         failed = self._failed_folders()
         stuck = (mark for mark in self._marks if mark.source.location.parent in failed)
-        return {step.source.location for mark in stuck for step in self._below[mark.target.parent]}
+        return {step.source.location for m in stuck for step in self._below(m.target).values()}
 
     def _find(self) -> list[Step]:
         """Where a format's files have a manifest after all, that commits them."""
@@ -92,46 +100,35 @@ class Marks:
 
         return [mark for mark in marks.values() if not is_listed(mark)]
 
-    def _only_at_target(self) -> list[Location]:
-        """A sync has listed its target. The others list the folders that they write to here."""
-        plan = self._plan
-        found = [each.location for each in plan.unmatched if not each.is_directory]
-
-        def list_below(folder: Location) -> None:
-            with self._journal.attempt(folder):
-                survey = Survey(folder)
-                found.extend(set(map(folder.child, survey.files)).difference(plan.steps))
-                pending.extend(inner.intersection(map(folder.child, survey.folders)))
-
-        # From the top down, since a folder that the target lacks needs no listing.
-        inner = {each for each in plan.folders if each.name and each.parent in plan.folders}
-        pending = list(plan.folders.keys() - inner)
-        while pending and plan.merges and not (plan.no_clobber or self._journal.dry_run):
-            level, pending = pending, []
-            self._copier.each(list_below, level)
-        return found
+    def _below(self, mark: Location) -> dict[str, Step]:
+        """Return the steps in a mark's folder, at any depth, by their paths from there."""
+        return self._by_folder[self._real(mark.parent)]
 
     def _withdraw(self, format: Format, marks: list[Step]) -> None:
         source, folder = marks[0].source.location, marks[0].target.parent
+        steps = self._below(marks[0].target)
+        if not any(step.writes for step in steps.values()):
+            return
         with self._journal.attempt(source):
-            if not any(step.writes for step in self._below[folder]):
-                return
             present = [mark.target for mark in reversed(marks) if look(mark.target)]
-            old = files_if_whole(present[0], format) if present else None
-            if not present or old == {present[0]}:
+            if self._plan.no_clobber:  # Only what the target lacks is written.
+                present = []
+            old = files_if_whole(present[0], format) if present else set()
+            if old and old == {present[0].name}:
                 return
-            steps = self._below[folder]
             if old and format.suffixes:
-                steps = [step for step in steps if step.target in old]
-            if not any(map(self._replaces_data, steps)):
-                return
-            if old and (flaw := self._flaw(source, format, old)):
-                raise self._refusal([*steps, *marks], flaw, source)
-            for mark in present:
+                steps = {name: step for name, step in steps.items() if name in old}
+            is_replaced = bool(present) and any(map(self._replaces_data, steps.values()))
+            if is_replaced and old and (flaw := self._flaw(source, format, folder, old)):
+                self._take_out([*steps.values(), *marks])
+                raise _refusal(flaw, source)
+            if marks[0].filters or not marks[0].is_in_tree or self._plan.no_clobber:
+                self._require_one_save(marks, files_if_whole(source, format), source.parent)
+            for mark in present if is_replaced else ():
                 mark.filesystem.delete_file(mark.path)
                 self._withdrawn.add(mark)
-            if old and not format.suffixes:
-                self._replaced.update(old)
+            if is_replaced and not format.suffixes:
+                self._replaced.update(map(folder.child, old))
 
     def _clear(self) -> None:
         """Delete what is left of a replaced tree, which a reader could take for part of the new.
@@ -143,43 +140,67 @@ class Marks:
         stale = [
             Entry(file, found, file.name)
             for file in sorted(left, key=lambda file: file.path)
-            if others.isdisjoint(_above(file)) and (found := look(file))
+            if others.isdisjoint(above(file)) and (found := look(file))
         ]
         delete_entries(stale, self._journal)
         gone = {each.location for each in stale}
         self._plan.extras = [each for each in self._plan.extras if each.location not in gone]
 
     def _spare(self, mark: Location, format: Format) -> None:
-        """Keep a source that has no such mark from changing the checkpoint that this one marks."""
-        steps = self._below[mark.parent]
-        if self._journal.dry_run or not any(step.writes for step in steps):
-            return
-        with self._journal.attempt(mark):
-            if old := files_if_whole(mark, format):
-                steps = [step for step in steps if step.target in old or not format.suffixes]
-                if changed := next(filter(self._replaces_data, steps), None):
-                    source = changed.source.location  # Its failure holds its own marks back.
-                    self._journal.fail(
-                        source, self._refusal(steps, f"it has no {mark.name}", source)
-                    )
+        """Keep sources that come without a mark from changing the checkpoint that it marks."""
+        by_home: dict[Location, dict[str, Step]] = defaultdict(dict)
+        for name, step in self._below(mark).items():
+            if step.writes:
+                homes = list(above(step.source.location.anchored())) or [step.source.location]
+                by_home[homes[: name.count("/") + 1][-1]][name] = step
+        old = files_if_whole(mark, format) if by_home else set()
+        is_all_its_own = old and not format.suffixes and mark.parent in self._plan.folders
+        for home, below in by_home.items():
+            files = old | files_if_whole(home.child(mark.name), format)
+            steps = [step for name, step in below.items() if is_all_its_own or name in files]
+            for first in steps[:1]:  # The failure of a source holds its own marks back.
+                with self._journal.attempt(first.source.location):
+                    changes = [step for step in steps if not self._is_there(step)]
+                    for file in (step.target for step in changes if old):
+                        if look(file) and not is_damaged(file, mark):
+                            self._take_out(steps)
+                            raise alone(file, mark.name)
+                    if changes:
+                        self._require_one_save(steps, files, home, mark)
 
-    def _refusal(self, steps: list[Step], flaw: str, source: Location) -> OpError:
-        """Take these steps out of the plan, and return the error that says why."""
+    def _require_one_save(
+        self, steps: list[Step], files: set[str], home: Location, mark: Location | None = None
+    ) -> None:
+        """Refuse these steps and those of these files, if ``home`` holds another save."""
+        mark = mark or steps[0].target
+        sent = {n: step for n, step in self._below(mark).items() if step.need != "keep"}
+        try:
+            require_one_save(self._copier, home, mark.parent, mark.name, files - sent.keys())
+        except OpError:
+            self._take_out([*steps, *(sent[name] for name in files & sent.keys())])
+            raise
+
+    def _take_out(self, steps: Iterable[Step]) -> None:
         for step in steps:
             self._plan.steps.pop(step.target, None)
             self._plan.left_behind.append(step.source.location)
-        message = f"{flaw}, so it would break the checkpoint at the target, which stays"
-        return FailedPreconditionError(message, uri=source.uri)
 
-    def _flaw(self, source: Location, format: Format, old: set[Location]) -> str | None:
-        """Say why a source cannot replace the checkpoint that has these files."""
-        if not (new := files_if_whole(source, format)):
+    def _is_there(self, step: Step) -> bool:
+        old = step.old or look(step.target)
+        return bool(old) and self._copier.is_equal(replace(step, need="compare", old=old))
+
+    def _flaw(
+        self, source: Location, format: Format, folder: Location, old: set[str]
+    ) -> str | None:
+        """Say why a source cannot replace the checkpoint that has these files of a folder."""
+        if not (new := set(map(source.parent.child, files_if_whole(source, format)))):
             return "it is not whole"
         sent = {step.source.location for step in self._plan.steps.values()}
         if lacking := new - sent:
             return f"{min(each.name for each in lacking)} is left out"
         # Where any file of the right name is part of a checkpoint, an old one would join the new.
-        staying = old - self._plan.steps.keys() - {each.location for each in self._plan.extras}
+        going = {*self._plan.steps, *(each.location for each in self._plan.extras)}
+        staying = set(map(folder.child, old)) - going
         if format.is_folder and format.suffixes and staying:
             return f"it has no {min(each.name for each in staying)}"
         return None
@@ -218,7 +239,7 @@ class Marks:
     def _failed_folders(self) -> set[Location]:
         subjects = (each.subject for each in self._journal.failures)
         failed = [each for each in subjects if isinstance(each, Location)]
-        return {folder for each in failed for folder in (each, *_above(each))}
+        return {folder for each in failed for folder in (each, *above(each))}
 
     def _pattern(self, file: Location) -> str:
         return next((each for each in self._formats if fnmatchcase(file.name, each)), "")
@@ -240,6 +261,6 @@ def _may_be_one_file(one: FileStatistics, other: FileStatistics) -> bool:
     return one.length == other.length and one.mtime_nsec // 10**9 == other.mtime_nsec // 10**9
 
 
-def _above(file: Location) -> Iterator[Location]:
-    while file.parent != file and file.name:
-        yield (file := file.parent)
+def _refusal(flaw: str, source: Location) -> OpError:
+    message = f"{flaw}, so it would break the checkpoint at the target, which stays"
+    return FailedPreconditionError(message, uri=source.uri)

@@ -26,6 +26,7 @@ from tensorvfs.filesystem_api import FileStatistics
 from tensorvfs.filesystem_api.permissions import no_wider_than
 from tensorvfs.filesystem_api.versions import is_same_content, is_same_version
 from tensorvfs.transfer.copier import Copier
+from tensorvfs.transfer.destinations import broken_link
 from tensorvfs.transfer.folders import FolderPair, Group
 from tensorvfs.transfer.mirror_commits import MirrorCommits, Unsettled
 from tensorvfs.transfer.plan import Step
@@ -148,7 +149,9 @@ class Mirror:
         else:
             new = read_manifest(location, self.group.layout)
         if new is None:
-            if listed and (listed.source.statistics.is_symlink or not listed.is_in_tree):
+            if listed and listed.source.statistics.is_symlink:
+                raise broken_link(listed.source)
+            if listed and not listed.is_in_tree:
                 raise NotFoundError("no such file", uri=location.uri)
             self.has_vanished = listed is not None
             self.handled = {head, *self.group.members}

@@ -24,6 +24,7 @@ from tensorvfs.filesystem_api.versions import is_same_content
 from tensorvfs.transfer.copier import Copier
 from tensorvfs.transfer.folders import FolderPair
 from tensorvfs.transfer.plan import Step
+from tensorvfs.transfer.residents import require_one_save
 
 
 class Unsettled(AbortedError):
@@ -66,6 +67,8 @@ class MirrorCommits:
         is_same = not self.commit.old or self.commit.old.content == new.content
         lacking = set(new.files).difference(self.steps) if is_same and not is_whole else set()
         if in_the_way <= lacking:  # A checkpoint may be sent in several goes.
+            source, target = self.folder.source, self.folder.target
+            require_one_save(self.copier, source, target, self.head.target.name, in_the_way)
             in_the_way = set()
         if in_the_way and self.commit.layout.shares_files:
             self.folder.require_unshared(self.head.target.name, in_the_way)

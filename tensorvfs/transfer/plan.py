@@ -76,6 +76,8 @@ class Plan:
     """Whether ``cp`` or ``mv`` puts a folder into one that exists, which it has not listed."""
     unmatched: list[Entry] = field(default_factory=list)
     """What the target of a sync holds and the source lacks."""
+    excluded: list[Location] = field(default_factory=list)
+    """What the target of a sync holds and the filters leave out."""
     extras: list[Entry] = field(default_factory=list)
     """Those of them that are to be deleted."""
     empty_folders: list[Location] = field(default_factory=list)

@@ -67,6 +67,16 @@ class Record:
             if len(self._new) >= _BATCH:
                 self._flush()
 
+    def compare(self, one: Entry, other: Entry, on_bytes: OnBytes, is_trusted: bool = True) -> bool:
+        """Tell whether two files are equal, even if that takes a download, and note it."""
+        if is_trusted and self.has(one, other):
+            return True
+        are_still = stands_still(one) and stands_still(other)
+        is_equal = are_equal(one, other, on_bytes, may_download=True)
+        if is_equal and are_still:
+            self.add(one, other)
+        return bool(is_equal)
+
     def close(self) -> None:
         self._flush()
         if self._database:

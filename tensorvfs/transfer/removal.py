@@ -31,6 +31,7 @@ from tensorvfs.filesystem_api.errors import (
 from tensorvfs.filesystem_api.versions import is_same_content
 
 _BATCH = 4000
+_IF_BUSY = "if a program is still writing there, run the command again once that has ended"
 _ALTERNATIVES = re.compile(r"(?<!\\)\{[^{}]*,[^{}]*\}")
 
 
@@ -229,7 +230,7 @@ def _delete_as_listed(
         if then.ctime_nsec and names_by_version[then.version] > 1 and is_same_content(then, now):
             failures |= filesystem.delete_unchanged_files({path: now})
         elif not now.is_directory:  # In a store, a folder may share the name.
-            failures[path] = AbortedError("it has changed since it was listed, so it is kept")
+            failures[path] = AbortedError(f"it is kept, since it has changed; {_IF_BUSY}")
     return failures
 
 
@@ -244,7 +245,12 @@ def _delete_empty_folder(folder: Location) -> None:
     except FailedPreconditionError as error:
         with suppress(OpError):
             if folder.filesystem.list_unfinished_writes(folder.path):
-                error.message += "; it holds an unfinished write, which 'tvfs ckpt gc' removes"
+                error.message = (
+                    f"it is kept, since it holds an unfinished write; {_IF_BUSY}, and if that was "
+                    "killed, run 'tvfs ckpt gc' first"
+                )
+            elif added := folder.filesystem.get_children(folder.path):
+                error.message = f"it is kept, since it now holds {min(added)}; {_IF_BUSY}"
         raise
 
 

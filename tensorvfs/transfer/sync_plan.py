@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import re
 from collections import Counter
-from collections.abc import Sequence, Set
+from collections.abc import Collection, Iterable, Sequence, Set
 
 from tensorvfs.files.journal import Journal
 from tensorvfs.files.listing import Entry, Walker, folders_above
@@ -15,9 +16,18 @@ from tensorvfs.filesystem_api.errors import (
     InvalidArgumentError,
     NotADirectory,
 )
-from tensorvfs.transfer.destinations import Pair, lies_within, refuse_overlap, target_folder_exists
+from tensorvfs.transfer.destinations import (
+    Pair,
+    leads_nowhere,
+    lies_within,
+    refuse_overlap,
+    target_folder_exists,
+)
 from tensorvfs.transfer.overlaps import protect_sources
 from tensorvfs.transfer.plan import Need, Plan, Step
+
+_NUMBER = re.compile(r"\d+")
+_SYSTEM_FILE = re.compile(r"(?:^|/)\.|^lost\+found/")
 
 
 def plan_sync(
@@ -55,13 +65,18 @@ def plan_sync(
     exists = target_folder_exists(pair)
     entries = plan.add_source(pair, [*listed[1:]]) if listed else plan.list_source(pair)
     # What looks extra may be the only copy that is left, as of a disk that is not mounted.
-    if delete and (journal.failures or any(map(_leads_nowhere, entries))):
-        journal.warn("nothing is deleted, since the source could not all be listed")
+    link = next(filter(leads_nowhere, entries), None) if delete else None
+    if link or (delete and journal.failures):
+        reason = "the source could not all be listed"
+        if link:
+            reason = f"{link.location} is a link to nothing, as to a disk that is not mounted"
+        journal.warn(f"nothing is deleted, since {reason}")
         delete = False
     walker = Walker(journal.fail, exclude=plan.exclude)
     present = _by_name(list(walker.walk(pair.target)), entries) if exists else {}
     wanted = {entry.name for entry in entries}
     plan.unmatched = [old for name, old in present.items() if name not in wanted]
+    plan.excluded = list(map(pair.target.child, walker.excluded))
 
     clashes = set()
     for entry in entries:
@@ -71,7 +86,7 @@ def plan_sync(
             else:
                 clashes.add(entry.name)
     if delete:
-        needed = _needed_by_excluded(plan, walker.excluded)
+        needed = _needed_by_excluded(plan)
         protected = needed | {
             folder for name in (*walker.excluded, *needed) for folder in folders_above(name)
         }
@@ -86,7 +101,6 @@ def plan_sync(
             if not is_holder and not plan.exclude.includes(old.name, old.is_directory):
                 protected.update([name, *folders_above(name)])
         _add_deletions(plan, wanted, present, protected, clashes)
-        _limit_deletions(plan, pair, entries, max_delete)
     stuck = clashes & present.keys()
     for name in sorted(stuck):
         kind = "folder" if present[name].is_directory else "file"
@@ -107,7 +121,16 @@ def plan_sync(
     lasting |= {entry.name for entry in entries if _is_among(entry.name, stuck)}
     plan.add_empty_folders(pair, entries, lasting)
     plan.warn_if_emptied()
-    return protect_sources(plan)
+    extras = len(plan.extras)
+    protect_sources(plan)
+    is_mounted = len(plan.extras) < extras  # It leads to files of the target.
+    count = sum(not each.is_real_directory for each in (*plan.extras, *plan.obstacles))
+    if delete and count:
+        if max_delete is not None and count > max_delete:
+            raise _too_many(count, f"that is more than {max_delete:,}", plan.target)
+        if max_delete is None and not is_mounted and _looks_unmounted(plan, entries, present):
+            raise _too_many(count, f"{folder} looks like a disk that is not mounted", plan.target)
+    return plan
 
 
 def _checked_pair(top: Entry, target: Location, delete: bool) -> Pair:
@@ -134,19 +157,13 @@ def _by_name(present: Sequence[Entry], sources: Sequence[Entry]) -> dict[str, En
     return {key(old): old for old in present}
 
 
-def _leads_nowhere(entry: Entry) -> bool:
-    return entry.statistics.is_symlink and not entry.location.stat_if_exists()
-
-
-def _needed_by_excluded(plan: Plan, excluded: Sequence[str]) -> set[str]:
+def _needed_by_excluded(plan: Plan) -> set[str]:
     """Return the extra files without which an excluded part of a checkpoint would be useless."""
-    if not (plan.unmatched and excluded):
+    if not (plan.unmatched and plan.excluded):
         return set()
     from tensorvfs.transfer.roles import files_that_go_with
 
-    staying = files_that_go_with(
-        list(map(plan.target.child, excluded)), [each.location for each in plan.unmatched]
-    )
+    staying = files_that_go_with(plan.excluded, [each.location for each in plan.unmatched])
     needed = [each for each in plan.unmatched if each.location in staying]
     for each in needed:
         plan.journal.warn(f"{each.location}: not deleted, since a file that is left out needs it")
@@ -175,20 +192,42 @@ def _add_deletions(
             plan.extras.append(present.pop(name))
 
 
-def _limit_deletions(plan: Plan, pair: Pair, entries: Sequence[Entry], limit: int | None) -> None:
-    """A source without a file is more likely a disk that is not mounted than what was meant."""
-    count = sum(not each.is_real_directory for each in (*plan.extras, *plan.obstacles))
-    if limit is None and count and all(each.is_directory for each in entries):
-        reason = f"the source, {pair.source.location}, has no file to copy"
-    elif limit is not None and count > limit:
-        reason = f"that is more than {limit:,}"
-    else:
-        return
-    raise FailedPreconditionError(
+def _too_many(count: int, reason: str, target: Location) -> FailedPreconditionError:
+    return FailedPreconditionError(
         f"{count:,} of its files would be deleted, and {reason}; nothing was changed. To allow "
         f"that, pass --max-delete {count}",
-        uri=pair.target.uri,
+        uri=target.uri,
     )
+
+
+def _looks_unmounted(plan: Plan, entries: Sequence[Entry], staying: Collection[str]) -> bool:
+    """Tell whether a source has only the strays that gather in a mount point, if even those.
+
+    Names count without their numbers, so that a file which took another's turn stands for it.
+    """
+    files = [each for each in entries if not each.is_directory]
+    kinds = {_NUMBER.sub("0", each.name) for each in files}
+    extras = [each for each in plan.extras if not each.is_real_directory]
+    lost = [each for each in extras if _NUMBER.sub("0", each.name) not in kinds]
+    if not (files and lost):
+        return not files
+    lost_bytes, source_bytes = (sum(e.statistics.length for e in each) for each in (lost, files))
+    # A log that was written after the disk had gone has a namesake in the backup.
+    if lost_bytes > 10 * source_bytes:
+        if len(lost) > len(files) and not _has_weights(e for e in files if e.name in staying):
+            return True
+        if _has_weights(lost) and not _has_weights(files):
+            return True
+    plain = {each for each in kinds if not _SYSTEM_FILE.search(each)}
+    names = [*staying, *(each.name for each in extras)]
+    is_shared = plan.obstacles or not plain.isdisjoint(_NUMBER.sub("0", each) for each in names)
+    return not (is_shared or (len(plain) > 1 and source_bytes >= lost_bytes) or _has_weights(files))
+
+
+def _has_weights(files: Iterable[Entry]) -> bool:
+    from tensorvfs.transfer.residents import may_be_data
+
+    return any(may_be_data(each.location.name) for each in files)
 
 
 def _add_file(plan: Plan, pair: Pair, entry: Entry, old: Entry | None) -> None:

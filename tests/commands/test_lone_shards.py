@@ -1,6 +1,7 @@
 """A file that a checkpoint needs is replaced only with that checkpoint, or if it is damaged."""
 
 import os
+import shutil
 import subprocess
 import sys
 
@@ -14,6 +15,7 @@ from tensorvfs.transfer import executor
 from tests.commands.test_backups import faulty, saved, step_in, tensors  # noqa: F401
 from tests.commands.test_model_backups import SECOND, model, without
 from tests.files.support import contents, make
+from tests.weights.jax_samples import JAX
 
 
 def hugging_face(folder, step):
@@ -53,7 +55,31 @@ def onnx(folder, step):
     return "m.data"
 
 
-@pytest.fixture(params=[hugging_face, tensorflow, distributed, pieces, split_gguf, onnx])
+def onnx_by_tensor(folder, step):
+    """Each tensor has a file, which is named after it."""
+    onnx = pytest.importorskip("onnx")
+    weights = [onnx.numpy_helper.from_array(np.full(12, step, "f"), n) for n in ("fc1", "fc2")]
+    graph = onnx.helper.make_graph([], "g", [], [], weights)
+    apart = {"all_tensors_to_one_file": False, "size_threshold": 0}
+    onnx.save(onnx.helper.make_model(graph), folder / "m.onnx", save_as_external_data=True, **apart)
+    return "fc2"
+
+
+def orbax(folder, step):
+    shutil.copytree(JAX / "files-2", folder, dirs_exist_ok=True)
+    if step == 2:
+        one, other = folder / "params.kernel/0.0", folder / "params.kernel/0.1"
+        first, second = one.read_bytes(), other.read_bytes()
+        one.write_bytes(second)
+        other.write_bytes(first)
+    return "params.kernel/0.1"
+
+
+SHARDED = [hugging_face, tensorflow, distributed, pieces, split_gguf, onnx_by_tensor]
+with_orbax = pytest.mark.parametrize("saves", [*SHARDED, onnx, orbax], indirect=True)
+
+
+@pytest.fixture(params=[*SHARDED, onnx])
 def saves(request, tmp_path):
     """Two saves with the same names, as folders, and the name of one of their shards."""
     folders = tmp_path / "old", tmp_path / "new"
@@ -63,31 +89,101 @@ def saves(request, tmp_path):
     return *folders, shard
 
 
+def ways_to_send(source, shard, target):
+    (source / shard).with_name("renamed").write_bytes((source / shard).read_bytes())
+    folder = os.path.dirname(f"{target}/{shard}")
+    return [
+        ["cp", source / shard, f"{folder}/"],
+        ["mv", source / shard, folder],
+        ["cp", (source / shard).with_name("renamed"), f"{target}/{shard}"],
+        ["cp", f"{source}/{shard[:-1]}[{shard[-1]}]", f"{folder}/"],
+        ["cp", "-r", f"{source}/.", target, "--include", shard],
+        ["sync", source, target, "--include", shard],
+    ]
+
+
+@with_orbax
 @pytest.mark.parametrize("large", [0, executor._LARGE_BYTES])
 def test_no_way_of_naming_a_shard_mixes_two_saves(tvfs, saves, memory_root, large, monkeypatch):
     monkeypatch.setattr(executor, "_LARGE_BYTES", large)
     old, new, shard = saves
     make(memory_root, before := contents(str(old)))
-    make(str(new), {"renamed": (content := (new / shard).read_bytes()), "notes": b""})
+    content = (new / shard).read_bytes()
     for target in (str(old), memory_root):
-        for command in (
-            ["cp", new / shard, f"{target}/"],
-            ["mv", new / shard, target],
-            ["cp", new / "renamed", f"{target}/{shard}"],
-            ["cp", "-", f"{target}/{shard}"],
-            ["cp", f"{new}/{shard[:-1]}?", f"{target}/"],
-            ["cp", "-r", f"{new}/.", target, "--include", shard],
-        ):
+        for command in [*ways_to_send(new, shard, target), ["cp", "-", f"{target}/{shard}"]]:
             assert "would break" in tvfs(*command, status=1, stdin=content).stderr, command
             assert contents(target) == before and (new / shard).exists()
 
 
+@pytest.mark.parametrize("saves", [*SHARDED, orbax], indirect=True)
+@pytest.mark.parametrize("damage", [None, b""])
+def test_a_lost_shard_does_not_come_back_from_another_save(tvfs, saves, gcs_root, damage):
+    old, new, shard = saves
+    (old / shard).unlink() if damage is None else (old / shard).write_bytes(damage)
+    make(gcs_root, before := contents(str(old)))
+    for target in (str(old), gcs_root):
+        for command in ways_to_send(new, shard, target):
+            assert "would break" in tvfs(*command, status=1).stderr, command
+            assert contents(target) == before
+        tvfs("cp", "-rn", f"{new}/.", target, "--exclude", "renamed", status=None)
+        assert contents(target) == before
+
+
+@pytest.mark.parametrize(
+    ("saves", "head"),
+    [(hugging_face, "model.safetensors.index.json"), (onnx_by_tensor, "m.onnx")],
+    indirect=["saves"],
+)
+@pytest.mark.parametrize("is_head_lost", [False, True])
+def test_nor_does_it_with_an_index_that_both_saves_share(tvfs, saves, head, is_head_lost):
+    old, new, shard = saves
+    for name in [shard, head] if is_head_lost else [shard]:
+        (old / name).unlink()
+    before = contents(str(old))
+    assert "another save" in tvfs("cp", new / head, new / shard, old, status=1).stderr
+    assert contents(str(old)) == before
+
+
+@pytest.mark.parametrize("saves", [orbax], indirect=True)
+def test_a_folder_within_a_checkpoint_is_part_of_it(tvfs, saves, monkeypatch):
+    old, new, _ = saves
+    before = contents(str(old))
+    monkeypatch.chdir(old / "params.kernel")
+    for command in (["sync", new / "params.kernel", "."], ["cp", new / "params.kernel/0.0", "0.0"]):
+        assert "would break" in tvfs(*command, status=1).stderr
+    assert contents(str(old)) == before
+    make(str(new), {"notes": b"new"})
+    make(str(old), {"notes": b"old"})
+    tvfs("cp", new / "notes", old)
+
+
+@with_orbax
+@pytest.mark.parametrize("command", ["cp", "mv", "pipe"])
+@pytest.mark.parametrize("is_reversed", [False, True])
+def test_a_save_can_be_sent_file_by_file(tvfs, saves, memory_root, command, is_reversed):
+    files = contents(str(old := saves[0]))
+    for name in sorted(files, reverse=is_reversed):
+        source = ["cp", "-"] if command == "pipe" else [command, old / name]
+        tvfs(*source, f"{memory_root}/{name}", stdin=files[name])
+    assert contents(memory_root) == files
+
+
+def test_two_damaged_shards_are_put_back_in_turn(tvfs, local_root, memory_root):
+    make(local_root, files := model(1))
+    shards = [name for name in files if name.endswith(".safetensors")]
+    make(memory_root, files | {name: files[name][:-1] for name in shards})
+    for name in shards:
+        tvfs("cp", f"{local_root}/{name}", memory_root)
+    assert contents(memory_root) == files
+
+
+@with_orbax
 @pytest.mark.parametrize("damage", [None, b"", b"rotten"])
 def test_a_lost_or_damaged_shard_is_put_back(tvfs, saves, memory_root, damage):
     old, _, shard = saves
     files = contents(str(old))
     make(memory_root, without(files, shard) | ({} if damage is None else {shard: damage}))
-    tvfs("cp", old / shard, f"{memory_root}/")
+    tvfs("cp", old / shard, f"{memory_root}/{shard}")
     assert contents(memory_root) == files
 
 
@@ -103,16 +199,18 @@ def test_a_shard_that_fails_its_checksum_is_put_back(tvfs, save, tmp_path, memor
 def test_only_a_large_ordinary_file_is_replaced_without_loading_the_formats(tmp_path):
     code = (
         "import sys, tensorvfs as tv; from tensorvfs.transfer import executor; "
-        "executor._LARGE_BYTES = 0; tv.transfer.copy('new', 'old.tar'); "
+        "executor._LARGE_BYTES = 0; tv.transfer.copy('new', 'logs/old.tar'); "
         "assert 'tensorvfs.checkpoint.formats.registry' not in sys.modules; "
         f"tv.transfer.copy('new', '{SECOND}')"
     )
-    make(str(tmp_path), model(1) | {"new": b"new", "old.tar": b"old"})
+    make(str(tmp_path), model(1) | {"new": b"new", "logs/old.tar": b"old"})
     result = subprocess.run([sys.executable, "-c", code], cwd=tmp_path, capture_output=True)
-    assert b"would break" in result.stderr and (tmp_path / "old.tar").read_bytes() == b"new"
+    assert b"would break" in result.stderr and (tmp_path / "logs/old.tar").read_bytes() == b"new"
     for each in registry._BY_CONTENT:
         names = [name.replace("*", "m") for name in (*each.suffixes, *each.data_names)]
         assert all(formats._BUILT_IN_DATA.search(n) for n in names if not n.endswith(".json"))
+        marks = [name.replace("*", "1") for name in each.commit_marks[: 9 if each.suffixes else 1]]
+        assert all(map(formats._BUILT_IN_HEADS.search, marks))
 
 
 def test_a_sound_shard_stays_though_another_is_lost(tvfs, local_root, memory_root):
@@ -135,13 +233,13 @@ def test_all_files_of_a_save_may_be_named(tvfs, saves):
     assert contents(str(old)) == contents(str(new))
 
 
-@pytest.mark.parametrize(("name", "exists"), [("notes.txt", True), ("model.bin", False)])
-def test_other_files_cost_no_listing(tvfs, local_root, gcs_root, name, exists):
+@pytest.mark.parametrize(("name", "most"), [("config.json", 1), ("new.txt", 0), ("model.bin", 0)])
+def test_only_replacing_a_file_costs_a_listing(tvfs, local_root, gcs_root, name, most):
     make(local_root, {name: b"new"})
-    make(gcs_root, model(1) | ({name: b"old"} if exists else {}))
+    make(gcs_root, model(1) | {"config.json": b"old"})
     with faulty(gcs_root) as (injector, view):
         tvfs("cp", f"{local_root}/{name}", f"{view(gcs_root)}/")
-    assert not {"scan", "get_children"} & {operation for operation, *_ in injector.operations}
+    assert sum(each in ("scan", "get_children") for each, *_ in injector.operations) == most
 
 
 @pytest.mark.parametrize("command", [["sync"], ["cp", "-r"]], ids=" ".join)

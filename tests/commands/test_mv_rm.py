@@ -6,6 +6,7 @@ import pytest
 
 import tensorvfs as tv
 from tensorvfs.plugins.memory import MemoryFilesystem
+from tensorvfs.transfer import executor
 from tests.files.support import contents, hooked, make
 from tests.support.minimal_plugins import registered
 from tests.support.stores import write
@@ -153,3 +154,23 @@ def test_rm_refuses_a_filter_that_could_not_keep_what_it_means(tvfs, tmp_path, p
     (run / "last.pt").touch()
     result = tvfs("rm", "-r", run, "--exclude", pattern.replace("FOLDER", str(run)), status=None)
     assert result.exit_code and "a filter " in result.stderr and (run / "last.pt").exists()
+
+
+@pytest.mark.parametrize("written", ["new", "old", "unfinished"])
+def test_moving_a_folder_that_is_being_written_says_so(
+    tvfs, local_root, memory_root, monkeypatch, written
+):
+    make(local_root, {"run/old": b"1"})
+    delete, writers = executor._delete_moved_sources, []
+
+    def write_first(*arguments):
+        writers.append(file := tv.open(f"{local_root}/run/{written}", "wb", atomic=True))
+        file.write(b"22")
+        file.flush() if written == "unfinished" else file.close()
+        delete(*arguments)
+
+    monkeypatch.setattr(executor, "_delete_moved_sources", write_first)
+    message = tvfs("mv", f"{local_root}/run", memory_root, status=1).stderr
+    writers[0].close()
+    assert "still writing there" in message and "not empty" not in message
+    assert contents(local_root)[f"run/{written}"] == b"22"

@@ -147,3 +147,51 @@ def test_past_max_delete_nothing_changes(tvfs, tmp_path, memory_root):
     assert contents(memory_root) == old
     tvfs("sync", tmp_path, memory_root, "--delete", "--max-delete=2")
     assert contents(memory_root) == new
+
+
+BACKUP = {".DS_Store": b"x", "train.log": b"line\n" * 4, "a/w": bytes(500), "b/w": bytes(500)}
+
+
+@pytest.mark.parametrize("stray", [".DS_Store", "lost+found/#12", "README", "train.log"])
+def test_a_stray_file_does_not_make_a_mount_point_a_source(tvfs, tmp_path, memory_root, stray):
+    make(str(tmp_path), {stray: b"line\n" if stray in BACKUP else bytes(6000)})
+    make(memory_root, BACKUP)
+    count = len(BACKUP.keys() - {stray})
+    command = ("sync", tmp_path, memory_root, "--delete")
+    assert f"pass --max-delete {count}" in tvfs(*command, status=1).stderr
+    assert contents(memory_root) == BACKUP
+    tvfs(*command, "--max-delete", count)
+    assert contents(memory_root).keys() == {stray}
+
+
+def test_nor_does_a_log_beside_the_only_model(tvfs, tmp_path, memory_root):
+    make(str(tmp_path), {"train.log": b"1"})
+    make(memory_root, {"train.log": b"0", "model.pt": bytes(100)})
+    assert "not mounted" in tvfs("sync", tmp_path, memory_root, "--delete", status=1).stderr
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        (["step-90/state", "step-95/state", "step-99/state"], ["step-100/state"]),
+        (["first.pt"], ["best.pt"]),
+        (["notes", "draft", "sketch"], ["notes"]),
+    ],
+)
+def test_an_ordinary_mirror_needs_no_limit(tvfs, tmp_path, memory_root, old, new):
+    make(memory_root, dict.fromkeys(old, b"old"))
+    make(str(tmp_path), files := dict.fromkeys(new, b"new"))
+    tvfs("sync", tmp_path, memory_root, "--delete")
+    assert contents(memory_root) == files
+
+
+@pytest.mark.parametrize("name", ["latest", "model.safetensors", "m.index"])
+def test_a_link_to_nothing_is_called_that(tvfs, tmp_path, memory_root, name):
+    make(str(tmp_path), {"a": b"1"})
+    make(memory_root, files := {"a": b"1", "b": b"2"})
+    (tmp_path / name).symlink_to("gone")
+    result = tvfs("sync", tmp_path, memory_root, "--delete", status=1)
+    warning, error, _ = result.stderr.splitlines()
+    assert f"{name} is a link to nothing" in warning and "it is a link to nothing" in error
+    assert contents(memory_root) == files and "Nothing to do" not in result.stdout
+    tvfs("sync", tmp_path, memory_root, "--delete", "--exclude", name)

@@ -127,7 +127,7 @@ class Format(ABC):
     Copies write them last, in this order."""
     data_names: tuple[str, ...] = ()
     """Shell patterns for the usual names of the files that such a mark vouches for, where the
-    suffixes do not cover them. ``cp`` does not replace one of these by itself."""
+    suffixes do not cover them. ``cp`` searches even a large folder for their mark."""
 
     @abstractmethod
     def detect(self, probe: Probe) -> Match | None:
