@@ -33,6 +33,7 @@ from tensorvfs.filesystem_api import FileStatistics
 from tensorvfs.filesystem_api.errors import (
     AbortedError,
     CancelledError,
+    DataLossError,
     FailedPreconditionError,
     InvalidArgumentError,
     NoSuchBucket,
@@ -142,10 +143,11 @@ class Checkpoints(TrainerCallback):  # type: ignore[misc]
                 "delete the later steps, or use another folder",
                 uri=folder.uri,
             )
-        resumed = self._run.find(state.global_step)
-        return (
-            _best_step(json.loads(resumed.child(TRAINER_STATE).read_bytes())) if resumed else None
-        )
+        if not (resumed := self._run.find(state.global_step)):
+            return None
+        if not (args.save_only_model or args.deepspeed):
+            _require_training_state(resumed)
+        return _best_step(json.loads(resumed.child(TRAINER_STATE).read_bytes()))
 
     def _start(self, args: TrainingArguments, state: TrainerState, step: int) -> None:
         if self._upload and self._upload.step == step:  # Trainer has overwritten its files.
@@ -350,6 +352,18 @@ def _local_marks(args: TrainingArguments) -> set[tuple[int, int]]:
             with suppress(FileNotFoundError):  # Another rank has rotated it.
                 marks.add((int(match[1]), file.stat().st_mtime_ns))
     return marks
+
+
+def _require_training_state(step: Location) -> None:
+    """Trainer would start any of these afresh, and say nothing."""
+    names = _names_in(step)
+    for part in ("optimizer", "scheduler", "rng_state"):
+        if not any(part in name for name in names):
+            raise DataLossError(
+                f"it has no {part} file, so the run would not go on as it was; put that back, "
+                "delete this step, or start a new run from its weights",
+                uri=step.uri,
+            )
 
 
 def _is_finished(folder: Location) -> bool:

@@ -121,13 +121,15 @@ def test_a_file_and_a_folder_may_trade_places(memory_root):
     assert tv.local_copy(f"{memory_root}/m").read_bytes() == b"3"
 
 
-def test_filters(memory_root):
-    make(memory_root, {"w.bin": os.urandom(SIZE), "config.json": b"{}", "onnx/x.json": b"[]"})
-    some = tv.local_copy(memory_root, include="*.json", exclude=["onnx/"])
+@pytest.mark.parametrize("where", ["memory_root", "local_root"])
+def test_filters(request, where):
+    root = request.getfixturevalue(where) + "/model"
+    make(root, {"w.bin": os.urandom(SIZE), "config.json": b"{}", "onnx/x.json": b"[]"})
+    some = tv.local_copy(root, include="*.json", exclude=["onnx/"])
     assert os.listdir(some) == ["config.json"]
-    assert len(held(tv.local_copy(memory_root))) == 3 and os.listdir(some) == ["config.json"]
+    assert len(held(tv.local_copy(root))) == 3 and os.listdir(some) == ["config.json"]
     with pytest.raises(errors.NotFoundError, match="leave no file"):
-        tv.local_copy(memory_root, include="*.gguf")
+        tv.local_copy(root, include="*.gguf")
 
 
 def test_a_local_path_is_its_own_copy(tmp_path, cache, monkeypatch):
@@ -321,12 +323,15 @@ def test_an_old_draft_does_not_keep_out_a_source_that_lacks_a_shard(memory_root)
         assert held(tv.local_copy(through(memory_root))) == new
 
 
-@pytest.mark.parametrize("harm", ["write", "delete", "add", "record", "all"])
+@pytest.mark.parametrize("harm", ["write", "swap", "delete", "add", "record", "all"])
 def test_a_copy_that_was_tampered_with_is_not_given_again(memory_root, cache, harm):
     make(memory_root, files := {"w.bin": os.urandom(SIZE), "config": b"1"})
     first = tv.local_copy(memory_root)
     (first / "config").chmod(0o600)
+    (twin := cache / "twin").write_bytes(b"2")
+    shutil.copystat(first / "config", twin)
     {
+        "swap": lambda: twin.replace(first / "config"),
         "write": lambda: (first / "config").write_bytes(b"2"),
         "delete": (first / "config").unlink,
         "add": (first / "extra").touch,

@@ -234,6 +234,16 @@ def test_a_run_does_not_start_over_another(memory_root, tmp_path):
     assert steps_in(memory_root) == steps_in(tmp_path) == ["1", "2"]
 
 
+@pytest.mark.parametrize("name", ["optimizer.pt", "scheduler.pt", "rng_state.pth"])
+def test_a_step_that_has_lost_some_of_its_state_is_not_resumed(memory_root, tmp_path, name):
+    resume(memory_root, tmp_path, steps=1)
+    tv.gfile.remove(f"{memory_root}/checkpoint-1/{name}")
+    with pytest.raises(errors.DataLossError, match=rf"checkpoint-1.* no {name.partition('.')[0]}"):
+        resume(memory_root, tmp_path, steps=2)
+    resume(memory_root, tmp_path, steps=2, save_only_model=True)
+    assert steps_in(memory_root) == ["1", "2"]
+
+
 def test_a_missing_bucket_is_no_new_run(s3_server):
     with pytest.raises(errors.NotFoundError, match="bucket"):
         Checkpoints("s3://mistyped/run").latest()

@@ -281,5 +281,6 @@ def _promised(copy: Copy, files: Mapping[int, int]) -> int:
 
 
 def _mark(found: os.stat_result) -> str:
-    """Return what a write to a file changes, and a new link does not. A folder's is empty."""
-    return "" if stat.S_ISDIR(found.st_mode) else f"{found.st_size} {found.st_mtime_ns}"
+    """Return what writing or replacing a file changes, and a new link does not."""
+    is_folder = stat.S_ISDIR(found.st_mode)
+    return "" if is_folder else f"{found.st_ino} {found.st_size} {found.st_mtime_ns}"

@@ -54,7 +54,7 @@ def local_copy(
 
     The path holds one version of the source, and stays as it is until this process ends. A later
     call fetches only the files that have changed, and returns another path if any has. Processes
-    that ask at the same time share one download. A path on the local disk is returned as it is.
+    that ask at the same time share one download. A whole local file or folder is not copied.
 
     ``include`` and ``exclude`` choose among a folder's files, as in ``tvfs sync``. ``cache_dir``
     defaults to ``TENSORVFS_COPIES_DIR``, or else the user's cache folder. ``cache_size`` defaults
@@ -89,7 +89,8 @@ class _Source:
     def __init__(self, location: Location, include: list[str], exclude: list[str]) -> None:
         self.location, self._include, self._exclude = location, include, exclude
         is_on_disk = location.scheme in ("", "file")
-        self.is_local = is_on_disk and not may_change_bytes(location.filesystem)
+        is_altered = include or exclude or may_change_bytes(location.filesystem)
+        self.is_local = is_on_disk and not is_altered
         identity = ascii(_identity(location.filesystem, location.path))
         self.key = hashlib.blake2b(identity.encode(), digest_size=16).hexdigest()
         # Libraries go by a file's suffix. The name of a root may hold a password.
