@@ -9,7 +9,7 @@ from concurrent import futures
 from concurrent.futures import FIRST_COMPLETED, Executor, Future, wait
 from contextlib import contextmanager
 from functools import partial
-from typing import Any, Generic, NamedTuple, Protocol, TypeAlias, TypeVar
+from typing import Any, Generic, NamedTuple, TypeAlias, TypeVar
 
 from tensorvfs.base.batches import batches
 from tensorvfs.base.threads import Cancellation, run_all
@@ -18,7 +18,7 @@ from tensorvfs.checkpoint.formats.contract import Format
 from tensorvfs.errors import CancelledError, OpError, UnknownError
 from tensorvfs.loader.registry import Settings, default_registry
 
-Result = TypeVar("Result", covariant=True)
+Result = TypeVar("Result")
 Advance: TypeAlias = Callable[[int], None]
 Progress: TypeAlias = Callable[[int, int], None]
 """Called with the bytes done and the bytes in all."""
@@ -30,22 +30,26 @@ _SMALLEST_TASK, _LARGEST_TASK = 16 << 20, 1 << 30
 _COST_OF_A_TENSOR = 4 << 10
 
 
-class Task(Protocol[Result]):
+class Task(NamedTuple, Generic[Result]):
     """Picklable work that reads and writes storage itself, and may be run twice."""
 
-    @property
-    def size(self) -> int:
-        """About how many bytes it handles."""
-
-    def run(self, advance: Advance) -> Result:
-        """Do the work, reporting bytes as they are done, and give a small summary."""
+    size: int
+    """About how many bytes it handles."""
+    run: Callable[[Advance], Result]
+    """Does the work, reporting bytes as they are done, and returns a small summary."""
 
 
-def task_groups(names: Sequence[str], size: Callable[[str], int]) -> list[list[str]]:
+def in_groups(
+    names: Sequence[str],
+    size: Callable[[str], int],
+    work: Callable[[list[str]], Callable[[Advance], Result]],
+) -> list[Task[Result]]:
     """Share tensors out among tasks, in the same way wherever those will run."""
-    sizes = {name: size(name) + _COST_OF_A_TENSOR for name in names}
-    share = sum(sizes.values()) // _TASKS_WANTED
-    return list(batches(names, sizes.__getitem__, min(max(share, _SMALLEST_TASK), _LARGEST_TASK)))
+    sizes = {name: size(name) for name in names}
+    share = (sum(sizes.values()) + _COST_OF_A_TENSOR * len(sizes)) // _TASKS_WANTED
+    limit = min(max(share, _SMALLEST_TASK), _LARGEST_TASK)
+    groups = batches(names, lambda name: sizes[name] + _COST_OF_A_TENSOR, limit)
+    return [Task(sum(map(sizes.__getitem__, group)), work(group)) for group in groups]
 
 
 class Runner(NamedTuple):
@@ -57,38 +61,29 @@ class Runner(NamedTuple):
 
     def run(self, tasks: Sequence[Task[Result]]) -> list[Result]:
         """Return the results in order. After a failure, no task is still running."""
-        meter = _Meter(sum(task.size for task in tasks), self.progress)
-        if self.executor is None:
-            results = _on_threads(tasks, meter)
-        else:
-            results = _on_executor(tasks, meter, self.executor)
-        meter.finish()
-        return results
+        total, done, lock = sum(task.size for task in tasks), 0, threading.Lock()
+
+        def report(count: int) -> None:
+            nonlocal done
+            if self.progress:
+                with lock:
+                    done = min(done + count, total)
+                    self.progress(done, total)
+
+        report(0)
+        run = _on_threads if self.executor is None else partial(_on_executor, self.executor)
+        results = run(tasks, report)
+        report(total)
+        return [results[number] for number in range(len(tasks))]
 
 
-class _Meter:
-    def __init__(self, total: int, progress: Progress | None) -> None:
-        self._total, self._done, self._progress = total, 0, progress
-        self._lock = threading.Lock()
-        self.advance(0)
-
-    def advance(self, count: int) -> None:
-        if self._progress:
-            with self._lock:
-                self._done = min(self._done + count, self._total)
-                self._progress(self._done, self._total)
-
-    def finish(self) -> None:
-        self.advance(self._total)
-
-
-def _on_threads(tasks: Sequence[Task[Result]], meter: _Meter) -> list[Result]:
+def _on_threads(tasks: Sequence[Task[Result]], report: Advance) -> dict[int, Result]:
     results: dict[int, Result] = {}
     cancellation = Cancellation()
 
     def advance(count: int) -> None:
         cancellation.check()
-        meter.advance(count)
+        report(count)
 
     def run(number: int) -> None:
         results[number] = tasks[number].run(advance)
@@ -96,10 +91,12 @@ def _on_threads(tasks: Sequence[Task[Result]], meter: _Meter) -> list[Result]:
     # The first task starts first, since others may wait for it. Then the largest do.
     order = sorted(range(len(tasks)), key=lambda n: (n > 0, -tasks[n].size))
     run_all(run, order, THREADS, cancellation)
-    return [results[number] for number in range(len(tasks))]
+    return results
 
 
-def _on_executor(tasks: Sequence[Task[Result]], meter: _Meter, executor: Any) -> list[Result]:
+def _on_executor(
+    executor: Any, tasks: Sequence[Task[Result]], report: Advance
+) -> dict[int, Result]:
     is_dask = hasattr(executor, "get_executor")
     pool: Executor = executor.get_executor(pure=False) if is_dask else executor
     results: dict[int, Result] = {}
@@ -114,12 +111,12 @@ def _on_executor(tasks: Sequence[Task[Result]], meter: _Meter, executor: Any) ->
                     running[pool.submit(Portable(_run_quietly, tasks[number]))] = number
                 done = wait(running, return_when=FIRST_COMPLETED).done
                 results |= {running[future]: future.result() for future in done}
-            meter.advance(sum(tasks[running.pop(future)].size for future in done))
+            report(sum(tasks[running.pop(future)].size for future in done))
     except BaseException as error:
         must_finish = is_dask and isinstance(error, Exception)
         wait([future for future in running if must_finish or not future.cancel()])
         raise
-    return [results[number] for number in range(len(tasks))]
+    return results
 
 
 @contextmanager

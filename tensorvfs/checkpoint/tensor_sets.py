@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import TypeAlias
 
 import numpy as np
@@ -45,6 +45,10 @@ class TensorSet(ABC):
     def subset(self, names: Sequence[str]) -> TensorSet:
         """Return a set that can stream these tensors and is small to send to a worker."""
         return self
+
+    def only(self, names: Iterable[str]) -> TensorSet:
+        """Return a set that has just these tensors."""
+        return Renamed(self, {name: name for name in names})
 
     def whole(self, name: str) -> Array:
         """Return all of a tensor as one array."""
@@ -120,10 +124,7 @@ class Merged(TensorSet):
 
     def subset(self, names: Sequence[str]) -> TensorSet:
         return Merged(
-            *(
-                Renamed(owner.subset(owned), {name: name for name in owned})
-                for owner, owned in self._by_owner(names).items()
-            )
+            *(owner.subset(own).only(own) for owner, own in self._by_owner(names).items())
         )
 
     def stream(self, names: Sequence[str], window: int = LARGEST_WINDOW) -> Iterator[FlatArrays]:

@@ -1,4 +1,5 @@
 import collections
+import itertools
 import json
 import random
 import threading
@@ -11,7 +12,7 @@ import pytest
 import tensorvfs as tv
 from tensorvfs import errors
 from tensorvfs.checkpoint import tools
-from tensorvfs.checkpoint.writing import inputs
+from tensorvfs.checkpoint.writing import inputs, saving
 from tests.checkpoint import crafting
 from tests.stored.write_state_v1 import Moments, assert_same_tree, plain_tree
 
@@ -428,3 +429,12 @@ def test_background_saves_reuse_their_memory_until_the_block_ends(memory_root, m
     with folder:
         folder.save_state(trees[-1], background=True)
     assert sizes.count(GRID.nbytes) == 4
+
+
+def test_too_many_shards_are_refused_before_all_the_pieces_are_cut(tmp_path, monkeypatch):
+    cuts, runs = itertools.count(), saving.runs
+    monkeypatch.setattr("tensorvfs.checkpoint.formats.writer.MAX_FILES", 10)
+    monkeypatch.setattr(saving, "runs", lambda *how: (b for b in runs(*how) if next(cuts) >= 0))
+    with pytest.raises(tv.errors.InvalidArgumentError, match="shards of 4 bytes would be more"):
+        tv.save_state(tmp_path / "state", {"w": np.zeros(1000, np.float32)}, max_shard_size=4)
+    assert next(cuts) < 20

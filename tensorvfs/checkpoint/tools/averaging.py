@@ -23,15 +23,9 @@ from tensorvfs.checkpoint.model.names import (
 )
 from tensorvfs.checkpoint.runs import last_checkpoints
 from tensorvfs.checkpoint.tasks import Progress, Runner
-from tensorvfs.checkpoint.tensor_sets import LARGEST_WINDOW, FlatArrays, Merged, Renamed, TensorSet
+from tensorvfs.checkpoint.tensor_sets import LARGEST_WINDOW, FlatArrays, Merged, TensorSet
 from tensorvfs.checkpoint.tools.casting import quantized_tensors
-from tensorvfs.checkpoint.tools.editing import (
-    chosen_with_graph,
-    finish,
-    plain_values_left_out,
-    warn_of_unmatched,
-)
-from tensorvfs.checkpoint.tools.inputs import Input, Readable, open_input
+from tensorvfs.checkpoint.tools.inputs import Input, Readable, open_input, warn_of_unmatched
 from tensorvfs.checkpoint.tools.output import Output, Rewrite
 from tensorvfs.errors import InvalidArgumentError
 from tensorvfs.filesystem_api.paths import PathLike
@@ -72,9 +66,9 @@ def average(
     include, exclude = as_list(include), as_list(exclude)
     inputs = list(map(open_input, _listed(sources, last)))
     final = inputs[-1]
-    output = Output(target, final.handle.source, None, overwrite, max_shard_size, None)
+    output = Output(final, target, None, overwrite, max_shard_size, None)
     warn_of_unmatched(inputs, exclude)
-    names = chosen_with_graph(final, include, exclude)
+    names = final.to_copy(include, exclude)
     for other in inputs[:-1]:
         others = select(other.untied.specs, include, exclude, other.variable_names)
         _require_alike(other, final, names, others)
@@ -84,12 +78,9 @@ def average(
     for index in (each.index for each in inputs):
         quantized.update(filter(index.quantization, index.specs))
     combined = [name for name in names if name in quantized or _is_averaged(name, specs)]
-    same = {name: name for name in names}
     mean = _Mean([(each.uri, each.untied) for each in inputs], combined, quantized)
-    tensors = finish(
-        final, Merged(Renamed(final.untied, same), mean), same, output, skip_unsupported
-    )
-    output.result.skipped |= plain_values_left_out(final, tensors, include, exclude)
+    merged, same = Merged(final.untied.only(names), mean), {name: name for name in names}
+    tensors = output.fit(merged, same, include, exclude, skip_unsupported)
     written = output.write(tensors, Runner(executor, progress), dry_run)
     return Average(**vars(written), sources=[each.uri for each in inputs])
 
@@ -146,10 +137,7 @@ class _Mean(TensorSet):
     """The mean of each tensor of several sets. One that is quantized has to be the same in all."""
 
     def __init__(
-        self,
-        inputs: Sequence[tuple[str, TensorSet]],
-        names: Sequence[str],
-        quantized: set[str],
+        self, inputs: Sequence[tuple[str, TensorSet]], names: Sequence[str], quantized: set[str]
     ) -> None:
         self._inputs, self._quantized = inputs, quantized.intersection(names)
         self._specs = {name: inputs[-1][1].specs[name] for name in names}

@@ -5,10 +5,11 @@ from __future__ import annotations
 import json
 import math
 import reprlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
+from functools import partial
 from itertools import starmap
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -17,7 +18,7 @@ from tensorvfs.checkpoint.model import dtypes
 from tensorvfs.checkpoint.model.arrays import Array, in_step
 from tensorvfs.checkpoint.model.chunks import HasPlainValues
 from tensorvfs.checkpoint.model.names import DESCRIPTIONS, STRUCTURE_NAME, Patterns, as_list, select
-from tensorvfs.checkpoint.tasks import Advance, Progress, Runner, task_groups
+from tensorvfs.checkpoint.tasks import Advance, Progress, Runner, in_groups
 from tensorvfs.checkpoint.tensor_sets import LARGEST_WINDOW, FlatArrays, Merged, TensorSet
 from tensorvfs.checkpoint.tools.inputs import (
     Contents,
@@ -142,9 +143,8 @@ def diff(
         # The other side has no place for what a pickled module holds beside its weights.
         unpaired = left.specs.keys() ^ right.specs.keys()
         names -= {name for each in models for name in each.unlisted} & unpaired
-    values = _pair_values(
-        *contents, with_states=bool(select(names & {STRUCTURE_NAME}, (), exclude))
-    )
+    with_states = bool(select(names & {STRUCTURE_NAME}, (), exclude))
+    values = _pair_values(contents[0], contents[1], with_states=with_states)
     weights = [key for each in contents if each for key in each.weights_in(include)]
     chosen = select(sorted(names | values.keys()), include, exclude, lambda: variables, weights)
     if STRUCTURE_NAME in names and _structure_adds_nothing(contents, values, left, right):
@@ -171,14 +171,15 @@ def diff(
             (left if one else right).nbytes(name),
             variable_name=variables.get(name),
         )
-    tasks = [
-        _Compare(left.subset(group), right.subset(group), [results[n] for n in group], atol, rtol)
-        for group in task_groups(comparable, left.nbytes)
-    ]
-    for compared in Runner(executor, progress).run(tasks):
-        results |= {each.name: each for each in compared}
-    result = Comparison(first_uri, second_uri, list(results.values()))
     agree = _Agreement(atol, rtol)
+
+    def compare(group: list[str]) -> Callable[[Advance], list[Difference]]:
+        blanks = [results[name] for name in group]
+        return partial(_compare_all, left.subset(group), right.subset(group), blanks, agree)
+
+    compared = Runner(executor, progress).run(in_groups(comparable, left.nbytes, compare))
+    results |= {each.name: each for group in compared for each in group}
+    result = Comparison(first_uri, second_uri, list(results.values()))
     for name in filter(values.__contains__, chosen):
         result.values_compared += 1
         if not agree(*values[name]):
@@ -207,26 +208,20 @@ def _is_dict(given: object) -> bool:
     return isinstance(given, Mapping) and not isinstance(given, Checkpoint)
 
 
-class _Side(NamedTuple):
-    uri: str
-    tensors: TensorSet
-    variable_names: Mapping[str, str]
-
-
-def _side_of(given: Any, opened: Contents | None, mapping: NameMapping | PathLike | None) -> _Side:
-    if opened:
-        state = opened.model.state if opened.model else None
-        tensors = Merged(opened.tensors, state.tensors) if state else opened.tensors
-        side = _Side(opened.uri, tensors, opened.variable_names())
-    else:
-        side = _Side(_IN_MEMORY, as_tensor_set(given), {})
-    if mapping is None:
-        return side
+def _side_of(
+    given: Any, opened: Contents | None, mapping: NameMapping | PathLike | None
+) -> tuple[str, TensorSet, Mapping[str, str]]:
+    """Return a side's URI, and its tensors and their variables' names after the mapping."""
     model = opened.model if opened else None
-    targets = resolve(mapping, side.tensors.specs, model.object_graph() if model else None)
-    renamed = new_names(list(side.tensors.specs), targets)
-    variables = {renamed[key]: name for key, name in side.variable_names.items() if key in renamed}
-    return _Side(side.uri, renamed_set(side.tensors, renamed, targets), variables)
+    uri, tensors = (opened.uri, opened.tensors) if opened else (_IN_MEMORY, as_tensor_set(given))
+    tensors = Merged(tensors, model.state.tensors) if model and model.state else tensors
+    variables = model.variable_names() if model else {}
+    if mapping is None:
+        return uri, tensors, variables
+    targets = resolve(mapping, tensors.specs, model.object_graph() if model else None)
+    renamed = new_names(list(tensors.specs), targets)
+    variables = {renamed[key]: name for key, name in variables.items() if key in renamed}
+    return uri, renamed_set(tensors, renamed, targets), variables
 
 
 def _pair_values(
@@ -276,7 +271,7 @@ class _Agreement:
     """Tells whether two plain values agree. A file may give one long list a million names."""
 
     def __init__(self, atol: float, rtol: float) -> None:
-        self._atol, self._rtol = atol, rtol
+        self.atol, self.rtol = atol, rtol
         self._places: dict[tuple[int, int], int | None] = {}
 
     def __call__(self, one: Any, two: Any) -> bool:
@@ -285,7 +280,7 @@ class _Agreement:
         if one == two or (one != one and two != two):
             return True
         is_float = isinstance(one, float | complex) and isinstance(two, float | complex)
-        return is_float and abs(one - two) <= self._atol + self._rtol * abs(two) < math.inf
+        return is_float and abs(one - two) <= self.atol + self.rtol * abs(two) < math.inf
 
     def first_difference(self, one: list[Any], two: list[Any]) -> int | None:
         if (key := (id(one), id(two))) not in self._places:
@@ -300,79 +295,74 @@ def _shown(one: Any, two: Any, agree: _Agreement) -> tuple[str | None, str | Non
         if (place := agree.first_difference(one, two)) is None:
             return f"a list of {len(one):,}", f"a list of {len(two):,}"
         return f"{_SHORT.repr(one[place])} at {place}", f"{_SHORT.repr(two[place])} at {place}"
-    return None if one is _ABSENT else _SHORT.repr(one), None if two is _ABSENT else _SHORT.repr(
-        two
-    )
+    first, second = (None if each is _ABSENT else _SHORT.repr(each) for each in (one, two))
+    return first, second
 
 
-@dataclass
-class _Compare:
-    left: TensorSet
-    right: TensorSet
-    blanks: list[Difference]
-    atol: float
-    rtol: float
+def _compare_all(
+    left: TensorSet, right: TensorSet, blanks: list[Difference], agree: _Agreement, advance: Advance
+) -> list[Difference]:
+    names = [each.name for each in blanks]
+    streams = (side.stream(names, LARGEST_WINDOW // 2) for side in (left, right))
+    with np.errstate(all="ignore"):
+        return [
+            _compare(replace(blank), sides, right, agree, advance)
+            for blank, *sides in zip(blanks, *streams, strict=True)
+        ]
 
-    @property
-    def size(self) -> int:
-        return sum(each.nbytes for each in self.blanks)
 
-    def run(self, advance: Advance) -> list[Difference]:
-        names = [each.name for each in self.blanks]
-        streams = (side.stream(names, LARGEST_WINDOW // 2) for side in (self.left, self.right))
-        with np.errstate(all="ignore"):
-            return [
-                self._compare(replace(blank), sides, advance)
-                for blank, *sides in zip(self.blanks, *streams, strict=True)
-            ]
-
-    def _compare(self, result: Difference, sides: list[FlatArrays], advance: Advance) -> Difference:
-        shape = self.left.specs[result.name].shape
-        moments, error_norm, norm, unmeasured = Moments(), 0.0, 0.0, 0
-        for number, (one, two) in enumerate(in_step(sides, math.prod(shape), STEP)):
-            advance(one.nbytes)
-            if one.dtype.hasobject or result.name in DESCRIPTIONS:  # Text has no tolerance.
-                result.differing += int(np.count_nonzero(one != two))
-            elif one.dtype != two.dtype or not np.array_equal(
-                one.view(np.uint8), two.view(np.uint8)
-            ):
-                errors, sizes = _errors(native(one), native(two))
-                error_norm = math.hypot(error_norm, _norm(errors))
-                if error_norm:
-                    norm = math.hypot(norm, _norm(sizes))
-                else:
-                    unmeasured = number + 1
-                allowed = self.atol + self.rtol * sizes
-                result.differing += int(np.count_nonzero((errors > allowed) | np.isinf(errors)))
-                worst = int(errors.argmax())
-                if errors[worst] > result.max_error:
-                    result.max_error = float(errors[worst])
-                    result.max_error_at = _index_of(number * STEP + worst, shape)
-                relative = np.max(errors / sizes, where=errors > 0, initial=0)
-                result.max_relative_error = max(result.max_relative_error, float(relative))
-                if len(counted := errors[(errors > 0) & (errors < math.inf)]):
-                    moments.add(counted, float(counted.min()), float(counted.max()))
-            elif error_norm:
-                norm = math.hypot(norm, _norm(_magnitudes(two)))
+def _compare(
+    result: Difference,
+    sides: list[FlatArrays],
+    right: TensorSet,
+    agree: _Agreement,
+    advance: Advance,
+) -> Difference:
+    dtype, shape = right.specs[result.name]
+    moments, error_norm, norm, unmeasured = Moments(), 0.0, 0.0, 0
+    for number, (one, two) in enumerate(in_step(sides, math.prod(shape), STEP)):
+        advance(one.nbytes)
+        if one.dtype.hasobject or result.name in DESCRIPTIONS:  # Text has no tolerance.
+            result.differing += int(np.count_nonzero(one != two))
+        elif one.dtype != two.dtype or not np.array_equal(one.view(np.uint8), two.view(np.uint8)):
+            errors, sizes = _errors(native(one), native(two))
+            error_norm = math.hypot(error_norm, _norm(errors))
+            if error_norm:
+                norm = math.hypot(norm, _norm(sizes))
             else:
                 unmeasured = number + 1
-        if error_norm:
-            norm = math.hypot(norm, self._leading_norm(result.name, unmeasured))
-            result.relative_norm = error_norm / norm if 0 < norm < math.inf else math.inf
-        elif self.left.specs[result.name].dtype.size:
-            result.relative_norm = 0.0
-        result.histogram = moments.histogram if moments.count else None
-        if result.differing and result.status == "same":
-            result.status = "values"
-        return result
+            allowed = agree.atol + agree.rtol * sizes
+            result.differing += int(np.count_nonzero((errors > allowed) | np.isinf(errors)))
+            worst = int(errors.argmax())
+            if errors[worst] > result.max_error:
+                result.max_error = float(errors[worst])
+                result.max_error_at = _index_of(number * STEP + worst, shape)
+            relative = np.max(errors / sizes, where=errors > 0, initial=0)
+            result.max_relative_error = max(result.max_relative_error, float(relative))
+            if len(counted := errors[(errors > 0) & (errors < math.inf)]):
+                moments.add(counted, float(counted.min()), float(counted.max()))
+        elif error_norm:
+            norm = math.hypot(norm, _norm(_magnitudes(two)))
+        else:
+            unmeasured = number + 1
+    if error_norm:
+        norm = math.hypot(norm, _leading_norm(right, result.name, unmeasured))
+        result.relative_norm = error_norm / norm if 0 < norm < math.inf else math.inf
+    elif dtype.size:
+        result.relative_norm = 0.0
+    result.histogram = moments.histogram if moments.count else None
+    if result.differing and result.status == "same":
+        result.status = "values"
+    return result
 
-    def _leading_norm(self, name: str, steps: int) -> float:
-        """Go back for the equal start of a tensor, so that one which is all equal costs no norm."""
-        if not steps:
-            return 0.0
-        stream = self.right.stream([name], LARGEST_WINDOW // 2)
-        leading = in_step([next(stream)], steps * STEP, STEP)
-        return math.hypot(*(_norm(_magnitudes(values)) for (values,) in leading))
+
+def _leading_norm(tensors: TensorSet, name: str, steps: int) -> float:
+    """Go back for the equal start of a tensor, so that one which is all equal costs no norm."""
+    if not steps:
+        return 0.0
+    stream = tensors.stream([name], LARGEST_WINDOW // 2)
+    leading = in_step([next(stream)], steps * STEP, STEP)
+    return math.hypot(*(_norm(_magnitudes(values)) for (values,) in leading))
 
 
 def _magnitudes(values: Array) -> Array:

@@ -22,11 +22,10 @@ from tensorvfs.checkpoint.formats.tensorflow.layout import META_SUFFIX, v1_shard
 from tensorvfs.checkpoint.formats.torch.format import TorchFormat
 from tensorvfs.checkpoint.model.faults import MissingShardError
 from tensorvfs.checkpoint.survey import Survey
-from tensorvfs.checkpoint.tasks import Advance, Progress, Runner
+from tensorvfs.checkpoint.tasks import Advance, Progress, Runner, Task
 from tensorvfs.checkpoint.tensor_sets import StoredTensors
 from tensorvfs.checkpoint.tools.editing import convert
-from tensorvfs.checkpoint.tools.model_folders import ModelFiles
-from tensorvfs.checkpoint.tools.saved_models import left_behind, require_loadable
+from tensorvfs.checkpoint.tools.model_folders import ModelFiles, left_behind, require_loadable
 from tensorvfs.checkpoint.writing import targets
 from tensorvfs.errors import (
     AlreadyExistsError,
@@ -237,7 +236,7 @@ class _Copy:
             for n, slot in enumerate(slots)
         ]
         if tasks:
-            self._runner.run(tasks)
+            self._runner.run([Task(each.size, each.run) for each in tasks])
 
     def _require_replaceable(self, folder: Location, names: list[str]) -> None:
         """A checkpoint that is at the target has to give way, which a damaged one always does."""

@@ -23,10 +23,12 @@ from tensorvfs.checkpoint.model.chunks import HasMetadataValues, HasPlainValues,
 from tensorvfs.checkpoint.model.dtypes import foreign
 from tensorvfs.checkpoint.model.faults import Malformed, MissingShardError, data_loss
 from tensorvfs.checkpoint.model.names import (
+    OBJECT_GRAPH_KEY,
     STRUCTURE_NAME,
     TRAINED,
     Patterns,
     is_training_file,
+    matching,
     natural_order,
     select,
 )
@@ -35,7 +37,6 @@ from tensorvfs.checkpoint.tensor_sets import (
     LARGEST_WINDOW,
     FlatArrays,
     Merged,
-    Renamed,
     StoredTensors,
     TensorSet,
 )
@@ -80,7 +81,7 @@ class Input:
         """The listed tensors, with every name of an array that a saved state ties to another."""
         if self.state:
             return self.state.tensors
-        return Renamed(self.tensors, {name: name for name in self.index.listed()})
+        return self.tensors.only(self.index.listed())
 
     def object_graph(self) -> ObjectGraph | None:
         return self._checkpoint.object_graph
@@ -93,6 +94,13 @@ class Input:
         has_any = include and any(TRAINED in name for name in self.tensors.specs)
         graph = self.object_graph() if has_any and self.variable_names() else None
         return weights_in_scopes(graph, include) if graph else set()
+
+    def to_copy(self, include: Patterns, exclude: Patterns) -> list[str]:
+        """Choose tensors to copy. The graph comes along unless it is excluded."""
+        names = self.untied.specs
+        graph = select([OBJECT_GRAPH_KEY] if OBJECT_GRAPH_KEY in names else [], exclude=exclude)
+        chosen = select(names, include, exclude, self.variable_names, self.weights_in(include))
+        return list(dict.fromkeys(chosen + graph))
 
     def plain_values(self) -> Mapping[str, Any] | None:
         """Return the numbers and text beside the tensors; None if the format can hold none."""
@@ -118,6 +126,21 @@ class Input:
 
 def open_input(source: Readable) -> Input:
     return Input(source if isinstance(source, Checkpoint) else load_checkpoint(source))
+
+
+def warn_of_unmatched(inputs: Sequence[Input], exclude: Sequence[str]) -> None:
+    """A script may give one pattern for many checkpoints, so only ``drop`` has to match."""
+    names = [name for each in inputs for name in each.untied.specs]
+
+    def variables() -> dict[str, str]:
+        return {key: name for each in inputs for key, name in each.variable_names().items()}
+
+    for pattern in exclude:
+        if not matching(names, pattern, variables, required=False):
+            with suppress(UnimplementedError):  # The values are too many to be listed.
+                values = (inputs[-1].state or inputs[-1]).plain_values() or ()
+                if not matching([*names, *values], pattern, required=False):
+                    warnings.warn(f"--exclude {pattern!r} matches nothing", stacklevel=3)
 
 
 class Part(NamedTuple):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import sys
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,7 @@ import numpy as np
 from tensorvfs.checkpoint.model.arrays import Array, in_step
 from tensorvfs.checkpoint.model.dtypes import hides_numbers
 from tensorvfs.checkpoint.model.names import DESCRIPTIONS, Patterns, as_list
-from tensorvfs.checkpoint.tasks import Advance, Progress, Runner, task_groups
+from tensorvfs.checkpoint.tasks import Advance, Progress, Runner, in_groups
 from tensorvfs.checkpoint.tensor_sets import FlatArrays, TensorSet
 from tensorvfs.checkpoint.tools.inputs import Readable, open_contents
 from tensorvfs.checkpoint.tools.results import as_page, repr_without_secrets
@@ -176,37 +177,31 @@ def stats(
             name, dtype.name, list(shape), tensors.nbytes(name), variable_name=variables.get(name)
         )
     numeric = [n for n in results if tensors.specs[n].dtype.size and n not in DESCRIPTIONS]
-    tasks = [
-        _Measure(tensors.subset(group), [results[name] for name in group])
-        for group in task_groups(numeric, tensors.nbytes)
-    ]
-    for measured in Runner(executor, progress).run(tasks):
-        results |= {each.name: each for each in measured}
+    tasks = in_groups(
+        numeric,
+        tensors.nbytes,
+        lambda group: partial(_measure_all, tensors.subset(group), [results[n] for n in group]),
+    )
+    results |= {each.name: each for done in Runner(executor, progress).run(tasks) for each in done}
     unexamined = [name for name in results if hides_numbers(tensors.specs[name].dtype)]
     files = given.report(results, is_everything=not (include or exclude))
     return Statistics(given.uri, list(results.values()), unexamined, files)
 
 
-@dataclass
-class _Measure:
-    tensors: TensorSet
-    blanks: list[TensorStatistics]
-
-    @property
-    def size(self) -> int:
-        return sum(each.nbytes for each in self.blanks)
-
-    def run(self, advance: Advance) -> list[TensorStatistics]:
-        stream = self.tensors.stream([each.name for each in self.blanks])
-        pairs = zip(self.blanks, stream, strict=True)
-        with np.errstate(all="ignore"):
-            return [_measure(replace(blank), arrays, advance) for blank, arrays in pairs]
+def _measure_all(
+    tensors: TensorSet, blanks: list[TensorStatistics], advance: Advance
+) -> list[TensorStatistics]:
+    pairs = zip(blanks, tensors.stream([each.name for each in blanks]), strict=True)
+    with np.errstate(all="ignore"):
+        return [_measure(replace(blank), arrays, advance) for blank, arrays in pairs]
 
 
 def _measure(result: TensorStatistics, arrays: FlatArrays, advance: Advance) -> TensorStatistics:
     moments = Moments()
     for (stored,) in in_step([arrays], math.prod(result.shape), STEP):
-        values = _comparable(stored)
+        values = (
+            np.abs(stored.astype(np.complex128)) if stored.dtype.kind == "c" else native(stored)
+        )
         low, high = values.min().item(), values.max().item()
         if not (math.isfinite(low) and math.isfinite(high)):
             is_nan = np.isnan(stored if stored.dtype.kind == "c" else values)
@@ -225,13 +220,6 @@ def _measure(result: TensorStatistics, arrays: FlatArrays, advance: Advance) -> 
         result.mean, result.std = moments.mean, moments.deviation
         result.histogram = moments.histogram
     return result
-
-
-def _comparable(values: Array) -> Array:
-    """Return real numbers of a type that numpy is fast with, and that holds them exactly."""
-    if values.dtype.kind == "c":
-        return np.abs(values.astype(np.complex128))
-    return native(values)
 
 
 def native(values: Array) -> Array:

@@ -1,23 +1,38 @@
-"""A Hugging Face model is a folder: its weights, with a config and a tokenizer beside them."""
+"""What lies beside a model's weights, and has to go on fitting them.
+
+A Hugging Face model has a config and a tokenizer, which go along. A SavedModel has a graph, which
+we cannot change, and which depends on its variables.
+"""
 
 from __future__ import annotations
 
 import json
 import re
 from collections import Counter
+from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
 from tensorvfs.checkpoint import prefixes
+from tensorvfs.checkpoint.checkpoint import load_checkpoint
 from tensorvfs.checkpoint.commit.slots import Slot, make_folder
 from tensorvfs.checkpoint.engine.source import Source
-from tensorvfs.checkpoint.finding import deciding_file
-from tensorvfs.checkpoint.model.names import is_training_file
+from tensorvfs.checkpoint.finding import SAVED_MODEL_FILES, VARIABLES, deciding_file
+from tensorvfs.checkpoint.formats.tensorflow.object_graph import ObjectGraph, parse_graph
+from tensorvfs.checkpoint.model.names import OBJECT_GRAPH_KEY, is_training_file
 from tensorvfs.checkpoint.survey import Survey
 from tensorvfs.checkpoint.tensor_sets import TensorSet
-from tensorvfs.errors import AlreadyExistsError, FailedPreconditionError
+from tensorvfs.checkpoint.writing.inputs import as_tensor_set
+from tensorvfs.errors import (
+    AlreadyExistsError,
+    DataLossError,
+    FailedPreconditionError,
+    NotFoundError,
+)
 from tensorvfs.files.location import Location
+from tensorvfs.files.opening import anchored
 
+NEEDS_OVERWRITE = "it exists; replacing it needs --overwrite (overwrite=True)"
 _CONFIG, _ADAPTER_CONFIG = "config.json", "adapter_config.json"
 _CONFIG_KEYS = {"model_type", "architectures", "_class_name", "peft_type"}
 _TEMPLATES = "additional_chat_templates"
@@ -78,8 +93,7 @@ class ModelFiles:
             if old and folder.child(name).read_bytes() == content:
                 continue
             if old and not overwrite:
-                message = "it exists; replacing it needs --overwrite (overwrite=True)"
-                raise AlreadyExistsError(message, uri=folder.child(name).uri)
+                raise AlreadyExistsError(NEEDS_OVERWRITE, uri=folder.child(name).uri)
             like = tuple(filter(None, (ours.get(name), old)))
             self._writes.append((Slot(folder.child(name), old, like), content))
         has_other_config = any(slot.replaces for slot, _ in self._writes)
@@ -123,3 +137,75 @@ def _set_type(config: dict[str, Any], dtype: str) -> bool:
     config.update(dict.fromkeys(stale, dtype))
     parts = [part for key, part in config.items() if isinstance(part, dict) and "quant" not in key]
     return any([*stale, *(_set_type(part, dtype) for part in parts)])
+
+
+def _graph_file(prefix: Location) -> Location | None:
+    """Return the ``saved_model.pb`` whose variables lie at a prefix, if there is one."""
+    if prefix.name != VARIABLES:
+        return None
+    for folder in dict.fromkeys([prefix.parent, anchored(prefix).parent]):
+        for name in SAVED_MODEL_FILES if folder.name == VARIABLES else ():
+            if prefixes.look(file := folder.parent.child(name)):
+                return file
+    return None
+
+
+def left_behind(source: Location, target: Location) -> dict[str, str]:
+    """Return the file that writing a SavedModel's variables elsewhere leaves out, and a remark."""
+    if not (file := _graph_file(source)) or _graph_file(target):
+        return {}
+    return {file.name: "the output holds only the variables, and is not a SavedModel"}
+
+
+def require_loadable(target: Location, tensors: TensorSet, source: TensorSet) -> None:
+    """Refuse to give a SavedModel tensors that its graph could not restore.
+
+    It needs what it has now or, if its variables are missing or damaged, what the source has.
+    """
+    if not _graph_file(target):
+        return
+    try:
+        with load_checkpoint(target.uri) as old:
+            problems = list(_misfits(as_tensor_set(old), tensors))
+    except (NotFoundError, DataLossError):
+        problems = list(_misfits(source, tensors))
+    if problems:
+        raise FailedPreconditionError(
+            "these are a SavedModel's variables, and it would not load any more: its graph needs "
+            f"{prefixes.name_list(problems)}. Nothing was written. Write to another prefix, or "
+            "change the model in TensorFlow and export it again",
+            uri=target.uri,
+        )
+
+
+def _misfits(needed: TensorSet, given: TensorSet) -> Iterator[str]:
+    changed = [name for name, spec in needed.specs.items() if given.specs.get(name) != spec]
+    for name in changed:
+        dtype, shape = needed.specs[name]
+        yield f"{name!r} as {dtype} {list(shape)}"
+    if not changed and OBJECT_GRAPH_KEY in needed.specs:
+        for key in _out_of_place(_graph(needed), _graph(given)):
+            yield f"{key!r} at its old place in the object graph"
+
+
+def _graph(tensors: TensorSet) -> ObjectGraph:
+    return parse_graph(tensors.whole(OBJECT_GRAPH_KEY)[()], OBJECT_GRAPH_KEY)
+
+
+def _out_of_place(old: ObjectGraph, new: ObjectGraph) -> list[str]:
+    """Return the keys that TensorFlow would miss, as it walks both graphs in step."""
+    pairs = {0: 0} if old.nodes and new.nodes else {}
+    pending = list(pairs.items())
+    for ours, theirs in pending:
+        children = new.nodes[theirs].children
+        for name, child in old.nodes[ours].children.items():
+            if name in children and child not in pairs:
+                pairs[child] = children[name]
+                pending.append((child, children[name]))
+    slots = {slot.key for slot in new.slots}  # They hang on their variables, not on a path.
+    return [
+        key
+        for number, node in enumerate(old.nodes)
+        for key in node.keys
+        if key not in slots and not (number in pairs and key in new.nodes[pairs[number]].keys)
+    ]

@@ -5,20 +5,38 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from tensorvfs.checkpoint import prefixes
-from tensorvfs.checkpoint.engine.source import Source
 from tensorvfs.checkpoint.finding import ends_in_slash
 from tensorvfs.checkpoint.formats.safetensors import DEFAULT_METADATA
-from tensorvfs.checkpoint.model.names import OBJECT_GRAPH_KEY
+from tensorvfs.checkpoint.formats.tensorflow.object_graph import ObjectGraph, with_keys
+from tensorvfs.checkpoint.model.names import (
+    DESCRIPTIONS,
+    OBJECT_GRAPH_KEY,
+    STRUCTURE_NAME,
+    Patterns,
+    matching,
+)
+from tensorvfs.checkpoint.prefixes import name_list
 from tensorvfs.checkpoint.tasks import Runner
-from tensorvfs.checkpoint.tensor_sets import Renamed, TensorSet
-from tensorvfs.checkpoint.tools.model_folders import ModelFiles, main_float_type, weights_name
+from tensorvfs.checkpoint.tensor_sets import Merged, TensorSet
+from tensorvfs.checkpoint.tools.inputs import Input
+from tensorvfs.checkpoint.tools.model_folders import (
+    NEEDS_OVERWRITE,
+    ModelFiles,
+    left_behind,
+    main_float_type,
+    require_loadable,
+    weights_name,
+)
+from tensorvfs.checkpoint.tools.renaming import graph_keys
 from tensorvfs.checkpoint.tools.results import repr_without_secrets
 from tensorvfs.checkpoint.writing import saving
+from tensorvfs.checkpoint.writing.inputs import as_tensor_set
 from tensorvfs.checkpoint.writing.targets import Target, require_fitting_suffix, require_opens_as
-from tensorvfs.errors import AlreadyExistsError, InvalidArgumentError
+from tensorvfs.errors import AlreadyExistsError, InvalidArgumentError, UnimplementedError
 from tensorvfs.files.location import Location
 from tensorvfs.filesystem_api.paths import PathLike
+
+_NO_TENSOR = "only tensors are written, not numbers or text"
 
 
 @dataclass
@@ -48,82 +66,134 @@ class Rewrite:
 
 
 class Output:
-    """A checked target. Making one fails early, before any tensor is read."""
+    """A checked target for what is made of an input. Making one fails before any tensor is read."""
 
     def __init__(
         self,
+        given: Input,
         target: PathLike,
-        source: Source,
         format: str | None,
         overwrite: bool,
         max_shard_size: int | str | None,
         num_shards: int | None,
     ) -> None:
-        is_folder = ends_in_slash(target) and format in (None, "safetensors")
-        self._source, self._overwrite, self._is_folder = source, overwrite, is_folder
+        self._given, self._source, self._overwrite = given, given.handle.source, overwrite
+        self._is_folder = ends_in_slash(target) and format in (None, "safetensors")
+        path = Location.of(target).child(weights_name(self._source)) if self._is_folder else target
         try:
-            self._target = Target(
-                Location.of(target).child(weights_name(source)) if is_folder else target,
+            self._target = place = Target(
+                path,
                 format,
                 overwrite=overwrite,
                 max_shard_size=max_shard_size,
                 num_shards=num_shards,
             )
         except AlreadyExistsError as error:
-            error.message = "it exists; replacing it needs --overwrite (overwrite=True)"
+            error.message = NEEDS_OVERWRITE
             raise
-        self.location, self._writer = self._target.location, self._target.writer
-        if is_folder:
-            require_opens_as(self._target.commit, [self.location.name])
-        if format is None and not self._target.commit.exists:
-            require_fitting_suffix(self.location, self._target.format)
-        self.format = self._target.format.name
-        self.result = Rewrite(self.location.uri, self.format)
-        self._metadata: Mapping[str, str] = {}
+        if self._is_folder:
+            require_opens_as(place.commit, [place.location.name])
+        if format is None and not place.commit.exists:
+            require_fitting_suffix(place.location, place.format)
+        self._is_tensorflow = place.format.name == "tensorflow"
+        self.result = Rewrite(place.location.uri, place.format.name)
 
-    def keep_metadata(self, metadata: Mapping[str, str]) -> None:
-        """Carry a safetensors file's free text over, or report that the format cannot."""
-        if self._writer.keeps_metadata:
-            self._metadata = metadata
-        elif metadata and metadata != DEFAULT_METADATA:
-            fields = prefixes.name_list(list(metadata))
-            self.result.skipped["__metadata__"] = f"only safetensors has a place for it ({fields})"
+    def fit(
+        self,
+        tensors: TensorSet,
+        renamed: Mapping[str, str],
+        include: Patterns,
+        exclude: Patterns,
+        skip_unsupported: bool,
+    ) -> TensorSet:
+        """Leave out what the format cannot hold, and bring the descriptions in line with the rest.
 
-    def validate(self, tensors: TensorSet, skip_unsupported: bool) -> TensorSet:
-        """Give the tensors that the format can hold, refusing to lose others unless told to."""
-        refused = saving.refusals(self._writer, tensors)
+        The result notes all that is lost, though the patterns do not leave it out.
+        """
+        given, result, names = self._given, self.result, self._given.untied.specs
+        if not names:
+            raise InvalidArgumentError("it holds no tensors", uri=given.uri)
+        result.dropped = [name for name in names if name not in renamed]
+        result.bytes_before = sum(map(given.tensors.nbytes, given.tensors.specs))
+        metadata = given.index.metadata
+        if metadata and metadata != DEFAULT_METADATA and not self._target.writer.keeps_metadata:
+            fields = name_list(list(metadata))
+            result.skipped["__metadata__"] = f"only safetensors has a place for it ({fields})"
+        tensors = self._storable(tensors, skip_unsupported)
+        if not (
+            tensors.specs.keys() - DESCRIPTIONS if names.keys() - DESCRIPTIONS else tensors.specs
+        ):
+            raise InvalidArgumentError("every tensor would be left out", uri=given.uri)
+        if (graph := given.object_graph()) and OBJECT_GRAPH_KEY in tensors.specs:
+            tensors = self._with_graph(graph, tensors, renamed)
+        if given.state and STRUCTURE_NAME in tensors.specs:
+            for_others = not self._is_tensorflow
+            tensors = given.state.follow(tensors, renamed, result.permuted, with_copies=for_others)
+        if self._is_tensorflow:
+            require_loadable(self._target.location, tensors, given.tensors)
+        result.skipped |= left_behind(self._source.location, self._target.location)
+        result.skipped |= _plain_values_left_out(given, tensors, include, exclude)
+        return tensors
+
+    def write(self, tensors: TensorSet, runner: Runner, dry_run: bool) -> Rewrite:
+        result, target, extras = self.result, self._target, None
+        result.tensors = len(tensors.specs)
+        result.bytes_after = sum(map(tensors.nbytes, tensors.specs))
+        if self._is_folder:
+            dtype = main_float_type(tensors) if result.retyped else None
+            extras = ModelFiles(self._source, target.location.parent, self._overwrite, dtype)
+            result.carried = extras.names
+        metadata = self._given.index.metadata if target.writer.keeps_metadata else {}
+        result.num_shards = saving.write(
+            target, tensors, metadata, runner, file_size=target.writer.task_size, dry_run=dry_run
+        )
+        if extras and not dry_run:
+            extras.write()
+        return result
+
+    def _storable(self, tensors: TensorSet, skip_unsupported: bool) -> TensorSet:
+        writer = self._target.writer
+        refused = saving.refusals(writer, tensors)
         lost = [f"{name!r} ({why})" for name, why in refused.items() if name != OBJECT_GRAPH_KEY]
         if lost and not skip_unsupported:
             has_floats = any(tensors.specs[name].dtype.is_floating for name in refused)
             advice = "Cast floats with --dtype, or leave" if has_floats else "Leave"
             raise InvalidArgumentError(
-                f"it cannot hold {prefixes.name_list(lost)}; nothing was written. {advice} these "
-                "out with --exclude or --skip-unsupported",
-                uri=self.location.uri,
+                f"it cannot hold {name_list(lost)}; nothing was written. {advice} these out with "
+                "--exclude or --skip-unsupported",
+                uri=self.result.uri,
             )
         self.result.skipped |= refused
-        kept = Renamed(tensors, {name: name for name in tensors.specs if name not in refused})
+        kept = tensors.only(name for name in tensors.specs if name not in refused)
         for name, (dtype, _) in kept.specs.items():
-            if (stored := self._writer.stored_type(dtype)) != dtype.name:
+            if (stored := writer.stored_type(dtype)) != dtype.name:
                 self.result.retyped[name] = stored
         return kept
 
-    def write(self, tensors: TensorSet, runner: Runner, dry_run: bool = False) -> Rewrite:
-        self.result.tensors = len(tensors.specs)
-        self.result.bytes_after = sum(map(tensors.nbytes, tensors.specs))
-        target, writer = self._target, self._writer
-        limit = None if target.num_shards else target.limit or writer.task_size
-        count, may_cut = target.num_shards or 1, bool(target.limit)
-        files = saving.share_out(writer, tensors, limit, count, may_cut=may_cut)
-        extras = None
-        if self._is_folder:
-            dtype = main_float_type(tensors) if self.result.retyped else None
-            extras = ModelFiles(self._source, self.location.parent, self._overwrite, dtype)
-            self.result.carried = extras.names
-        if not dry_run:
-            saving.write(target.commit, writer, tensors, files, runner, self._metadata)
-            if extras:
-                extras.write()
-        if not saving.is_one_file(target.commit, files):
-            self.result.num_shards = len(target.commit.slots or files)
-        return self.result
+    def _with_graph(
+        self, graph: ObjectGraph, tensors: TensorSet, renamed: Mapping[str, str]
+    ) -> TensorSet:
+        kept = {old: new for old, new in renamed.items() if new in tensors.specs}
+        try:
+            changes = graph_keys(graph, self._given.untied.specs, kept)
+        except InvalidArgumentError:
+            if self._is_tensorflow:
+                raise
+            self.result.skipped[OBJECT_GRAPH_KEY] = "it cannot follow the new names"
+            return tensors.only(name for name in tensors.specs if name != OBJECT_GRAPH_KEY)
+        edited = {OBJECT_GRAPH_KEY: with_keys(graph, changes)} if changes else {}
+        return Merged(tensors, as_tensor_set(edited))
+
+
+def _plain_values_left_out(
+    given: Input, written: TensorSet, include: Patterns, exclude: Patterns
+) -> dict[str, str]:
+    try:
+        holder = given.state if given.state and STRUCTURE_NAME not in written.specs else given
+        names = list(holder.plain_values() or ())
+    except UnimplementedError:
+        return {"all that is no tensor": _NO_TENSOR}
+    wanted = matching(names, include, required=False) if include else set(names)
+    wanted -= matching(names, exclude, required=False)
+    names.sort(key=lambda name: name.count("/"))  # A message shows only the first few.
+    return {name: _NO_TENSOR for name in names if name in wanted}

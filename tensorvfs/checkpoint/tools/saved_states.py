@@ -94,7 +94,7 @@ class SavedState:
         for _, node in _tensor_nodes(tree):
             node |= references[node["tensor"]]
         tied = {renamed[old] for old in references} - {first for first, _ in firsts.values()}
-        stored = Renamed(edited, {n: n for n in edited.specs if with_copies or n not in tied})
+        stored = edited.only(name for name in edited.specs if with_copies or name not in tied)
         return Merged(stored, as_tensor_set({STRUCTURE_NAME: encode_structure(tree)}))
 
 

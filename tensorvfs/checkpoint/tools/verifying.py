@@ -6,8 +6,9 @@ from collections import defaultdict
 from collections.abc import Container
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from itertools import groupby
-from typing import Any
+from functools import partial
+from itertools import islice
+from typing import Any, TypeAlias
 
 from tensorvfs.base.batches import batches
 from tensorvfs.checkpoint.engine.chunk_reader import read_chunks
@@ -16,15 +17,10 @@ from tensorvfs.checkpoint.engine.source import Source
 from tensorvfs.checkpoint.engine.validating import as_bytes_if_foreign, validate
 from tensorvfs.checkpoint.formats.contract import Index
 from tensorvfs.checkpoint.model.chunks import Chunk, has_checksum
-from tensorvfs.checkpoint.model.faults import (
-    Altered,
-    CutShort,
-    Foreign,
-    UnknownFormat,
-)
+from tensorvfs.checkpoint.model.faults import Altered, CutShort, Foreign, UnknownFormat
 from tensorvfs.checkpoint.model.names import Patterns, as_list
-from tensorvfs.checkpoint.tasks import Advance, Progress, Runner, task_groups
-from tensorvfs.checkpoint.tools.inputs import Input, Part, Readable, open_contents
+from tensorvfs.checkpoint.tasks import Advance, Progress, Runner, Task, in_groups
+from tensorvfs.checkpoint.tools.inputs import Input, Readable, open_contents
 from tensorvfs.checkpoint.tools.results import repr_without_secrets
 from tensorvfs.errors import DataLossError, NotFoundError, OpError, UnimplementedError
 
@@ -55,6 +51,10 @@ class Damage:
     offset: int | None = None
 
     __repr__ = repr_without_secrets
+
+
+_Outcome: TypeAlias = tuple[int, list[Damage], list[str]]
+"""The bytes that a task has checked, the damage, and the tensors that have no checksum."""
 
 
 @dataclass
@@ -99,29 +99,28 @@ def verify(
         include = exclude = []  # They may mean tensors of the model, which cannot be listed.
     chosen = set(given.select(include, exclude))
     result = Verification(given.uri)
-    checks: list[tuple[Part, _Check]] = []
+    tasks: list[Task[_Outcome]] = []
+    examined = []
     for part in given.covered(chosen, is_everything=not (include or exclude)):
-        if error := part.error:
-            result.damage.append(Damage(_kind(error), error.uri or part.uri, error.message))
-        elif part.opened:
-            handle = part.opened.handle
-            names = [name for name in part.opened.tensors.specs if part.named(name) in chosen]
-            sizes = dict(zip(names, map(handle.source.footprint, names), strict=True))
-            groups = task_groups(names, sizes.__getitem__)
-            checks += [(part, _Check(handle, g, sum(map(sizes.__getitem__, g)))) for g in groups]
-            result.damage += () if include or exclude else _damage_to_values(part.opened)
+        if part.error:
+            result.damage.append(_damage(part.error, part.uri))
+        elif opened := part.opened:
+            names = [name for name in opened.tensors.specs if part.named(name) in chosen]
+            check = partial(partial, _check, opened.handle)
+            tasks += (own := in_groups(names, opened.handle.source.footprint, check))
+            examined.append((part, opened, set(names), len(own)))
+            result.damage += () if include or exclude else _damage_to_values(opened)
             result.files.append(part.uri)
             result.tensors += len(names)
-            result.has_stale_checksums |= part.opened.index.has_stale_checksums
-    outcomes = Runner(executor, progress).run([check for _, check in checks])
-    for part, own in groupby(zip(checks, outcomes, strict=True), lambda each: each[0][0]):
-        names, found = [], []
-        for (_, check), (size, damage, without_checksum) in own:
-            names += check.names
+            result.has_stale_checksums |= opened.index.has_stale_checksums
+    outcomes = iter(Runner(executor, progress).run(tasks))
+    for part, opened, checked, count in examined:
+        found = []
+        for size, damage, without_checksum in islice(outcomes, count):
             found += damage
             result.nbytes += size
             result.without_checksum += map(part.named, without_checksum)
-        foreign = _foreign_shards(check.handle.source, set(names), found)
+        foreign = _foreign_shards(opened.handle.source, checked, found)
         for each in found:
             kind = "foreign shard" if each.file in foreign else each.kind
             result.damage.append(replace(each, kind=kind, tensor=part.named(each.tensor or "")))
@@ -135,48 +134,40 @@ def _damage_to_values(opened: Input) -> list[Damage]:
         with suppress(UnimplementedError):
             opened.plain_values()
     except (DataLossError, NotFoundError) as error:
-        return [Damage(_kind(error), error.uri or opened.uri, error.message)]
+        return [_damage(error, opened.uri)]
     return []
 
 
-def _kind(error: OpError) -> str:
+def _damage(error: OpError, uri: str, name: str | None = None, offset: int | None = None) -> Damage:
     if isinstance(error, NotFoundError):
-        return "missing shard"
-    if isinstance(error, UnimplementedError):
-        return "not examined"
-    return _KINDS.get(type(error.__cause__), "bad index")
+        kind = "missing shard"
+    elif isinstance(error, UnimplementedError):
+        kind = "not examined"
+    else:
+        kind = _KINDS.get(type(error.__cause__), "bad index")
+    return Damage(kind, error.uri or uri, error.message, name, offset)
 
 
-@dataclass
-class _Check:
-    handle: SourceHandle
-    names: list[str]
-    size: int
+def _check(handle: SourceHandle, names: list[str], advance: Advance) -> _Outcome:
+    source, damage = handle.source, []
 
-    def run(self, advance: Advance) -> tuple[int, list[Damage], list[str]]:
-        source, damage = self.handle.source, []
+    def on_fault(chunk: Chunk, error: OpError) -> None:
+        damage.append(_damage(error, "", chunk.name, chunk.offset))
 
-        def report(name: str, offset: int | None, error: OpError) -> None:
-            damage.append(Damage(_kind(error), error.uri or "", error.message, name, offset))
-
-        def on_fault(chunk: Chunk, error: OpError) -> None:
-            report(chunk.name, chunk.offset, error)
-
-        chunks: list[Chunk] = []
-        for name in self.names:
-            try:
-                chunks += map(as_bytes_if_foreign, source.chunks(name))
-            except (DataLossError, UnimplementedError) as error:
-                report(name, None, error)
-        chunks, checked = validate(source, chunks, on_fault), 0
-        for batch in batches(chunks, lambda chunk: chunk.nbytes, _BYTES_AT_ONCE):
-            with source.allocating():
-                read_chunks(source, batch, {}, on_fault, discard=True)
-            checked += (size := sum(chunk.nbytes for chunk in batch))
-            advance(size)
-        source.files.close()  # A folder may have more files than can stay open.
-        unproven = (chunk.name for chunk in chunks if not has_checksum(chunk))
-        return checked, damage, list(dict.fromkeys(unproven))
+    chunks: list[Chunk] = []
+    for name in names:
+        try:
+            chunks += map(as_bytes_if_foreign, source.chunks(name))
+        except (DataLossError, UnimplementedError) as error:
+            damage.append(_damage(error, "", name))
+    chunks = validate(source, chunks, on_fault)
+    for batch in batches(chunks, lambda chunk: chunk.nbytes, _BYTES_AT_ONCE):
+        with source.allocating():
+            read_chunks(source, batch, {}, on_fault, discard=True)
+        advance(sum(chunk.nbytes for chunk in batch))
+    source.files.close()  # A folder may have more files than can stay open.
+    unproven = dict.fromkeys(chunk.name for chunk in chunks if not has_checksum(chunk))
+    return sum(chunk.nbytes for chunk in chunks), damage, list(unproven)
 
 
 def _foreign_shards(source: Source, checked: set[str], damage: list[Damage]) -> set[str]:

@@ -18,7 +18,6 @@ from tensorvfs.checkpoint.commit.protocol import Commit
 from tensorvfs.checkpoint.formats.tensorflow.layout import V2_LAYOUT
 from tensorvfs.checkpoint.formats.tensorflow.v2_writer import V2Writer
 from tensorvfs.checkpoint.training.gc import clear_killed, marked
-from tensorvfs.checkpoint.training.incremental import EarlierShard, earlier_shards
 from tensorvfs.checkpoint.training.nested.state import load_together, take_state, world_for
 from tensorvfs.checkpoint.training.ranks import (
     ALONE,
@@ -31,7 +30,7 @@ from tensorvfs.checkpoint.training.retention import Best, as_metrics, whole
 from tensorvfs.checkpoint.training.roster import Roster
 from tensorvfs.checkpoint.training.rotation import Rotation
 from tensorvfs.checkpoint.training.saving import Destination, save_together
-from tensorvfs.checkpoint.training.shares import Share
+from tensorvfs.checkpoint.training.shares import EarlierShard, Share, earlier_shards
 from tensorvfs.checkpoint.writing.inputs import Snapshot, as_tensor_set
 from tensorvfs.checkpoint.writing.targets import require_replaceable, shard_size_limit
 from tensorvfs.errors import InvalidArgumentError, NotFoundError

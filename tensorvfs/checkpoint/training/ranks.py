@@ -15,7 +15,7 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from contextlib import suppress
 from functools import lru_cache, partial
 from itertools import count
-from typing import Any, Protocol, Self, TypeVar, cast
+from typing import Any, NamedTuple, Self, TypeVar, cast
 from weakref import WeakKeyDictionary
 
 from tensorvfs import errors
@@ -42,35 +42,10 @@ _PARTING_SECONDS = 10.0
 """How long rank 0, whose exit would end the store, waits for the others to hear the outcome."""
 
 
-class Store(Protocol):
-    def put(self, key: str, value: bytes) -> None: ...
-
-    def get(self, key: str) -> bytes | None: ...
-
-    def delete(self, key: str) -> None: ...
-
-
-class _TorchStore:
-    def __init__(self, store: Any) -> None:
-        self._store = store
-        self.put, self.delete = store.set, store.delete_key
-
-    def get(self, key: str) -> bytes | None:
-        return bytes(self._store.get(key)) if self._store.check([key]) else None
-
-
-class _JaxStore:
-    def __init__(self, client: Any) -> None:
-        self._client, self.delete = client, client.key_value_delete
-        self.put = partial(client.key_value_set_bytes, allow_overwrite=True)
-
-    def get(self, key: str) -> bytes | None:
-        try:
-            return bytes(self._client.key_value_try_get_bytes(key))
-        except RuntimeError as error:
-            if str(error).startswith("NOT_FOUND"):
-                return None
-            raise
+class Store(NamedTuple):
+    put: Callable[[str, bytes], object]
+    get: Callable[[str], bytes | None]
+    delete: Callable[[str], object]
 
 
 class World:
@@ -103,16 +78,28 @@ def current_world() -> World:
     if dist and dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1:
         if (group := dist.group.WORLD) not in _torch_worlds:
             own = group.get_group_store() if hasattr(group, "get_group_store") else None
-            store: Any = own and _TorchStore(own)
+            store = own and Store(own.set, partial(_torch_get, own), own.delete_key)
             _torch_worlds[group] = World(dist.get_rank(), dist.get_world_size(), store)
         return _torch_worlds[group]
     return ALONE
 
 
+def _torch_get(store: Any, key: str) -> bytes | None:
+    return bytes(store.get(key)) if store.check([key]) else None
+
+
 @lru_cache(maxsize=1)
 def _jax_world(jax: Any, client: Any) -> World:
-    store: Any = _JaxStore(client)
-    return World(jax.process_index(), jax.process_count(), store)
+    def get(key: str) -> bytes | None:
+        try:
+            return bytes(client.key_value_try_get_bytes(key))
+        except RuntimeError as error:
+            if str(error).startswith("NOT_FOUND"):
+                return None
+            raise
+
+    put = partial(client.key_value_set_bytes, allow_overwrite=True)
+    return World(jax.process_index(), jax.process_count(), Store(put, get, client.key_value_delete))
 
 
 def checked_timeout(timeout: Any) -> float:

@@ -9,7 +9,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -23,19 +23,16 @@ from tensorvfs.checkpoint.commit.protocol import Commit
 from tensorvfs.checkpoint.commit.slots import Slot, SlotLost
 from tensorvfs.checkpoint.formats.tensorflow.layout import V2_LAYOUT
 from tensorvfs.checkpoint.formats.tensorflow.v2_writer import Entry, V2Writer
-from tensorvfs.checkpoint.formats.writer import spread
+from tensorvfs.checkpoint.formats.writer import pack, spread
 from tensorvfs.checkpoint.frameworks.holdings import Trust
 from tensorvfs.checkpoint.model.arrays import Array, byte_view
 from tensorvfs.checkpoint.model.boxes import Box
-from tensorvfs.checkpoint.prefixes import name_list
 from tensorvfs.checkpoint.survey import delete_versions
 from tensorvfs.checkpoint.training.gc import Attempt, clear_killed
-from tensorvfs.checkpoint.training.incremental import EarlierShard, arrange, link
 from tensorvfs.checkpoint.training.ranks import Meeting, current_world
-from tensorvfs.checkpoint.training.shares import Offer, Share
+from tensorvfs.checkpoint.training.shares import EarlierShard, Offer, Share, arrange, choose, link
 from tensorvfs.checkpoint.writing import saving
-from tensorvfs.checkpoint.writing.streaming import Contents
-from tensorvfs.errors import AbortedError, InvalidArgumentError, OpError
+from tensorvfs.errors import AbortedError, OpError
 from tensorvfs.files.location import Location
 from tensorvfs.filesystem_api import FileStatistics
 from tensorvfs.filesystem_api.versions import content_version
@@ -100,10 +97,10 @@ class Member:
     ) -> None:
         self._rank, self._places = rank, share.places
         self._destination, self._beat = destination, beat
-        writer = destination.writer
-        self._tensors = tensors = saving.storable(writer, share.tensors)
-        wholes = saving.whole_pieces(tensors, sorted(tensors.specs))
-        self._pieces = [p for whole in wholes for p in saving.cut(writer, whole, destination.limit)]
+        self._tensors = saving.storable(destination.writer, share.tensors)
+        pieces = saving.sorted_pieces(destination.writer, self._tensors, destination.limit)
+        # Packing refuses too many shards before they have all been cut.
+        self._pieces = [piece for file in pack(pieces, destination.limit) for piece in file]
         self._offers: list[Offer] = []
         self.slots: list[Slot] = []
 
@@ -126,7 +123,12 @@ class Member:
         entries: dict[str, list[Entry]] = {}
 
         def write(orders: Sequence[Order]) -> None:
-            entries.update(self._fill(orders, slots))
+            files = [[self._pieces[number] for number in order.pieces] for order in orders]
+            runner = tasks.Runner(progress=lambda done, total: self._beat())
+            own = [slots[order.name] for order in orders]
+            written = saving.fill(own, self._destination.writer, self._tensors, files, runner, {})
+            for order, each in zip(orders, written, strict=True):
+                entries[order.name] = list(map(self._placed, each, order.pieces))
 
         def take_over(order: Order) -> None:
             self._beat()
@@ -144,14 +146,6 @@ class Member:
         made = {slot.location.name: slot.filled for slot in self.slots if slot.filled}
         with suppress(OpError):
             delete_versions(self._destination.prefix.parent, made)
-
-    def _fill(self, orders: Sequence[Order], slots: Mapping[str, Slot]) -> dict[str, list[Entry]]:
-        files = [[self._pieces[number] for number in order.pieces] for order in orders]
-        runner = tasks.Runner(progress=lambda done, total: self._beat())
-        own = [slots[order.name] for order in orders]
-        written = saving.fill(own, self._destination.writer, self._tensors, files, runner, {})
-        pairs = zip(orders, written, strict=True)
-        return {order.name: list(map(self._placed, each, order.pieces)) for order, each in pairs}
 
     def _placed(self, entry: Entry, number: int) -> Entry:
         """Turn the entry of one of this rank's arrays into that of a box of the whole tensor."""
@@ -171,9 +165,7 @@ class Leader:
     def plan(self, offers: list[list[Offer]]) -> list[list[Order]]:
         """Return the orders for each rank."""
         destination, ranks = self._destination, len(offers)
-        pieces = offers if ranks == 1 else _chosen(offers)
-        if ranks > 1:
-            _require_whole(pieces, self._expected)
+        pieces = offers if ranks == 1 else choose(offers, self._expected)
         earlier = destination.earlier() if destination.earlier else []
         fresh, reused = arrange(pieces, earlier, destination.limit)
         self._commit = commit = destination.begin()
@@ -228,44 +220,3 @@ def _digest(arrays: Iterator[Array]) -> bytes:
     for array in arrays:
         digest.update(byte_view(array))
     return digest.digest()
-
-
-def _chosen(offers: list[list[Offer]]) -> list[list[Offer]]:
-    """Give each box that several ranks offer to the one of them that has the least to write."""
-    chosen = [[offer for offer in each if offer.trust is Trust.SOLE] for each in offers]
-    loads = [sum(offer.size for offer in each) for each in chosen]
-    rivals: dict[tuple[str, Box], list[Offer]] = {}
-    for offer in (offer for each in offers for offer in each if offer.trust is not Trust.SOLE):
-        rivals.setdefault((offer.name, offer.box), []).append(offer)
-    eligible = []
-    for first, *others in rivals.values():
-        differing = [other for other in others if other.digest != first.digest]
-        if first.trust is Trust.EQUAL and differing:
-            raise InvalidArgumentError(
-                f"ranks {first.rank} and {differing[0].rank} have different values for "
-                f"{first.name!r}; put it on a mesh of the whole job, or its local tensor in a "
-                "PerRank"
-            )
-        if first.trust is Trust.EQUAL or not first.rank:
-            eligible.append([each for each in (first, *others) if each.digest == first.digest])
-    for candidates in sorted(eligible, key=lambda each: (len(each) > 1, -each[0].size)):
-        winner = min(candidates, key=lambda offer: loads[offer.rank])
-        loads[winner.rank] += winner.size
-        chosen[winner.rank].append(winner)
-    return [sorted(each, key=lambda offer: offer.number) for each in chosen]
-
-
-def _require_whole(pieces: list[list[Offer]], expected: Sequence[str]) -> None:
-    contents, names = Contents(), set(expected)
-    try:
-        for offer in (offer for each in pieces for offer in each):
-            contents.add(offer.name, offer.spec, offer.box)
-            names.discard(offer.name)
-        contents.require_complete()
-        if names:
-            raise InvalidArgumentError(f"no rank holds {name_list(sorted(names))}")
-    except InvalidArgumentError as error:
-        raise InvalidArgumentError(
-            f"the pieces of the ranks do not make whole tensors: {error.message}; each tensor "
-            "needs the same placements on every rank, and tied ones the same order in the tree"
-        ) from None

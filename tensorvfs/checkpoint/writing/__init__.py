@@ -1,1 +1,1 @@
-"""From tensors to a V2 checkpoint that replaces the old one in a single step."""
+"""From tensors to a checkpoint that replaces the old one in a single step."""

@@ -45,10 +45,6 @@ class ArrayTensors(TensorSet):
         self._arrays, self._may_change = arrays, may_change
         self._specs = {name: Spec(dtype, array.shape) for name, (dtype, array) in arrays.items()}
 
-    @property
-    def specs(self) -> Mapping[str, Spec]:
-        return self._specs
-
     def nbytes(self, name: str) -> int:
         dtype, array = self._arrays[name]
         return array.nbytes if dtype.size else sum(len(each) + 2 for each in array.flat) + 4
@@ -147,7 +143,7 @@ def check_name(name: object) -> None:
 
 
 def as_array(name: str, value: Any) -> tuple[DType, Array]:
-    """Give a value's type, and an array that shares its memory if it can."""
+    """Return a value's type, and an array that shares its memory if it can."""
     if isinstance(value, Mapping):
         raise InvalidArgumentError(
             f"{name!r} is a dict, not a tensor; only save_state takes nested ones"

@@ -5,13 +5,11 @@ from __future__ import annotations
 import threading
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 from tensorvfs.checkpoint import prefixes
 from tensorvfs.checkpoint.checkpoint import Checkpoint
-from tensorvfs.checkpoint.commit.protocol import Commit
 from tensorvfs.checkpoint.commit.slots import Slot
 from tensorvfs.checkpoint.formats.tensorflow.messages import encode_shape, parse_spec
 from tensorvfs.checkpoint.formats.writer import Piece, Writer, spread
@@ -20,8 +18,8 @@ from tensorvfs.checkpoint.model.boxes import Box, runs
 from tensorvfs.checkpoint.model.chunks import Spec
 from tensorvfs.checkpoint.model.faults import Malformed
 from tensorvfs.checkpoint.model.names import OBJECT_GRAPH_KEY
-from tensorvfs.checkpoint.tasks import Advance, Runner
-from tensorvfs.checkpoint.tensor_sets import FlatArrays, Renamed, TensorSet, counting
+from tensorvfs.checkpoint.tasks import Advance, Runner, Task
+from tensorvfs.checkpoint.tensor_sets import FlatArrays, TensorSet, counting
 from tensorvfs.checkpoint.writing.inputs import as_tensor_set
 from tensorvfs.checkpoint.writing.targets import Target
 from tensorvfs.errors import InvalidArgumentError
@@ -52,10 +50,8 @@ def save_checkpoint(
     return uri_text(prefix)
 
 
-def save(target: Target, tensors: TensorSet, metadata: Mapping[str, str] | None = None) -> None:
-    tensors = storable(target.writer, tensors)
-    files = share_out(target.writer, tensors, target.limit, target.num_shards or 1)
-    write(target.commit, target.writer, tensors, files, Runner(), metadata or {})
+def save(target: Target, tensors: TensorSet, metadata: Mapping[str, str]) -> None:
+    write(target, storable(target.writer, tensors), metadata, Runner())
 
 
 def refusals(writer: Writer, tensors: TensorSet) -> dict[str, str]:
@@ -74,9 +70,7 @@ def storable(writer: Writer, tensors: TensorSet) -> TensorSet:
     refused = refusals(writer, tensors)
     if lost := [f"{name!r} ({why})" for name, why in refused.items() if name != OBJECT_GRAPH_KEY]:
         raise InvalidArgumentError(f"cannot save {prefixes.name_list(lost)}")
-    return (
-        Renamed(tensors, {n: n for n in tensors.specs if n not in refused}) if refused else tensors
-    )
+    return tensors.only(n for n in tensors.specs if n not in refused) if refused else tensors
 
 
 def whole_pieces(tensors: TensorSet, names: Iterable[str]) -> Iterator[Piece]:
@@ -96,30 +90,39 @@ def cut(writer: Writer, piece: Piece, limit: int | None) -> Iterator[Piece]:
         yield piece._replace(box=box, size=box.size * width)
 
 
-def share_out(
-    writer: Writer, tensors: TensorSet, limit: int | None, count: int, *, may_cut: bool = True
-) -> list[list[Piece]]:
-    """Return the pieces of each file. Names are sorted, so equal input gives equal files."""
+def sorted_pieces(writer: Writer, tensors: TensorSet, limit: int | None) -> Iterator[Piece]:
+    """Return all pieces in the order of their names, so that equal input gives equal files."""
     wholes = whole_pieces(tensors, sorted(tensors.specs))
-    pieces = (part for whole in wholes for part in cut(writer, whole, limit if may_cut else None))
-    return writer.share_out(pieces, limit, count)
+    return (part for whole in wholes for part in cut(writer, whole, limit))
 
 
 def write(
-    commit: Commit,
-    writer: Writer,
+    target: Target,
     tensors: TensorSet,
-    files: list[list[Piece]],
-    runner: Runner,
     metadata: Mapping[str, str],
-) -> None:
-    """Write and commit what ``share_out`` planned."""
-    is_remote = runner.executor is not None
-    if is_one_file(commit, files):
-        commit.publish_file(
-            lambda slot: fill([slot], writer, tensors, files, runner, metadata), is_remote=is_remote
-        )
-        return
+    runner: Runner,
+    *,
+    file_size: int | None = None,
+    dry_run: bool = False,
+) -> int | None:
+    """Write and commit tensors, and return the number of shards, or None for a single file.
+
+    Unless the target says how to shard, a new file starts after ``file_size`` bytes.
+    """
+    commit, writer, is_remote = target.commit, target.writer, runner.executor is not None
+    limit = None if target.num_shards else target.limit or file_size
+    files = writer.share_out(
+        sorted_pieces(writer, tensors, target.limit), limit, target.num_shards or 1
+    )
+    if len(files) == 1 and (commit.layout.has_single_file or not commit.layout.names("", 1)):
+        if not dry_run:
+            commit.publish_file(
+                lambda slot: fill([slot], writer, tensors, files, runner, metadata),
+                is_remote=is_remote,
+            )
+        return None
+    if dry_run:
+        return len(files)
     names = commit.layout.names(commit.name, len(files))
     assert names
     try:
@@ -134,6 +137,7 @@ def write(
         commit.abort()
         raise
     commit.publish(manifest)
+    return len(slots)
 
 
 def fill(
@@ -150,16 +154,13 @@ def fill(
     for numbers in _independent_runs(files):
         plan = [(slots[n], [(p.name, p.box, p.size) for p in files[n]]) for n in numbers]
         names = list(dict.fromkeys(name for _, pieces in plan for name, _, _ in pieces))
-        part = tensors.subset(names)
-        tasks.append(_WriteFiles(writer, part, names, plan, metadata, first, 0 in numbers))
+        work = partial(_write_files, writer, tensors.subset(names), names, plan, metadata)
+        size = sum(piece.size for n in numbers for piece in files[n])
+        tasks.append(Task(size, partial(work, first, 0 in numbers)))
     results = [each for result in runner.run(tasks) for each in result]
     for slot, (filled, _) in zip(slots, results, strict=True):
         slot.filled = filled
     return [summary for _, summary in results]
-
-
-def is_one_file(commit: Commit, files: Sequence[object]) -> bool:
-    return len(files) == 1 and (commit.layout.has_single_file or not commit.layout.names("", 1))
 
 
 def _independent_runs(files: Sequence[list[Piece]]) -> list[range]:
@@ -168,38 +169,31 @@ def _independent_runs(files: Sequence[list[Piece]]) -> list[range]:
     return list(map(range, starts, [*starts[1:], len(files)]))
 
 
-@dataclass
-class _WriteFiles:
-    """A task, which returns each file's version and what the manifest needs of it."""
-
-    writer: Writer
-    tensors: TensorSet
-    names: list[str]
-    plan: list[tuple[Slot, list[tuple[str, Box, int]]]]
-    metadata: Mapping[str, str]
-    first: threading.Event | None
-    """Set once the commit's first slot is filled, which the others have to wait for."""
-    has_first: bool
-
-    @property
-    def size(self) -> int:
-        return sum(size for _, pieces in self.plan for _, _, size in pieces)
-
-    def run(self, advance: Advance) -> list[tuple[FileStatistics | None, Any]]:
-        feeder, results = Feeder(self.tensors, self.names, advance), []
-        for slot, planned in self.plan:
-            pieces = [
-                Piece(name, self.tensors.specs[name], box, size, partial(feeder.arrays, name, box))
-                for name, box, size in planned
-            ]
-            with slot.create() as file:
-                summary = self.writer.write(file, pieces, self.metadata)
-                while self.first and not (self.has_first or self.first.wait(_POLL_SECONDS)):
-                    advance(0)  # It raises if the save has failed.
-            if self.first:
-                self.first.set()
-            results.append((slot.filled, summary))
-        return results
+def _write_files(
+    writer: Writer,
+    tensors: TensorSet,
+    names: list[str],
+    plan: list[tuple[Slot, list[tuple[str, Box, int]]]],
+    metadata: Mapping[str, str],
+    first: threading.Event | None,
+    has_first: bool,
+    advance: Advance,
+) -> list[tuple[FileStatistics | None, Any]]:
+    """Return each file's version and summary. None appears before the commit's ``first`` has."""
+    feeder, results = Feeder(tensors, names, advance), []
+    for slot, planned in plan:
+        pieces = [
+            Piece(name, tensors.specs[name], box, size, partial(feeder.arrays, name, box))
+            for name, box, size in planned
+        ]
+        with slot.create() as file:
+            summary = writer.write(file, pieces, metadata)
+            while first and not (has_first or first.wait(_POLL_SECONDS)):
+                advance(0)  # It raises if the save has failed.
+        if first:
+            first.set()
+        results.append((slot.filled, summary))
+    return results
 
 
 class Feeder:

@@ -7,11 +7,11 @@ import os
 import pickle
 import shutil
 import tempfile
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import cache, cached_property, partial
-from typing import Any, Protocol, Self
+from typing import Any, Self
 
 from tensorvfs.base.exits import abort_when_dropped
 from tensorvfs.checkpoint.checkpoint import load_checkpoint
@@ -39,7 +39,7 @@ _V2_WRITER = V2Writer()
 """Only a V2 shard has no header, so only that can be written before its tensors are known."""
 
 
-class Contents:
+class Coverage:
     """The tensors of a checkpoint so far, kept consistent as they are added."""
 
     def __init__(self) -> None:
@@ -117,7 +117,7 @@ class ShardWriter(TensorSink):
 
     def __init__(self, slot: Slot | bytes) -> None:
         self._given = slot
-        self._contents = Contents()
+        self._coverage = Coverage()
         self._entries: list[Entry] = []
         self._file: SlotFile | None = None
         self._record: ShardRecord | None = None
@@ -144,7 +144,7 @@ class ShardWriter(TensorSink):
                 self._file.abort()
 
     def _add(self, piece: Piece) -> None:
-        self._contents.add(piece.name, piece.spec, piece.box)
+        self._coverage.add(piece.name, piece.spec, piece.box)
         with self._writing() as file:
             self._entries += _V2_WRITER.write(file, [piece], {})
 
@@ -178,14 +178,14 @@ class ShardWriter(TensorSink):
 
 def publish_shards(commit: Commit, records: Iterable[ShardRecord]) -> None:
     """Commit the V2 shards that these records describe, and empty ones in any further slots."""
-    by_uri, contents = {record.uri: record for record in records}, Contents()
+    by_uri, coverage = {record.uri: record for record in records}, Coverage()
     files: dict[str, list[Entry]] = {}
     for slot in commit.slots:
         record = by_uri.get(slot.location.uri) or ShardWriter(slot).close()
         slot.filled, files[slot.location.name] = record.filled, record.entries
         for entry in record.entries:
-            contents.add(entry.name, entry.spec, entry.box)
-    contents.require_complete()
+            coverage.add(entry.name, entry.spec, entry.box)
+    coverage.require_complete()
     commit.publish(_V2_WRITER.manifest(files))
 
 
@@ -276,9 +276,9 @@ class CheckpointWriter(TensorSink):
             num_shards=num_shards,
         )
         self._prefix, self._writer = uri_text(prefix), target.writer
-        self._contents = Contents()
+        self._coverage = Coverage()
         self._is_committed = self._was_abandoned = False
-        kind: Callable[[Target], _Destination] = _GrowingShards if target.limit else _FixedShards
+        kind = _GrowingShards if target.limit else _FixedShards
         self._shards = kind(target) if isinstance(target.writer, V2Writer) else _Spool(target)
         self._give_up = abort_when_dropped(self, self._shards.abort)
 
@@ -287,7 +287,7 @@ class CheckpointWriter(TensorSink):
         if not self._is_committed:
             self._require_open()
             with self._aborting_on_failure():
-                self._contents.require_complete()
+                self._coverage.require_complete()
                 self._shards.commit()
             self._give_up.detach()
             self._is_committed = True
@@ -300,7 +300,7 @@ class CheckpointWriter(TensorSink):
 
     def _add(self, piece: Piece) -> None:
         self._require_open()
-        self._contents.add(piece.name, piece.spec, piece.box)
+        self._coverage.add(piece.name, piece.spec, piece.box)
         with self._aborting_on_failure():
             self._shards.add(piece)
 
@@ -326,14 +326,6 @@ class CheckpointWriter(TensorSink):
         elif self._give_up.alive:
             self.abort()
             warn_if_unexpected(self._prefix, error)
-
-
-class _Destination(Protocol):
-    def add(self, piece: Piece) -> None: ...
-
-    def commit(self) -> None: ...
-
-    def abort(self) -> None: ...
 
 
 class _FixedShards:
@@ -409,26 +401,25 @@ class _GrowingShards:
             self._commit.folder.filesystem.delete_files(staged)
 
 
-class _Spool:
+class _Spool(_FixedShards):
     """A temporary V2 checkpoint, which the commit saves in the target's format."""
 
     def __init__(self, target: Target) -> None:
-        self._target = target
-        self._folder = tempfile.mkdtemp(prefix="tensorvfs-")
+        self._target, self._folder = target, tempfile.mkdtemp(prefix="tensorvfs-")
         self._prefix = os.path.join(self._folder, "spool")
-        self._shards = _FixedShards(Target(self._prefix))
+        super().__init__(Target(self._prefix))
 
     def add(self, piece: Piece) -> None:
         if why := _V2_WRITER.refusal(piece, {}):
             raise InvalidArgumentError(f"{piece.name!r} cannot go through a V2 spool file: {why}")
-        self._shards.add(piece)
+        super().add(piece)
 
     def commit(self) -> None:
-        self._shards.commit()
+        super().commit()
         with load_checkpoint(self._prefix) as spooled:
-            save(self._target, as_tensor_set(spooled))
+            save(self._target, as_tensor_set(spooled), {})
         shutil.rmtree(self._folder, ignore_errors=True)
 
     def abort(self) -> None:
-        self._shards.abort()
+        super().abort()
         shutil.rmtree(self._folder, ignore_errors=True)
