@@ -1,32 +1,46 @@
-"""The HTML pages of ``stats`` and ``diff``."""
+"""The HTML pages of ``stats`` and ``diff``, with their size maps and histograms."""
 
 from __future__ import annotations
 
 import json
+import math
 import re
 from collections.abc import Sequence
+from itertools import accumulate
 from typing import NamedTuple
 from xml.etree.ElementTree import Element, SubElement
 
 from tensorvfs.base.secrets import hide_secrets
 from tensorvfs.base.text import counted, human_size, printable
 from tensorvfs.checkpoint.model.names import is_numbered, natural_order
-from tensorvfs.checkpoint.report.charts import (
-    NORM_DECADES,
-    Rectangle,
-    add_histogram,
-    colours_of,
-    squarify,
+from tensorvfs.checkpoint.report.document import (
+    add,
+    as_html,
+    describe_difference,
+    new_page,
+    number,
+    resource,
+    short_names,
 )
-from tensorvfs.checkpoint.report.document import add, as_html, new_page, resource
-from tensorvfs.checkpoint.report.wording import describe_difference, number, short_names
 from tensorvfs.checkpoint.tools.comparing import Comparison
 from tensorvfs.checkpoint.tools.measuring import Histogram, Statistics
 from tensorvfs.checkpoint.tools.results import as_page
 
 MOST_ROWS = 3000
-_MAP = Rectangle(0, 0, 100, 36)
 _UNCOMPARED = "background:#7b5ea7"
+_NORM_DECADES = range(-8, 1, 2)
+"""The scale runs from float32's rounding to unrelated values."""
+_LEFT, _WIDTH, _HEIGHT, _LABEL_HEIGHT = 36, 140, 26, 12
+
+
+class _Rectangle(NamedTuple):
+    x: float
+    y: float
+    width: float
+    height: float
+
+
+_MAP = _Rectangle(0, 0, 100, 36)
 
 
 class _Cell(NamedTuple):
@@ -91,7 +105,7 @@ def comparison_page(result: Comparison) -> str:
             colours or (_UNCOMPARED if each.status != "same" else ""),
         )
         for each in result.tensors
-        for colours in [colours_of(each.relative_norm) if each.relative_norm else ""]
+        for colours in [_colours_of(each.relative_norm) if each.relative_norm else ""]
     ]
     blank = _Cell("")
     for value in result.values:
@@ -103,7 +117,10 @@ def comparison_page(result: Comparison) -> str:
     finding = "different, or not examined" if is_partial else "different"
     legend = {
         "equal": "",
-        **{f"1e{power}" if power else "1 or more": colours_of(10**power) for power in NORM_DECADES},
+        **{
+            f"1e{power}" if power else "1 or more": _colours_of(10**power)
+            for power in _NORM_DECADES
+        },
         "other finding": _UNCOMPARED,
     }
     meaning = "colour for the relative norm of the difference"
@@ -167,7 +184,7 @@ def _size_map(
     ]
     tiles.append((total - sum(row.nbytes for row in rows), "#", f"{hidden:,} others", False, ""))
     tiles = sorted((tile for tile in tiles if tile[0]), key=lambda tile: -tile[0])
-    places = squarify([size for size, *_ in tiles], _MAP)
+    places = _treemap([size for size, *_ in tiles], _MAP)
     for (size, link, name, is_finding, colours), place in zip(tiles, places, strict=True):
         scale = 100 / _MAP.height
         style = (
@@ -202,4 +219,64 @@ def _table(table: Element, columns: Sequence[str], rows: list[_Row], short: dict
                 cell.set("style", style)
         cell = add(line, "td")
         if row.histogram:
-            add_histogram(cell, row.histogram)
+            _add_histogram(cell, row.histogram)
+
+
+def _colours_of(relative_norm: float) -> str:
+    """Return a style that goes from pale yellow to dark red."""
+    low, high = _NORM_DECADES[0], _NORM_DECADES[-1]
+    heat = (min(max(math.log10(relative_norm), low), high) - low) / (high - low)
+    ink = "#fff" if heat > 0.7 else "#1d2733"
+    return f"background:hsl({55 - 55 * heat:.0f} 85% {85 - 52 * heat:.0f}%);color:{ink}"
+
+
+def _add_histogram(cell: Element, histogram: Histogram) -> None:
+    """Draw bars over an axis of values, with the tallest's count on the other."""
+    counts, tallest = histogram.counts, max(histogram.counts)
+    start, stop = histogram.start, histogram.start + histogram.width * len(counts)
+    if len(counts) == 1:  # All values are alike, so the bar's width means nothing.
+        stop = start
+    right = _LEFT + _WIDTH
+    chart = SubElement(cell, "svg", viewBox=f"0 0 {right + 1} {_HEIGHT + _LABEL_HEIGHT}")
+    SubElement(chart, "title").text = f"{number(start)} to {number(stop)}, up to {tallest:,} a bar"
+    step = _WIDTH / len(counts)
+    bars = (
+        f"M{_LEFT + n * step:.1f} {_HEIGHT}h{step - 0.5:.1f}"
+        f"v-{max(count / tallest, 0.04) * _HEIGHT:.1f}h-{step - 0.5:.1f}z"
+        for n, count in enumerate(counts)
+        if count
+    )
+    SubElement(chart, "path", d="".join(bars))
+    axes = f"M{_LEFT - 3} .5h3V{_HEIGHT + 3}m-3 -3H{right}v3"
+    if start < 0 < stop:
+        axes += f"M{_LEFT + _WIDTH / (1 - stop / start):.1f} {_HEIGHT}v3"
+    SubElement(chart, "path", {"class": "axis"}, d=axes)
+    bottom = _HEIGHT + _LABEL_HEIGHT - 1
+    for text, x, y, anchor in (
+        (_brief(tallest), _LEFT - 5, 8, "end"),
+        ("0", _LEFT - 5, _HEIGHT + 1, "end"),
+        (number(start), _LEFT, bottom, "start"),
+        (number(stop), right, bottom, "end"),
+    ):
+        SubElement(chart, "text", {"text-anchor": anchor}, x=str(x), y=str(y)).text = text
+
+
+def _brief(count: int) -> str:
+    thousands = min((len(str(count)) - 1) // 3, 4)
+    return f"{count / 1000**thousands:.3g}{' kMGT'[thousands].strip()}"
+
+
+def _treemap(sizes: Sequence[int], area: _Rectangle) -> list[_Rectangle]:
+    """Return a rectangle for each positive size, by halving the sizes across the longer side."""
+    if len(sizes) < 2:
+        return [area] * len(sizes)
+    sums = list(accumulate(sizes))
+    cut = min(range(1, len(sizes)), key=lambda n: abs(2 * sums[n - 1] - sums[-1]))
+    share, (x, y, width, height) = sums[cut - 1] / sums[-1], area
+    if width >= height:
+        first = _Rectangle(x, y, width * share, height)
+        second = _Rectangle(x + first.width, y, width - first.width, height)
+    else:
+        first = _Rectangle(x, y, width, height * share)
+        second = _Rectangle(x, y + first.height, width, height - first.height)
+    return _treemap(sizes[:cut], first) + _treemap(sizes[cut:], second)

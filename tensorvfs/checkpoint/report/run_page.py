@@ -11,8 +11,7 @@ from xml.etree.ElementTree import Element
 from tensorvfs.base.secrets import hide_secrets
 from tensorvfs.base.text import counted, human_size
 from tensorvfs.checkpoint.prefixes import name_list
-from tensorvfs.checkpoint.report.document import add, as_html, new_page
-from tensorvfs.checkpoint.report.wording import short_names
+from tensorvfs.checkpoint.report.document import add, as_html, new_page, short_names
 from tensorvfs.checkpoint.training.retention import ROLLBACK, rules_among
 from tensorvfs.checkpoint.training.run_log import RunLog, Step
 

@@ -22,6 +22,7 @@ from tensorvfs.checkpoint.tasks import Advance, Progress, Runner, in_groups
 from tensorvfs.checkpoint.tensor_sets import LARGEST_WINDOW, FlatArrays, Merged, TensorSet
 from tensorvfs.checkpoint.tools.inputs import (
     Contents,
+    Input,
     Part,
     Readable,
     folder_of,
@@ -138,16 +139,16 @@ def diff(
     names, variables = {*left.specs, *right.specs}, {**second_variables, **first_variables}
     if mapping is not None or None in contents:
         names -= set(DESCRIPTIONS)  # They describe the old names, and a dict has none.
-    models = [each.model.index for each in contents if each and each.model]
-    if sum(isinstance(each, HasPlainValues) for each in models) == 1:
+    models = [each.model for each in contents if each and each.model]
+    if sum(isinstance(each.index, HasPlainValues) for each in models) == 1:
         # The other side has no place for what a pickled module holds beside its weights.
         unpaired = left.specs.keys() ^ right.specs.keys()
-        names -= {name for each in models for name in each.unlisted} & unpaired
+        names -= {name for each in models for name in each.index.unlisted} & unpaired
     with_states = bool(select(names & {STRUCTURE_NAME}, (), exclude))
     values = _pair_values(contents[0], contents[1], with_states=with_states)
-    weights = [key for each in contents if each for key in each.weights_in(include)]
+    weights = [key for each in models for key in each.weights_in(include)]
     chosen = select(sorted(names | values.keys()), include, exclude, lambda: variables, weights)
-    if STRUCTURE_NAME in names and _structure_adds_nothing(contents, values, left, right):
+    if STRUCTURE_NAME in names and _structure_adds_nothing(models, values, left, right):
         names.remove(STRUCTURE_NAME)
     results, comparable = {}, []
     for name in filter(names.__contains__, chosen):
@@ -253,18 +254,14 @@ def _pair_values(
 
 
 def _structure_adds_nothing(
-    sides: list[Contents | None],
-    values: Mapping[str, tuple[Any, Any]],
-    left: TensorSet,
-    right: TensorSet,
+    models: list[Input], values: Mapping[str, tuple[Any, Any]], left: TensorSet, right: TensorSet
 ) -> bool:
     """Tell whether two saved states' trees are equal, or differ in a way that has a name."""
-    one, two = (side.model.state if side and side.model else None for side in sides)
-    if not (one and two):
+    if len(trees := [each.state._tree for each in models if each.state]) < 2:
         return False
     has_same_values = all(starmap(_Agreement(0, 0), values.values()))
     is_unexplained = has_same_values and left.specs.keys() == right.specs.keys()
-    return not is_unexplained or json.dumps(one._tree) == json.dumps(two._tree)
+    return not is_unexplained or json.dumps(trees[0]) == json.dumps(trees[1])
 
 
 class _Agreement:

@@ -161,23 +161,18 @@ class Contents:
 
     def __init__(self, uri: str, parts: Sequence[Part]) -> None:
         self.uri, self.parts = uri, parts
-        sets = [
+        self._sets = sets = [
             part.opened.tensors if part.opened and not part.scope else _Scoped(part)
             for part in parts
         ]
         self.tensors = sets[0] if len(sets) == 1 else Merged(*sets)
-        self._sets = sets
         self.model = None if parts[0].scope else parts[0].opened
 
-    def variable_names(self) -> Mapping[str, str]:
-        return self.model.variable_names() if self.model else {}
-
-    def weights_in(self, include: Patterns) -> set[str]:
-        return self.model.weights_in(include) if self.model else set()
-
     def select(self, include: Patterns, exclude: Patterns) -> list[str]:
-        names = self.tensors.specs
-        return select(names, include, exclude, self.variable_names, self.weights_in(include))
+        if not (model := self.model):
+            return select(self.tensors.specs, include, exclude)
+        weights = model.weights_in(include)
+        return select(self.tensors.specs, include, exclude, model.variable_names, weights)
 
     def covered(self, names: Collection[str], *, is_everything: bool) -> list[Part]:
         """Return the parts that hold any of these names; for everything, also those with none."""

@@ -169,7 +169,7 @@ def stats(
     file, as in ``optimizer.pt/state/0/exp_avg``.
     """
     given, include, exclude = open_contents(source), as_list(include), as_list(exclude)
-    tensors, variables = given.tensors, given.variable_names()
+    tensors, variables = given.tensors, given.model.variable_names() if given.model else {}
     results = {}
     for name in given.select(include, exclude):
         dtype, shape = tensors.specs[name]

@@ -12,7 +12,6 @@ from tensorvfs.checkpoint.model.boxes import Shape
 from tensorvfs.checkpoint.model.names import STRUCTURE_NAME
 from tensorvfs.checkpoint.tensor_sets import Merged, Renamed, TensorSet
 from tensorvfs.checkpoint.tools.renaming import Permuted
-from tensorvfs.checkpoint.training.nested.plain import key_node
 from tensorvfs.checkpoint.training.nested.structure import (
     PER_RANK,
     SEQUENCES,
@@ -20,6 +19,7 @@ from tensorvfs.checkpoint.training.nested.structure import (
     TreePath,
     children_of,
     encode_structure,
+    key_node,
     name_of,
     plain_values_in,
     reading_structure,

@@ -6,10 +6,9 @@ from tensorvfs.cli.global_options import LazyGroup
 
 _HOMES = {
     "viewing": "ls show",
-    "runs": "latest log",
+    "runs": "latest log gc",
     "checking": "verify stats diff",
-    "rewriting": "convert edit average",
-    "upkeep": "cp gc",
+    "rewriting": "convert edit average cp",
 }
 
 

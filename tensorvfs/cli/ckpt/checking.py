@@ -12,20 +12,19 @@ import click
 from tensorvfs.base.text import counted, human_size, printable
 from tensorvfs.checkpoint import tools
 from tensorvfs.checkpoint.prefixes import name_list
-from tensorvfs.checkpoint.report.wording import describe_difference, number
+from tensorvfs.checkpoint.report.document import describe_difference, number
 from tensorvfs.checkpoint.tools.inputs import folder_of
 from tensorvfs.cli.arguments import URI
 from tensorvfs.cli.ckpt.shared import (
     html_options,
     job,
     job_options,
-    page_target,
+    page_writer,
     print_by_name,
     print_result,
 )
 from tensorvfs.cli.outcome import NO, UNKNOWN
 from tensorvfs.cli.output import print_table, prints_unicode
-from tensorvfs.files.copying import write_file
 
 _SPARK_WIDTH = 16
 _MEANINGS = {
@@ -70,9 +69,8 @@ def verify(path: str, scheduler: str | None, as_json: bool, **selection: Any) ->
     elif result.damage:
         tensors = len({each.tensor for each in result.damage} - {None})
         files = sum(each.tensor is None for each in result.damage)
-        amounts = [f"{tensors:,} of {total}"] * bool(tensors) + [counted(files, "file")] * bool(
-            files
-        )
+        amounts = [f"{tensors:,} of {total}"] if tensors else []
+        amounts += [counted(files, "file")] if files else []
         verdict = f"{'damaged' if is_damaged else 'not examined'}: {', and '.join(amounts)}"
     else:
         verdict = "nothing was checked: there are no tensors"
@@ -113,11 +111,10 @@ def stats(
       tvfs ckpt stats run --include '*/kernel*'
       tvfs ckpt stats run --html stats.html
     """
-    page = page_target(html, overwrite)
+    write_page = page_writer(html, overwrite)
     with job("stats", scheduler) as running:
         result = tools.stats(path, **selection, **running)
-    if page:
-        write_file(page, [result.to_html().encode()], if_absent=not overwrite)
+    write_page(result.to_html)
     bad = [each.name for each in result.tensors if each.nan or each.inf]
     if result.tensors and not as_json:
         counts = ("zeros", "nan", "inf") if bad else ("zeros",)
@@ -161,11 +158,10 @@ def diff(
       tvfs ckpt diff run half.safetensors --ignore-dtype --atol 1e-3
       tvfs ckpt diff slim/model torch.safetensors --mapping names.txt
     """
-    page = page_target(html, overwrite)
+    write_page = page_writer(html, overwrite)
     with job("diff", scheduler) as running:
         result = tools.diff(**arguments, **running)
-    if page:
-        write_file(page, [result.to_html().encode()], if_absent=not overwrite)
+    write_page(result.to_html)
     if not as_json:
         _print_differences(result)
     unread = sum(each.status == "not examined" for each in result.tensors)

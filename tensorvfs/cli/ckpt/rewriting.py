@@ -1,4 +1,4 @@
-"""``tvfs ckpt convert``, ``edit`` and ``average``."""
+"""``tvfs ckpt convert``, ``edit``, ``average`` and ``cp``."""
 
 from __future__ import annotations
 
@@ -12,9 +12,9 @@ from tensorvfs.base.text import counted, human_size, printable
 from tensorvfs.checkpoint import tools
 from tensorvfs.checkpoint.model.names import OBJECT_GRAPH_KEY
 from tensorvfs.checkpoint.prefixes import name_list
-from tensorvfs.cli.arguments import URI
+from tensorvfs.cli.arguments import URI, json_option
 from tensorvfs.cli.ckpt.shared import job, job_options, print_result, together
-from tensorvfs.cli.output import print_error
+from tensorvfs.cli.output import byte_progress, print_error, print_json
 from tensorvfs.filesystem_api.options import parse_size
 
 _output_options = together(
@@ -125,6 +125,32 @@ def average(**arguments: Any) -> None:
       tvfs ckpt average --last 5 run mean/model
     """
     _run(tools.average, **arguments)
+
+
+@click.command()
+@click.argument("source", type=URI)
+@click.argument("target", type=URI)
+@click.option(
+    "--overwrite/--no-clobber",
+    " /-n",
+    default=True,
+    help="Replace a checkpoint at the target (the default), or refuse to.",
+)
+@json_option
+def cp(source: str, target: str, overwrite: bool, as_json: bool) -> None:
+    """Copy a whole checkpoint to a prefix or into a folder, on any scheme.
+
+    \b
+    Examples:
+      tvfs ckpt cp run s3://bucket/best/model
+      tvfs ckpt cp gs://bucket/run/ckpt-7 downloads/
+    """
+    with byte_progress("copy") as report:
+        prefix = tools.copy_checkpoint(source, target, overwrite=overwrite, progress=report)
+    if as_json:
+        print_json({"uri": prefix})
+    else:
+        click.echo(printable(prefix))
 
 
 def _run(

@@ -59,16 +59,18 @@ def html_options(description: str) -> Callable[[Command], Command]:
     )
 
 
-def page_target(html: str | None, overwrite: bool) -> Location | None:
-    """Refuse a page that cannot be written before the work, not after it."""
+def page_writer(html: str | None, overwrite: bool) -> Callable[[Callable[[], str]], None]:
+    """Return what stores the page, if one is wanted. A bad target fails now, before the work."""
     if html is None:
-        return None
+        return lambda render: None
+    from tensorvfs.files.copying import write_file
+
     page = Location.of(html)
     if page.filesystem.guarantees.real_directories:
         page.parent.stat()
     if not overwrite and page.stat_if_exists():
         raise AlreadyExistsError("it exists; replacing it needs --overwrite", uri=page.uri)
-    return page
+    return lambda render: write_file(page, [render().encode()], if_absent=not overwrite)
 
 
 @contextmanager
@@ -93,7 +95,7 @@ def print_by_name(
 ) -> None:
     """Print a table whose first column is names. In a terminal they fold, so that it fits."""
     if sys.stdout.isatty():
-        from tensorvfs.checkpoint.report.wording import short_names
+        from tensorvfs.checkpoint.report.document import short_names
 
         _, *others = zip(header, *rows, strict=True)
         taken = sum(max(map(len, column)) + 2 for column in others)

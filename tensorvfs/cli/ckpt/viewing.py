@@ -106,9 +106,12 @@ def _list_flat(checkpoint: Checkpoint, as_json: bool, selection: dict[str, Any])
 def _plain_values(checkpoint: Checkpoint) -> dict[str, Any]:
     """Return the numbers and text beside the tensors, in any format that has a place for them."""
     if STRUCTURE_NAME in checkpoint:
-        from tensorvfs.checkpoint.training.nested.state import plain_values
+        from tensorvfs.checkpoint.training.nested import structure
 
-        return plain_values(checkpoint)
+        with structure.reading_structure(
+            checkpoint[STRUCTURE_NAME].numpy(), checkpoint.uri
+        ) as tree:
+            return dict(structure.plain_values_in(tree))
     from tensorvfs.checkpoint.tools.inputs import open_input
 
     return dict(open_input(checkpoint).plain_values() or {})

@@ -13,14 +13,17 @@ from tensorvfs.checkpoint.model.arrays import Array
 from tensorvfs.checkpoint.model.chunks import Spec
 from tensorvfs.checkpoint.model.names import DESCRIPTIONS
 from tensorvfs.checkpoint.training.nested.leaves import ARRAY_TYPES, is_dtensor, is_spread_jax_array
-from tensorvfs.checkpoint.training.nested.plain import class_name, key_node, plain_node, plain_value
 from tensorvfs.checkpoint.training.nested.structure import (
     PER_RANK,
     SEQUENCES,
     Container,
     PerRank,
     TreePath,
+    class_name,
+    key_node,
     name_of,
+    plain_node,
+    plain_value,
     take_apart,
 )
 from tensorvfs.checkpoint.writing.inputs import as_array, check_name, declared_type
@@ -150,13 +153,16 @@ class Flattener:
         return node | self._tied(holding, _memory_of(value), value.stride(), path)
 
     def _dtensor(self, torch: Any, value: Any, path: TreePath) -> Any:
-        from tensorvfs.checkpoint.frameworks import dtensors
+        from tensorvfs.checkpoint.frameworks import torch_tensors
 
         spec = Spec(declared_type(value), tuple(value.shape))
-        node, holding = _torch_node(torch, value), dtensors.holding_of(value, spec, self._grids)
+        node, holding = (
+            _torch_node(torch, value),
+            torch_tensors.holding_of(value, spec, self._grids),
+        )
         self._note_spread(path, holding, is_whole=value.device_mesh.size() == 1)
         if self._is_own:
-            return self._torch(torch, dtensors.local_of(value), path) | node
+            return self._torch(torch, torch_tensors.local_of(value), path) | node
         # Ranks have to agree on what is tied, and one with no piece cannot tell.
         if holding.trust is not Trust.SOLE or not (holding.parts and value.numel()):
             return node | {"tensor": self._add(holding, path)}

@@ -99,7 +99,7 @@ class Leaves:
 
                 self._placed = place(self._checkpoint, self._shardings)
             if self._dtensors:
-                from tensorvfs.checkpoint.frameworks.dtensors import read_like
+                from tensorvfs.checkpoint.frameworks.torch_tensors import read_like
 
                 likes = [
                     (self._checkpoint[name], like) for (name, _), like in self._dtensors.items()
@@ -114,7 +114,7 @@ class Leaves:
         """Give a Python scalar, or an array that is in memory, the kind and place of a template."""
         framework, placement = _framework_of(like), _placement_of(like)
         if is_dtensor(like):
-            from tensorvfs.checkpoint.frameworks.dtensors import cut_like
+            from tensorvfs.checkpoint.frameworks.torch_tensors import cut_like
 
             return cut_like(array, like)
         if framework == "torch":

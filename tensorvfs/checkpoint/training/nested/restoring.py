@@ -19,7 +19,6 @@ from tensorvfs.checkpoint.checkpoint import Checkpoint
 from tensorvfs.checkpoint.model.dtypes import DType, dtype_named
 from tensorvfs.checkpoint.prefixes import name_list
 from tensorvfs.checkpoint.training.nested.leaves import ARRAY_TYPES, Leaves, is_array, is_dtensor
-from tensorvfs.checkpoint.training.nested.plain import plain_value
 from tensorvfs.checkpoint.training.nested.structure import (
     CONTAINERS,
     PER_RANK,
@@ -30,6 +29,7 @@ from tensorvfs.checkpoint.training.nested.structure import (
     TreePath,
     children_of,
     name_of,
+    plain_value,
     put_together,
     take_apart,
 )
@@ -179,7 +179,7 @@ class Restorer:
         if node["type"] == "jax.key":
             shape = shape[:-1]
         if is_dtensor(like):
-            from tensorvfs.checkpoint.frameworks.dtensors import layout_of
+            from tensorvfs.checkpoint.frameworks.torch_tensors import layout_of
 
             try:
                 layout_of(like)

@@ -24,7 +24,6 @@ from tensorvfs.checkpoint.training.nested.flattening import Flattener, spans_ran
 from tensorvfs.checkpoint.training.nested.restoring import Restorer
 from tensorvfs.checkpoint.training.nested.structure import (
     encode_structure,
-    plain_values_in,
     reading_structure,
     take_apart,
 )
@@ -98,14 +97,6 @@ def load_state(
     subject = f"load {Location.of(path).anchored().uri}"
     with Meeting(world_for(like, collective), subject, checked_timeout(timeout)) as meeting:
         return load_together(meeting, _open_together(meeting, path), like, partial)
-
-
-def plain_values(checkpoint: Checkpoint) -> dict[str, Any]:
-    """Return the numbers and text of a state by name, reading no weights. Others have none."""
-    if STRUCTURE_NAME not in checkpoint:
-        return {}
-    with reading_structure(checkpoint[STRUCTURE_NAME].numpy(), checkpoint.uri) as tree:
-        return dict(plain_values_in(tree))
 
 
 def world_for(tree: Any, collective: bool | None) -> World:
