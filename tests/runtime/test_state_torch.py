@@ -62,3 +62,13 @@ def test_what_a_tensor_cannot_hold_is_a_mismatch(tmp_path):
 def test_a_lazy_parameter_is_refused_by_its_path(tmp_path):
     with pytest.raises(errors.InvalidArgumentError, match="'weight' cannot be saved"):
         tv.save_state(tmp_path / "s", nn.LazyLinear(2).state_dict())
+
+
+def test_tensors_that_have_no_address_are_not_taken_for_tied(tmp_path):
+    """PyTorch's lazy device stands in for XLA's: the ``data_ptr`` of all their tensors is 0."""
+    pytest.importorskip("torch._lazy.ts_backend").init()
+    one, two = (torch.full((3,), value).to("lazy") for value in (1.0, 2.0))
+    state = {"one": one, "two": two, "tail of one": one[1:], "tail of two": two[1:], "tied": one}
+    loaded = tv.load_state(tv.save_state(tmp_path / "state", state))
+    assert [each[0].item() for each in loaded.values()] == [1, 2, 1, 2, 1]
+    assert loaded["tied"].data_ptr() == loaded["one"].data_ptr()

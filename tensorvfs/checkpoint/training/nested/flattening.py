@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Hashable
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -262,7 +263,10 @@ def _torch_node(torch: Any, value: Any) -> dict[str, Any]:
 
 
 def _memory_of(tensor: Any) -> Hashable:
-    return tensor.device, tensor.data_ptr(), tensor.dtype, tensor.is_conj(), tensor.is_neg()
+    with suppress(RuntimeError):
+        if tensor.untyped_storage().data_ptr():
+            return tensor.device, tensor.data_ptr(), tensor.dtype, tensor.is_conj(), tensor.is_neg()
+    return id(tensor)  # XLA's tensors, and subclasses that wrap others, all have the address 0.
 
 
 def _key(key: Any, path: TreePath) -> Any:
