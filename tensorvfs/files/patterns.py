@@ -75,9 +75,12 @@ class Exclusions:
                 self._excluded_folders[folder] = self.cover(folder, is_directory=True)
             if self._excluded_folders.get(folder):
                 return True
-            if self._last_match(self._exclude, path, is_directory):
-                return True
-        return not (is_directory or self.includes(path, is_directory))
+        is_excluded = self.excludes(path, is_directory)
+        return is_excluded or not (is_directory or self.includes(path, is_directory))
+
+    def excludes(self, path: str, is_directory: bool) -> bool:
+        """Tell whether a pattern to exclude matches this very path."""
+        return bool(self._exclude and self._last_match(self._exclude, path, is_directory))
 
     def includes(self, path: str, is_directory: bool) -> bool:
         """Tell whether a path, or the nearest folder above it that has a line, is asked for."""

@@ -116,17 +116,20 @@ class Marks:
             old = files_if_whole(present[0], format) if present else set()
             if old and old == {present[0].name}:
                 return
-            if old and format.suffixes:
-                steps = {name: step for name, step in steps.items() if name in old}
-            is_replaced = bool(present) and any(map(self._replaces_data, steps.values()))
+            changing = [s for n, s in steps.items() if n in old or not (old and format.suffixes)]
+            is_replaced = bool(present) and any(map(self._replaces_data, changing))
             if is_replaced and old and (flaw := self._flaw(source, format, folder, old)):
-                self._take_out([*steps.values(), *marks])
+                self._take_out([*changing, *marks])
                 raise _refusal(flaw, source)
-            if marks[0].filters or not marks[0].is_in_tree or self._plan.no_clobber:
-                self._require_one_save(marks, files_if_whole(source, format), source.parent)
-            for mark in present if is_replaced else ():
-                mark.filesystem.delete_file(mark.path)
-                self._withdrawn.add(mark)
+            plan, mark = self._plan, marks[0]
+            if mark.filters or not mark.is_in_tree or plan.no_clobber or plan.updates:
+                files = files_if_whole(source, format)  # Some of them may not be copied.
+                own = (step.target for name, step in steps.items() if name in files)
+                if any(step and step.writes for step in map(plan.steps.get, own)):
+                    self._require_one_save(marks, files, source.parent, mark.target)
+            for file in present if is_replaced else ():
+                file.filesystem.delete_file(file.path)
+                self._withdrawn.add(file)
             if is_replaced and not format.suffixes:
                 self._replaced.update(map(folder.child, old))
 
@@ -169,10 +172,9 @@ class Marks:
                         self._require_one_save(steps, files, home, mark)
 
     def _require_one_save(
-        self, steps: list[Step], files: set[str], home: Location, mark: Location | None = None
+        self, steps: list[Step], files: set[str], home: Location, mark: Location
     ) -> None:
         """Refuse these steps and those of these files, if ``home`` holds another save."""
-        mark = mark or steps[0].target
         sent = {n: step for n, step in self._below(mark).items() if step.need != "keep"}
         try:
             require_one_save(self._copier, home, mark.parent, mark.name, files - sent.keys())

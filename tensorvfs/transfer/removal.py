@@ -11,6 +11,7 @@ from functools import partial
 from itertools import compress, groupby, islice
 
 from tensorvfs.base.threads import Cancellation, run_all
+from tensorvfs.checkpoint.formats import possible_heads
 from tensorvfs.files.allowances import files_at_once
 from tensorvfs.files.journal import Change, Journal
 from tensorvfs.files.listing import Entry, Walker, folders_above
@@ -57,6 +58,8 @@ def remove(
         raise InvalidArgumentError(message)
     filters = Exclusions(exclude, include)
     files: dict[Location, Entry] = {}
+    trees: list[tuple[Entry, Exclusions]] = []
+    named: set[tuple[Location, tuple[str, ...]]] = set()
     for name in names:
         with journal.attempt(name), _excusing_absence(missing_ok):
             if ends_in_dots(name):
@@ -64,6 +67,8 @@ def remove(
             matches = expand(name, journal.fail)
             are_several = matches.is_pattern or len(names) > 1
             for entry in matches.selected(recursive):
+                if exclude:
+                    named.add(_top_of(entry, name, are_several))
                 is_judged = are_several or not entry.is_real_directory
                 if filters and is_judged and filters.cover(entry.name, entry.is_real_directory):
                     continue
@@ -75,14 +80,17 @@ def remove(
                         raise IsADirectory("it is a folder; add -r", uri=entry.location.uri)
                     if preserve_root:
                         refuse_root(entry.location, "add --no-preserve-root to empty it")
-                    if not are_several:
-                        _refuse_own_name(exclude, name, entry.location)
-                    if filters:
-                        own = filters.within(entry.name) if are_several else filters
-                        _remove_part(entry, journal, own)
-                    else:
-                        _remove_tree(entry, journal, itemize)
-    delete_entries(list(files.values()), journal)
+                    trees.append((entry, filters.within(entry.name) if are_several else filters))
+    for folder, spellings in named:  # Before anything is deleted.
+        refuse_full_paths(exclude, folder, *spellings)
+    for entry, own in trees:
+        with journal.attempt(entry.location), _excusing_absence(missing_ok):
+            if filters:
+                _remove_part(entry, journal, own)
+            else:
+                _remove_tree(entry, journal, itemize)
+    kept = _checkpoints_to_keep([*files.values()], filters)
+    delete_entries([each for each in files.values() if each.name not in kept], journal)
 
 
 @contextmanager
@@ -94,9 +102,27 @@ def _excusing_absence(is_excused: bool) -> Iterator[None]:
             raise
 
 
-def _refuse_own_name(exclude: Sequence[str], typed: str, folder: Location) -> None:
+def _top_of(entry: Entry, typed: str, are_several: bool) -> tuple[Location, tuple[str, ...]]:
+    """Return the folder in which the filters start, and how else a pattern might spell that."""
+    if entry.is_directory and not are_several:
+        return entry.location, (typed, entry.location.name, entry.location.anchored().path)
+    top = entry.location.at(entry.location.path.removesuffix(entry.name))
+    return top, (top.uri,)
+
+
+def _checkpoints_to_keep(entries: list[Entry], filters: Exclusions) -> set[str]:
+    """Return the files of the checkpoints that are excluded by their own names."""
+    if not (filters and possible_heads(each.name for each in entries)):
+        return set()
+    from tensorvfs.transfer.roles import excluded_by_name, files_that_go_with
+
+    kept = files_that_go_with(excluded_by_name(entries, filters), [])
+    return {each.name for each in entries if each.location in kept}
+
+
+def refuse_full_paths(exclude: Sequence[str], folder: Location, *spellings: str) -> None:
     """Raise for a pattern that names a file from outside of the folder, and so keeps nothing."""
-    spellings = (typed, folder.name, folder.anchored().path, folder.anchored().uri)
+    spellings += (folder.canonical().uri, folder.anchored().uri)
     starts = sorted({each.rstrip("/") + "/" for each in spellings if each.strip("/")}, key=len)
     for pattern in exclude:
         if start := next((each for each in reversed(starts) if pattern.startswith(each)), None):
@@ -145,6 +171,7 @@ def _remove_part(top: Entry, journal: Journal, filters: Exclusions) -> None:
     # The walk lets every folder through, and takes a link to one for a folder.
     staying = {
         *walker.excluded,
+        *_checkpoints_to_keep(entries, filters),
         *(e.name for e in entries if not filters.includes(e.name, e.is_real_directory)),
     }
     staying |= {above for name in staying for above in ("", *folders_above(name))}

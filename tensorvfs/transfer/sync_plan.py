@@ -25,6 +25,7 @@ from tensorvfs.transfer.destinations import (
 )
 from tensorvfs.transfer.overlaps import protect_sources
 from tensorvfs.transfer.plan import Need, Plan, Step
+from tensorvfs.transfer.removal import refuse_full_paths
 
 _NUMBER = re.compile(r"\d+")
 _SYSTEM_FILE = re.compile(r"(?:^|/)\.|^lost\+found/")
@@ -86,6 +87,7 @@ def plan_sync(
             else:
                 clashes.add(entry.name)
     if delete:
+        refuse_full_paths(exclude, pair.target)
         needed = _needed_by_excluded(plan)
         protected = needed | {
             folder for name in (*walker.excluded, *needed) for folder in folders_above(name)
@@ -159,11 +161,13 @@ def _by_name(present: Sequence[Entry], sources: Sequence[Entry]) -> dict[str, En
 
 def _needed_by_excluded(plan: Plan) -> set[str]:
     """Return the extra files without which an excluded part of a checkpoint would be useless."""
-    if not (plan.unmatched and plan.excluded):
+    if not (plan.unmatched and plan.exclude):
         return set()
-    from tensorvfs.transfer.roles import files_that_go_with
+    from tensorvfs.transfer.roles import excluded_by_name, files_that_go_with
 
-    staying = files_that_go_with(plan.excluded, [each.location for each in plan.unmatched])
+    excluded = [*plan.excluded, *excluded_by_name(plan.unmatched, plan.exclude)]
+    others = [each.location for each in plan.unmatched] if plan.excluded else []
+    staying = files_that_go_with(excluded, others)
     needed = [each for each in plan.unmatched if each.location in staying]
     for each in needed:
         plan.journal.warn(f"{each.location}: not deleted, since a file that is left out needs it")

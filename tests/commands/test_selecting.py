@@ -4,6 +4,7 @@ import os
 import time
 from datetime import UTC, datetime
 
+import numpy as np
 import pytest
 
 import tensorvfs as tv
@@ -81,3 +82,20 @@ def test_find_takes_dates_in_local_time_or_with_a_zone(tmp_path, tvfs, tokyo):
     assert (found("--older-than", "1d"), found("--newer-than", "1d")) == (["10", "16"], [])
     for text in ("03/01/2025", "2025-13-01", "7", "9" * 400 + "d"):
         assert "neither an age" in tvfs("find", tmp_path, "--newer-than", text, status=2).stderr
+
+
+@pytest.mark.parametrize("name", ["ckpt-3", "model.safetensors"])
+@pytest.mark.parametrize(
+    "command", ["rm -r run", "rm run/*", "rm -r r*", "sync --delete --max-delete 9 empty run"]
+)
+def test_excluding_a_checkpoints_name_keeps_its_files(tmp_path, tvfs, monkeypatch, command, name):
+    monkeypatch.chdir(tmp_path)
+    os.mkdir("empty")
+    tensors = {"a": np.ones(4), "b": np.ones(4)}
+    tv.save_checkpoint(f"run/{name}", tensors, max_shard_size=32)
+    kept = set(os.listdir("run"))
+    tv.save_checkpoint("run/ckpt-30", tensors)
+    refused = tvfs(*command.split(), "--exclude", tmp_path / "run" / name, status=1)
+    assert "a filter starts inside" in refused.stderr and set(os.listdir("run")) > kept
+    tvfs(*command.split(), "--exclude", name)
+    assert set(os.listdir("run")) == kept
