@@ -77,7 +77,7 @@ def age(text: str) -> float:
 
 
 def moment(text: str) -> int:
-    """Read an age, or an ISO 8601 date or time, as nanoseconds since 1970. A time is local."""
+    """Read an age, or an ISO 8601 date or time, as nanoseconds since 1970. Zones are optional."""
     from datetime import datetime
 
     with suppress(ValueError, OverflowError):
@@ -85,12 +85,16 @@ def moment(text: str) -> int:
     try:
         # `tvfs stat` prints a space before the zone.
         parsed = datetime.fromisoformat(re.sub(r" (?=[+-]\d\d:?\d\d$)", "", text.strip().upper()))
-        return round(parsed.timestamp() * 1e6) * 1000
+        seconds, if_repeated = parsed.timestamp(), parsed.replace(fold=1).timestamp()
     except (ValueError, OverflowError, OSError):
         raise ValueError(
             f"{text!r} is neither an age such as 90s, 2h or 7d, nor a time such as 2025-03-01, "
             "'2025-03-01 14:30' or 2025-03-01T14:30:00Z"
         ) from None
+    if if_repeated > seconds:
+        both = (parsed.replace(fold=fold).astimezone().isoformat() for fold in (0, 1))
+        raise ValueError(f"the clocks went back, so {text!r} came twice; write {' or '.join(both)}")
+    return round(seconds * 1e6) * 1000
 
 
 exclude_option = click.option(

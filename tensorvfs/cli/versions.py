@@ -23,7 +23,8 @@ from tensorvfs.filesystem_api import FileVersion
     "--at",
     type=moment,
     metavar="TIME",
-    help="Go back to this local time, as in '2025-03-01 14:30', or by this long, as in 2h.",
+    help="Go back to this time, as in '2025-03-01 14:30', or by this long, as in 2h. A time "
+    "without a zone is local.",
 )
 @click.option("--version-id", metavar="ID", help="Go back to this version of a file.")
 @click.option("--delete", is_flag=True, help="With --at, delete the files that did not exist then.")
@@ -41,7 +42,7 @@ def restore(
 
     With --at, a file, a folder or the matches of a pattern get the content that they had at that
     time. Without it, a file gets its previous version, and a folder gets back the files that were
-    deleted last. One file of a checkpoint is restored together with the rest of it.
+    deleted last. A checkpoint is restored whole, whether you name its prefix or one of its files.
 
     The old content is copied to a new version. No version is deleted, so another restore can undo
     this one. `tvfs ls --versions` shows what there is to restore.
@@ -117,7 +118,8 @@ def _lines(records: list[dict[str, Any]], human: bool) -> Iterator[str]:
     size_width, id_width = (max(map(len, column), default=0) for column in (sizes, ids))
     for each, size, id in zip(records, sizes, ids, strict=True):
         time = each["modified"] and datetime.fromisoformat(each["modified"]).astimezone()
-        when = f"{time:%Y-%m-%d %H:%M:%S.%f}"[:-3] if time else f"{'-':<10} {'-':<12}"
+        # One word with its zone, so that it can be pasted into --at on any machine.
+        when = time.isoformat(timespec="milliseconds") if time else "-"
         states = {"file": "current" if each["current"] else "old", "deletion": "deleted"}
         state, name = states.get(each["type"], "-"), printable(each["name"])
-        yield f"{size:>{size_width}}  {when}  {id:<{id_width}}  {state:<7}  {name}"
+        yield f"{size:>{size_width}}  {when:<29}  {id:<{id_width}}  {state:<7}  {name}"

@@ -7,7 +7,9 @@ data comes before manifests and marks, and no checkpoint is ever a mix of two sa
 from __future__ import annotations
 
 import math
+import time
 from collections.abc import Iterable, Set
+from contextlib import suppress
 
 from tensorvfs.base.text import counted
 from tensorvfs.files.copying import OnProgress, ignore_progress, write_file
@@ -27,6 +29,7 @@ from tensorvfs.filesystem_api.errors import (
     FailedPreconditionError,
     InvalidArgumentError,
     NotFoundError,
+    PermissionDeniedError,
 )
 from tensorvfs.filesystem_api.versions import is_same_version
 from tensorvfs.transfer import proofs, roles
@@ -52,8 +55,13 @@ def restore(
     on_progress: OnProgress = ignore_progress,
 ) -> None:
     """Do what ``tvfs restore`` does."""
-    found = find_histories(text, recursive=True)
+    found = _find(text, at_nsec)
     folder, histories = found.folder, found.histories
+    if at_nsec is not None and at_nsec > _now(histories):
+        raise InvalidArgumentError(
+            "that time is in the future; one without a zone is read as this machine's local time",
+            uri=text,
+        )
     if found.is_file:
         histories, wanted = _for_file(found, at_nsec, version_id)
     elif version_id is not None:
@@ -87,7 +95,9 @@ def restore(
     plan = Plan(Journal(journal.dry_run, report, keeps_changes=False), folder, mirrors=True)
     is_tree = at_nsec is not None and not (found.is_file or found.is_pattern)
     _add_steps(plan, wanted, histories, is_tree)
-    if at_nsec is not None and not found.is_file:
+    if found.is_file:
+        _retire_single_files(plan, wanted, histories)
+    elif at_nsec is not None:
         _add_newer_files(plan, wanted, histories, delete)
     changed = [each.target for each in plan.steps.values() if each.writes]
     changed += (each.location for each in plan.extras)
@@ -102,6 +112,39 @@ def restore(
 
 
 # Choosing versions
+
+
+def _find(text: str, at_nsec: int | None) -> Found:
+    """Look up a name. Where no file or folder had it, a checkpoint's stands for its manifest."""
+    try:
+        found = find_histories(text, recursive=True)
+    except NotFoundError:
+        if manifest := _find_manifest(text, at_nsec):
+            return manifest
+        raise
+    if found.is_file and at_nsec is not None and not _as_of(found.histories, at_nsec):
+        return _find_manifest(text, at_nsec) or found  # A model of one file had shards then.
+    return found
+
+
+def _find_manifest(text: str, at_nsec: int | None) -> Found | None:
+    if text.endswith(("/", "/.")):
+        return None
+    checkpoint = Location.of(text)
+    folder, name = checkpoint.parent, checkpoint.name
+    manifests = {}
+    with suppress(NotFoundError, PermissionDeniedError):
+        for file, history in histories_in(folder, prefix=name.partition(".")[0]).items():
+            if (layout := roles.manifest_layout(file)) and layout.checkpoint_name(file) == name:
+                manifests[file] = history
+    standing = {} if at_nsec is None else _as_of(manifests, at_nsec)
+    chosen = max(standing or manifests, key=lambda each: _time(manifests[each][0]), default=None)
+    return Found(folder, {chosen: manifests[chosen]}, is_file=True) if chosen else None
+
+
+def _now(histories: Histories) -> int:
+    """Return the present time. A store's clock may be ahead of ours."""
+    return max([time.time_ns(), *(v.time_nsec or 0 for each in histories.values() for v in each)])
 
 
 def _as_of(histories: Histories, at_nsec: float) -> Versions:
@@ -167,8 +210,8 @@ def _with_its_checkpoint(
         manifests = (v for n, each in histories.items() if roles.manifest_layout(n) for v in each)
         written = (_time(each) for each in manifests if each.statistics)
         times = sorted((each for each in written if times[0] <= each <= end), reverse=True)
-    for time in times:
-        then = _as_of(histories, time) | {name: version}
+    for moment in times:
+        then = _as_of(histories, moment) | {name: version}
         top = Snapshot(found.folder, then).top
         together = roles.files_that_go_with([top.child(name)], list(map(top.child, then)))
         if others := {n: v for n, v in then.items() if n != name and top.child(n) in together}:
@@ -242,6 +285,16 @@ def _add_steps(plan: Plan, wanted: Versions, histories: Histories, is_tree: bool
         plan.add(Step(source, plan.target.child(name), need, current, filters=filters))
     for name in {"", *_folders_of(wanted)} if is_tree else ():
         plan.folders[plan.target.child(name) if name else plan.target] = snapshot.entry(name)
+
+
+def _retire_single_files(plan: Plan, wanted: Versions, histories: Histories) -> None:
+    """Delete a model of one file that would hide its restored shards, as a save does."""
+    for name in wanted:
+        if (layout := roles.manifest_layout(name)) and layout.has_single_file:
+            single = layout.checkpoint_name(name)
+            if single in histories.keys() - wanted and (found := histories[single][0].statistics):
+                plan.unmatched.append(Entry(plan.target.child(single), found, single))
+    plan.extras = list(plan.unmatched)
 
 
 def _add_newer_files(plan: Plan, wanted: Versions, histories: Histories, delete: bool) -> None:

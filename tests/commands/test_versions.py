@@ -5,6 +5,7 @@ import time
 import uuid
 from contextlib import suppress
 from datetime import UTC, datetime
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -13,6 +14,7 @@ import tensorvfs as tv
 from tensorvfs import errors
 from tensorvfs.filesystem_api import counters
 from tensorvfs.testing import check_filesystem
+from tensorvfs.transfer import restoring
 from tests.servers.azure import ACCOUNT
 from tests.servers.azure_versions import Versioning
 from tests.servers.proxy import faulty_proxy, pass_on
@@ -24,6 +26,7 @@ def on(*stores):
 
 
 everywhere = on("s3", "minio", "gcs", "azure")
+needs_tzset = pytest.mark.skipif(not hasattr(time, "tzset"), reason="Here time has no tzset")
 
 
 class Bucket:
@@ -145,7 +148,7 @@ def test_ls_shows_each_history_newest_first(bucket, tvfs):
     assert records[1]["uri"] == f"{bucket.uri}/deep/{odd}"
     assert tvfs("cat", records[1]["uri"], "--version-id", records[1]["version_id"]).stdout == "333"
     assert "no file or folder" in tvfs("ls", "--versions", f"{bucket.uri}/g", status=1).stderr
-    tvfs("restore", f"{bucket.uri}/a", "--at", " ".join(rows[1][1:3]))  # The time as it is shown.
+    tvfs("restore", f"{bucket.uri}/a", "--at", rows[1][1])  # The time as it is shown.
     assert bucket.tree() == {"a": b"1"}
 
 
@@ -442,3 +445,62 @@ def test_files_that_stay_deleted_are_counted(bucket, tvfs):
         bucket.mark()
         bucket.write(lock=b"")
     assert "1 file had been deleted before" in tvfs("restore", bucket.uri).stderr
+
+
+@pytest.mark.parametrize("name", ["ckpt-3", "model.safetensors"])
+@on("gcs", "azure")
+def test_a_checkpoint_is_restored_by_the_name_that_loads_it(bucket, tvfs, name):
+    uri = f"{bucket.uri}/{name}"
+    tv.save_checkpoint(uri, weights(1), max_shard_size=1500)
+    tv.save_checkpoint(f"{bucket.uri}/ckpt-30", weights(1))
+    then = bucket.mark()
+    tv.save_checkpoint(uri, weights(2), max_shard_size=1500)
+    tv.save_checkpoint(f"{bucket.uri}/ckpt-30", weights(2))
+    tvfs("restore", uri)
+    assert values_in(uri) == {1}
+    tv.save_checkpoint(uri, weights(3))  # A safetensors model is now one file of that very name.
+    tvfs("restore", uri, "--at", then)
+    assert (values_in(uri), values_in(f"{bucket.uri}/ckpt-30")) == ({1}, {2})
+    for other in (uri[:-1], f"{uri}/"):
+        assert "no file or folder" in tvfs("restore", other, status=1).stderr
+
+
+@on("gcs")
+def test_a_time_in_the_future_is_refused(bucket, tvfs, monkeypatch):
+    bucket.write(a=b"1")
+    bucket.mark()
+    bucket.write(a=b"2")
+    for uri in (bucket.uri, f"{bucket.uri}/a"):
+        assert "in the future" in tvfs("restore", uri, "--at", "2999-01-01", status=1).stderr
+    shown = tvfs("ls", "--versions", bucket.uri).lines[1].split()[1]
+    behind = SimpleNamespace(time_ns=lambda: time.time_ns() - 60 * 10**9)
+    monkeypatch.setattr(restoring, "time", behind)  # Our clock may lag behind the store's.
+    tvfs("restore", bucket.uri, "--at", shown)
+    assert bucket.tree() == {"a": b"1"}
+
+
+@pytest.fixture
+def set_zone():
+    with pytest.MonkeyPatch.context() as patch:
+        yield lambda zone: (patch.setenv("TZ", zone), time.tzset())
+    time.tzset()
+
+
+@on("gcs")
+@needs_tzset
+def test_a_listed_time_means_the_same_in_another_zone(bucket, tvfs, set_zone):
+    for content in (b"1", b"2", b"3"):
+        bucket.write(a=content)
+        bucket.mark()
+    set_zone("WEST+8")
+    _, *shown, _, _, _ = tvfs("ls", "--versions", bucket.uri).lines[1].split()
+    set_zone("EAST-5:30")
+    tvfs("restore", bucket.uri, "--at", " ".join(shown))
+    assert bucket.tree() == {"a": b"2"}
+
+
+@needs_tzset
+def test_a_local_time_that_came_twice_needs_its_zone(tvfs, tmp_path, set_zone):
+    set_zone("CET-1CEST,M3.5.0,M10.5.0/3")
+    refusal = tvfs("restore", tmp_path, "--at", "2025-10-26 02:30", status=2).stderr
+    assert "2025-10-26T02:30:00+02:00 or 2025-10-26T02:30:00+01:00" in refusal
