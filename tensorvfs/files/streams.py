@@ -8,13 +8,14 @@ import operator
 import os
 from collections.abc import Callable
 from contextlib import suppress
+from copy import copy
 from typing import TYPE_CHECKING, Any
 
 from tensorvfs.base.forks import Origin
 from tensorvfs.base.secrets import hide_secrets
 from tensorvfs.files import unclosed
 from tensorvfs.filesystem_api import RandomAccessFile, WritableFile
-from tensorvfs.filesystem_api.errors import TRANSLATED
+from tensorvfs.filesystem_api.errors import TRANSLATED, OpError
 
 if TYPE_CHECKING:
     from _typeshed import ReadableBuffer, WriteableBuffer
@@ -107,6 +108,7 @@ class RawWriter(io.RawIOBase):
         self.is_held_back = is_held_back
         self.syncs_at_close = False
         self.claims_to_seek = self.has_failed = False
+        self._failure: OpError | None = None
         self._file = file
         self._origin = Origin()
 
@@ -134,13 +136,20 @@ class RawWriter(io.RawIOBase):
 
     def _carry_out(self, operation: Callable[..., None], *arguments: object) -> None:
         self.has_failed = True
-        operation(*arguments)
+        try:
+            operation(*arguments)
+        except OpError as error:
+            self._failure = self._failure or copy(error)  # Its traceback would keep the file alive.
+            raise
         self.has_failed = False
 
     def close(self) -> None:
         if not self.closed:
             super().close()
             with self._file:
+                if self.has_failed and self._failure:
+                    # ``io`` closes after a failed flush, and raises what the close raises.
+                    raise self._failure
                 if self.syncs_at_close:
                     self._file.sync()
 

@@ -1,11 +1,14 @@
+import errno
 import os
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import pytest
 
 import tensorvfs as tv
 from tensorvfs import errors
+from tensorvfs.plugins.local.files import LocalWriter
 from tests.files.support import contents, make
 from tests.support.minimal_plugins import (
     PutFilesystem,
@@ -158,3 +161,20 @@ def test_a_plugin_with_neither_has_no_transactions():
         tv.transaction("least://"),
     ):
         pass
+
+
+@pytest.mark.parametrize("mode", ["w", "wb", "x", "a"])
+@pytest.mark.parametrize("way", ["transaction", "atomic", "plain"])
+def test_a_small_write_that_fails_at_the_close_raises_its_cause(tmp_path, monkeypatch, way, mode):
+    def append(self, data):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(LocalWriter, "append", append)
+    with (
+        pytest.raises(errors.ResourceExhaustedError, match="new: No space left"),
+        tv.transaction(tmp_path) as txn,
+    ):
+        start = txn.open if way == "transaction" else partial(tv.open, atomic=way == "atomic")
+        with start(tmp_path / "new", mode) as file:
+            file.write(b"small" if "b" in mode else "small")
+    assert os.listdir(tmp_path) == ["new"] * (way == "plain")
