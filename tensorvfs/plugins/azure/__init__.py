@@ -1,6 +1,7 @@
 """``az://``, ``abfs://`` and ``abfss://``: Azure Blob Storage, with or without Data Lake's tree."""
 
 from dataclasses import replace
+from typing import cast
 
 from tensorvfs.filesystem_api import Options, WritableFile, paths
 from tensorvfs.plugins.azure.addresses import ACCOUNT_HOST
@@ -8,24 +9,23 @@ from tensorvfs.plugins.azure.options import OPTIONS, with_storage_options
 from tensorvfs.plugins.azure.store import AzureStore
 from tensorvfs.plugins.azure.uploads import AppendBlobWriter
 from tensorvfs.plugins.object_store.filesystem import ObjectStoreFilesystem
-from tensorvfs.plugins.object_store.store import Key, Store
-
-__all__ = ["AzureFilesystem"]
+from tensorvfs.plugins.object_store.store import Key, Store as Store
 
 
 class AzureFilesystem(ObjectStoreFilesystem):
     """Azure Blob Storage. A path starts with ``container`` or ``container@account's host``."""
 
     declared_options = OPTIONS
+    store_class = AzureStore
     guarantees = replace(ObjectStoreFilesystem.guarantees, shared_staging=True)
 
     def _start(self, options: Options) -> None:
         super()._start(with_storage_options(options))
         self.options = options
 
-    def _make_store(self, options: Options) -> Store:
-        self._store = AzureStore(options)
-        return self._store
+    @property
+    def _store(self) -> AzureStore:
+        return cast(AzureStore, self._session.store)
 
     def new_appendable_file(self, path: str) -> WritableFile:
         key, client = Key.of(path), self._store.client

@@ -19,9 +19,9 @@ from tensorvfs.base.threads import map_all
 from tensorvfs.filesystem_api import UnfinishedWrite
 from tensorvfs.plugins.azure import blocks, listings
 from tensorvfs.plugins.azure.attributes import SEALED_CRC
-from tensorvfs.plugins.azure.client import AzureClient, version_of
+from tensorvfs.plugins.azure.client import AzureClient
 from tensorvfs.plugins.http.messages import Response
-from tensorvfs.plugins.object_store.client import StoreRequest
+from tensorvfs.plugins.object_store.client import StoreRequest, version_of
 from tensorvfs.plugins.object_store.multipart import read_xml
 from tensorvfs.plugins.object_store.store import Key, replaced
 
@@ -93,10 +93,10 @@ def unfinished_blobs(client: AzureClient, directory: Key) -> list[UnfinishedWrit
             path=str(key), mtime_nsec=max(times), length=length, upload_id=str(max(times))
         )
 
-    query = {"include": "uncommittedblobs", "delimiter": "/"}
+    pages = listings.documents(client, directory, recursive=False, include="uncommittedblobs")
     empty = [
         Key(directory.bucket, listings.name_of(blob))
-        for document in listings.documents(client, directory, query)
+        for document in pages
         for blob in document.iterfind("Blobs/Blob")
         if not listings.length_of(blob) and listings.is_block_blob(blob)
     ]

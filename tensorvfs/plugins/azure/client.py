@@ -43,7 +43,6 @@ class CopyRequest(StoreRequest):
 
 class AzureClient(StoreClient):
     endpoint_variable = "AZURE_STORAGE_SERVICE_ENDPOINT"
-    version_header = "ETag"
 
     def __init__(self, options: Options) -> None:
         super().__init__("az", options)
@@ -71,10 +70,6 @@ class AzureClient(StoreClient):
         if grant.token:
             headers["x-ms-copy-source-authorization"] = f"Bearer {grant.token}"
         return headers
-
-    def look(self, key: Key) -> Response:
-        """Return a blob's headers, or the answer that it is missing."""
-        return self.call(StoreRequest("HEAD", key), accept=(404,))
 
     def presign(self, key: Key, seconds: int) -> str:
         account, now = self.accounts.of(key.bucket), datetime.now(UTC)
@@ -166,7 +161,3 @@ class AzureClient(StoreClient):
 
 def _signed(url: str, grant: Grant) -> str:
     return f"{url}{'&' if '?' in url else '?'}{grant.sas}" if grant.sas else url
-
-
-def version_of(response: Response) -> str:
-    return response.headers.get("ETag").strip('"')

@@ -17,7 +17,7 @@ from tensorvfs.base.checksums import from_base64
 from tensorvfs.filesystem_api import FileStatistics, FileVersion
 from tensorvfs.plugins.http.messages import Response
 from tensorvfs.plugins.object_store.attributes import parse_rfc3339
-from tensorvfs.plugins.object_store.client import StoreClient, StoreRequest
+from tensorvfs.plugins.object_store.client import StoreClient, StoreRequest, listing_query
 from tensorvfs.plugins.object_store.multipart import read_xml
 from tensorvfs.plugins.object_store.store import UNVERSIONED, Key, ListedVersion, Page
 
@@ -37,25 +37,23 @@ def folder_blob(marker: Key) -> Key | None:
     return blob if blob.can_be_file and blob != marker else None
 
 
-def documents(client: StoreClient, prefix: Key, query: dict[str, str]) -> Iterator[Element]:
+def documents(
+    client: StoreClient, prefix: Key, *, recursive: bool, **query: str
+) -> Iterator[Element]:
     """Return the pages of a list of blobs or, with no bucket, of containers."""
-    query = {"comp": "list", **query}
+    query |= {"comp": "list"} | listing_query(prefix, recursive=recursive)
     query |= {"restype": "container"} if prefix.bucket else {}
-    query |= {"prefix": prefix.name} if prefix.name else {}
-    while True:
-        response = client.call(StoreRequest("GET", Key(prefix.bucket, ""), query))
-        yield (document := read_xml(client, response, "EnumerationResults"))
-        if not (marker := document.findtext("NextMarker")):
-            return
-        if marker == query.get("marker"):
-            raise client.malformed("a listing that can be continued")
-        query["marker"] = marker
+    return client.paginate(
+        StoreRequest("GET", Key(prefix.bucket, ""), query),
+        lambda response: read_xml(client, response, "EnumerationResults"),
+        lambda page: {"marker": marker} if (marker := page.findtext("NextMarker")) else None,
+    )
 
 
 def pages(client: StoreClient, prefix: Key, *, recursive: bool, page_size: int) -> Iterator[Page]:
     query = {"include": "metadata", "maxresults": str(page_size)}
     early: list[str] = []  # A folder's blob ``a`` is listed before ``a.txt``, and ``a/`` after it.
-    for document in documents(client, prefix, query | ({} if recursive else {"delimiter": "/"})):
+    for document in documents(client, prefix, recursive=recursive, **query):
         prefixes = [name_of(each) for each in document.iterfind("Blobs/BlobPrefix")]
         objects = []
         for blob in document.iterfind("Blobs/Blob"):
@@ -75,8 +73,7 @@ def pages(client: StoreClient, prefix: Key, *, recursive: bool, page_size: int) 
 
 def versions(client: StoreClient, prefix: Key, *, recursive: bool) -> Iterator[ListedVersion | str]:
     """A version's id is the time when it was made. No deletion's time is recorded."""
-    query = {"include": "metadata,versions"} | ({} if recursive else {"delimiter": "/"})
-    for document in documents(client, prefix, query):
+    for document in documents(client, prefix, recursive=recursive, include="metadata,versions"):
         yield from map(name_of, document.iterfind("Blobs/BlobPrefix"))
         for blob in document.iterfind("Blobs/Blob"):
             if not _is_listed_folder(blob):

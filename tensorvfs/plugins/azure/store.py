@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 
 from tensorvfs.base import checksums
@@ -15,13 +15,13 @@ from tensorvfs.filesystem_api.errors import (
 from tensorvfs.filesystem_api.files import Bytes
 from tensorvfs.plugins.azure import attributes, blocks, listings, uploads
 from tensorvfs.plugins.azure.addresses import container_of
-from tensorvfs.plugins.azure.client import AzureClient, version_of
+from tensorvfs.plugins.azure.client import AzureClient
 from tensorvfs.plugins.azure.listings import folder_blob, is_folder
 from tensorvfs.plugins.azure.options import LIMITS
 from tensorvfs.plugins.azure.uploads import BlockUpload
 from tensorvfs.plugins.http.messages import Response
 from tensorvfs.plugins.object_store.attributes import Attributes, parse_rfc3339
-from tensorvfs.plugins.object_store.client import StoreRequest
+from tensorvfs.plugins.object_store.client import StoreRequest, version_of
 from tensorvfs.plugins.object_store.store import (
     SMALLEST_PART,
     Condition,
@@ -33,7 +33,6 @@ from tensorvfs.plugins.object_store.store import (
     replaced,
 )
 
-_OPENING_READ = 64 << 10
 _FULL_PAGE = 5000
 _GLANCE = 50
 
@@ -41,7 +40,7 @@ _GLANCE = 50
 class AzureStore(Store):
     """A version is an ETag, which is new with every write. Times are whole seconds."""
 
-    delete_batch_size = 1  # Deletions go singly, in parallel.
+    client: AzureClient
     limits = LIMITS
     deletes_only_empty_directories = True
 
@@ -49,9 +48,6 @@ class AzureStore(Store):
         attributes.check_options(options)
         self.client = AzureClient(options)
         self._options = options
-
-    def close(self) -> None:
-        self.client.close()
 
     def checks_conditions(self, bucket: str) -> bool:
         return True
@@ -62,7 +58,7 @@ class AzureStore(Store):
         return container_of(bucket) + (host and f"@{host}")
 
     def buckets(self) -> list[str]:
-        documents = listings.documents(self.client, Key("", ""), {})
+        documents = listings.documents(self.client, Key("", ""), recursive=True)
         return [listings.name_of(each) for page in documents for each in page.iter("Container")]
 
     def head(self, key: Key) -> FileStatistics | None:
@@ -88,31 +84,17 @@ class AzureStore(Store):
         return blob
 
     def open(self, key: Key) -> tuple[FileStatistics, bytes] | None:
-        request = StoreRequest("GET", key, headers={"Range": f"bytes=0-{_OPENING_READ - 1}"})
-        response = self.client.call(request, accept=(404, 416), most=_OPENING_READ)
-        if response.status == 404:
-            return None
-        if response.status == 416 or not response.total_length:  # It is empty.
+        blob = self.client.first_bytes(key)
+        if blob.status == 416 or (blob.is_ok and not blob.total_length):  # It is empty.
             return super().open(key)
-        if not response.range or response.range[0]:
-            raise self.client.malformed("the range that was asked for")
-        statistics = self._statistics(response)
-        return (statistics, response.body) if statistics else None
+        statistics = self._statistics(blob)
+        return (statistics, blob.body) if statistics else None
 
     def _statistics(self, blob: Response) -> FileStatistics | None:
         if not blob.is_ok or is_folder(blob):
             return None
-        length, modified = blob.total_length, blob.headers.time("Last-Modified")
-        if length is None or modified is None or not version_of(blob):
-            raise self.client.malformed("that of a blob")
-        return FileStatistics(
-            length=length,
-            mtime_nsec=int(modified) * 10**9,
-            is_directory=False,
-            version=version_of(blob),
-            checksums=blocks.md5_of(blob),
-            original_mtime_nsec=parse_rfc3339(blob.headers.get(attributes.MTIME_HEADER)),
-        )
+        time = parse_rfc3339(blob.headers.get(attributes.MTIME_HEADER))
+        return self.client.statistics(blob, checksums=blocks.md5_of(blob), original_mtime_nsec=time)
 
     def pages(self, prefix: Key, *, recursive: bool, page_size: int = _FULL_PAGE) -> Iterator[Page]:
         has_content = False
@@ -128,9 +110,6 @@ class AzureStore(Store):
     def versions(self, prefix: Key, *, recursive: bool) -> Iterator[ListedVersion | str]:
         return listings.versions(self.client, prefix, recursive=recursive)
 
-    def presign(self, key: Key, seconds: int) -> str:
-        return self.client.presign(key, seconds)
-
     def has_directory(self, key: Key) -> bool:
         # Listing the name without its slash shows the folder's blob too, and so saves a request.
         if blob := folder_blob(key.as_directory):
@@ -139,9 +118,6 @@ class AzureStore(Store):
                 if (is_listed := key.as_directory.name in page.prefixes) or page.is_last:
                     return is_listed
         return super().has_directory(key)
-
-    def read_into(self, key: Key, pinned: FileStatistics, offset: int, buffer: memoryview) -> None:
-        uploads.read_into(self.client, key, pinned, offset, buffer)
 
     def put(self, key: Key, data: Bytes, condition: Condition) -> str:
         if key.can_be_file or len(data):
@@ -220,9 +196,6 @@ class AzureStore(Store):
             if is_hierarchical:  # There the name with a slash is the same blob.
                 return
         self.client.call(StoreRequest("DELETE", key, headers=headers), accept=(404, 412))
-
-    def delete_batch(self, bucket: str, names: Sequence[str]) -> list[str]:
-        return list(names)
 
     def open_uploads(self, directory: Key) -> list[UnfinishedWrite]:
         return blocks.unfinished_blobs(self.client, directory)

@@ -7,7 +7,6 @@ import os
 import threading
 from collections.abc import Callable
 from contextlib import AbstractContextManager, suppress
-from urllib.parse import quote
 
 from tensorvfs.base import checksums
 from tensorvfs.base.buffers import allocate
@@ -22,10 +21,10 @@ from tensorvfs.filesystem_api.errors import (
 from tensorvfs.filesystem_api.files import Bytes
 from tensorvfs.plugins.azure import attributes, blocks, uploads
 from tensorvfs.plugins.azure.attributes import WRITE_ID
-from tensorvfs.plugins.azure.client import AzureClient, CopyRequest, version_of
+from tensorvfs.plugins.azure.client import AzureClient, CopyRequest
 from tensorvfs.plugins.azure.options import LIMITS
 from tensorvfs.plugins.http.messages import Response
-from tensorvfs.plugins.object_store.client import StoreRequest, md5_header
+from tensorvfs.plugins.object_store.client import StoreRequest, md5_header, quoted, version_of
 from tensorvfs.plugins.object_store.store import Condition, Key, Upload, replaced
 
 _COPY_FAILURES = (400, 401, 403, 404, 409, 412, 501)
@@ -33,21 +32,10 @@ _COPY_FAILURES = (400, 401, 403, 404, 409, 412, 501)
 _BLOCK_SIZE = 4 << 20
 
 
-def quoted(version: str | None) -> str:
-    return f'"{quote(version or "")}"'
-
-
 def condition_headers(condition: Condition) -> dict[str, str]:
     if condition.version is not None:
         return {"If-Match": quoted(condition.version)}
     return {"If-None-Match": "*"} if condition.absent else {}
-
-
-def read_into(
-    client: AzureClient, key: Key, pinned: FileStatistics, offset: int, buffer: memoryview
-) -> None:
-    request = StoreRequest("GET", key, headers={"If-Match": quoted(pinned.version)})
-    client.read_into(request, pinned, offset, buffer)
 
 
 def commit(client: AzureClient, request: StoreRequest, condition: Condition) -> str:
@@ -189,7 +177,7 @@ class BlockUpload(Upload):
 
         def through_us(number: int, start: int, length: int) -> bool:
             buffer = allocate(length)
-            read_into(self._client, source, pinned, start, buffer)
+            self._client.read_into(source, pinned, start, buffer)
             self._put(number, buffer)
             return True
 

@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 from tensorvfs.filesystem_api import EnvironmentVariable as Variable
-from tensorvfs.filesystem_api import Option, Options
+from tensorvfs.filesystem_api import Option, Options as Options
 from tensorvfs.plugins.gcs.store import GCSStore
 from tensorvfs.plugins.object_store.attributes import attribute_options
 from tensorvfs.plugins.object_store.filesystem import ObjectStoreFilesystem
 from tensorvfs.plugins.object_store.options import MIB, common_options, scaled
-from tensorvfs.plugins.object_store.store import Store
-
-__all__ = ["GCSFilesystem"]
+from tensorvfs.plugins.object_store.store import Store as Store
 
 
 def _emulator(text: str) -> str:
@@ -68,6 +66,4 @@ class GCSFilesystem(ObjectStoreFilesystem):
     """Google Cloud Storage. Credentials are found as Google's own libraries find them."""
 
     declared_options = OPTIONS
-
-    def _make_store(self, options: Options) -> Store:
-        return GCSStore(options)
+    store_class = GCSStore

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from typing import Any
 from urllib.parse import quote
 
-from tensorvfs.filesystem_api import Options, errors
+from tensorvfs.filesystem_api import FileStatistics, Options, errors
 from tensorvfs.filesystem_api.errors import OpError
 from tensorvfs.plugins.gcs.account import HOW_TO_SIGN_IN, GCSAccount
 from tensorvfs.plugins.http.messages import Response
@@ -61,6 +61,12 @@ class GCSClient(StoreClient):
         is_paid = self.options["requester_pays"]
         query = {"userProject": self.account.project("gs.requester_pays")} if is_paid else {}
         return self.account.presign(self._endpoint, key, seconds, query)
+
+    def _pinned_request(self, key: Key, pinned: FileStatistics) -> StoreRequest:
+        query = {"alt": "media", "generation": pinned.version or ""}
+        # Unless gzip is accepted, an object stored with it is inflated and its range ignored.
+        headers = {"Accept-Encoding": "gzip"}
+        return StoreRequest("GET", key, query, f"/download{API}{resource(key)}", headers=headers)
 
     def secrets(self) -> Iterable[str | None]:
         return [self.account.last_token]

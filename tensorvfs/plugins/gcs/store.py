@@ -17,7 +17,7 @@ from tensorvfs.plugins.gcs import attributes, objects, uploads
 from tensorvfs.plugins.gcs.client import API, GCSClient, resource
 from tensorvfs.plugins.object_store import multipart
 from tensorvfs.plugins.object_store.attributes import Attributes
-from tensorvfs.plugins.object_store.client import StoreRequest
+from tensorvfs.plugins.object_store.client import StoreRequest, listing_query
 from tensorvfs.plugins.object_store.store import (
     Condition,
     Key,
@@ -37,28 +37,26 @@ _NO_XML_API = NotFoundError, UnimplementedError
 class GCSStore(Store):
     """A version is a generation."""
 
+    client: GCSClient
     delete_batch_size = 100
 
     def __init__(self, options: Options) -> None:
-        self._client = GCSClient(options)
-
-    def close(self) -> None:
-        self._client.close()
+        self.client = GCSClient(options)
 
     def checks_conditions(self, bucket: str) -> bool:
-        return not self._client.options["endpoint"]
+        return not self.client.options["endpoint"]
 
     def buckets(self) -> list[str]:
-        query = {"project": self._client.account.project("listing buckets")}
+        query = {"project": self.client.account.project("listing buckets")}
         pages = self._documents(StoreRequest("GET", Key("", ""), query, path=f"{API}/b"))
         return [bucket["name"] for page in pages for bucket in page.get("items") or ()]
 
     def head(self, key: Key) -> FileStatistics | None:
-        found = objects.describe(self._client, key)
+        found = objects.describe(self.client, key)
         return _statistics(found) if found else None
 
     def describe(self, key: Key) -> tuple[FileStatistics, Attributes] | None:
-        found = objects.describe(self._client, key)
+        found = objects.describe(self.client, key)
         return (_statistics(found), attributes.read(found)) if found else None
 
     def pages(self, prefix: Key, *, recursive: bool, page_size: int = 1000) -> Iterator[Page]:
@@ -72,42 +70,22 @@ class GCSStore(Store):
             yield from page.get("prefixes") or ()
             yield from map(_version, page.get("items") or ())
 
-    def presign(self, key: Key, seconds: int) -> str:
-        return self._client.presign(key, seconds)
-
     def _listing(
         self, prefix: Key, recursive: bool, fields: str, **query: str
     ) -> Iterator[dict[str, Any]]:
         query |= {"fields": f"items({fields}),prefixes,nextPageToken", "prettyPrint": "false"}
-        query |= {"prefix": prefix.name} if prefix.name else {}
-        query |= {} if recursive else {"delimiter": "/"}
+        query |= listing_query(prefix, recursive=recursive)
         bucket = Key(prefix.bucket, "")
         return self._documents(StoreRequest("GET", bucket, query, path=API + resource(bucket)))
 
     def _documents(self, request: StoreRequest) -> Iterator[dict[str, Any]]:
-        while True:
-            page = self._client.read_json(self._client.call(request))
-            yield page
-            if not (token := page.get("nextPageToken")):
-                return
-            if token == request.query.get("pageToken"):
-                raise self._client.malformed("a listing that can be continued")
-            request.query["pageToken"], request.attempts = token, 0
+        def position(page: dict[str, Any]) -> dict[str, str] | None:
+            return {"pageToken": token} if (token := page.get("nextPageToken")) else None
 
-    def read_into(self, key: Key, pinned: FileStatistics, offset: int, buffer: memoryview) -> None:
-        version = pinned.version or ""
-        # Unless gzip is accepted, an object stored with it is inflated and its range ignored.
-        request = StoreRequest(
-            "GET",
-            key,
-            {"alt": "media", "generation": version},
-            headers={"Accept-Encoding": "gzip"},
-            path=f"/download{API}{resource(key)}",
-        )
-        self._client.read_into(request, pinned, offset, buffer)
+        return self.client.paginate(request, self.client.read_json, position)
 
     def put(self, key: Key, data: Bytes, condition: Condition) -> str:
-        return objects.put(self._client, key, data, condition)
+        return objects.put(self.client, key, data, condition)
 
     def start_upload(
         self, key: Key, condition: Condition, base: FileStatistics | None, *, is_one_part: bool
@@ -115,56 +93,48 @@ class GCSStore(Store):
         # A session takes a condition itself, so it needs no staging object. But it is sequential.
         if condition:
             in_parts = not is_one_part and bool(
-                base or objects.is_free(self._client, key, condition)
+                base or objects.is_free(self.client, key, condition)
             )
         else:
             in_parts = condition.attributes.fit_headers
         if in_parts:
             with suppress(*_NO_XML_API, PermissionDeniedError):  # Parts take rights of their own.
-                return uploads.ParallelUpload(self._client, key, condition, base)
-        return uploads.ResumableUpload(self._client, key, condition, base)
+                return uploads.ParallelUpload(self.client, key, condition, base)
+        return uploads.ResumableUpload(self.client, key, condition, base)
 
     def resume_upload(self, key: Key, condition: Condition, token: str) -> Upload | None:
         kind, _, rest = token.partition(" ")
         if kind == uploads.SESSION:
-            return uploads.ResumableUpload(self._client, key, condition, None, rest).if_resumable()
-        return uploads.ParallelUpload(self._client, key, condition, None, token).if_resumable()
+            return uploads.ResumableUpload(self.client, key, condition, None, rest).if_resumable()
+        return uploads.ParallelUpload(self.client, key, condition, None, token).if_resumable()
 
     def copy(self, source: Key, pinned: FileStatistics, target: Key, condition: Condition) -> None:
         query = {"sourceGeneration": pinned.version or ""}
         query |= objects.parameters(
             condition, key="destinationKmsKeyName", acl="destinationPredefinedAcl"
         )
-        body = json.dumps(
-            objects.new_object(target, condition)
-        ).encode()  # It replaces the source's.
+        body = json.dumps(objects.new_object(target, condition)).encode()  # Not the source's.
         path = f"{API}{resource(source)}/rewriteTo{resource(target)}"
         done = 0
         while True:
             request = StoreRequest(
-                "POST",
-                target,
-                query,
-                path,
-                headers={"Content-Type": "application/json"},
-                body=body,
-                is_slow=True,
+                "POST", target, query, path, headers=objects.JSON, body=body, is_slow=True
             )
-            response = self._client.call(request, accept=(404, 412) if condition else (404,))
+            response = self.client.call(request, accept=(404, 412) if condition else (404,))
             if response.status == 404:
                 raise replaced()
             if not response.is_ok:
-                objects.outcome(self._client, target, condition, response)
+                objects.outcome(self.client, target, condition, response)
                 return
-            if self._client.read_json(response, "done")["done"]:
+            if self.client.read_json(response, "done")["done"]:
                 return
-            step = self._client.read_json(response, "rewriteToken", "totalBytesRewritten")
+            step = self.client.read_json(response, "rewriteToken", "totalBytesRewritten")
             query["rewriteToken"] = step["rewriteToken"]
             before, done = done, int(step["totalBytesRewritten"])
             progress.copied(done - before)
 
     def delete(self, key: Key, version: str | None = None) -> None:
-        objects.delete(self._client, key, version)
+        objects.delete(self.client, key, version)
 
     def delete_batch(self, bucket: str, names: Sequence[str]) -> list[str]:
         boundary = os.urandom(12).hex()  # Its calls inherit the batch's credentials and query.
@@ -180,17 +150,17 @@ class GCSStore(Store):
             body=f"{calls}--{boundary}--\r\n".encode(),
             path=f"/batch{API}",
         )
-        response = self._client.call(request, accept=(400, 404, 405, 501))
+        response = self.client.call(request, accept=(400, 404, 405, 501))
         deleted = set(map(int, _DELETED.findall(response.body)))
         return [name for number, name in enumerate(names) if number not in deleted]
 
     def open_uploads(self, directory: Key) -> list[UnfinishedWrite]:
         with suppress(*_NO_XML_API):
-            return multipart.open_uploads(self._client, directory)
+            return multipart.open_uploads(self.client, directory)
         return []
 
     def abort_upload(self, key: Key, upload_id: str) -> None:
-        multipart.abort_upload(self._client, key, upload_id)
+        multipart.abort_upload(self.client, key, upload_id)
 
 
 def _statistics(item: dict[str, Any]) -> FileStatistics:

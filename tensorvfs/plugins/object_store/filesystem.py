@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from itertools import islice
-from typing import Any
+from typing import Any, ClassVar
 
 from tensorvfs.base.checksums import CRCS
 from tensorvfs.base.threads import map_all, run_all
@@ -64,16 +64,14 @@ class ObjectStoreFilesystem(Filesystem):
         atomic_put=True, conditional_writes=True, pinned_reads=True, ordered_scans=True
     )
     limits_bandwidth = True
+    store_class: ClassVar[type[Store]]
 
     def __init__(self, options: Mapping[str, Any] | None = None) -> None:
         super().__init__(options)
         self._start(self.options)
 
-    def _make_store(self, options: Options) -> Store:
-        raise NotImplementedError
-
     def _start(self, options: Options) -> None:
-        self._session = StoreSession(options, self._make_store)
+        self._session = StoreSession(options, self.store_class)
         self.options = options
         size = options["read_size"]
         # A request's delay is worth about a megabyte on one connection.
@@ -86,10 +84,10 @@ class ObjectStoreFilesystem(Filesystem):
             self.get_filesystem_configuration_option(name)
         old = self._session
         self._start(self.options.updated(values))
-        old.store.close()
+        old.store.client.close()
 
     def cleanup(self) -> None:
-        self._session.store.close()
+        self._session.store.client.close()
 
     def flush_caches(self) -> None:
         self._session.statistics.clear()
@@ -193,7 +191,7 @@ class ObjectStoreFilesystem(Filesystem):
             raise InvalidArgumentError("a presigned URL lasts from 1 second to 7 days")
         key = Key.of(path)
         self._file(key)  # That also finds the region which S3 must be signed for.
-        return self._session.store.presign(key, seconds)
+        return self._session.store.client.presign(key, seconds)
 
     def _open(self, key: Key) -> ObjectReader | None:
         found = self._session.store.open(key) if key.can_be_file else None
@@ -251,9 +249,7 @@ class ObjectStoreFilesystem(Filesystem):
 
     def _writable(self, path: str) -> Key:
         """Return the key for a new file, refusing to hide a directory behind it."""
-        key, store = Key.of(path), self._session.store
-        if not key.can_be_file:
-            raise IsADirectory("a bucket, or a name that ends in '/', is a directory")
+        key, store = _file_key(path), self._session.store
         if self._session.guard.is_directory(key) and not store.head(key):
             raise IsADirectory("it is a directory, not a file")
         return key
@@ -301,10 +297,7 @@ class ObjectStoreFilesystem(Filesystem):
         keys, failures = [], dict[str, OpError]()
         for path in paths:
             try:
-                key = Key.of(path)
-                if not key.can_be_file:
-                    raise IsADirectory("it is a directory, not a file")
-                keys.append(key)
+                keys.append(_file_key(path))
             except OpError as error:
                 failures[path] = error
         deleted = trees.delete_keys(self._session, keys)
@@ -315,10 +308,7 @@ class ObjectStoreFilesystem(Filesystem):
 
         def delete(path: str) -> None:
             try:
-                key = Key.of(path)
-                if not key.can_be_file:
-                    raise IsADirectory("it is a directory, not a file")
-                self._session.delete_version(key, listed[path])
+                self._session.delete_version(_file_key(path), listed[path])
             except OpError as error:
                 failures[path] = error
 
@@ -425,3 +415,9 @@ class ObjectStoreFilesystem(Filesystem):
         names = (str(Key.of(self.canonical_path(path)).as_directory) for path in (source, target))
         if check_directory_move(self, *names):
             trees.move_tree(self._session, *keys)
+
+
+def _file_key(path: str) -> Key:
+    if not (key := Key.of(path)).can_be_file:
+        raise IsADirectory("a bucket, or a name that ends in '/', is a directory")
+    return key

@@ -59,4 +59,4 @@ class ObjectReader(RandomAccessFile):
         return block
 
     def _fetch(self, offset: int, buffer: memoryview) -> None:
-        self._session.store.read_into(self._key, self._statistics, offset, buffer)
+        self._session.store.client.read_into(self._key, self._statistics, offset, buffer)

@@ -6,7 +6,7 @@ import math
 import threading
 import time
 from collections import OrderedDict
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Generic, TypeVar
@@ -28,12 +28,12 @@ _V = TypeVar("_V")
 class StoreSession:
     """A store with its memory budget and caches. Making one sends no request."""
 
-    def __init__(self, options: Options, make_store: Callable[[Options], Store]) -> None:
+    def __init__(self, options: Options, store_class: type[Store]) -> None:
         self.options = options
         self.parallelism: int = options["parallelism"]
         self._attributes = Attributes.from_options(options)
         self.budget = Budget(options["upload_memory"])
-        self.store = make_store(options)
+        self.store = store_class(options)
         self.guard = DirectoryGuard(self.store)
         self.statistics: Cache[FileStatistics] = Cache(
             options["stat_cache_entries"], options["stat_cache_seconds"]

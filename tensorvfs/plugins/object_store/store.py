@@ -9,9 +9,9 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
-from typing import ClassVar, NamedTuple
+from typing import TYPE_CHECKING, ClassVar, NamedTuple
 
-from tensorvfs.filesystem_api import FileStatistics, FileVersion, UnfinishedWrite
+from tensorvfs.filesystem_api import FileStatistics, FileVersion, Options, UnfinishedWrite
 from tensorvfs.filesystem_api.errors import (
     AbortedError,
     AlreadyExistsError,
@@ -22,6 +22,9 @@ from tensorvfs.filesystem_api.errors import (
 )
 from tensorvfs.filesystem_api.files import Bytes
 from tensorvfs.plugins.object_store.attributes import Attributes
+
+if TYPE_CHECKING:
+    from tensorvfs.plugins.object_store.client import StoreClient
 
 SMALLEST_PART = 5 << 20
 LARGEST_PART = 5 << 30
@@ -185,10 +188,15 @@ class Upload(ABC):
 class Store(ABC):
     """A service. Each method retries for itself, and a missing bucket is ``NotFoundError``."""
 
-    delete_batch_size: ClassVar[int]
+    client: StoreClient
+    delete_batch_size: ClassVar[int] = 1
     limits: ClassVar[PartLimits] = PartLimits()
     deletes_only_empty_directories: ClassVar[bool] = False
     """Whether a marker may have to outlast all that lies below it."""
+
+    @abstractmethod
+    def __init__(self, options: Options) -> None:
+        """Make the client, and send no request."""
 
     @abstractmethod
     def checks_conditions(self, bucket: str) -> bool:
@@ -217,10 +225,9 @@ class Store(ABC):
     def head(self, key: Key) -> FileStatistics | None:
         """Describe an object. None if it, or perhaps its bucket, is missing."""
 
+    @abstractmethod
     def describe(self, key: Key) -> tuple[FileStatistics, Attributes] | None:
         """As ``head``, with what a copy of the object, or an append to it, must keep."""
-        statistics = self.head(key)
-        return (statistics, Attributes()) if statistics else None
 
     def checksums(self, key: Key, pinned: FileStatistics) -> Mapping[str, str]:
         """Return all the stored checksums of the whole of one version."""
@@ -242,10 +249,6 @@ class Store(ABC):
     def versions(self, prefix: Key, *, recursive: bool) -> Iterator[ListedVersion | str]:
         """As ``pages``, with every version that is kept. A text is a group's prefix."""
 
-    @abstractmethod
-    def presign(self, key: Key, seconds: int) -> str:
-        """Return a URL that downloads an object. Without credentials it has no signature."""
-
     def has_directory(self, key: Key) -> bool:
         """Tell whether any key lies below this one. A bucket that exists counts."""
         pages = self.pages(key.as_directory, recursive=False, page_size=1)
@@ -257,10 +260,6 @@ class Store(ABC):
             if page.objects or page.prefixes:
                 return any(name == key.name for name, _ in page.objects)
         return False
-
-    @abstractmethod
-    def read_into(self, key: Key, pinned: FileStatistics, offset: int, buffer: memoryview) -> None:
-        """Fill the buffer from a range that lies within one version of an object."""
 
     @abstractmethod
     def put(self, key: Key, data: Bytes, condition: Condition) -> str:
@@ -287,9 +286,9 @@ class Store(ABC):
     def delete(self, key: Key, version: str | None = None) -> None:
         """Delete an object if it exists, and is of the version given."""
 
-    @abstractmethod
     def delete_batch(self, bucket: str, names: Sequence[str]) -> list[str]:
         """Delete objects in one request, and give the names that are not known to be gone."""
+        return list(names)
 
     @abstractmethod
     def open_uploads(self, directory: Key) -> list[UnfinishedWrite]:
@@ -298,7 +297,3 @@ class Store(ABC):
     @abstractmethod
     def abort_upload(self, key: Key, upload_id: str) -> None:
         """Throw away an unfinished upload, if it exists."""
-
-    @abstractmethod
-    def close(self) -> None:
-        """Close the connections."""

@@ -4,15 +4,13 @@ from __future__ import annotations
 
 import os
 
-from tensorvfs.filesystem_api import ByteSize, Option, Options
+from tensorvfs.filesystem_api import ByteSize, Option, Options as Options
 from tensorvfs.filesystem_api import EnvironmentVariable as Variable
 from tensorvfs.plugins.object_store.attributes import attribute_options
 from tensorvfs.plugins.object_store.filesystem import ObjectStoreFilesystem
 from tensorvfs.plugins.object_store.options import MIB, common_options, scaled
-from tensorvfs.plugins.object_store.store import LARGEST_PART, SMALLEST_PART, Store
+from tensorvfs.plugins.object_store.store import LARGEST_PART, SMALLEST_PART as Store
 from tensorvfs.plugins.s3.store import S3Store
-
-__all__ = ["S3Filesystem"]
 
 
 def _tensorflow_endpoint(text: str) -> str:
@@ -90,6 +88,4 @@ class S3Filesystem(ObjectStoreFilesystem):
     """Amazon S3 and compatible stores. Credentials are found as the AWS tools find them."""
 
     declared_options = OPTIONS
-
-    def _make_store(self, options: Options) -> Store:
-        return S3Store(options)
+    store_class = S3Store

@@ -12,7 +12,13 @@ from tensorvfs.filesystem_api.errors import OpError
 from tensorvfs.plugins.http.client import Redirected, retry_after
 from tensorvfs.plugins.http.messages import Response
 from tensorvfs.plugins.http.retries import Transient
-from tensorvfs.plugins.object_store.client import StoreClient, StoreRequest, md5_header
+from tensorvfs.plugins.object_store.client import (
+    StoreClient,
+    StoreRequest,
+    md5_header,
+    quoted,
+    version_of,
+)
 from tensorvfs.plugins.object_store.multipart import read_xml_error
 from tensorvfs.plugins.object_store.store import UNVERSIONED, Condition, Key, no_such_version
 from tensorvfs.plugins.s3.account import HOW_TO_SIGN_IN, Address, S3Account, presign, sign
@@ -52,7 +58,6 @@ _LATE_STATUSES = {
 
 class S3Client(StoreClient):
     endpoint_variable = "AWS_ENDPOINT_URL"
-    version_header = "ETag"
 
     def __init__(self, options: Options) -> None:
         super().__init__("s3", options)
@@ -75,10 +80,6 @@ class S3Client(StoreClient):
             asked = self._account.setting("request_checksum_calculation") or ""
             self._checksum = "md5" if asked.lower() == "when_required" else "crc32"
         return self._checksum
-
-    def look(self, key: Key) -> Response:
-        """Return an object's headers, or the answer that it is missing."""
-        return self.call(StoreRequest("HEAD", key), accept=(404,))
 
     def call_if(self, request: StoreRequest, condition: Condition) -> Response:
         """Send a write or a delete, with its condition in the form that the store takes.
@@ -235,14 +236,6 @@ class S3Client(StoreClient):
         if response.status == 400 and not response.code and request.origin.startswith("http:"):
             return errors.InvalidArgumentError(f"{reason}; s3.endpoint may need https://")
         return super().error(request, response)
-
-
-def quoted(version: str | None) -> str:
-    return f'"{quote(version or "", safe="-+/=:")}"'
-
-
-def version_of(response: Response) -> str:
-    return response.headers.get("ETag").strip('"')
 
 
 def _lacks_version(request: StoreRequest, response: Response) -> bool:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from xml.etree.ElementTree import Element
@@ -15,7 +15,12 @@ from tensorvfs.filesystem_api.files import Bytes
 from tensorvfs.plugins.http.messages import Response
 from tensorvfs.plugins.object_store import multipart
 from tensorvfs.plugins.object_store.attributes import Attributes, parse_seconds
-from tensorvfs.plugins.object_store.client import StoreRequest, md5_header
+from tensorvfs.plugins.object_store.client import (
+    StoreRequest,
+    listing_query,
+    md5_header,
+    version_of,
+)
 from tensorvfs.plugins.object_store.multipart import read_xml
 from tensorvfs.plugins.object_store.store import (
     UNVERSIONED,
@@ -29,10 +34,9 @@ from tensorvfs.plugins.object_store.store import (
     replaced,
 )
 from tensorvfs.plugins.s3 import attributes, uploads
-from tensorvfs.plugins.s3.client import CHECKSUM_TYPE, S3Client, quoted, version_of
+from tensorvfs.plugins.s3.client import CHECKSUM_TYPE, S3Client
 from tensorvfs.plugins.s3.uploads import S3Upload
 
-_OPENING_READ = 64 << 10
 _LARGEST_COPY = 5 * 10**9
 _SECOND = 10**9
 _MD5 = re.compile("[0-9a-f]{32}")
@@ -41,27 +45,25 @@ _MD5 = re.compile("[0-9a-f]{32}")
 class S3Store(Store):
     """A version is an ETag. Times are whole seconds, since only listings tell more."""
 
+    client: S3Client
     delete_batch_size = 1000
 
     def __init__(self, options: Options) -> None:
-        self._client = S3Client(options)
+        self.client = S3Client(options)
         self._options = options
 
-    def close(self) -> None:
-        self._client.close()
-
     def checks_conditions(self, bucket: str) -> bool:
-        return self._client.is_amazon(bucket)
+        return self.client.is_amazon(bucket)
 
     def keeps_emptied_directories(self) -> bool:
-        return self._client.server.startswith("SeaweedFS")
+        return self.client.server.startswith("SeaweedFS")
 
     def needs_equal_parts(self, bucket: str) -> bool:
-        return self._client.is_cloudflare
+        return self.client.is_cloudflare
 
     def buckets(self) -> list[str]:
-        response = self._client.call(StoreRequest("GET", Key("", "")))
-        answer = read_xml(self._client, response, "ListAllMyBucketsResult")
+        response = self.client.call(StoreRequest("GET", Key("", "")))
+        answer = read_xml(self.client, response, "ListAllMyBucketsResult")
         return [each.findtext("Name", "") for each in answer.iterfind("Buckets/Bucket")]
 
     def head(self, key: Key) -> FileStatistics | None:
@@ -75,37 +77,32 @@ class S3Store(Store):
         # Not every store counts the tags here. A copy in one request keeps them unseen.
         has_tags = response.headers.get("x-amz-tagging-count", "0") != "0"
         needs_tags = has_tags or statistics.length > self._options["copy_part_size"]
-        tags = attributes.fetch_tags(self._client, key, is_tagged=has_tags) if needs_tags else {}
+        tags = attributes.fetch_tags(self.client, key, is_tagged=has_tags) if needs_tags else {}
         found = attributes.read(response, tags)
-        if found.server_side_encryption == "AES256" and self._client.is_amazon(key.bucket):
+        if found.server_side_encryption == "AES256" and self.client.is_amazon(key.bucket):
             # There every object has at least this. Asking for it would overrule a bucket's own key.
             found = replace(found, server_side_encryption=None)
         return statistics, found
 
     def _look(self, key: Key) -> Response | None:
-        response = self._client.call(StoreRequest("HEAD", key), accept=(400, 403, 404))
+        response = self.client.call(StoreRequest("HEAD", key), accept=(400, 403, 404))
         if response.status in (400, 403):
             # The answer to a HEAD has no body, so only a GET can say what is wrong.
-            if not self._first_bytes(key, 1):
+            if not self._first_bytes(key):
                 return None
-            response = self._client.look(key)
+            response = self.client.look(key)
         return response if response.is_ok else None
 
     def open(self, key: Key) -> tuple[FileStatistics, bytes] | None:
-        if not (response := self._first_bytes(key, _OPENING_READ)):
+        if not (response := self._first_bytes(key)):
             return None
-        if response.status == 416:  # It is empty.
+        if response.status == 416 or response.total_length is None:
             return super().open(key)
-        if response.total_length is None:
-            return super().open(key)
-        if not response.range or response.range[0]:
-            raise self._client.malformed("the range that was asked for")
         return self._statistics(key, response), response.body
 
-    def _first_bytes(self, key: Key, count: int) -> Response | None:
-        request = StoreRequest("GET", key, headers={"Range": f"bytes=0-{count - 1}"})
+    def _first_bytes(self, key: Key) -> Response | None:
         try:
-            response = self._client.call(request, accept=(404, 416), most=count)
+            response = self.client.first_bytes(key)
         except PermissionDeniedError:
             # Whoever may list only a prefix can get this answer for a missing key in it too.
             with suppress(PermissionDeniedError):
@@ -115,14 +112,8 @@ class S3Store(Store):
         return None if response.status == 404 else response
 
     def _statistics(self, key: Key, response: Response) -> FileStatistics:
-        length, modified = response.total_length, response.headers.time("Last-Modified")
-        if length is None or modified is None or "etag" not in response.headers:
-            raise self._client.malformed("that of an object")
-        return FileStatistics(
-            length=length,
-            mtime_nsec=int(modified) * _SECOND,
-            is_directory=False,
-            version=version_of(response),
+        return self.client.statistics(
+            response,
             checksums=self._md5_in_etag(key, response),
             original_mtime_nsec=parse_seconds(response.headers.get(attributes.MTIME_HEADER)),
         )
@@ -132,7 +123,7 @@ class S3Store(Store):
 
         It is not after an upload in parts or most kinds of encryption, nor on every store.
         """
-        headers, is_amazon = response.headers, self._client.is_amazon(key.bucket)
+        headers, is_amazon = response.headers, self.client.is_amazon(key.bucket)
         is_ceph = headers.get("x-rgw-object-type") == "Normal"
         is_known = is_amazon or is_ceph or headers.get("Server") == "MinIO"
         encryption = {text for name, text in headers.items() if "server-side-encryption" in name}
@@ -143,7 +134,7 @@ class S3Store(Store):
     def checksums(self, key: Key, pinned: FileStatistics) -> Mapping[str, str]:
         # Under a KMS key this takes the right to decrypt, which is why not every look asks.
         request = StoreRequest("HEAD", key, headers={"x-amz-checksum-mode": "ENABLED"})
-        response = self._client.call(request, accept=(400, 403, 404, 501))
+        response = self.client.call(request, accept=(400, 403, 404, 501))
         if response.status in (400, 403, 501):
             return super().checksums(key, pinned)
         if not response.is_ok or version_of(response) != pinned.version:
@@ -155,68 +146,56 @@ class S3Store(Store):
         return self._md5_in_etag(key, response) | (from_base64(**spelt) if is_whole else {})
 
     def pages(self, prefix: Key, *, recursive: bool, page_size: int = 1000) -> Iterator[Page]:
-        query = {"list-type": "2", "encoding-type": "url", "max-keys": str(page_size)}
-        query |= {"prefix": prefix.name} if prefix.name else {}
-        query |= {} if recursive else {"delimiter": "/"}
-        while True:
-            response = self._client.call(StoreRequest("GET", Key(prefix.bucket, ""), query))
-            page = read_xml(self._client, response, "ListBucketResult")
+        def position(page: Element) -> dict[str, str]:
+            return {"continuation-token": page.findtext("NextContinuationToken", "")}
+
+        query = {"list-type": "2", "max-keys": str(page_size)}
+        query |= listing_query(prefix, recursive=recursive)
+        for page in self._listing(prefix.bucket, query, "ListBucketResult", position):
             decode = multipart.name_decoder(page)
-            is_last = page.findtext("IsTruncated") != "true"
+            objects, groups = page.findall("Contents"), page.findall("CommonPrefixes")
             yield Page(
-                [
-                    (decode(each.findtext("Key", "")), _listed(each))
-                    for each in page.findall("Contents")
-                ],
-                [decode(each.findtext("Prefix", "")) for each in page.findall("CommonPrefixes")],
-                is_last,
+                [(decode(each.findtext("Key", "")), _listed(each)) for each in objects],
+                [decode(each.findtext("Prefix", "")) for each in groups],
+                _is_last(page),
             )
-            if is_last:
-                return
-            token = page.findtext("NextContinuationToken")
-            if not token or token == query.get("continuation-token"):
-                raise self._client.malformed("a listing that can be continued")
-            query["continuation-token"] = token
 
     def versions(self, prefix: Key, *, recursive: bool) -> Iterator[ListedVersion | str]:
-        query = {"versions": "", "encoding-type": "url"}
-        query |= {"prefix": prefix.name} if prefix.name else {}
-        query |= {} if recursive else {"delimiter": "/"}
-        position: dict[str, str] = {}
-        while True:
-            request = StoreRequest("GET", Key(prefix.bucket, ""), query | position)
-            page = read_xml(self._client, self._client.call(request), "ListVersionsResult")
+        def position(page: Element) -> dict[str, str]:
+            key = {"key-marker": multipart.name_decoder(page)(page.findtext("NextKeyMarker", ""))}
+            version_id = page.findtext("NextVersionIdMarker")
+            return key | {"version-id-marker": version_id} if version_id else key
+
+        query = {"versions": ""} | listing_query(prefix, recursive=recursive)
+        for page in self._listing(prefix.bucket, query, "ListVersionsResult", position):
             decode = multipart.name_decoder(page)
             for each in page:
                 if each.tag == "CommonPrefixes":
                     yield decode(each.findtext("Prefix", ""))
                 elif each.tag in ("Version", "DeleteMarker"):
-                    is_current = each.findtext("IsLatest") == "true"
-                    yield ListedVersion(
-                        decode(each.findtext("Key", "")), _version(each), is_current
-                    )
-            if page.findtext("IsTruncated") != "true":
-                return
-            before, position = position, {"key-marker": decode(page.findtext("NextKeyMarker", ""))}
-            if version_id := page.findtext("NextVersionIdMarker"):
-                position["version-id-marker"] = version_id
-            if not position["key-marker"] or position == before:
-                raise self._client.malformed("a listing that can be continued")
+                    name = decode(each.findtext("Key", ""))
+                    yield ListedVersion(name, _version(each), each.findtext("IsLatest") == "true")
 
-    def presign(self, key: Key, seconds: int) -> str:
-        return self._client.presign(key, seconds)
-
-    def read_into(self, key: Key, pinned: FileStatistics, offset: int, buffer: memoryview) -> None:
-        request = StoreRequest("GET", key, headers={"If-Match": quoted(pinned.version)})
-        self._client.read_into(request, pinned, offset, buffer)
+    def _listing(
+        self,
+        bucket: str,
+        query: dict[str, str],
+        tag: str,
+        position: Callable[[Element], dict[str, str]],
+    ) -> Iterator[Element]:
+        return self.client.paginate(
+            StoreRequest("GET", Key(bucket, ""), query | {"encoding-type": "url"}),
+            lambda response: read_xml(self.client, response, tag),
+            lambda page: None if _is_last(page) else position(page),
+        )
 
     def put(self, key: Key, data: Bytes, condition: Condition) -> str:
         headers = attributes.all_headers(condition.attributes)
-        headers |= uploads.checksum_headers(self._client.checksum, data)
+        headers |= uploads.checksum_headers(self.client.checksum, data)
         if condition:
             headers[attributes.WRITE_ID] = condition.write_id
         return uploads.commit(
-            self._client, StoreRequest("PUT", key, headers=headers, body=data), condition
+            self.client, StoreRequest("PUT", key, headers=headers, body=data), condition
         )
 
     def start_upload(
@@ -228,10 +207,10 @@ class S3Store(Store):
                 size = equal_part_size(self._options["part_size"], base.length)
             ranges = uploads.copy_ranges(base.length, size, is_extended=True)
             return self._start_from(key, base, ranges, key, condition)
-        return S3Upload(self._client, key, condition, self._client.checksum)
+        return S3Upload(self.client, key, condition, self.client.checksum)
 
     def resume_upload(self, key: Key, condition: Condition, token: str) -> Upload | None:
-        return S3Upload(self._client, key, condition, self._client.checksum, token).if_resumable()
+        return S3Upload(self.client, key, condition, self.client.checksum, token).if_resumable()
 
     def _start_from(
         self,
@@ -241,14 +220,14 @@ class S3Store(Store):
         target: Key,
         condition: Condition,
     ) -> Upload:
-        checksum = self._client.checksum
-        if not self._client.is_amazon(target.bucket):  # Others fail to give a copied part a CRC.
+        checksum = self.client.checksum
+        if not self.client.is_amazon(target.bucket):  # Others fail to give a copied part a CRC.
             checksum = checksum.replace("crc32", "md5")
-        upload = S3Upload(self._client, target, condition, checksum)
+        upload = S3Upload(self.client, target, condition, checksum)
         with upload.aborted_on_failure():
             upload.copy_from(source, pinned, ranges)
             if not self.checks_conditions(source.bucket):
-                uploads.require_version(self._client, source, pinned)
+                uploads.require_version(self.client, source, pinned)
         return upload
 
     def copy(self, source: Key, pinned: FileStatistics, target: Key, condition: Condition) -> None:
@@ -274,24 +253,24 @@ class S3Store(Store):
         if self._options["content_type"] or self._options["metadata"]:
             headers |= attributes.content_headers(wanted) | {"x-amz-metadata-directive": "REPLACE"}
         request = StoreRequest("PUT", target, headers=headers, is_slow=True)
-        response = self._client.call(request, accept=(404, 412))
+        response = self.client.call(request, accept=(404, 412))
         if response.status == 412 and not self.checks_conditions(source.bucket):
-            uploads.unpin(self._client, request.headers, source, pinned)
-            response = self._client.call(request, accept=(404,))
-            uploads.require_version(self._client, source, pinned)
+            uploads.unpin(self.client, request.headers, source, pinned)
+            response = self.client.call(request, accept=(404,))
+            uploads.require_version(self.client, source, pinned)
         if not response.is_ok:
             raise replaced()
-        read_xml(self._client, response, "CopyObjectResult")
+        read_xml(self.client, response, "CopyObjectResult")
 
     def _keeps_checksum_only_whole(self, source: Key, pinned: FileStatistics) -> bool:
         """Tell whether a copy in parts would lose a checksum that one request can keep."""
         is_size_chosen = self._options.describe("copy_part_size").source != "default"
-        if is_size_chosen or pinned.length > _LARGEST_COPY or self._client.is_amazon(source.bucket):
+        if is_size_chosen or pinned.length > _LARGEST_COPY or self.client.is_amazon(source.bucket):
             return False
         return bool(self.checksums(source, pinned))
 
     def delete(self, key: Key, version: str | None = None) -> None:
-        self._client.call_if(StoreRequest("DELETE", key), Condition(version=version))
+        self.client.call_if(StoreRequest("DELETE", key), Condition(version=version))
 
     def delete_batch(self, bucket: str, names: Sequence[str]) -> list[str]:
         # XML cannot hold every name, and some servers trim the ones it can.
@@ -303,17 +282,21 @@ class S3Store(Store):
             request = StoreRequest(
                 "POST", Key(bucket, ""), {"delete": ""}, headers=headers, body=body
             )
-            response = self._client.call(request, accept=(400, 405, 501))
+            response = self.client.call(request, accept=(400, 405, 501))
             if response.is_ok:
-                answer = read_xml(self._client, response, "DeleteResult")
+                answer = read_xml(self.client, response, "DeleteResult")
                 deleted = {each.findtext("Key") for each in answer.findall("Deleted")}
         return [name for name in names if name not in deleted]
 
     def open_uploads(self, directory: Key) -> list[UnfinishedWrite]:
-        return multipart.open_uploads(self._client, directory)
+        return multipart.open_uploads(self.client, directory)
 
     def abort_upload(self, key: Key, upload_id: str) -> None:
-        multipart.abort_upload(self._client, key, upload_id)
+        multipart.abort_upload(self.client, key, upload_id)
+
+
+def _is_last(page: Element) -> bool:
+    return page.findtext("IsTruncated") != "true"
 
 
 def _listed(entry: Element) -> FileStatistics:

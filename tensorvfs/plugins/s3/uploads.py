@@ -12,7 +12,12 @@ from tensorvfs.base.threads import run_all
 from tensorvfs.filesystem_api import FileStatistics, progress
 from tensorvfs.filesystem_api.errors import AbortedError, PermissionDeniedError, UnimplementedError
 from tensorvfs.filesystem_api.files import Bytes
-from tensorvfs.plugins.object_store.client import StoreRequest, md5_header
+from tensorvfs.plugins.object_store.client import (
+    StoreRequest,
+    md5_header,
+    quoted,
+    version_of,
+)
 from tensorvfs.plugins.object_store.multipart import MultipartUpload, read_xml
 from tensorvfs.plugins.object_store.store import (
     LARGEST_PART,
@@ -23,7 +28,7 @@ from tensorvfs.plugins.object_store.store import (
     replaced,
 )
 from tensorvfs.plugins.s3.attributes import WRITE_ID, all_headers
-from tensorvfs.plugins.s3.client import CHECKSUM_TYPE, S3Client, quoted, version_of
+from tensorvfs.plugins.s3.client import CHECKSUM_TYPE, S3Client
 
 _SOURCE_VERSION = "x-amz-copy-source-if-match"
 _CRC32 = "x-amz-checksum-crc32"
