@@ -24,6 +24,7 @@ from tensorvfs.files.history import (
 from tensorvfs.files.journal import Change, Failure, Journal
 from tensorvfs.files.listing import Entry, folders_above
 from tensorvfs.files.location import Location
+from tensorvfs.files.patterns import Exclusions
 from tensorvfs.filesystem_api import FileVersion, paths
 from tensorvfs.filesystem_api.errors import (
     FailedPreconditionError,
@@ -31,6 +32,7 @@ from tensorvfs.filesystem_api.errors import (
     NotFoundError,
     PermissionDeniedError,
 )
+from tensorvfs.filesystem_api.globbing import escape
 from tensorvfs.filesystem_api.versions import is_same_version
 from tensorvfs.transfer import proofs, roles
 from tensorvfs.transfer.executor import carry_out
@@ -94,10 +96,9 @@ def restore(
 
     plan = Plan(Journal(journal.dry_run, report, keeps_changes=False), folder, mirrors=True)
     is_tree = at_nsec is not None and not (found.is_file or found.is_pattern)
-    _add_steps(plan, wanted, histories, is_tree)
-    if found.is_file:
-        _retire_single_files(plan, wanted, histories)
-    elif at_nsec is not None:
+    filters = plan.exclude if is_tree else _single_files(wanted) if found.is_file else None
+    _add_steps(plan, wanted, histories, filters, is_tree)
+    if at_nsec is not None and not found.is_file:
         _add_newer_files(plan, wanted, histories, delete)
     changed = [each.target for each in plan.steps.values() if each.writes]
     changed += (each.location for each in plan.extras)
@@ -272,7 +273,9 @@ def _time(version: FileVersion) -> float:
 # Planning
 
 
-def _add_steps(plan: Plan, wanted: Versions, histories: Histories, is_tree: bool) -> None:
+def _add_steps(
+    plan: Plan, wanted: Versions, histories: Histories, filters: Exclusions | None, is_tree: bool
+) -> None:
     snapshot = Snapshot(plan.target, wanted)
     for name in sorted(wanted):
         source, current = snapshot.entry(name), histories[name][0].statistics
@@ -281,20 +284,19 @@ def _add_steps(plan: Plan, wanted: Versions, histories: Histories, is_tree: bool
             need = "skip"
         elif current and current.length == source.statistics.length:
             need = "compare"
-        filters = plan.exclude if is_tree else None
         plan.add(Step(source, plan.target.child(name), need, current, filters=filters))
     for name in {"", *_folders_of(wanted)} if is_tree else ():
         plan.folders[plan.target.child(name) if name else plan.target] = snapshot.entry(name)
 
 
-def _retire_single_files(plan: Plan, wanted: Versions, histories: Histories) -> None:
-    """Delete a model of one file that would hide its restored shards, as a save does."""
-    for name in wanted:
-        if (layout := roles.manifest_layout(name)) and layout.has_single_file:
-            single = layout.checkpoint_name(name)
-            if single in histories.keys() - wanted and (found := histories[single][0].statistics):
-                plan.unmatched.append(Entry(plan.target.child(single), found, single))
-    plan.extras = list(plan.unmatched)
+def _single_files(wanted: Versions) -> Exclusions | None:
+    """Return filters that ask for each sharded model's one-file form too, and so retire it."""
+    singles = [
+        f"/{escape(layout.checkpoint_name(name))}"
+        for name in wanted
+        if (layout := roles.manifest_layout(name)) and layout.has_single_file
+    ]
+    return Exclusions(include=singles) if singles else None
 
 
 def _add_newer_files(plan: Plan, wanted: Versions, histories: Histories, delete: bool) -> None:

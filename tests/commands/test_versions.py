@@ -461,6 +461,7 @@ def test_a_checkpoint_is_restored_by_the_name_that_loads_it(bucket, tvfs, name):
     tv.save_checkpoint(uri, weights(3))  # A safetensors model is now one file of that very name.
     tvfs("restore", uri, "--at", then)
     assert (values_in(uri), values_in(f"{bucket.uri}/ckpt-30")) == ({1}, {2})
+    assert name not in bucket.tree()
     for other in (uri[:-1], f"{uri}/"):
         assert "no file or folder" in tvfs("restore", other, status=1).stderr
 

@@ -9,7 +9,7 @@ from tensorvfs.plugins.azure.options import OPTIONS, with_storage_options
 from tensorvfs.plugins.azure.store import AzureStore
 from tensorvfs.plugins.azure.uploads import AppendBlobWriter
 from tensorvfs.plugins.object_store.filesystem import ObjectStoreFilesystem
-from tensorvfs.plugins.object_store.store import Key, Store as Store
+from tensorvfs.plugins.object_store.store import Key
 
 
 class AzureFilesystem(ObjectStoreFilesystem):

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 from tensorvfs.filesystem_api import EnvironmentVariable as Variable
-from tensorvfs.filesystem_api import Option, Options as Options
+from tensorvfs.filesystem_api import Option
 from tensorvfs.plugins.gcs.store import GCSStore
 from tensorvfs.plugins.object_store.attributes import attribute_options
 from tensorvfs.plugins.object_store.filesystem import ObjectStoreFilesystem
 from tensorvfs.plugins.object_store.options import MIB, common_options, scaled
-from tensorvfs.plugins.object_store.store import Store as Store
 
 
 def _emulator(text: str) -> str:

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import os
 
-from tensorvfs.filesystem_api import ByteSize, Option, Options as Options
+from tensorvfs.filesystem_api import ByteSize, Option
 from tensorvfs.filesystem_api import EnvironmentVariable as Variable
 from tensorvfs.plugins.object_store.attributes import attribute_options
 from tensorvfs.plugins.object_store.filesystem import ObjectStoreFilesystem
 from tensorvfs.plugins.object_store.options import MIB, common_options, scaled
-from tensorvfs.plugins.object_store.store import LARGEST_PART, SMALLEST_PART as Store
+from tensorvfs.plugins.object_store.store import LARGEST_PART, SMALLEST_PART
 from tensorvfs.plugins.s3.store import S3Store
 
 
