@@ -13,19 +13,13 @@ from contextlib import suppress
 
 from tensorvfs.base.text import counted
 from tensorvfs.files.copying import OnProgress, ignore_progress, write_file
-from tensorvfs.files.history import (
-    DIRECTORY,
-    Found,
-    Histories,
-    Snapshot,
-    find_histories,
-    histories_in,
-)
+from tensorvfs.files.history import Found, Histories, Snapshot, find_histories, histories_in
 from tensorvfs.files.journal import Change, Failure, Journal
 from tensorvfs.files.listing import Entry, folders_above
 from tensorvfs.files.location import Location
 from tensorvfs.files.patterns import Exclusions
 from tensorvfs.filesystem_api import FileVersion, paths
+from tensorvfs.filesystem_api.declarations import DIRECTORY
 from tensorvfs.filesystem_api.errors import (
     FailedPreconditionError,
     InvalidArgumentError,
@@ -96,8 +90,7 @@ def restore(
 
     plan = Plan(Journal(journal.dry_run, report, keeps_changes=False), folder, mirrors=True)
     is_tree = at_nsec is not None and not (found.is_file or found.is_pattern)
-    filters = plan.exclude if is_tree else _single_files(wanted) if found.is_file else None
-    _add_steps(plan, wanted, histories, filters, is_tree)
+    _add_steps(plan, wanted, histories, is_tree=is_tree, is_file=found.is_file)
     if at_nsec is not None and not found.is_file:
         _add_newer_files(plan, wanted, histories, delete)
     changed = [each.target for each in plan.steps.values() if each.writes]
@@ -274,9 +267,10 @@ def _time(version: FileVersion) -> float:
 
 
 def _add_steps(
-    plan: Plan, wanted: Versions, histories: Histories, filters: Exclusions | None, is_tree: bool
+    plan: Plan, wanted: Versions, histories: Histories, *, is_tree: bool, is_file: bool
 ) -> None:
     snapshot = Snapshot(plan.target, wanted)
+    filters = plan.exclude if is_tree else _hiding_files(wanted, histories) if is_file else None
     for name in sorted(wanted):
         source, current = snapshot.entry(name), histories[name][0].statistics
         need: Need = "copy"
@@ -289,14 +283,15 @@ def _add_steps(
         plan.folders[plan.target.child(name) if name else plan.target] = snapshot.entry(name)
 
 
-def _single_files(wanted: Versions) -> Exclusions | None:
-    """Return filters that ask for each sharded model's one-file form too, and so retire it."""
-    singles = [
-        f"/{escape(layout.checkpoint_name(name))}"
+def _hiding_files(wanted: Versions, histories: Histories) -> Exclusions | None:
+    """Return filters that ask for a one-file model which would hide its shards, to retire it."""
+    names = (
+        layout.checkpoint_name(name)
         for name in wanted
         if (layout := roles.manifest_layout(name)) and layout.has_single_file
-    ]
-    return Exclusions(include=singles) if singles else None
+    )
+    present = [name for name in names if name in histories and histories[name][0].statistics]
+    return Exclusions(include=[f"/{escape(name)}" for name in present]) if present else None
 
 
 def _add_newer_files(plan: Plan, wanted: Versions, histories: Histories, delete: bool) -> None:

@@ -447,20 +447,22 @@ def test_files_that_stay_deleted_are_counted(bucket, tvfs):
     assert "1 file had been deleted before" in tvfs("restore", bucket.uri).stderr
 
 
-@pytest.mark.parametrize("name", ["ckpt-3", "model.safetensors"])
+@pytest.mark.parametrize(
+    ("name", "neighbour"), [("ckpt-3", "ckpt-30"), ("model.safetensors", "model2.safetensors")]
+)
 @on("gcs", "azure")
-def test_a_checkpoint_is_restored_by_the_name_that_loads_it(bucket, tvfs, name):
-    uri = f"{bucket.uri}/{name}"
+def test_a_checkpoint_is_restored_by_the_name_that_loads_it(bucket, tvfs, name, neighbour):
+    uri, beside = f"{bucket.uri}/{name}", f"{bucket.uri}/{neighbour}"
     tv.save_checkpoint(uri, weights(1), max_shard_size=1500)
-    tv.save_checkpoint(f"{bucket.uri}/ckpt-30", weights(1))
+    tv.save_checkpoint(beside, weights(1))
     then = bucket.mark()
     tv.save_checkpoint(uri, weights(2), max_shard_size=1500)
-    tv.save_checkpoint(f"{bucket.uri}/ckpt-30", weights(2))
+    tv.save_checkpoint(beside, weights(2))
     tvfs("restore", uri)
     assert values_in(uri) == {1}
     tv.save_checkpoint(uri, weights(3))  # A safetensors model is now one file of that very name.
     tvfs("restore", uri, "--at", then)
-    assert (values_in(uri), values_in(f"{bucket.uri}/ckpt-30")) == ({1}, {2})
+    assert (values_in(uri), values_in(beside)) == ({1}, {2})
     assert name not in bucket.tree()
     for other in (uri[:-1], f"{uri}/"):
         assert "no file or folder" in tvfs("restore", other, status=1).stderr
