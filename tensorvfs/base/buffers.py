@@ -30,7 +30,7 @@ if sys.platform == "linux":
 
 
 def allocate(size: int) -> memoryview:
-    """Give writable zeros of their own, so that keeping one buffer keeps no other alive.
+    """Return writable zeros of their own, so that keeping one buffer keeps no other alive.
 
     Large ones are untouched until they are filled, and go back to the system when dropped.
     """
@@ -92,7 +92,7 @@ def _aligned(memory: bytearray | mmap.mmap, size: int, alignment: int) -> memory
 
 
 def address_of(memory: bytearray | memoryview | mmap.mmap) -> int:
-    """Give the start of flat bytes, read-only ones too, for C code. Keep them alive meanwhile."""
+    """Return the start of flat bytes, read-only ones too, for C code. Keep them alive meanwhile."""
     view = _PyBuffer()
     _get_buffer(memory, view, 0)
     address: int = view[0] or 0

@@ -16,7 +16,7 @@ _ONE = 1 << 31  # Polynomials are stored with their lowest power in the top bit.
 
 
 def mask(crc: int) -> int:
-    """Give the form in which TensorFlow stores a CRC."""
+    """Return the form in which TensorFlow stores a CRC."""
     return ((crc >> 15 | crc << 17) + _MASK_DELTA) & 0xFFFFFFFF
 
 
@@ -33,12 +33,12 @@ class Crc(NamedTuple):
     polynomial: int
 
     def combine(self, first: int, second: int, second_length: int) -> int:
-        """Give the CRC of two runs of bytes in a row, from the CRC of each."""
+        """Return the CRC of two runs of bytes in a row, from the CRC of each."""
         polynomial = self.polynomial
         return (first and _multiply(first, _shift(second_length, polynomial), polynomial)) ^ second
 
     def before(self, crc: int, suffix: bytes) -> int:
-        """Give what a CRC was before a few last bytes went into it."""
+        """Return what a CRC was before a few last bytes went into it."""
         state = crc ^ 0xFFFFFFFF
         for byte in reversed(suffix):
             for _ in range(8):
@@ -63,7 +63,7 @@ def _multiply(left: int, right: int, polynomial: int) -> int:
 
 @lru_cache(maxsize=1024)
 def _shift(length: int, polynomial: int) -> int:
-    """Give x to the power of ``length`` bytes."""
+    """Return x to the power of ``length`` bytes."""
     if length < 2:
         return _ONE >> 8 * length
     # Lengths differ without end, and their digits in base 64 are few enough to stay in the cache.

@@ -11,7 +11,7 @@ def printable(text: str) -> str:
 
 
 def human_size(count: float) -> str:
-    """Give a byte count as ``812 B`` or ``474.7 MiB``."""
+    """Return a byte count as ``812 B`` or ``474.7 MiB``."""
     for unit in ("B", "KiB", "MiB", "GiB", "TiB", "PiB"):
         if count < 1024 or unit == "PiB":
             break
@@ -20,5 +20,5 @@ def human_size(count: float) -> str:
 
 
 def counted(count: int, noun: str) -> str:
-    """Give ``1 file`` or ``2,000 files``."""
+    """Return ``1 file`` or ``2,000 files``."""
     return f"{count:,} {noun}{'' if count == 1 else 's'}"

@@ -189,7 +189,7 @@ _cancellations: ContextVar[tuple[Cancellation, ...]] = ContextVar("cancellations
 
 
 def cancellations() -> tuple[Cancellation, ...]:
-    """Give those that cover the caller. Ctrl-C reaches other threads' waits only through them."""
+    """Return those that cover the caller. Ctrl-C reaches other threads' waits only through them."""
     return _cancellations.get()
 
 

@@ -125,5 +125,5 @@ human_option = click.option(
 
 
 def recursive_option(description: str) -> Callable[[Command], Command]:
-    """Give ``-r``, with the spellings that other tools have taught people."""
+    """Return ``-r``, with the spellings that other tools have taught people."""
     return click.option("-r", "-R", "--recursive", is_flag=True, help=description)

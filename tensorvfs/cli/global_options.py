@@ -20,6 +20,8 @@ _SETTING = re.compile(
     r"([\w+.-]+(?:://(?:[^=]*@)?(?:\[[^=]*]|[^=:\s]*)(?::\d+)?/*)?)\.([\w-]+)=(.*)", re.DOTALL
 )
 """A scheme or a bucket, whose name may hold dots, then the option's name and its value."""
+_Action = Callable[[click.Context, Any], None]
+_DECLARED: list[tuple[tuple[str, ...], _Action, dict[str, Any]]] = []
 _GIVEN = "tensorvfs.given"
 _PLUGINS = "tensorvfs.plugins"
 _SETTINGS = "tensorvfs.settings"
@@ -30,9 +32,7 @@ _IS_LOGGING = "tensorvfs.debug"
 class _GlobalOption(click.Option):
     """Acts as it is parsed, ahead of a command's own parameters, and is not passed to it."""
 
-    def __init__(
-        self, *names: str, action: Callable[[click.Context, Any], None], **settings: Any
-    ) -> None:
+    def __init__(self, *names: str, action: _Action, **settings: Any) -> None:
         super().__init__(names, callback=self._act, is_eager=True, expose_value=False, **settings)
         self._action = action
 
@@ -45,7 +45,7 @@ class _GlobalOption(click.Option):
 
 
 def given_global_options(context: click.Context) -> list[str]:
-    """Give the global options of this command line, as words that parse to the same."""
+    """Return the global options of this command line, as words that parse to the same."""
     return list(context.meta.get(_GIVEN, ()))
 
 
@@ -62,56 +62,10 @@ def add_global_options(command: click.Command) -> click.Command:
         return command
     taken = {name for parameter in command.params for name in parameter.opts}
 
-    def add(*flags: str, **settings: Any) -> None:
+    for flags, action, settings in _DECLARED:
         if free := [flag for flag in flags if flag not in taken]:
             name = "global_" + flags[-1].strip("-").replace("-", "_")
-            command.params.append(_GlobalOption(*free, name, **settings))
-
-    add(
-        "-o",
-        "--option",
-        action=_note_settings,
-        multiple=True,
-        metavar="SCHEME.NAME=VALUE",
-        help="Set an option for a scheme, as in s3.region=eu-west-1, or for one bucket, as in "
-        "s3://bucket.profile=lab. `tvfs options` lists them. Repeatable.",
-    )
-    add(
-        "--plugin",
-        action=_note_plugins,
-        multiple=True,
-        metavar="FILE_OR_MODULE",
-        help="Load a plugin from a Python file, a module or a shared library. To serve a library's "
-        "scheme s3 under another name, write lib.so:s3=NAME.",
-    )
-    add(
-        "--profile", action=_note_profile, metavar="NAME", help="Sign in to S3 as this AWS profile."
-    )
-    add(
-        "--endpoint-url",
-        action=_note_endpoint,
-        metavar="URL",
-        help="Send S3 requests to this server, such as MinIO.",
-    )
-    add(
-        "--no-sign-request",
-        action=_note_anonymous,
-        is_flag=True,
-        help="Send no credentials to S3, for a public bucket.",
-    )
-    add(
-        "--bwlimit",
-        action=_note_limit,
-        metavar="RATE",
-        help="Send at most this many bytes a second, as in 20M, and receive at most as many.",
-    )
-    add(
-        "--stats",
-        action=_note_stats,
-        is_flag=True,
-        help="At the end, print the number of requests and bytes.",
-    )
-    add("--debug", action=_start_log, is_flag=True, help="Print a line for each HTTP request.")
+            command.params.append(_GlobalOption(*free, name, action=action, **settings))
     if isinstance(command, click.Group):
         for subcommand in command.commands.values():
             add_global_options(subcommand)
@@ -134,10 +88,19 @@ def _with_global_options(callback: Callable[..., Any]) -> Callable[..., Any]:
     return run
 
 
-def _note_plugins(context: click.Context, names: tuple[str, ...]) -> None:
-    context.meta.setdefault(_PLUGINS, []).extend(names)
+def _flag(*flags: str, **settings: Any) -> Callable[[_Action], None]:
+    """Declare a global option, by decorating what it does."""
+    return lambda action: _DECLARED.append((flags, action, settings))
 
 
+@_flag(
+    "-o",
+    "--option",
+    multiple=True,
+    metavar="SCHEME.NAME=VALUE",
+    help="Set an option for a scheme, as in s3.region=eu-west-1, or for one bucket, as in "
+    "s3://bucket.profile=lab. `tvfs options` lists them. Repeatable.",
+)
 def _note_settings(context: click.Context, settings: tuple[str, ...]) -> None:
     for setting in settings:
         if not (match := _SETTING.fullmatch(setting)):  # Any part of it may be a secret.
@@ -146,6 +109,18 @@ def _note_settings(context: click.Context, settings: tuple[str, ...]) -> None:
         _note(context, "-o", target, **{name.replace("-", "_"): value})
 
 
+@_flag(
+    "--plugin",
+    multiple=True,
+    metavar="FILE_OR_MODULE",
+    help="Load a plugin from a Python file, a module or a shared library. To serve a library's "
+    "scheme s3 under another name, write lib.so:s3=NAME.",
+)
+def _note_plugins(context: click.Context, names: tuple[str, ...]) -> None:
+    context.meta.setdefault(_PLUGINS, []).extend(names)
+
+
+@_flag("--profile", metavar="NAME", help="Sign in to S3 as this AWS profile.")
 def _note_profile(context: click.Context, name: str | None) -> None:
     if name is not None:  # As in the AWS tools, it beats keys from anywhere else.
         keys = dict.fromkeys(("access_key_id", "secret_access_key", "session_token"), "")
@@ -153,21 +128,59 @@ def _note_profile(context: click.Context, name: str | None) -> None:
         context.meta[_SETTINGS].insert(0, ("--profile", "s3", {"anonymous": False}))
 
 
+@_flag("--endpoint-url", metavar="URL", help="Send S3 requests to this server, such as MinIO.")
 def _note_endpoint(context: click.Context, url: str | None) -> None:
     if url is not None:
         _note(context, "--endpoint-url", "s3", endpoint=_given(url))
 
 
+@_flag("--no-sign-request", is_flag=True, help="Send no credentials to S3, for a public bucket.")
 def _note_anonymous(context: click.Context, wanted: bool) -> None:
     if wanted:
         _note(context, "--no-sign-request", "s3", anonymous=True)
 
 
+@_flag(
+    "--bwlimit",
+    metavar="RATE",
+    help="Send at most this many bytes a second, as in 20M, and receive at most as many.",
+)
 def _note_limit(context: click.Context, rate: str | None) -> None:
     if rate is not None:
         if rate.isdecimal() and int(rate):  # It would be KiB in rsync and rclone.
             raise click.BadParameter(f"give it a unit, as in {rate}K or {rate}M")
         _note(context, "--bwlimit", None, bwlimit=rate.removesuffix("/s"))
+
+
+@_flag("--stats", is_flag=True, help="At the end, print the number of requests and bytes.")
+def _note_stats(context: click.Context, wanted: bool) -> None:
+    if wanted and not context.resilient_parsing and _WANTS_STATS not in context.meta:
+        context.meta[_WANTS_STATS] = True
+        counters.reset()
+        context.find_root().call_on_close(_print_stats)
+
+
+@_flag("--debug", is_flag=True, help="Print a line for each HTTP request.")
+def _start_log(context: click.Context, wanted: bool) -> None:
+    if wanted and not context.resilient_parsing and _IS_LOGGING not in context.meta:
+        import logging
+
+        context.meta[_IS_LOGGING] = True
+        log, handler = logging.getLogger("tensorvfs"), logging.StreamHandler()
+        handler.setFormatter(logging.Formatter("%(asctime)s.%(msecs)03d %(message)s", "%H:%M:%S"))
+        context.find_root().call_on_close(partial(log.removeHandler, handler))
+        context.find_root().call_on_close(partial(log.setLevel, log.level))
+        log.addHandler(handler)
+        log.setLevel(logging.DEBUG)
+
+
+def _print_stats() -> None:
+    for scheme, counts in counters.snapshot().items():
+        parts = (
+            f"{name}={count}" + (f" ({human_size(count)})" if name.startswith("bytes") else "")
+            for name, count in counts.items()
+        )
+        click.echo(f"{scheme}: {' '.join(parts)}", err=True)
 
 
 def _given(text: str) -> str:
@@ -196,37 +209,8 @@ def apply_global_options(context: click.Context) -> None:
             raise click.BadParameter(message, param_hint=f"'{flag}'") from None
 
 
-def _start_log(context: click.Context, wanted: bool) -> None:
-    if wanted and not context.resilient_parsing and _IS_LOGGING not in context.meta:
-        import logging
-
-        context.meta[_IS_LOGGING] = True
-        log, handler = logging.getLogger("tensorvfs"), logging.StreamHandler()
-        handler.setFormatter(logging.Formatter("%(asctime)s.%(msecs)03d %(message)s", "%H:%M:%S"))
-        context.find_root().call_on_close(partial(log.removeHandler, handler))
-        context.find_root().call_on_close(partial(log.setLevel, log.level))
-        log.addHandler(handler)
-        log.setLevel(logging.DEBUG)
-
-
-def _note_stats(context: click.Context, wanted: bool) -> None:
-    if wanted and not context.resilient_parsing and _WANTS_STATS not in context.meta:
-        context.meta[_WANTS_STATS] = True
-        counters.reset()
-        context.find_root().call_on_close(_print_stats)
-
-
-def _print_stats() -> None:
-    for scheme, counts in counters.snapshot().items():
-        parts = (
-            f"{name}={count}" + (f" ({human_size(count)})" if name.startswith("bytes") else "")
-            for name, count in counts.items()
-        )
-        click.echo(f"{scheme}: {' '.join(parts)}", err=True)
-
-
 class LazyGroup(click.Group):
-    """Takes ``lazy={"name": "module:attribute"}`` beside its ordinary commands."""
+    """Imports only the command that is run, of those in ``lazy={"name": "module:attribute"}``."""
 
     def __init__(self, *args: Any, lazy: Mapping[str, str], **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)

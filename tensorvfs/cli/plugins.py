@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 import click
 
 import tensorvfs
+from tensorvfs.cli.arguments import json_option
 from tensorvfs.cli.output import (
     counted,
     print_error,
@@ -18,17 +19,16 @@ from tensorvfs.cli.output import (
     printable,
     step_progress,
 )
+from tensorvfs.loader import survey
+from tensorvfs.loader.registry import default_registry
 
 if TYPE_CHECKING:
-    from tensorvfs.loader.survey import SchemeSummary
     from tensorvfs.testing import Report
     from tensorvfs.testing.conformance import Result
 
-_json_option = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
-
 
 @click.group(invoke_without_command=True)
-@_json_option
+@json_option
 @click.pass_context
 def plugins(context: click.Context, as_json: bool) -> None:
     """List the available schemes, or create or test a filesystem plugin.
@@ -39,8 +39,6 @@ def plugins(context: click.Context, as_json: bool) -> None:
     """
     if context.invoked_subcommand:
         return
-    from tensorvfs.loader import survey
-    from tensorvfs.loader.registry import default_registry
 
     summaries = [survey.summarize(default_registry, each) for each in default_registry.schemes()]
     summaries = [
@@ -56,7 +54,7 @@ def plugins(context: click.Context, as_json: bool) -> None:
         print_error(problem, "warning")
 
 
-def _row(summary: SchemeSummary) -> tuple[str, ...]:
+def _row(summary: survey.SchemeSummary) -> tuple[str, ...]:
     traits = summary.guarantees if summary.writable else ["read-only", *summary.guarantees]
     last = "failed to load" if summary.error else ", ".join(traits) or "none"
     return summary.scheme, summary.source, summary.version or "-", last
@@ -94,7 +92,7 @@ def new(name: str, into: Path) -> None:
     help="Test only this rule, topic or operation. `tvfs plugins rules` lists them.",
 )
 @click.option("-v", "--verbose", is_flag=True, help="Print each rule's name as it starts.")
-@_json_option
+@json_option
 @click.pass_context
 def check(
     context: click.Context,

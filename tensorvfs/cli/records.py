@@ -15,6 +15,7 @@ from typing import Any
 
 import click
 
+from tensorvfs.cli.arguments import json_option
 from tensorvfs.cli.outcome import NO, UNKNOWN
 from tensorvfs.cli.output import byte_progress, counted, print_json, printable
 from tensorvfs.errors import InvalidArgumentError
@@ -24,7 +25,6 @@ from tensorvfs.records.reader import Survey, read_runs, survey
 from tensorvfs.records.scanning import OtherKind
 
 _files = click.argument("uris", nargs=-1, required=True, metavar="FILE_OR_PATTERN...")
-_json = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
 _salvage = click.option(
     "--salvage", is_flag=True, help="Skip damaged records with a warning, instead of stopping."
 )
@@ -46,7 +46,7 @@ def _surveys(uris: tuple[str, ...], **options: bool) -> Iterator[Survey]:
 @records.command()
 @_files
 @_salvage
-@_json
+@json_option
 def count(uris: tuple[str, ...], salvage: bool, as_json: bool) -> None:
     """Count the records in TFRecord files.
 
@@ -143,7 +143,7 @@ def _json_bytes(value: bytes) -> str | dict[str, str]:
 
 @records.command()
 @_files
-@_json
+@json_option
 def verify(uris: tuple[str, ...], as_json: bool) -> None:
     """Check every record in TFRecord files, and list any damage.
 

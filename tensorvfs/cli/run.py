@@ -9,9 +9,7 @@ import sys
 
 import click
 
-from tensorvfs.cli.global_options import (
-    given_global_options,
-)
+from tensorvfs.cli.global_options import given_global_options
 from tensorvfs.cli.output import print_error
 from tensorvfs.cli.startup import sitecustomize
 from tensorvfs.loader.unpackaged import is_module_name
@@ -65,10 +63,7 @@ def _become(command: tuple[str, ...], environment: dict[str, str]) -> None:
     """Replace this process, so that signals, the terminal and the exit status are the program's."""
     sys.stdout.flush()
     if os.name == "posix":
-        for number in (
-            signal.SIGPIPE,
-            signal.SIGXFSZ,
-        ):  # Or it would inherit Python's SIG_IGN.
+        for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Or it would inherit Python's SIG_IGN.
             signal.signal(number, signal.SIG_DFL)
         os.execvpe(command[0], command, environment)
     import subprocess

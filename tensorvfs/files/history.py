@@ -20,10 +20,9 @@ from tensorvfs.filesystem_api import (
     RandomAccessFile,
     paths,
 )
+from tensorvfs.filesystem_api.declarations import DIRECTORY
 from tensorvfs.filesystem_api.errors import NotFoundError, PermissionDeniedError
 from tensorvfs.filesystem_api.globbing import has_wildcard
-
-DIRECTORY = FileStatistics(length=0, mtime_nsec=0, is_directory=True)
 
 Histories = dict[str, list[FileVersion]]
 """By name below a folder, each newest first. A folder's own is empty."""

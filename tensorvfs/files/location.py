@@ -48,19 +48,19 @@ class Location:
         return self.at(paths.split(self.path)[0])
 
     def at(self, path: str) -> Location:
-        """Give another path of the same filesystem."""
+        """Return another path of the same filesystem."""
         return Location(self.filesystem, path, self.scheme)
 
     def child(self, name: str) -> Location:
-        """Give a name, or a relative path, below this one. It is taken as it is."""
+        """Return a name, or a relative path, below this one. It is taken as it is."""
         return self.at(paths.join(self.path, name))
 
     def plus(self, suffix: str) -> Location:
-        """Give the name with a suffix added."""
+        """Return the name with a suffix added."""
         return self.at(self.path + suffix)
 
     def canonical(self) -> Location:
-        """Give the name that stays right when the working directory changes or a link moves."""
+        """Return the name that stays right when the working directory changes or a link moves."""
         return self.at(self.filesystem.canonical_path(self.path))
 
     def anchored(self) -> Location:
@@ -84,7 +84,7 @@ class Location:
             return bytes(memoryview(buffer)[: file.read_into(0, memoryview(buffer))])
 
     def __str__(self) -> str:
-        """Give the URI for a message, without its password or signature."""
+        """Return the URI for a message, without its password or signature."""
         return hide_secrets(self.uri)
 
     def __repr__(self) -> str:

@@ -43,7 +43,7 @@ class Matches:
         return [entry for entry in self.entries if folders.isdisjoint(folders_above(entry.name))]
 
     def selected(self, recursive: bool) -> list[Entry]:
-        """Give what a command works on. Without ``recursive``, ``**`` means just the files."""
+        """Return what a command works on. Without ``recursive``, ``**`` means just the files."""
         if recursive:
             return self.outermost()
         if self.is_pattern and "**" in self.text:
@@ -104,7 +104,7 @@ def files_named(
     recursive: bool = False,
     version_id: str | None = None,
 ) -> Iterator[Entry]:
-    """Give the files that names stand for, and with ``recursive`` those in the folders too."""
+    """Return the files that names stand for, and with ``recursive`` those in the folders too."""
     walker = Walker(journal.fail, follows=lambda _: True)
     for matches in expand_all(texts, journal, version_id):
         for entry in matches.selected(recursive):

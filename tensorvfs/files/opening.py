@@ -170,7 +170,7 @@ def open(
 
 
 def anchored(location: Location) -> Location:
-    """Give a name that outlasts a change of working directory. A link keeps its own name."""
+    """Return a name that outlasts a change of working directory. A link keeps its own name."""
     if location.filesystem.guarantees.real_directories:
         return location.anchored()
     return location

@@ -59,7 +59,7 @@ class Exclusions:
         self._excluded_folders: dict[str, bool] = {}
 
     def within(self, top: str) -> Exclusions:
-        """Give the rules for paths below a folder, which a line may name or leave unsaid."""
+        """Return the rules for paths below a folder, which a line may name or leave unsaid."""
         view = copy(self)
         view._top, view._excluded_folders = top, {}
         return view

@@ -56,7 +56,7 @@ class RawReader(io.RawIOBase):
         return True
 
     def size(self) -> int:
-        """Give the length of the version that is open."""
+        """Return the length of the version that is open."""
         return self._file.stat().length
 
     def readinto(self, buffer: WriteableBuffer) -> int:

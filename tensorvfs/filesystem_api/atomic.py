@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from abc import abstractmethod
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
@@ -92,51 +93,65 @@ class PutFile(WritableFile):
         self._file.abort()
 
 
-class RenamedFile(PutFile):
+class _TentativeFile(PutFile):
+    """A file whose bytes are stored as they come, and are deleted again unless it closes."""
+
+    _is_finished = False
+
+    def _publish(self) -> None:
+        self._file.close()
+
+    @abstractmethod
+    def _delete(self) -> None: ...
+
+    def sync(self) -> None:
+        self._file.sync()
+
+    def close(self) -> None:
+        if not self._is_finished:
+            try:
+                self._publish()
+            except BaseException:
+                self.abort()
+                raise
+            self._is_finished = True
+
+    def abort(self) -> None:
+        if not self._is_finished:
+            self._is_finished = True
+            for step in (self._file.abort, self._delete):
+                with suppress(*TRANSLATED):  # It must not hide the failure that led here.
+                    step()
+
+
+class RenamedFile(_TentativeFile):
     """A file that is written under a staging name and renamed at its close."""
 
     def __init__(self, filesystem: Filesystem, path: str, if_version: str | None = None) -> None:
         self._filesystem = filesystem
         self._path, self._if_version = path, if_version
         self._staging = paths.staging_path(path)
-        self._is_staged = self._is_finished = False
+        self._is_staged = False
         super().__init__(filesystem.new_writable_file(self._staging))
-
-    def sync(self) -> None:
-        self._file.sync()
 
     def stage(self) -> None:
         self._file.sync()
         self._file.close()
         self._is_staged = True
 
-    def close(self) -> None:
-        if self._is_finished:
-            return
-        try:
-            if not self._is_staged:
-                self._file.close()
-            if self._if_version is None:
-                self._filesystem.rename_file(self._staging, self._path)
-            else:
-                self._filesystem.rename_file_if(self._staging, self._path, version=self._if_version)
-        except BaseException:
-            self.abort()
-            raise
-        self._is_finished = True
+    def _publish(self) -> None:
+        if not self._is_staged:
+            self._file.close()
+        if self._if_version is None:
+            self._filesystem.rename_file(self._staging, self._path)
+        else:
+            self._filesystem.rename_file_if(self._staging, self._path, version=self._if_version)
 
-    def abort(self) -> None:
-        if self._is_finished:
-            return
-        self._is_finished = True
-        # A failure here must not hide the one that led to the abort.
-        with suppress(*TRANSLATED):
-            self._file.abort()
-        with suppress(*TRANSLATED):
-            self._filesystem.delete_file(self._staging)
+    def _delete(self) -> None:
+        self._filesystem.delete_file(self._staging)
 
 
-class _InPlaceFile(PutFile):
+class _InPlaceFile(_TentativeFile):
     """A plain file that is deleted unless it closes, so that half of it cannot pass for all.
 
     Some filesystems, such as fsspec's, touch the old file only at a sync or close. It then stays.
@@ -145,7 +160,6 @@ class _InPlaceFile(PutFile):
     def __init__(self, filesystem: Filesystem, path: str) -> None:
         self._filesystem = filesystem
         self._path = path
-        self._is_finished = False
         self._old: FileStatistics | None = None
         super().__init__(filesystem.new_writable_file(path))
         with suppress(*TRANSLATED):
@@ -156,26 +170,9 @@ class _InPlaceFile(PutFile):
         self._file.sync()
         self._old = None
 
-    def close(self) -> None:
-        try:
-            self._file.close()
-        except BaseException:
-            self.abort()
-            raise
-        self._is_finished = True
-
-    def abort(self) -> None:
-        if not self._is_finished:
-            self._is_finished = True
-            with suppress(*TRANSLATED):
-                self._file.abort()
-            with suppress(*TRANSLATED):
-                if not self._is_untouched():
-                    self._filesystem.delete_file(self._path)
-
-    def _is_untouched(self) -> bool:
-        old = self._old
-        return old is not None and is_same_version(self._filesystem.stat(self._path), old)
+    def _delete(self) -> None:
+        if not (self._old and is_same_version(self._filesystem.stat(self._path), self._old)):
+            self._filesystem.delete_file(self._path)
 
 
 # Two names may lead to one file, as a link or a second scheme can without telling.

@@ -35,6 +35,10 @@ class FileStatistics:
     Reads, ``length`` and ``checksums`` are of the stored bytes."""
 
 
+DIRECTORY = FileStatistics(length=0, mtime_nsec=0, is_directory=True)
+"""A directory of which nothing more is known, as on a store."""
+
+
 @dataclass(frozen=True, kw_only=True, slots=True)
 class FileVersion:
     """One step in the history of a name: a content that it had, or its deletion."""

@@ -17,7 +17,22 @@ Bytes: TypeAlias = bytes | bytearray | memoryview
 _LARGEST_UNPROBED_READ = 64 << 20
 
 
-class RandomAccessFile(ABC):
+class _Closing:
+    def close(self) -> None:
+        """Release what this holds. Closing twice is harmless."""
+
+    def cleanup(self) -> None:
+        """TensorFlow's name for ``close``."""
+        self.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+
+class RandomAccessFile(_Closing, ABC):
     """A file that is read by position, so threads share it with no cursor."""
 
     @abstractmethod
@@ -42,19 +57,6 @@ class RandomAccessFile(ABC):
     def stat(self) -> FileStatistics:
         """Describe the version that is open. If you omit this, tensorvfs stats the path instead."""
         raise UnimplementedError("this file has no statistics of its own")
-
-    def close(self) -> None:  # noqa: B027
-        """Release what the file holds. Closing twice is harmless."""
-
-    def cleanup(self) -> None:
-        """TensorFlow's name for ``close``."""
-        self.close()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
 
 
 class WritableFile(ABC):
@@ -129,7 +131,7 @@ class WritableFile(ABC):
             self.abort()
 
 
-class ReadOnlyMemoryRegion:
+class ReadOnlyMemoryRegion(_Closing):
     """A whole file as read-only memory."""
 
     def __init__(self, content: Bytes) -> None:
@@ -146,13 +148,3 @@ class ReadOnlyMemoryRegion:
     def close(self) -> None:
         """Let go of the memory."""
         self._view.release()
-
-    def cleanup(self) -> None:
-        """TensorFlow's name for ``close``."""
-        self.close()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()

@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
-from typing import Any, ClassVar
+from functools import wraps
+from typing import Any, ClassVar, TypeVar, cast
 
 from tensorvfs.filesystem_api.declarations import (
     CopyDetails,
@@ -14,8 +15,10 @@ from tensorvfs.filesystem_api.declarations import (
     UnfinishedWrite,
 )
 from tensorvfs.filesystem_api.errors import OpError
-from tensorvfs.filesystem_api.files import RandomAccessFile, ReadOnlyMemoryRegion, WritableFile
+from tensorvfs.filesystem_api.files import RandomAccessFile, WritableFile
 from tensorvfs.filesystem_api.filesystem import OPERATIONS, Filesystem
+
+_Operation = TypeVar("_Operation", bound=Callable[..., Any])
 
 WRITING_OPERATIONS = frozenset(
     {
@@ -84,6 +87,18 @@ _GUARANTEED_BY = {
     "ordered_scans": "scan",
     "atomic_transactions": "end_transaction",
 }
+
+
+def _forwarded(operation: _Operation) -> _Operation:
+    """Return a layer's version of an operation that takes one path, and returns no file."""
+    name = operation.__name__
+
+    @wraps(operation)
+    def forward(self: FilesystemWrapper, path: str, *arguments: Any, **keywords: Any) -> Any:
+        with self.around(name, path):
+            return getattr(self.inner, name)(self.inner_path(path), *arguments, **keywords)
+
+    return cast(_Operation, forward)
 
 
 class FilesystemWrapper(Filesystem):
@@ -175,6 +190,24 @@ class FilesystemWrapper(Filesystem):
             file.abort()
             raise
 
+    get_children = _forwarded(Filesystem.get_children)
+    path_exists = _forwarded(Filesystem.path_exists)
+    is_directory = _forwarded(Filesystem.is_directory)
+    get_file_size = _forwarded(Filesystem.get_file_size)
+    new_read_only_memory_region_from_file = _forwarded(
+        Filesystem.new_read_only_memory_region_from_file
+    )
+    presign = _forwarded(Filesystem.presign)
+    discard_copy = _forwarded(Filesystem.discard_copy)
+    get_attributes = _forwarded(Filesystem.get_attributes)
+    get_checksums = _forwarded(Filesystem.get_checksums)
+    set_mtime = _forwarded(Filesystem.set_mtime)
+    delete_file = _forwarded(Filesystem.delete_file)
+    create_dir = _forwarded(Filesystem.create_dir)
+    recursively_create_dir = _forwarded(Filesystem.recursively_create_dir)
+    delete_dir = _forwarded(Filesystem.delete_dir)
+    delete_recursively = _forwarded(Filesystem.delete_recursively)
+
     def init(self) -> None:
         self.inner.init()
 
@@ -197,26 +230,10 @@ class FilesystemWrapper(Filesystem):
         with self.around("stat", path):
             return self._outer_statistics(self.inner.stat(self.inner_path(path)))
 
-    def get_children(self, path: str) -> list[str]:
-        with self.around("get_children", path):
-            return self.inner.get_children(self.inner_path(path))
-
-    def path_exists(self, path: str) -> bool:
-        with self.around("path_exists", path):
-            return self.inner.path_exists(self.inner_path(path))
-
     def paths_exist(self, paths: Iterable[str]) -> list[bool]:
         asked = list(paths)
         with self.around("paths_exist", *asked):
             return self.inner.paths_exist([self.inner_path(path) for path in asked])
-
-    def is_directory(self, path: str) -> bool:
-        with self.around("is_directory", path):
-            return self.inner.is_directory(self.inner_path(path))
-
-    def get_file_size(self, path: str) -> int:
-        with self.around("get_file_size", path):
-            return self.inner.get_file_size(self.inner_path(path))
 
     def scan(
         self, path: str, *, prefix: str = "", recursive: bool = False
@@ -236,14 +253,6 @@ class FilesystemWrapper(Filesystem):
         with self.around("open_listed_file", path):
             file = self.inner.open_listed_file(self.inner_path(path), statistics)
             return self._outer_reader(path, file)
-
-    def new_read_only_memory_region_from_file(self, path: str) -> ReadOnlyMemoryRegion:
-        with self.around("new_read_only_memory_region_from_file", path):
-            return self.inner.new_read_only_memory_region_from_file(self.inner_path(path))
-
-    def presign(self, path: str, seconds: int) -> str:
-        with self.around("presign", path):
-            return self.inner.presign(self.inner_path(path), seconds)
 
     def new_writable_file(self, path: str) -> WritableFile:
         with self.around("new_writable_file", path):
@@ -266,10 +275,6 @@ class FilesystemWrapper(Filesystem):
         with self.around("new_atomic_file", path):  # A hook that goes by names knows this one.
             return self._outer_writer(path, self.inner.start_copy(self.inner_path(path), details))
 
-    def discard_copy(self, path: str, token: str) -> None:
-        with self.around("discard_copy", path):
-            self.inner.discard_copy(self.inner_path(path), token)
-
     def copy_file(self, source: str, target: str) -> None:
         with self.around("copy_file", source, target):
             self.inner.copy_file(self.inner_path(source), self.inner_path(target))
@@ -277,18 +282,6 @@ class FilesystemWrapper(Filesystem):
     def link_file(self, source: str, target: str) -> None:
         with self.around("copy_file", source, target):
             self.inner.link_file(self.inner_path(source), self.inner_path(target))
-
-    def get_attributes(self, path: str) -> dict[str, Any]:
-        with self.around("get_attributes", path):
-            return self.inner.get_attributes(self.inner_path(path))
-
-    def get_checksums(self, path: str, statistics: FileStatistics) -> Mapping[str, str]:
-        with self.around("get_checksums", path):
-            return self.inner.get_checksums(self.inner_path(path), statistics)
-
-    def set_mtime(self, path: str, mtime_nsec: int) -> None:
-        with self.around("set_mtime", path):
-            self.inner.set_mtime(self.inner_path(path), mtime_nsec)
 
     def rename_file(self, source: str, target: str) -> None:
         with self.around("rename_file", source, target):
@@ -302,10 +295,6 @@ class FilesystemWrapper(Filesystem):
     def rename_dir(self, source: str, target: str) -> None:
         with self.around("rename_dir", source, target):
             self.inner.rename_dir(self.inner_path(source), self.inner_path(target))
-
-    def delete_file(self, path: str) -> None:
-        with self.around("delete_file", path):
-            self.inner.delete_file(self.inner_path(path))
 
     def delete_files(self, paths: Iterable[str]) -> dict[str, OpError]:
         outer = {self.inner_path(path): path for path in paths}
@@ -355,22 +344,6 @@ class FilesystemWrapper(Filesystem):
             self.inner.copy_version(
                 self.inner_path(source), version_id, self.inner_path(target), if_absent=if_absent
             )
-
-    def create_dir(self, path: str) -> None:
-        with self.around("create_dir", path):
-            self.inner.create_dir(self.inner_path(path))
-
-    def recursively_create_dir(self, path: str) -> None:
-        with self.around("recursively_create_dir", path):
-            self.inner.recursively_create_dir(self.inner_path(path))
-
-    def delete_dir(self, path: str) -> None:
-        with self.around("delete_dir", path):
-            self.inner.delete_dir(self.inner_path(path))
-
-    def delete_recursively(self, path: str) -> None:
-        with self.around("delete_recursively", path):
-            self.inner.delete_recursively(self.inner_path(path))
 
     def flush_caches(self) -> None:
         self.inner.flush_caches()

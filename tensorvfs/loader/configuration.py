@@ -65,7 +65,7 @@ class OptionScope(NamedTuple):
         return f"{self.scheme}://{self.authority}" if self.authority else self.scheme
 
     def widest_first(self) -> list[OptionScope]:
-        """Give the scopes whose settings apply to this one."""
+        """Return the scopes whose settings apply to this one."""
         return [OptionScope(self.scheme), self] if self.authority else [self]
 
 
@@ -86,7 +86,7 @@ class ConfigFile:
 
 
 def config_path() -> str:
-    """Give the file that ``TENSORVFS_CONFIG`` names, or the one in the user's config folder."""
+    """Return the file that ``TENSORVFS_CONFIG`` names, or the one in the user's config folder."""
     if named := os.environ.get(VARIABLE):
         return os.path.abspath(os.path.expanduser(named))
     import platformdirs
@@ -95,7 +95,7 @@ def config_path() -> str:
 
 
 def read_config() -> ConfigFile:
-    """Give the file's content, parsing it again only when it has changed."""
+    """Return the file's content, parsing it again only when it has changed."""
     path = config_path()
     try:
         found = os.stat(path)

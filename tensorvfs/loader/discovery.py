@@ -45,17 +45,17 @@ class Provider:
 
 
 def built_in() -> dict[str, Provider]:
-    """Give the schemes that ship with the package, and that only ``replace=True`` can take."""
+    """Return the schemes that ship with the package, and that only ``replace=True`` can take."""
     return _shipped(_BUILT_IN)
 
 
 def replaceable() -> dict[str, Provider]:
-    """Give the schemes that ship with the package, but yield to any other plugin."""
+    """Return the schemes that ship with the package, but yield to any other plugin."""
     return _shipped(_REPLACEABLE)
 
 
 def installed() -> dict[str, Provider]:
-    """Give the schemes that installed packages offer through entry points."""
+    """Return the schemes that installed packages offer through entry points."""
     from importlib.metadata import entry_points
 
     providers: dict[str, Provider] = {}
@@ -69,7 +69,7 @@ def installed() -> dict[str, Provider]:
 
 
 def fsspec_backend(scheme: str) -> Provider | None:
-    """Give the provider of a scheme that fsspec's registry knows."""
+    """Return the provider of a scheme that fsspec's registry knows."""
     bridge = resolve_name(_FSSPEC)
     if scheme not in bridge.protocols():
         return None

@@ -115,10 +115,10 @@ class HostedFilesystem(FilesystemWrapper):
         }
 
     def wrap_reader(self, path: str, file: RandomAccessFile) -> RandomAccessFile:
-        return HostedReader(self, self.calls, path, file)
+        return HostedReader(self, path, file)
 
     def wrap_writer(self, path: str, file: WritableFile) -> WritableFile:
-        return HostedWriter(self, self.calls, path, file)
+        return HostedWriter(self, path, file)
 
     def new_appendable_file(self, path: str) -> WritableFile:
         with self.around("new_appendable_file", path):
@@ -127,7 +127,7 @@ class HostedFilesystem(FilesystemWrapper):
             if type(file).tell is WritableFile.tell:  # The host counts, from the old length.
                 with suppress(FileNotFoundError):
                     start = self.inner.get_file_size(path)
-            return HostedWriter(self, self.calls, path, file, start)
+            return HostedWriter(self, path, file, start)
 
     def new_atomic_file(
         self, path: str, *, if_absent: bool = False, if_version: str | None = None
@@ -198,7 +198,7 @@ class PluginCalls:
         return Call(self, operation, paths)
 
     def locate(self, error: Exception, operation: str, *paths: str) -> OpError:
-        """Give a plugin's error as ours, saying where it happened."""
+        """Return a plugin's error as ours, saying where it happened."""
         paths = paths[:2]
         uris = [
             p if self._uri_scheme == "file" else self.plugin.format_uri(self._uri_scheme, p)
@@ -223,7 +223,7 @@ class PluginCalls:
 
 
 def describe_plugin_bug(error: BaseException) -> str | None:
-    """Give one line for an exception that came out of a plugin, and None for any other."""
+    """Return one line for an exception that came out of a plugin, and None for any other."""
     notes = [note for note in getattr(error, "__notes__", ()) if note.startswith(_BLAME)]
     if not notes:
         return None
@@ -292,10 +292,8 @@ def _paced_size(host: Filesystem | None) -> int:
 class HostedReader(RandomAccessFile):
     """Takes any contiguous buffer, and hands the plugin flat bytes, in pieces if it likes."""
 
-    def __init__(
-        self, host: Filesystem, calls: PluginCalls, path: str, file: RandomAccessFile
-    ) -> None:
-        self._calls = calls
+    def __init__(self, host: HostedFilesystem, path: str, file: RandomAccessFile) -> None:
+        self._calls = host.calls
         self._host: Filesystem | None = host
         """Held until the close, which keeps a retired filesystem from being cleaned up."""
         self._hints = host.read_hints
@@ -359,9 +357,9 @@ class HostedWriter(WritableFile):
     """Makes closing twice harmless, and never publishes a file that failed a write."""
 
     def __init__(
-        self, host: Filesystem, calls: PluginCalls, path: str, file: WritableFile, start: int = 0
+        self, host: HostedFilesystem, path: str, file: WritableFile, start: int = 0
     ) -> None:
-        self._calls = calls
+        self._calls = host.calls
         self._host: Filesystem | None = host
         """Held until the close, which keeps a retired filesystem from being cleaned up."""
         self._path = path

@@ -55,7 +55,7 @@ class Layered:
         return paths.is_uri(self.wraps) and self.wraps.endswith("://")
 
     def overrides(self, options: Options) -> dict[str, Any]:
-        """Give the values that are set for the wrapped filesystem."""
+        """Return the values that are set for the wrapped filesystem."""
         own = {option.name for option in self.declared_options}
         return {
             name: value
@@ -75,7 +75,7 @@ class Layered:
     def find_inner(
         self, authority: str, options: Options, resolve: Resolver
     ) -> tuple[Filesystem, str | None]:
-        """Give the wrapped filesystem, and the root in it unless a whole scheme is wrapped."""
+        """Return the wrapped filesystem, and the root in it unless a whole scheme is wrapped."""
         inner, root = resolve(self.wrapped_uri(authority), self.overrides(options))
         return inner, None if self._wraps_a_scheme else root
 

@@ -139,7 +139,7 @@ class Registry:
     def resolve(
         self, uri: paths.PathLike, overrides: _Overrides = None, via: tuple[str, ...] = ()
     ) -> tuple[Filesystem, str]:
-        """Give the filesystem that serves a URI or local path, and the path within it."""
+        """Return the filesystem that serves a URI or local path, and the path within it."""
         uri = uri_text(uri)
         if "\0" in uri:
             raise InvalidArgumentError(f"{uri!r} holds a null character")
@@ -154,7 +154,7 @@ class Registry:
     def filesystem(
         self, scope: OptionScope, overrides: _Overrides = None, via: tuple[str, ...] = ()
     ) -> HostedFilesystem:
-        """Give a scope's filesystem, for the layered schemes ``via``. Equal options share one."""
+        """Return a scope's filesystem, for the layered schemes ``via``. Equal options share one."""
         if scope.scheme in via:
             raise InvalidArgumentError(f"a scheme wraps itself: {' > '.join([*via, scope.scheme])}")
         plugin = self._plugin(self._served_as(scope.scheme))
@@ -223,12 +223,12 @@ class Registry:
         return list(declared.values())
 
     def configuration(self) -> Configuration:
-        """Give all the sources of options as they are now."""
+        """Return all the sources of options as they are now."""
         own = Configuration.of_this_process(self._configured)
         return self._adopted.configuration.over(own) if self._adopted else own
 
     def factory(self, scheme: str) -> Factory:
-        """Give a scheme's factory, importing it if needed."""
+        """Return a scheme's factory, importing it if needed."""
         return self._plugin(scheme).factory
 
     def provider(self, scheme: str) -> Provider:
@@ -242,7 +242,7 @@ class Registry:
         return provider.origin if provider else None
 
     def schemes(self) -> list[str]:
-        """Give every scheme, loaded or not, but for the aliases and fsspec's."""
+        """Return every scheme, loaded or not, but for the aliases and fsspec's."""
         self.load_configured_plugins()
         return sorted({*self._own, *self._offered()})
 
@@ -281,7 +281,7 @@ class Registry:
             plugin.release()
 
     def settings(self) -> Settings:
-        """Give what another process needs to see the same schemes, with the same options."""
+        """Return what another process needs to see the same schemes, with the same options."""
         self.load_configured_plugins()
         unpackaged = tuple(self._unpackaged.values())
         in_use = {
@@ -339,7 +339,7 @@ class Registry:
         overrides: _Overrides = None,
         via: tuple[str, ...] = (),
     ) -> Iterator[tuple[str, Options]]:
-        """Give the options of a scope, and of every filesystem that it may stand on."""
+        """Return the options of a scope, and of every filesystem that it may stand on."""
         factory, options = self.factory(scope.scheme), self.options(scope, overrides)
         yield self._served_as(scope.scheme), options
         if isinstance(factory, Layered) and scope.scheme not in via:

@@ -38,7 +38,7 @@ def summarize(registry: Registry, scheme: str) -> SchemeSummary:
 
 
 def problems(registry: Registry) -> list[str]:
-    """Give the faults that belong to no working scheme, and so would pass unnoticed."""
+    """Return the faults that belong to no working scheme, and so would pass unnoticed."""
     found = [str(failure) for failure in registry.load_configured_plugins()]
     for plugin in registry.settings().unpackaged:
         if isinstance(plugin, NativePlugin) and (report := plugin.describe_skipped(registry)):

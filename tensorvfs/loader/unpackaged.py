@@ -140,7 +140,7 @@ class NativePlugin(UnpackagedPlugin):
             warnings.warn(report, stacklevel=1)
 
     def skipped(self, registry: Schemes) -> dict[str, str]:
-        """Give the schemes that it does not serve, each with the reason."""
+        """Return the schemes that it does not serve, each with the reason."""
         reasons = {}
         for scheme in self._factories().keys() - dict(self.new_names):
             if rival := self._rival(registry, scheme):

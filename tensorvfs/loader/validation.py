@@ -5,13 +5,7 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable, Sequence
 
-from tensorvfs.filesystem_api import (
-    Filesystem,
-    Guarantees,
-    Option,
-    ReadHints,
-    paths,
-)
+from tensorvfs.filesystem_api import Filesystem, Guarantees, Option, ReadHints, paths
 from tensorvfs.filesystem_api.errors import InvalidArgumentError
 from tensorvfs.filesystem_api.filesystem import CONTRACT_VERSION, OPERATIONS, REQUIRED_OPERATIONS
 from tensorvfs.loader.layered import Layered
@@ -20,7 +14,7 @@ _NEEDED_FOR = {"atomic_rename": "rename_file", "conditional_writes": "new_atomic
 
 
 def plugin_name(factory: object) -> str:
-    """Give the name that messages call a factory by."""
+    """Return the name that messages call a factory by."""
     if isinstance(factory, Layered):
         return str(factory)
     named = factory if hasattr(factory, "__qualname__") else type(factory)

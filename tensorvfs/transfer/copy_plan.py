@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
-from tensorvfs.files.history import DIRECTORY
 from tensorvfs.files.journal import Journal
 from tensorvfs.files.listing import Entry, Walker, folders_above
 from tensorvfs.files.location import Location
 from tensorvfs.files.matching import locate
 from tensorvfs.files.patterns import Exclusions
 from tensorvfs.filesystem_api import FileStatistics, paths
+from tensorvfs.filesystem_api.declarations import DIRECTORY
 from tensorvfs.filesystem_api.errors import FailedPreconditionError, IsADirectory
 from tensorvfs.transfer.destinations import (
     Occupants,

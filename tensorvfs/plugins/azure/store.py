@@ -7,11 +7,7 @@ from contextlib import suppress
 
 from tensorvfs.base import checksums
 from tensorvfs.filesystem_api import FileStatistics, Options, UnfinishedWrite
-from tensorvfs.filesystem_api.errors import (
-    AbortedError,
-    AlreadyExistsError,
-    PermissionDeniedError,
-)
+from tensorvfs.filesystem_api.errors import AbortedError, AlreadyExistsError, PermissionDeniedError
 from tensorvfs.filesystem_api.files import Bytes
 from tensorvfs.plugins.azure import attributes, blocks, listings, uploads
 from tensorvfs.plugins.azure.addresses import container_of

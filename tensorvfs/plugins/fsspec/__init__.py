@@ -14,12 +14,12 @@ FSSPEC_VERSION: str = fsspec.__version__
 
 
 def protocols() -> set[str]:
-    """Give the protocols in fsspec's registry, whether or not their packages are installed."""
+    """Return the protocols in fsspec's registry, whether or not their packages are installed."""
     return {*known_implementations, *fsspec.registry}
 
 
 def filesystem_class(protocol: str) -> type[FsspecFilesystem]:
-    """Give the plugin for a protocol. If its package is missing, fsspec's error names it."""
+    """Return the plugin for a protocol. If its package is missing, fsspec's error names it."""
     backend = fsspec.get_filesystem_class(protocol)
     dialect = dialect_of(backend)
     base = FsspecFilesystem

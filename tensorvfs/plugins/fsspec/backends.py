@@ -128,7 +128,7 @@ class Backends:
         weakref.finalize(self, self._kept.clear)
 
     def get(self, start: str) -> Backend:
-        """Give the backend for a host or bucket, or for ``::`` and the URL of a container."""
+        """Return the backend for a host or bucket, or for ``::`` and the URL of a container."""
         version = None
         with _translated(is_archive=start.startswith(CHAIN)):
             if start.startswith(CHAIN):

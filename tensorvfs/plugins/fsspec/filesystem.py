@@ -29,6 +29,7 @@ from tensorvfs.filesystem_api import (
     trees,
 )
 from tensorvfs.filesystem_api.atomic import PutFile
+from tensorvfs.filesystem_api.declarations import DIRECTORY
 from tensorvfs.filesystem_api.errors import (
     AlreadyExistsError,
     FailedPreconditionError,
@@ -42,7 +43,6 @@ from tensorvfs.plugins.fsspec.dialects import TIME_KEYS, Dialect
 from tensorvfs.plugins.fsspec.files import BackendReader, SpooledWriter
 
 _VERSION_KEYS = ("generation", "ETag", "etag", "sha", "blob_id", "md5", "md5Hash")
-_DIRECTORY = FileStatistics(length=0, mtime_nsec=0, is_directory=True)
 _CHANGING_METHODS = ("rm_file", "_rm", "_rm_file", "rm")
 
 
@@ -120,14 +120,14 @@ class FsspecFilesystem(Filesystem):
     def stat(self, path: str) -> FileStatistics:
         backend, name = self._locate(path)
         if not name.strip("/"):  # Few backends can describe their own root.
-            return _DIRECTORY
+            return DIRECTORY
 
         def describe(fs: Any) -> FileStatistics:
             try:
                 return _statistics(self.dialect.describe(fs, name), backend)
             except ValueError:
                 if self.is_root(path):  # An owner on the Hub is a root, and no name to its backend.
-                    return _DIRECTORY
+                    return DIRECTORY
                 raise
             except FileNotFoundError as error:
                 if str(error).strip("/") in name:  # Many backends give only the name.

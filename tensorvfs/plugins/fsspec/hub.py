@@ -13,9 +13,9 @@ from tensorvfs.filesystem_api.versions import is_same_version
 from tensorvfs.plugins.fsspec.filesystem import FsspecFilesystem
 from tensorvfs.plugins.http.client import TRANSIENT_STATUSES
 from tensorvfs.plugins.http.messages import Headers, Response
+from tensorvfs.plugins.web import HTTPSFilesystem
 from tensorvfs.plugins.web.client import WEB_OPTIONS, WebClient, WebRequest
 from tensorvfs.plugins.web.files import WebReader, probe
-from tensorvfs.plugins.web.filesystem import HTTPSFilesystem
 
 _CHANGED = "the file has changed since it was opened"
 

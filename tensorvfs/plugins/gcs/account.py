@@ -28,6 +28,7 @@ HOW_TO_SIGN_IN = (
     "gs.credentials_file, or set gs.anonymous for a public bucket"
 )
 _SCOPE = "https://www.googleapis.com/auth/devstorage."
+_BAD_KEY_FILE = AttributeError, LookupError, OSError, TypeError, ValueError
 _FEDERATED = "external_account", "external_account_authorized_user", "impersonated_service_account"
 """The kinds of file that gcsfs cannot read by name."""
 
@@ -86,25 +87,15 @@ class GCSAccount(PerProcess):
                     "one's; set gs.credentials_file to its key, or to a file that impersonates it"
                 )
             through_iam = {"service_account_email": email, "access_token": credentials.token}
-        client = Client(project=None, credentials=credentials)
+        blob = Client(project=None, credentials=credentials).bucket(key.bucket).blob(key.name)
+        terms = {"api_access_endpoint": endpoint, "version": "v4", "query_parameters": query}
         try:
-            url = (
-                client.bucket(key.bucket)
-                .blob(key.name)
-                .generate_signed_url(
-                    seconds,
-                    api_access_endpoint=endpoint,
-                    version="v4",
-                    query_parameters=query,
-                    **through_iam,
-                )
-            )
+            return str(blob.generate_signed_url(seconds, **terms, **through_iam))
         except GoogleAuthError as error:
             raise PermissionDeniedError(
                 f"IAM did not sign the URL ({error}); that takes the role Service Account Token "
                 "Creator on the service account"
             ) from None
-        return str(url)
 
     def _credentials(self) -> Any:
         with self._lock:
@@ -119,14 +110,7 @@ class GCSAccount(PerProcess):
             file = self._options["credentials_file"]
             source = self._read(file) if file else "google_default"  # None may end as anonymous.
             return GoogleCredentials(project="", access=self._access, token=source)
-        except (
-            GoogleAuthError,
-            AttributeError,
-            LookupError,
-            OSError,
-            TypeError,
-            ValueError,
-        ) as error:
+        except (GoogleAuthError, *_BAD_KEY_FILE) as error:
             raise _no_credentials(error) from None
 
     def _read(self, file: str) -> Any:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from typing import Any
 
 from tensorvfs.base import checksums
@@ -130,8 +130,11 @@ def _ask(client: GCSClient, beside: Key) -> bool:
     return client.call(request, accept=_UNTOLD).status != 403
 
 
-class Composition:
-    """The step from a staging object to the real one, after ``base`` if there is one."""
+class Composition(AbstractContextManager[object]):
+    """The step from a staging object to the real one, after ``base`` if there is one.
+
+    Leaving its ``with`` block deletes the staging object.
+    """
 
     def __init__(
         self,
@@ -174,6 +177,6 @@ class Composition:
             response.status = 412
         return outcome(self._client, key, condition, response)
 
-    def clean_up(self) -> None:
+    def __exit__(self, *exception: object) -> None:
         with suppress(OpError):  # Left behind, it is listed as an unfinished write.
             delete(self._client, self.staging)

@@ -3,15 +3,13 @@
 from __future__ import annotations
 
 import json
+from contextlib import nullcontext
 from typing import Self
 from urllib.parse import parse_qsl, urlsplit
 
 from tensorvfs.base.checksums import Checksum
 from tensorvfs.filesystem_api import FileStatistics, paths
-from tensorvfs.filesystem_api.errors import (
-    AbortedError,
-    UnavailableError,
-)
+from tensorvfs.filesystem_api.errors import AbortedError, UnavailableError
 from tensorvfs.filesystem_api.files import Bytes
 from tensorvfs.plugins.gcs import attributes
 from tensorvfs.plugins.gcs.client import API, GCSClient
@@ -71,7 +69,7 @@ class ParallelUpload(MultipartUpload):
         return hash_header(crc), {}
 
     def complete(self) -> str:
-        try:
+        with self._composition or nullcontext():
             request = self._completion(hash_header(self._whole_crc()))
             response = self._client.call(request, accept=(404,))
             version = response.headers.get("x-goog-generation") if response.is_ok else None
@@ -79,9 +77,6 @@ class ParallelUpload(MultipartUpload):
             if not (version or response.is_ok):
                 raise AbortedError("someone else discarded the upload")
             return self._composition.compose() if self._composition else version or ""
-        finally:
-            if self._composition:
-                self._composition.clean_up()
 
 
 class ResumableUpload(Upload):
@@ -145,16 +140,13 @@ class ResumableUpload(Upload):
             self._send((len(self._unsent) - 1) // _CHUNK_UNIT * _CHUNK_UNIT, None)
 
     def complete(self) -> str:
-        try:
+        with self._composition or nullcontext():
             total = self._stored + len(self._unsent)
             response = self._send(len(self._unsent), total)
             while response.status == 308:
                 response = self._send(len(self._unsent), total)
             version = outcome(self._client, self._key, self._condition, response)
             return self._composition.compose() if self._composition else version
-        finally:
-            if self._composition:
-                self._composition.clean_up()
 
     def _send(self, count: int, total: int | None) -> Response:
         """Send a chunk and drop what the server kept of it. It ignores bytes that it has."""

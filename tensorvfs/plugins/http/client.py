@@ -88,14 +88,14 @@ class Client(ABC, Generic[_R]):
 
     @abstractmethod
     def prepare(self, request: _R) -> tuple[str, dict[str, str]]:
-        """Give the URL and headers of one attempt, signed."""
+        """Return the URL and headers of one attempt, signed."""
 
     @abstractmethod
     def interpret(self, request: _R, response: Response) -> None:
         """Fill in a failure's code and message. Raise ``Transient`` or ``Redirected`` to go on."""
 
     def secrets(self) -> Iterable[str | None]:
-        """Give what must be cut from a server's message, should the server repeat it."""
+        """Return what must be cut from a server's message, should the server repeat it."""
         return ()
 
     def ca_bundle(self) -> str | None:
@@ -103,7 +103,7 @@ class Client(ABC, Generic[_R]):
         return named
 
     def error(self, request: _R, response: Response) -> OpError:
-        """Give the error that stands for a failed answer."""
+        """Return the error that stands for a failed answer."""
         return _ERRORS.get(response.status, errors.UnknownError)(self.describe(response))
 
     def close(self) -> None:
@@ -114,7 +114,7 @@ class Client(ABC, Generic[_R]):
     def call(
         self, request: _R, *, accept: Container[int] = (), most: int | None = None
     ) -> Response:
-        """Give the answer to a request; raise unless it is a success or has an accepted status.
+        """Return the answer to a request; raise unless it is a success or has an accepted status.
 
         Of a successful answer's body, only the first ``most`` bytes are read.
         """
@@ -199,7 +199,7 @@ class Client(ABC, Generic[_R]):
         return Transient(self.error(request, response), wait, is_rate_limit=renewal > 0)
 
     def describe(self, response: Response) -> str:
-        """Give the server's reason and its id for the request, fit to print."""
+        """Return the server's reason and its id for the request, fit to print."""
         text = f"{response.code or responses.get(response.status, '')}: {response.message}"
         text = self._printable(text.removesuffix(": "))[:400].rstrip(". ")
         return f"the server answered {response.status} {text}{self._request_id(response)}"
@@ -300,7 +300,7 @@ class _BrokenBody(Transient):
 
 
 def retry_after(response: Response) -> float:
-    """Give the seconds that the server asks us to wait."""
+    """Return the seconds that the server asks us to wait."""
     headers = response.headers
     if (seconds := headers.get("Retry-After")).isdecimal():
         return float(seconds)

@@ -199,7 +199,7 @@ class Connections(PerProcess):
     def send(
         self, request: Request, url: str, headers: Mapping[str, str], receiver: Receiver = None
     ) -> Response:
-        """Give the answer, whatever its status, or raise ``NetworkFailure``."""
+        """Return the answer, whatever its status, or raise ``NetworkFailure``."""
         route = self._routes.get(request.origin) or self._route(request.origin)
         # libcurl looks up names and connects without raising Python's own events.
         sys.audit("tensorvfs.request", request.origin, route.proxy)

@@ -72,7 +72,7 @@ class CurlHandle(ABC):
 
     @abstractmethod
     def progress(self) -> int:
-        """Give a count that is 0 until the request goes out, and changes when bytes move."""
+        """Return a count that is 0 until the request goes out, and changes when bytes move."""
 
     @abstractmethod
     def interrupt(self) -> None:

@@ -52,7 +52,7 @@ _LIBC: dict[str, tuple[Any, ...]] = {
 
 @cache
 def functions() -> SimpleNamespace | None:
-    """Give the C functions, or None where pycurl's extension does not lead to them."""
+    """Return the C functions, or None where pycurl's extension does not lead to them."""
     found = {}
     try:
         for path, signatures in ((EXTENSION or "pycurl", _CURL), (None, _LIBC)):
@@ -172,7 +172,7 @@ class NativeHandle(CurlHandle):
         return c_void_p(first)
 
     def _growing_stream(self, stack: ExitStack) -> tuple[c_void_p, Callable[[], bytes]]:
-        """Give a stream in memory, and what reads all that it holds."""
+        """Return a stream in memory, and what reads all that it holds."""
         c, start, size = self._c, c_void_p(), c_size_t()
         stream = _opened(c.open_memstream(byref(start), byref(size)))
         stack.callback(lambda: (c.fclose(stream), c.free(start), size))
@@ -201,7 +201,7 @@ class NativeHandle(CurlHandle):
 
 
 def _pointer_to(data: Bytes) -> object:
-    """Give a pointer that keeps the bytes alive. Only those of a read-only view are copied."""
+    """Return a pointer that keeps the bytes alive. Only those of a read-only view are copied."""
     if not data or memoryview(data).readonly:
         return c_char_p(bytes(data))
     return byref(c_char.from_buffer(data))

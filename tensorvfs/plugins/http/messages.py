@@ -66,7 +66,7 @@ class Headers(dict[str, str]):
         super().__init__((name.lower(), value.strip()) for name, _, value in self._parts)
 
     def as_spelt(self) -> list[str]:
-        """Give the names in the server's own case."""
+        """Return the names in the server's own case."""
         return [name for name, _, _ in self._parts]
 
     def __getitem__(self, name: str) -> str:
@@ -76,7 +76,7 @@ class Headers(dict[str, str]):
         return super().get(name.lower(), default)
 
     def time(self, name: str) -> float | None:
-        """Give a date in seconds since 1970, if the header holds one."""
+        """Return a date in seconds since 1970, if the header holds one."""
         try:
             return parsedate_to_datetime(self.get(name)).timestamp()
         except (ValueError, OverflowError):

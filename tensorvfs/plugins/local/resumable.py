@@ -52,7 +52,7 @@ class ResumableWriter(LocalAtomicWriter):
 
 
 def staging_of(path: str, token: str) -> str:
-    """Give the staging file that a token names. Nothing else is ever cut or deleted for one."""
+    """Return the staging file that a token names. Nothing else is ever cut or deleted for one."""
     name = os.path.basename(json.loads(token)[0])
     if not paths.is_staging(name):
         raise FileNotFoundError(name)

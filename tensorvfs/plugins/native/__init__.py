@@ -17,7 +17,7 @@ from tensorvfs.plugins.native.tables import Tables, read_tables
 
 @cache
 def load(path: str, content: bytes | None) -> dict[str, NativeScheme]:
-    """Give a library's schemes. ``content`` serves if the file is not, or no longer, that."""
+    """Return a library's schemes. ``content`` serves if the file is not, or no longer, that."""
     if sys.platform != "linux" or sys.maxsize < 1 << 32:
         raise UnimplementedError("native plugins are hosted on 64-bit Linux only")
     library = linking.link(path, content)
@@ -41,7 +41,7 @@ class NativeScheme:
         return NativeFilesystem(self.tables, self.start, options)
 
     def start(self) -> Handle:
-        """Give a ``TF_Filesystem`` that ``init`` has run on, and nothing has changed."""
+        """Return a ``TF_Filesystem`` that ``init`` has run on, and nothing has changed."""
         if self._spares and (spare := self._spares.pop()).origin.is_here():
             return spare
         handle = Handle(self.tables.filesystem)

@@ -33,7 +33,7 @@ class Handle:
         self._is_released = False
 
     def call(self, operation: str, *arguments: Any) -> Any:
-        """Give an operation's result, or raise its status."""
+        """Return an operation's result, or raise its status."""
         result, error = self.attempt(operation, *arguments)
         if error:
             raise error

@@ -61,7 +61,7 @@ def _would_give(path: str, content: bytes) -> bool:
 
 
 def _as_file(content: bytes) -> str:
-    """Give a path to bytes in memory. It stays open, since the loader knows a library by name."""
+    """Return a path to bytes in memory. It stays open, since the loader knows a library by name."""
     with open(os.memfd_create("tensorvfs"), "wb", closefd=False) as file:
         file.write(content)
         return f"/proc/self/fd/{file.fileno()}"

@@ -188,7 +188,7 @@ class Session:
             return self._handle
 
     def translate(self, path: str, suffix: str = "") -> bytes:
-        """Give the plugin's own name for one of our paths."""
+        """Return the plugin's own name for one of our paths."""
         uri = self.naming.format_uri(self._tables.scheme, path) + suffix
         if "translate_name" not in self.slots:  # TensorFlow's default drops the host.
             return os.fsencode("/" + paths.split_uri(uri)[1].partition("/")[2])

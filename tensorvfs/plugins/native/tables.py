@@ -110,7 +110,7 @@ class Tables:
 
 
 def read_tables(library: Linked) -> list[Tables]:
-    """Give each scheme's tables, or refuse the whole plugin."""
+    """Return each scheme's tables, or refuse the whole plugin."""
     if not hasattr(library.plugin, "TF_InitPlugin"):
         raise FailedPreconditionError("it does not export TF_InitPlugin")
     info = abi.PluginInfo()
@@ -154,7 +154,7 @@ def _copy_scheme(ops: abi.PluginOps, allocator: Allocator, statuses: Statuses) -
 
 
 def _filesystem_layout(slots: int) -> Mapping[str, abi.Signature | None]:
-    """Give the layout of a table of this size. Sizes in between leave the options' place open."""
+    """Return the layout of a table of this size. Sizes in between leave the options' place open."""
     transactions = dict.fromkeys(f"transactions {n}" for n in range(abi.TRANSACTION_SLOTS))
     newer = {**abi.FILESYSTEM_TABLE, **abi.OPTION_SLOTS}
     older = {**abi.FILESYSTEM_TABLE, **transactions, **abi.OPTION_SLOTS}

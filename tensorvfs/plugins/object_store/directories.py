@@ -12,6 +12,7 @@ from collections.abc import Iterator
 from operator import itemgetter
 
 from tensorvfs.filesystem_api import FileStatistics, Filesystem, FileVersion
+from tensorvfs.filesystem_api.declarations import DIRECTORY
 from tensorvfs.filesystem_api.errors import (
     NotADirectory,
     NotFoundError,
@@ -20,8 +21,6 @@ from tensorvfs.filesystem_api.errors import (
 )
 from tensorvfs.plugins.object_store.session import StoreSession
 from tensorvfs.plugins.object_store.store import Key, ListedVersion, Store
-
-DIRECTORY = FileStatistics(length=0, mtime_nsec=0, is_directory=True)
 
 _SAME_MOMENT = 10**8
 """An object that was replaced may be said to end a little before its successor begins."""

@@ -25,6 +25,7 @@ from tensorvfs.filesystem_api import (
     globbing,
     paths,
 )
+from tensorvfs.filesystem_api.declarations import DIRECTORY
 from tensorvfs.filesystem_api.errors import (
     AlreadyExistsError,
     FailedPreconditionError,
@@ -38,7 +39,6 @@ from tensorvfs.filesystem_api.errors import (
 from tensorvfs.filesystem_api.trees import check_directory_move
 from tensorvfs.plugins.object_store import directories, trees
 from tensorvfs.plugins.object_store.attributes import Attributes
-from tensorvfs.plugins.object_store.directories import DIRECTORY
 from tensorvfs.plugins.object_store.reader import ObjectReader
 from tensorvfs.plugins.object_store.session import StoreSession
 from tensorvfs.plugins.object_store.store import Condition, Key, Store, no_such_version

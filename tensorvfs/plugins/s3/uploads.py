@@ -12,12 +12,7 @@ from tensorvfs.base.threads import run_all
 from tensorvfs.filesystem_api import FileStatistics, progress
 from tensorvfs.filesystem_api.errors import AbortedError, PermissionDeniedError, UnimplementedError
 from tensorvfs.filesystem_api.files import Bytes
-from tensorvfs.plugins.object_store.client import (
-    StoreRequest,
-    md5_header,
-    quoted,
-    version_of,
-)
+from tensorvfs.plugins.object_store.client import StoreRequest, md5_header, quoted, version_of
 from tensorvfs.plugins.object_store.multipart import MultipartUpload, read_xml
 from tensorvfs.plugins.object_store.store import (
     LARGEST_PART,

@@ -10,12 +10,11 @@ from urllib.parse import urlsplit
 from tensorvfs.base.forks import PerProcess, when_dropped
 from tensorvfs.base.threads import Job, cancellations, check_interruptions
 from tensorvfs.filesystem_api import FileStatistics, RandomAccessFile
+from tensorvfs.filesystem_api.declarations import DIRECTORY
 from tensorvfs.filesystem_api.errors import AbortedError, InternalError, UnavailableError
 from tensorvfs.plugins.http.messages import Response
 from tensorvfs.plugins.http.retries import Backoff, Transient
 from tensorvfs.plugins.web.client import FILE_STATUSES, WebClient, WebRequest, decode
-
-DIRECTORY = FileStatistics(length=0, mtime_nsec=0, is_directory=True)
 
 
 def probe(client: WebClient, request: WebRequest) -> tuple[FileStatistics, bool]:
@@ -37,7 +36,7 @@ def probe(client: WebClient, request: WebRequest) -> tuple[FileStatistics, bool]
 
 
 def _describe(response: Response, length: int) -> FileStatistics:
-    """Give the statistics of the file that a response comes from."""
+    """Return the statistics of the file that a response comes from."""
     modified = response.headers.get("Last-Modified")
     return FileStatistics(
         length=length,

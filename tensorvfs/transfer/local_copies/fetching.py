@@ -16,7 +16,6 @@ from tensorvfs.base.threads import Job, run_all
 from tensorvfs.errors import AbortedError, FailedPreconditionError, NotFoundError, OpError
 from tensorvfs.files.allowances import files_at_once
 from tensorvfs.files.copying import ATTEMPTS
-from tensorvfs.files.history import DIRECTORY
 from tensorvfs.files.journal import Journal
 from tensorvfs.files.listing import Entry
 from tensorvfs.files.location import Location
@@ -24,6 +23,7 @@ from tensorvfs.files.matching import locate
 from tensorvfs.files.patterns import Exclusions
 from tensorvfs.files.resumption import is_interruption
 from tensorvfs.filesystem_api import ByteSize, Filesystem, FilesystemWrapper, Option, Options, paths
+from tensorvfs.filesystem_api.declarations import DIRECTORY
 from tensorvfs.filesystem_api.errors import translate
 from tensorvfs.filesystem_api.wrapper import may_change_bytes
 from tensorvfs.loader.uris import uri_text
