@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from tensorvfs.checkpoint.engine.handle import SourceHandle
+from tensorvfs.checkpoint.formats.tensorflow import payloads
 from tensorvfs.checkpoint.model.arrays import Array, in_step
 from tensorvfs.checkpoint.model.boxes import Shape
 from tensorvfs.checkpoint.model.dtypes import DType
@@ -54,8 +55,6 @@ class Tensor:
 
     def raw_bytes(self) -> bytes:
         """Return the checked bytes as a little-endian V2 checkpoint stores them, for any type."""
-        from tensorvfs.checkpoint.formats.tensorflow import payloads
-
         array = self.numpy()
         return array.tobytes() if self.dtype.size else payloads.encode(self.dtype, array)[0]
 

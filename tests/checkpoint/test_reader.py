@@ -258,8 +258,8 @@ def test_load_variable_parses_once_and_is_never_stale(root, monkeypatch):
 
 
 def test_load_variable_notices_a_v1_file_rewritten_in_place(tmp_path, monkeypatch):
-    parses, original = [], v1.V1Index.sort
-    monkeypatch.setattr(v1.V1Index, "sort", lambda index: parses.append(original(index)))
+    parses, original = [], v1.V1Index.__init__
+    monkeypatch.setattr(v1.V1Index, "__init__", lambda *args: parses.append(original(*args)))
     prefix = samples.copy_of("v1", tmp_path)
     assert [tv.load_variable(prefix, "step") for _ in range(3)] == [7] * 3 and len(parses) == 1
     crafting.rewrite_table(prefix, per_block=1)

@@ -13,9 +13,11 @@ import tensorvfs as tv
 from tensorvfs import errors
 from tensorvfs.checkpoint import tools
 from tensorvfs.checkpoint.formats import codecs
-from tensorvfs.checkpoint.formats.safetensors import PACKED_BITS, TYPES
+from tensorvfs.checkpoint.formats.safetensors import TYPES
 from tests.checkpoint.test_formats import safetensors as crafted
 from tests.support.stores import read, write
+
+PACKED_BITS = {"F4": 4, "F6_E2M3": 6, "F6_E3M2": 6}
 
 WHOLE_BYTES = sorted(name for code, name in TYPES.items() if code not in PACKED_BITS)
 MX = {

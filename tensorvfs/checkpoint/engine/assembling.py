@@ -12,7 +12,7 @@ from tensorvfs.base.batches import batches
 from tensorvfs.base.threads import Job
 from tensorvfs.checkpoint.engine.chunk_reader import read_chunks, windows
 from tensorvfs.checkpoint.engine.small_tensors import read_small
-from tensorvfs.checkpoint.engine.source import Source
+from tensorvfs.checkpoint.engine.source import Source, fail
 from tensorvfs.checkpoint.engine.validating import validate
 from tensorvfs.checkpoint.model.arrays import Array, Cursor, new_array
 from tensorvfs.checkpoint.model.boxes import Box, Shape, runs
@@ -21,10 +21,6 @@ from tensorvfs.errors import DataLossError, OpError, UnimplementedError
 
 _SMALLEST_WINDOW = 64 << 10
 _NUMPY_MAX_RANK = 64 if np.lib.NumpyVersion(np.__version__) >= "2.0.0" else 32
-
-
-def _raise(name: str, error: OpError) -> None:
-    raise error
 
 
 @lru_cache(maxsize=4096)
@@ -43,7 +39,7 @@ def readable_chunks(source: Source, name: str) -> Sequence[Chunk]:
 
 
 def read_tensors(
-    source: Source, names: Sequence[str], on_fault: Callable[[str, OpError], None] = _raise
+    source: Source, names: Sequence[str], on_fault: Callable[[str, OpError], None] = fail
 ) -> dict[str, Array]:
     """Read tensors in one plan. Those whose faults ``on_fault`` lets pass are left out."""
     with source.allocating():
@@ -62,21 +58,21 @@ def _from_chunks(
 ) -> dict[str, Array]:
     failed: set[str] = set()
 
-    def fail(name: str, error: OpError) -> None:
+    def leave_out(name: str, error: OpError) -> None:
         failed.add(name)
         on_fault(name, error)
 
-    def fail_chunk(chunk: Chunk, error: OpError) -> None:
-        fail(chunk.name, error)
+    def on_chunk_fault(chunk: Chunk, error: OpError) -> None:
+        leave_out(chunk.name, error)
 
     chunks: list[Chunk] = []
     for name in names:
         try:
             chunks += readable_chunks(source, name)
         except (DataLossError, UnimplementedError) as error:
-            fail(name, error)
+            leave_out(name, error)
     with source.allocating():
-        chunks = validate(source, chunks, fail_chunk)
+        chunks = validate(source, chunks, on_chunk_fault)
         chunks = [chunk for chunk in chunks if chunk.name not in failed] if failed else chunks
         arrays: dict[str, Array] = {}
         targets: dict[int, Array] = {}
@@ -86,7 +82,7 @@ def _from_chunks(
                     arrays[chunk.name] = new_array(*chunk.spec)
                 targets[position] = arrays[chunk.name][chunk.box.slices()]
         for chunk, array in zip(
-            chunks, read_chunks(source, chunks, targets, fail_chunk), strict=True
+            chunks, read_chunks(source, chunks, targets, on_chunk_fault), strict=True
         ):
             if chunk.box is None and array is not None:
                 arrays[chunk.name] = array

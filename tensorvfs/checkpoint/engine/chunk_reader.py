@@ -148,16 +148,14 @@ def _fetch(
     checker = Checker(source, ((c.file, unit) for c in others for unit in c.checksums))
     fetched = checker.fetch(chunks, into, is_checked=all(map(has_checksum, others)))
     failures = checker.failures(is_thorough=is_thorough)
-    return [
-        buffer
-        if chunk.crc == crc
-        or (
-            chunk.crc is None
-            and not any((chunk.file, unit) in failures for unit in chunk.checksums)
-        )
-        else None
-        for chunk, buffer, crc in zip(chunks, fetched.buffers, fetched.crcs, strict=True)
-    ]
+
+    def holds(chunk: Chunk, crc: int) -> bool:
+        if chunk.crc is not None:
+            return chunk.crc == crc
+        return not any((chunk.file, unit) in failures for unit in chunk.checksums)
+
+    results = zip(chunks, fetched.buffers, fetched.crcs, strict=True)
+    return [buffer if holds(chunk, crc) else None for chunk, buffer, crc in results]
 
 
 def _stored(source: Source, chunk: Chunk, size: int) -> Iterator[Bytes]:

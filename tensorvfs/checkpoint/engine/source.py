@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cached_property
 from itertools import count
 from typing import NoReturn, TypeAlias
@@ -43,7 +43,7 @@ _TENSOR_OVERHEAD = 512
 _ELEMENT_OVERHEAD = 48  # A pointer, and the head of a bytes object.
 
 
-def fail(chunk: Chunk, error: OpError) -> NoReturn:
+def fail(what: object, error: OpError) -> NoReturn:
     raise error
 
 
@@ -186,10 +186,8 @@ class Source:
         lengths: dict[str, int | None] = dict.fromkeys(names)
 
         def measure(name: str) -> None:
-            try:
+            with suppress(NotFoundError):
                 self.files.statistics(name)
-            except NotFoundError:
-                return
 
         if unseen := [name for name in lengths if name not in self.files.versions]:
             run_all(measure, unseen, self.hints.parallelism)

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Iterator
+from itertools import chain
 
 from tensorvfs.base.buffers import allocate
 from tensorvfs.checkpoint.model.arrays import Array, object_array
 from tensorvfs.checkpoint.model.chunks import Chunk, Codec
+from tensorvfs.checkpoint.model.dtypes import bits_of
 from tensorvfs.checkpoint.model.faults import Malformed
 from tensorvfs.filesystem_api.files import Bytes
 
@@ -51,16 +53,19 @@ class Held(Codec):
 class Packed(Codec):
     """Elements of fewer than 8 bits, packed from the lowest bit up. An array gives each a byte."""
 
-    expansion = 2
-
-    def __init__(self, bits: int) -> None:
-        self._bits = bits
+    expansion = 4
 
     def decode(self, chunk: Chunk, stored: Iterator[Bytes]) -> Iterator[Array]:
         import numpy as np
 
-        pieces = (np.frombuffer(piece, np.uint8) for piece in stored)
-        return (each.view(chunk.spec.dtype.dtype) for each in _regrouped(pieces, 8, self._bits))
+        dtype, left = chunk.spec.dtype, math.prod(chunk.shape)
+        if chunk.size != -(-left * bits_of(dtype) // 8):
+            raise Malformed(f"has {chunk.size} bytes for {left} {dtype} elements")
+        # The last elements may fill only a part of a word.
+        pieces = (np.frombuffer(piece, np.uint8) for piece in chain(stored, [bytes(2)]))
+        for array in _regrouped(pieces, 8, bits_of(dtype)):
+            yield (array := array[:left].view(dtype.dtype))
+            left -= len(array)
 
 
 def pack(arrays: Iterable[Array], bits: int) -> Iterator[Array]:

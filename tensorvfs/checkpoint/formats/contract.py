@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
 from tensorvfs.checkpoint.formats.layout import Layout
@@ -12,7 +12,10 @@ from tensorvfs.checkpoint.formats.writer import Writer
 from tensorvfs.checkpoint.model.chunks import Chunk, Spec
 from tensorvfs.checkpoint.model.chunks import ReadRanges as ReadRanges
 from tensorvfs.checkpoint.model.dtypes import VARIANT
+from tensorvfs.checkpoint.model.faults import Malformed
 from tensorvfs.checkpoint.model.names import OBJECT_GRAPH_KEY
+
+_MOST_GAPS = 1_000_000
 
 
 class Match(NamedTuple):
@@ -101,7 +104,7 @@ class Index(ABC):
 
         It is made of dicts, lists, tuples, plain values, and a ``Leaf`` for each array.
         """
-        names = (name for name, spec in self.specs.items() if spec.dtype is not VARIANT)
+        names = (name for name, spec in self.listed().items() if spec.dtype is not VARIANT)
         return {name: Leaf(name) for name in names if name != OBJECT_GRAPH_KEY}
 
 
@@ -140,3 +143,33 @@ class Format(ABC):
     def writer(self) -> Writer | None:
         """Return what writes the format, or None if it can only be read."""
         return None
+
+
+class _Branch(dict[str | int, Any]):
+    """A dict or list on the way to a leaf, which may itself be a dict."""
+
+
+def nested(leaves: Iterable[tuple[Sequence[str | int], Any]]) -> Any:
+    """Return a tree for ``Index.tree``, given each leaf with its path. Positions make lists."""
+    root, gaps = _Branch(), 0
+    for path, leaf in leaves:
+        branch, path = root, ("", *path)
+        for key in path[:-1]:
+            if not isinstance(branch := branch.setdefault(key, _Branch()), _Branch):
+                break
+        if not isinstance(branch, _Branch) or path[-1] in branch:
+            raise Malformed(f"two of its values have the place {list(path[1:])}")
+        branch[path[-1]] = leaf
+
+    def finished(node: Any) -> Any:
+        nonlocal gaps
+        if not isinstance(node, _Branch):
+            return node
+        if not node or any(isinstance(key, str) for key in node):
+            return {key: finished(child) for key, child in node.items()}
+        length = int(max(node)) + 1  # An empty dict was not saved, and leaves a gap in its list.
+        if (gaps := gaps + length - len(node)) > _MOST_GAPS:
+            raise Malformed("its lists have places that nothing was saved in")
+        return [finished(node.get(place, _Branch())) for place in range(length)]
+
+    return finished(root).get("", {})

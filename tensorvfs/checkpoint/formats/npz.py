@@ -16,7 +16,7 @@ from tensorvfs.checkpoint.formats.writer import Piece, Writer
 from tensorvfs.checkpoint.model import dtypes
 from tensorvfs.checkpoint.model.arrays import Array, byte_view, object_array
 from tensorvfs.checkpoint.model.chunks import Chunk, Codec, Spec
-from tensorvfs.checkpoint.model.faults import Malformed
+from tensorvfs.checkpoint.model.faults import Malformed, prefixing
 from tensorvfs.checkpoint.model.names import OBJECT_GRAPH_KEY
 from tensorvfs.filesystem_api import WritableFile
 from tensorvfs.filesystem_api.files import Bytes
@@ -56,10 +56,8 @@ class NpzFormat(Format):
         return Match(probe) if kind == foreign.NPZ or (is_plain_zip and has_arrays) else None
 
     def open(self, match: Match) -> Index:
-        try:
+        with prefixing("not a sound npz archive: "):
             return _NpzIndex(match.probe)
-        except Malformed as error:
-            raise type(error)(f"not a sound npz archive: {error}") from error
 
 
 class _NpzIndex(Index):

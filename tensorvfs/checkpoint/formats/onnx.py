@@ -8,37 +8,31 @@ from __future__ import annotations
 import math
 import re
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from itertools import chain
-from typing import NamedTuple
 
 from tensorvfs.base.threads import map_all
 from tensorvfs.checkpoint.formats.codecs import Packed, joined
 from tensorvfs.checkpoint.formats.contract import Format, Index, Match
 from tensorvfs.checkpoint.formats.probe import Probe, ProbeFile, hints_of, inside
 from tensorvfs.checkpoint.formats.tensor_table import TensorTable
-from tensorvfs.checkpoint.formats.wire import read_varint
-from tensorvfs.checkpoint.model.arrays import Array, object_array
+from tensorvfs.checkpoint.formats.wire import Field, decode_repeated, fields, fields_in, read_varint
+from tensorvfs.checkpoint.model.arrays import Array
 from tensorvfs.checkpoint.model.chunks import Chunk, Codec, Spec
-from tensorvfs.checkpoint.model.dtypes import STRING, dtype_named, is_readable
-from tensorvfs.checkpoint.model.faults import CutShort, Malformed
+from tensorvfs.checkpoint.model.dtypes import STRING, bits_of, dtype_named, is_readable
+from tensorvfs.checkpoint.model.faults import Malformed
 from tensorvfs.filesystem_api.files import Bytes
 
 MAX_FIELDS = 10_000_000
 MAX_DEPTH = 64
 _MAX_RANK, _LONGEST_TEXT = 254, 100_000_000
-_WINDOW, _VARINTS_AT_ONCE = 512, 1 << 20
-_VARINT, _DELIMITED, _FIXED_WIDTHS = 0, 2, {1: 8, 5: 4}
 _TYPES = (
     "undefined", "float32", "uint8", "int8", "uint16", "int16", "int32", "int64", "string", "bool",
     "float16", "float64", "uint32", "uint64", "complex64", "complex128", "bfloat16",
     "float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz", "uint4", "int4",
     "float4_e2m1fn", "float8_e8m0fnu", "uint2", "int2", "float6_e2m3fn", "float6_e3m2fn",
 )  # fmt: skip
-_BITS = {"uint4": 4, "int4": 4, "float4_e2m1fn": 4, "uint2": 2, "int2": 2}
-_BITS |= {"float6_e2m3fn": 6, "float6_e3m2fn": 6}
 
 
 # The numbers of the fields that matter, from onnx.proto.
@@ -69,33 +63,6 @@ _VALUE_FIELDS = {
 }  # fmt: skip
 
 
-class _Field(NamedTuple):
-    number: int
-    start: int
-    stop: int
-    """``start`` and ``stop`` bound the payload, also that of a number."""
-
-
-def _fields(read: Callable[[int, int], Bytes], start: int, stop: int) -> Iterator[_Field]:
-    """Yield a message's fields, given ``read(offset, size)``. Only their heads are read."""
-    window: Bytes = b""
-    base = start
-    while start < stop:
-        if start + 20 > base + len(window) < stop:
-            base, window = start, read(start, min(_WINDOW, stop - start))
-        tag, first = read_varint(window, start - base)
-        if tag & 7 == _DELIMITED:
-            length, first = read_varint(window, first)
-        elif tag & 7 == _VARINT:
-            length = read_varint(window, first)[1] - first
-        elif not (length := _FIXED_WIDTHS.get(tag & 7, 0)):
-            raise Malformed(f"the field at offset {start} has the unknown wire type {tag & 7}")
-        start = base + first + length
-        if start > stop:
-            raise CutShort(f"a field is cut short at {stop}")
-        yield _Field(tag >> 3, base + first, start)
-
-
 class OnnxFormat(Format):
     name = "onnx"
     suffixes = (".onnx",)
@@ -110,7 +77,7 @@ class OnnxFormat(Format):
         if probe.name.lower().endswith(self.suffixes):
             return Match(probe)
         with suppress(Malformed):
-            for number, start, stop in _fields(lambda at, size: head[at : at + size], 0, 1 << 62):
+            for number, start, stop in fields_in(head, 0, 1 << 62):
                 if number == _Model.GRAPH:
                     return Match(probe)
                 if number == _Model.PRODUCER and not head[start:stop].isascii():
@@ -146,14 +113,14 @@ class OnnxFormat(Format):
 class _Stored:
     """A ``TensorProto``, without its values."""
 
-    message: _Field
+    message: Field
     name: str = ""
     type: int = 0
     shape: tuple[int, ...] = ()
     is_sparse: bool = False
     is_external: bool = False
     external: dict[str, str] = field(default_factory=dict)
-    last: dict[int, _Field] = field(default_factory=dict)
+    last: dict[int, Field] = field(default_factory=dict)
     counts: Counter[int] = field(default_factory=Counter)
 
     @property
@@ -163,9 +130,9 @@ class _Stored:
 
     def chunk(self, name: str, model: str) -> Chunk:
         spec = self.spec
-        bits = _BITS.get(spec.dtype.name, 8 * spec.dtype.size)
+        bits = bits_of(spec.dtype)
         size = -(-math.prod(spec.shape) * bits // 8)
-        codec: Codec | None = _Narrow(bits) if bits % 8 else None
+        codec: Codec | None = Packed() if bits % 8 else None
         if self.is_external:
             file = inside(re.sub(r"^(\./)+", "", self.external.get("location", "")))
             offset, length = self._number("offset", 0), self._number("length", size)
@@ -192,7 +159,7 @@ class _Walker:
         self.tensors: list[_Stored] = []
         self.metadata: dict[str, str] = {}
         self._file, self._count, has_graph = ProbeFile(probe), 0, False
-        for each in self._within(_Field(0, 0, probe.size)):
+        for each in self._within(Field(0, 0, probe.size)):
             match each.number:
                 case _Model.GRAPH:
                     has_graph = True
@@ -210,7 +177,7 @@ class _Walker:
         if not has_graph:
             raise Malformed("it has no graph")
 
-    def _graph(self, graph: _Field, depth: int) -> None:
+    def _graph(self, graph: Field, depth: int) -> None:
         if depth > MAX_DEPTH:
             raise Malformed(f"its graphs pass the limit of {MAX_DEPTH} levels")
         nodes = []
@@ -225,7 +192,7 @@ class _Walker:
         for node in nodes:  # They come second, so that an outer tensor keeps a name that both have.
             self._node(node, depth)
 
-    def _node(self, node: _Field, depth: int) -> None:
+    def _node(self, node: Field, depth: int) -> None:
         own = list(self._within(node))
         attributes = (each for each in own if each.number == _Node.ATTRIBUTES)
         for value in (value for each in attributes for value in self._within(each)):
@@ -239,7 +206,7 @@ class _Walker:
                     self.tensors.append(tensor)
                     return
 
-    def _tensor(self, message: _Field) -> _Stored:
+    def _tensor(self, message: Field) -> _Stored:
         tensor = _Stored(message)
         for each in self._within(message):
             match each.number:
@@ -258,7 +225,7 @@ class _Walker:
                     tensor.counts[number] += 1
         return tensor
 
-    def _sparse(self, message: _Field) -> _Stored:
+    def _sparse(self, message: Field) -> _Stored:
         values, shape = _Stored(message), tuple[int, ...]()
         for each in self._within(message):
             if each.number == _Tensor.SPARSE_VALUES:
@@ -267,7 +234,7 @@ class _Walker:
                 shape = self._more_axes(shape, each)
         return replace(values, shape=shape, is_sparse=True)
 
-    def _more_axes(self, shape: tuple[int, ...], dims: _Field) -> tuple[int, ...]:
+    def _more_axes(self, shape: tuple[int, ...], dims: Field) -> tuple[int, ...]:
         content, position = self._payload(dims), 0
         while position < len(content):
             length, position = read_varint(content, position)
@@ -276,44 +243,24 @@ class _Walker:
                 raise Malformed("a tensor has a negative length, or too many axes")
         return shape
 
-    def _pair(self, entry: _Field) -> dict[str, str]:
+    def _pair(self, entry: Field) -> dict[str, str]:
         parts = {each.number: each for each in self._within(entry)}
         return {self._text(parts.get(1)): self._text(parts.get(2))}
 
-    def _text(self, text: _Field | None) -> str:
+    def _text(self, text: Field | None) -> str:
         return self._payload(text).decode(errors="replace") if text else ""
 
-    def _payload(self, of: _Field) -> bytes:
+    def _payload(self, of: Field) -> bytes:
         if of.stop - of.start > _LONGEST_TEXT:
             raise Malformed("it passes the limit of 100 MB for a name or a property")
-        return self._read(of.start, of.stop - of.start)
+        return self._file.at(of.start, of.stop - of.start)
 
-    def _within(self, message: _Field) -> Iterator[_Field]:
-        for each in _fields(self._read, message.start, message.stop):
+    def _within(self, message: Field) -> Iterator[Field]:
+        for each in fields(self._file.at, message.start, message.stop):
             self._count += 1
             if self._count > MAX_FIELDS:
                 raise Malformed(f"it passes the limit of {MAX_FIELDS:,} fields")
             yield each
-
-    def _read(self, offset: int, size: int) -> bytes:
-        self._file.seek(offset)
-        return self._file.read(size)
-
-
-@dataclass(frozen=True)
-class _Narrow(Codec):
-    """Elements of fewer than 8 bits. The last byte may be only partly filled."""
-
-    bits: int
-    expansion = 4
-
-    def decode(self, chunk: Chunk, stored: Iterator[Bytes]) -> Iterator[Array]:
-        left = math.prod(chunk.shape)
-        if chunk.size != -(-left * self.bits // 8):
-            raise Malformed(f"has {chunk.size} bytes for {left} {chunk.spec.dtype} elements")
-        for array in Packed(self.bits).decode(chunk, chain(stored, [bytes(2)])):
-            yield (array := array[:left])
-            left -= len(array)
 
 
 @dataclass(frozen=True)
@@ -324,42 +271,19 @@ class _Repeated(Codec):
     expansion = 4
 
     def decode(self, chunk: Chunk, stored: Iterator[Bytes]) -> Iterator[Array]:
-        import numpy as np
-
         message, dtype = memoryview(joined(stored)), chunk.spec.dtype
-        found = _fields(lambda at, size: message[at : at + size], 0, len(message))
+        found = fields_in(message, 0, len(message))
         payloads = (message[start:stop] for number, start, stop in found if number == self.number)
         if dtype == STRING:
-            yield object_array(list(map(bytes, payloads)))
-            return
-        content, bits = bytearray(), _BITS.get(dtype.name, 8)
-        for payload in payloads:
+            return decode_repeated(dtype, payloads, is_raw=True)
+        content, bits = bytearray(), bits_of(dtype)
+        for payload in payloads:  # Each may be a single number.
             content += payload
-        if self.number in (_Tensor.FLOATS, _Tensor.DOUBLES):
-            if len(content) % dtype.size:
-                raise Malformed("ends within an element")
-            yield np.frombuffer(content, dtype.dtype)
-            return
-        # Each number holds the bits of one element, or a byte's worth of narrow ones.
-        patterns = (each.astype(f"u{dtype.size}") for each in _varints(content))
-        if bits < 6:
-            packed = b"".join(each.tobytes() for each in patterns)
-            yield from _Narrow(bits).decode(chunk._replace(size=len(packed)), iter([packed]))
-        else:
-            yield from ((each & 0x3F if bits == 6 else each).view(dtype.dtype) for each in patterns)
-
-
-def _varints(content: bytearray) -> Iterator[Array]:
-    """Yield the numbers as uint64, a part at a time."""
-    import numpy as np
-
-    left = np.frombuffer(content, np.uint8)
-    while len(left):
-        ends = np.flatnonzero(left[:_VARINTS_AT_ONCE] < 0x80) + 1
-        lengths = np.diff(ends, prepend=0)
-        if not len(ends) or lengths.max() > 10:
-            raise Malformed("has a number that is cut short or too long")
-        starts, part, left = ends - lengths, left[: ends[-1]], left[ends[-1] :]
-        shifts = 7 * (np.arange(len(part)) - np.repeat(starts, lengths))
-        digits = (part & 0x7F).astype(np.uint64) << shifts.astype(np.uint64)
-        yield np.bitwise_or.reduceat(digits, starts)
+        is_raw = self.number in (_Tensor.FLOATS, _Tensor.DOUBLES)
+        arrays = decode_repeated(dtype, [content], is_raw=is_raw)
+        if bits < 6:  # Each number holds a byte's worth of these.
+            packed = b"".join(each.tobytes() for each in arrays)
+            return Packed().decode(chunk._replace(size=len(packed)), iter([packed]))
+        if bits == 6:
+            return ((each.view("u1") & 0x3F).view(dtype.dtype) for each in arrays)
+        return arrays

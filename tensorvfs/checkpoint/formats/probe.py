@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+from abc import abstractmethod
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
@@ -121,12 +122,8 @@ class Probe:
 
     def required(self) -> Probe:
         """Return this file of a checkpoint, or raise ``NotFoundError`` if it is missing."""
-        if self.is_file:
-            return self
-        location = location_of(self)
-        raise broken_link(location) or MissingShardError(
-            "this file of the checkpoint is missing", operation="load_checkpoint", uri=location.uri
-        )
+        require_file(self, "this file of the checkpoint is missing")
+        return self
 
     def siblings(self, prefix: str = "") -> list[str]:
         """List the names in the folder with this prefix, or none if the filesystem cannot list."""
@@ -174,6 +171,14 @@ def probe_at(location: Location, *, is_likely: bool = False) -> Probe:
 def probe_in(folder: Location, listed: Collection[str] | None) -> Probe:
     """Return the empty name in a folder. Its listing, if known, saves looking for absent files."""
     return Probe(OpenFiles(folder), "", listed=listed)
+
+
+def require_file(probe: Probe, message: str) -> None:
+    """Raise ``NotFoundError`` if a file of a checkpoint is missing."""
+    if not probe.is_file:
+        location = location_of(probe)
+        missing = MissingShardError(message, operation="load_checkpoint", uri=location.uri)
+        raise broken_link(location) or missing
 
 
 def require_unencoded(files: OpenFiles, name: str) -> None:
@@ -231,11 +236,36 @@ def listing(folder: Location, prefix: str = "") -> dict[str, FileStatistics]:
         return {}
 
 
-class ProbeFile(io.RawIOBase):
+class SeekableFile(io.RawIOBase):
+    """A file for the libraries that want one, made of reads by position."""
+
+    size: int
+    _position = 0
+
+    @abstractmethod
+    def at(self, offset: int, size: int) -> bytes:
+        """Return ``size`` bytes from ``offset``, which lie within the file."""
+
+    def seek(self, offset: int, whence: int = 0) -> int:
+        self._position = max(offset + (0, self._position, self.size)[whence], 0)
+        return self._position
+
+    def read(self, size: int | None = -1) -> bytes:
+        start, left = self._position, max(self.size - self._position, 0)
+        self._position += left if size is None or size < 0 else min(size, left)
+        return self.at(start, self._position - start)
+
+    def readinto(self, buffer: Any) -> int:
+        content = self.read(len(buffer))
+        memoryview(buffer)[: len(content)] = content
+        return len(content)
+
+
+class ProbeFile(SeekableFile):
     """All of a file, or a stretch of it. It reads whole blocks, and keeps the latest."""
 
     def __init__(self, probe: Probe, start: int = 0, size: int | None = None) -> None:
-        self._probe, self._start, self._position = probe, start, 0
+        self._probe, self._start = probe, start
         self.size = probe.size - start if size is None else size
         self.block_size = max(min(hints_of(probe).max_gap // 8, _LARGEST_BLOCK), 4096)
         self._blocks: dict[int, Bytes] = {}
@@ -245,29 +275,17 @@ class ProbeFile(io.RawIOBase):
         wanted = {number for each in ranges for number in self._numbers(*each)}
         self._load(sorted(wanted - self._blocks.keys())[: _MOST_BLOCKS // 2])
 
-    def seek(self, offset: int, whence: int = 0) -> int:
-        self._position = max(offset + (0, self._position, self.size)[whence], 0)
-        return self._position
-
-    def read(self, size: int | None = -1) -> bytes:
-        start, left = self._position, max(self.size - self._position, 0)
-        size = left if size is None or size < 0 else min(size, left)
-        self._position += size
-        numbers = self._numbers(start, size)
+    def at(self, offset: int, size: int) -> bytes:
+        numbers = self._numbers(offset, size)
         if len(numbers) > _MOST_BLOCKS // 2:
-            return self._probe.read(self._start + start, size)
+            return self._probe.read(self._start + offset, size)
         blocks = {number: self._blocks[number] for number in numbers if number in self._blocks}
         if len(blocks) < len(numbers):
             blocks |= self._load([number for number in numbers if number not in blocks])
         step = self.block_size
         return b"".join(
-            blocks[n][max(start - n * step, 0) : start + size - n * step] for n in numbers
+            blocks[n][max(offset - n * step, 0) : offset + size - n * step] for n in numbers
         )
-
-    def readinto(self, buffer: Any) -> int:
-        content = self.read(len(buffer))
-        memoryview(buffer)[: len(content)] = content
-        return len(content)
 
     def _numbers(self, offset: int, size: int) -> range:
         start, stop = max(offset, 0), min(offset + size, self.size)

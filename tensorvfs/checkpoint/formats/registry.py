@@ -69,7 +69,7 @@ def register_format(format: Format | type[Format], *, replace: bool = False) -> 
 
 
 def registrations() -> dict[str, Format]:
-    """Give the formats that a worker has to be sent. It runs the plugin files itself."""
+    """Return the formats that a worker has to be sent. It runs the plugin files itself."""
     return {name: each for name, each in _registered.items() if name not in _from_plugins}
 
 

@@ -60,7 +60,6 @@ TYPES = {
     **{f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
     **{f"U{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)},
 }
-PACKED_BITS = {"F4": 4, "F6_E2M3": 6, "F6_E3M2": 6}
 
 _LATER_PIECE = re.compile(r'"saved_offsets":\s*\[[0,\s]*[1-9]')
 _MARKS = re.compile(rb'.{4}\0{4}\s*\{\s*(?:["}]|\Z)', re.DOTALL)
@@ -115,7 +114,7 @@ class _SafetensorsIndex(Index):
         text = probe.read(start + 8, size)
         header = json.loads(text, object_pairs_hook=_without_repeats)
         metadata = header.pop(METADATA, None) or {}
-        if not all(map(is_unicode, (*metadata, *metadata.values()))):
+        if not all(map(_is_unicode, (*metadata, *metadata.values()))):
             raise Malformed("its metadata is not text")
         self._chunks = _chunks(header, probe, start + 8 + size)
         if (value := metadata.pop(CHECKSUMS_FIELD, None)) is not None:
@@ -140,7 +139,7 @@ class _SafetensorsIndex(Index):
         return None if self._chunks[name].codec else self._chunks[name].size
 
 
-def is_unicode(name: object) -> bool:
+def _is_unicode(name: object) -> bool:
     return isinstance(name, str) and name.encode(errors="replace").decode() == name
 
 
@@ -157,11 +156,11 @@ def _chunks(header: Mapping[str, Any], probe: Probe, start: int) -> dict[str, Ch
         dtype = dtypes.dtype_named(TYPES[code]) if code in TYPES else dtypes.foreign(code)
         if not all(type(each) is int and 0 <= each < 1 << 58 for each in (*shape, low, high)):
             raise Malformed(f"tensor {name!r} has a shape or offset that is not a count")
-        bits = PACKED_BITS.get(code, 8 * dtype.size)
+        bits = dtypes.bits_of(dtype)
         is_well_sized = 8 * (high - low) == bits * math.prod(shape) if bits else high >= low
         if low != position or not is_well_sized:
             raise Malformed(f"tensor {name!r} at offset {start + low} does not fit its place")
-        spec, codec = Spec(dtype, shape), Packed(bits) if bits % 8 else None
+        spec, codec = Spec(dtype, shape), Packed() if bits % 8 else None
         chunks[name] = Chunk(name, spec, probe.name, start + low, high - low, codec=codec)
         position = high
     if (end := start + position) != probe.size:
@@ -173,7 +172,7 @@ def _chunks(header: Mapping[str, Any], probe: Probe, start: int) -> dict[str, Ch
 def _with_checksums(
     chunks: Mapping[str, Chunk], value: str, header: bytes
 ) -> dict[str, Chunk] | None:
-    """Give the chunks, which are in the file's order, with their checksums; None if stale."""
+    """Return the chunks, which are in the file's order, with their checksums; None if stale."""
     if not header.startswith(_SEALED_START):
         return None
     digits, _, encoded = value.partition(":")
@@ -200,13 +199,13 @@ class SafetensorsWriter(Writer):
 
     def refusal(self, piece: Piece, names: Mapping[str, Spec]) -> str | None:
         name, (dtype, shape) = piece.name, piece.spec
-        if name == METADATA or not is_unicode(name):
+        if name == METADATA or not _is_unicode(name):
             return "safetensors cannot use this name"
         if (name, dtype, shape) == (OBJECT_GRAPH_KEY, dtypes.STRING, ()):
             return None
         if dtype.name.removeprefix("q") not in _CODES:
             return f"safetensors has no {dtype}"
-        if _bits(dtype) * (count := math.prod(shape)) % 8:
+        if dtypes.bits_of(dtype) * (count := math.prod(shape)) % 8:
             return f"safetensors packs {dtype}, and {count} values do not fill whole bytes"
         return None
 
@@ -253,12 +252,8 @@ class SafetensorsWriter(Writer):
         return encode_weight_map(homes, sum(sum(sizes.values()) for sizes in files.values()))
 
 
-def _bits(dtype: dtypes.DType) -> int:
-    return PACKED_BITS.get(_CODES[dtype.name.removeprefix("q")], 8 * dtype.size)
-
-
 def _stored_size(spec: Spec) -> int:
-    return _bits(spec.dtype) * math.prod(spec.shape) // 8
+    return dtypes.bits_of(spec.dtype) * math.prod(spec.shape) // 8
 
 
 def _header(specs: Mapping[str, Spec], metadata: Mapping[str, str], crcs: bytes) -> bytes:
@@ -281,7 +276,7 @@ def _pass_over(pieces: Sequence[Piece], append: Callable[[Bytes], None]) -> byte
     """Append the pieces' stored bytes, and return their checksums."""
     crcs = []
     for piece in pieces:
-        bits, arrays, summer = _bits(piece.spec.dtype), piece.arrays(), BlockSummer()
+        bits, arrays, summer = dtypes.bits_of(piece.spec.dtype), piece.arrays(), BlockSummer()
         for view in map(byte_view, pack(arrays, bits) if bits % 8 else arrays):
             for start in range(0, len(view), _STEP_BYTES):
                 append(view[start : start + _STEP_BYTES])

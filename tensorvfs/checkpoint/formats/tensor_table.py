@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections import Counter
 from collections.abc import Sequence
 
 from tensorvfs.checkpoint.formats.contract import Index
@@ -13,6 +12,7 @@ from tensorvfs.checkpoint.model import dtypes
 from tensorvfs.checkpoint.model.boxes import Shape
 from tensorvfs.checkpoint.model.chunks import Chunk, Spec
 from tensorvfs.checkpoint.model.faults import Malformed
+from tensorvfs.checkpoint.model.names import numbering
 from tensorvfs.errors import UnimplementedError
 
 _FREE_BYTES = 256 << 20
@@ -29,19 +29,11 @@ class TensorTable(Index):
         self._chunks: dict[str, Sequence[Chunk]] = {}
         self._refusals: dict[str, tuple[type[Exception], str]] = {}
         self._ratio, self._room = ratio, _FREE_BYTES + ratio * probe.size
-        self._repeats: Counter[str] = Counter()
+        self.unused = numbering(self.specs)
 
     def make_room(self, size: int) -> None:
         """Count the bytes of a further file, before its tensors are added."""
         self._room += self._ratio * size
-
-    def unused(self, name: str) -> str:
-        """Return the name or, if a tensor has it, the first that is free of ``name~2`` and on."""
-        unique = name
-        while unique in self.specs:
-            self._repeats[name] += 1
-            unique = f"{name}~{self._repeats[name] + 1}"
-        return unique
 
     def add(self, name: str, spec: Spec, chunks: Sequence[Chunk]) -> None:
         self.specs[name], self._chunks[name] = spec, chunks

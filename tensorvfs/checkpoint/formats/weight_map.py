@@ -26,12 +26,12 @@ from tensorvfs.checkpoint.formats.layout import (
 )
 from tensorvfs.checkpoint.formats.probe import (
     Probe,
-    broken_link,
     files_of,
     hints_of,
     location_of,
     look,
     overtaken,
+    require_file,
 )
 from tensorvfs.checkpoint.model.chunks import Chunk, HasPlainValues
 from tensorvfs.checkpoint.model.faults import Malformed, MissingShardError
@@ -248,11 +248,7 @@ class ShardableFormat(Format):
         )
 
     def _open_shard(self, shard: Probe) -> Index:
-        if not shard.is_file:
-            message = "this shard of the model is missing"
-            raise broken_link(location_of(shard)) or MissingShardError(
-                message, operation="load_checkpoint", uri=location_of(shard).uri
-            )
+        require_file(shard, "this shard of the model is missing")
         with shard.naming_faults():
             if not self.is_marked(shard):
                 raise foreign.refusal(shard)
@@ -281,6 +277,9 @@ class _ShardedIndex(Index):
                 raise Malformed(f"{' and '.join(files)} does not hold tensor {tensor!r}")
             self._owners[tensor] = shards[files[0]]
         self.specs = {tensor: shard.specs[tensor] for tensor, shard in self._owners.items()}
+        self.unlisted = {
+            tensor for tensor, shard in self._owners.items() if tensor in shard.unlisted
+        } - homes.keys()
         self.files, self.listing = [*shards, name], listing
         self.metadata = {
             key: value for shard in self._shards[::-1] for key, value in shard.metadata.items()

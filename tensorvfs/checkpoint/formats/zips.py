@@ -9,8 +9,14 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 from tensorvfs.base.crc32c import CRCS
-from tensorvfs.checkpoint.formats.probe import Probe, ProbeFile
-from tensorvfs.checkpoint.model.faults import CHECKSUM_FAILS, Altered, CutShort, Malformed
+from tensorvfs.checkpoint.formats.probe import Probe, ProbeFile, SeekableFile
+from tensorvfs.checkpoint.model.faults import (
+    CHECKSUM_FAILS,
+    Altered,
+    CutShort,
+    Malformed,
+    prefixing,
+)
 from tensorvfs.filesystem_api.files import Bytes
 
 if TYPE_CHECKING:
@@ -53,17 +59,25 @@ def _first_name(probe: Probe) -> bytes:
     return probe.head[LOCAL_HEADER.size :][: LOCAL_HEADER.unpack_from(probe.head)[1]]
 
 
-def members(probe: Probe) -> list[ZipInfo]:
-    """Return the files that the central directory lists."""
+def directory(file: SeekableFile) -> list[ZipInfo]:
     import zipfile
 
+    try:
+        return zipfile.ZipFile(file).infolist()
+    except (zipfile.BadZipFile, ValueError, NotImplementedError, struct.error) as error:
+        raise Malformed(f"its archive is damaged: {error}") from error
+
+
+def members(probe: Probe) -> list[ZipInfo]:
+    """Return the files that the central directory lists."""
     file = ProbeFile(probe)
     file.prefetch([(file.size - file.block_size // 2, file.block_size)])
     try:
-        listed = zipfile.ZipFile(file).infolist()
-    except (zipfile.BadZipFile, ValueError, NotImplementedError, struct.error) as error:
-        has_end = END_MAGIC in probe.tail
-        raise Malformed(error) if has_end else CutShort("it ends before its directory") from error
+        listed = directory(file)
+    except Malformed as fault:
+        if END_MAGIC in probe.tail:
+            raise
+        raise CutShort("it ends before its directory") from fault
     # One flipped bit in a length makes an entry swallow those after it, and zipfile does not count.
     magic, count = _PLAIN_END.unpack(probe.tail[-_PLAIN_END.size :])
     if magic == END_MAGIC and len(listed) < count < _MANY:
@@ -112,10 +126,8 @@ def content(member: ZipInfo, stored: Iterable[Bytes]) -> Iterator[Bytes]:
 
 
 def whole_content(member: ZipInfo, stored: Bytes) -> bytes:
-    try:
+    with prefixing(f"{member.filename} "):
         return b"".join(content(member, [stored]))
-    except Malformed as error:
-        raise type(error)(f"{member.filename} {error}") from error
 
 
 def decompress(method: int, stored: Iterable[Bytes], step: int) -> Iterator[Bytes]:

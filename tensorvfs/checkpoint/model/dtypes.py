@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -121,6 +122,12 @@ _KNOWN = BY_NAME | {
     name: DType(-1, name, 1) for name in ("float8_e8m0fnu", "float6_e2m3fn", "float6_e3m2fn")
 }
 STRING, VARIANT = BY_NAME["string"], BY_NAME["variant"]
+_NARROW = {
+    **dict.fromkeys(("int2", "uint2"), 2),
+    **dict.fromkeys(("int4", "uint4", "float4_e2m1fn"), 4),
+    **dict.fromkeys(("float6_e2m3fn", "float6_e3m2fn"), 6),
+}
+_KINDS = {"f": "float", "i": "int", "u": "uint", "c": "complex"}
 
 
 def from_number(number: int) -> DType:
@@ -140,6 +147,18 @@ def dtype_named(name: str) -> DType:
     Any other name gives a type whose tensors can be listed but not read.
     """
     return _KNOWN.get(str(name)) or foreign(name)
+
+
+def name_of_code(code: str) -> str | None:
+    """Return the name for numpy's code of a number, such as ``f4``, or None for any other."""
+    if number := re.fullmatch(r"([fiuc])(\d\d?)", code):
+        return f"{_KINDS[number[1]]}{8 * int(number[2])}"
+    return "bool" if code == "b1" else None
+
+
+def bits_of(dtype: DType) -> int:
+    """Return the bits of an element. An array gives a whole byte to one that has fewer."""
+    return _NARROW.get(dtype.name, 8 * dtype.size)
 
 
 def is_readable(dtype: DType) -> bool:

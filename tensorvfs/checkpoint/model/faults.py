@@ -1,5 +1,8 @@
 """The ways in which stored bytes can be wrong."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 from tensorvfs.errors import DataLossError, NotFoundError
 
 CHECKSUM_FAILS = "fails its checksum"
@@ -30,6 +33,17 @@ class UnknownFormat(Malformed):
 
 class MissingShardError(NotFoundError):
     """The checkpoint is there, but not this file of it."""
+
+
+@contextmanager
+def prefixing(text: str) -> Iterator[None]:
+    """Put some words before those of a fault, unless the file is only of another format."""
+    try:
+        yield
+    except UnknownFormat:
+        raise
+    except Malformed as fault:
+        raise type(fault)(f"{text}{fault}") from fault
 
 
 def data_loss(message: str, fault: Malformed, operation: str, uri: str) -> DataLossError:

@@ -77,6 +77,20 @@ def find_key(name: str, keys: Container[str], variable_names: VariableNames) -> 
     return found[0] if found else None
 
 
+def numbering(taken: Container[str]) -> Callable[[str], str]:
+    """Return a function that gives a name or, if that is taken, ``name~2``, ``name~3`` and on."""
+    repeats: dict[str, int] = {}
+
+    def unused(name: str) -> str:
+        unique = name
+        while unique in taken:
+            repeats[name] = repeats.get(name, 1) + 1
+            unique = f"{name}~{repeats[name]}"
+        return unique
+
+    return unused
+
+
 def scopes_of(name: str, most: int) -> list[tuple[str, str]]:
     """Cut a name at most so many times. Return each step with the divider before it."""
     parts = ["", *_SCOPE_END.split(name, most)]

@@ -11,7 +11,7 @@ from typing import Any
 from tensorvfs.base.batches import batches
 from tensorvfs.base.threads import map_all
 from tensorvfs.checkpoint.formats import zips
-from tensorvfs.checkpoint.formats.contract import Index, Leaf, ReadRanges
+from tensorvfs.checkpoint.formats.contract import Index, Leaf, ReadRanges, nested
 from tensorvfs.checkpoint.formats.dcp import items
 from tensorvfs.checkpoint.formats.dcp.metadata import Item, Metadata, parse_metadata
 from tensorvfs.checkpoint.formats.layout import NO_STAMP, Layout
@@ -30,12 +30,12 @@ from tensorvfs.checkpoint.formats.torch.tree import tree_of
 from tensorvfs.checkpoint.model.arrays import Array
 from tensorvfs.checkpoint.model.boxes import Box, cover_fault
 from tensorvfs.checkpoint.model.chunks import Chunk, HasPlainValues, Spec
-from tensorvfs.checkpoint.model.faults import Malformed
+from tensorvfs.checkpoint.model.faults import Malformed, prefixing
+from tensorvfs.checkpoint.model.names import numbering
 from tensorvfs.errors import UnimplementedError
 from tensorvfs.filesystem_api.files import Bytes
 
 _ENDS_AT_ONCE = 4096
-_MOST_GAPS = 1_000_000
 
 
 def open_listed(probe: Probe, layout: Layout, is_one_rank: bool) -> DcpIndex:
@@ -140,11 +140,13 @@ class DcpIndex(Index, HasPlainValues):
 
     def plain_values(self, read: ReadRanges) -> Mapping[str, Any]:
         """A tensor inside a value is not listed, and so counts as a value too."""
-        values = {}
+        values: dict[str, Any] = {}
+        unused = numbering(values)
         for name, content in self.stored_values(self.saved.values, read):
             with _naming(name, self.saved.values[name]):
-                for key, value in _plain_values_in(content).items():
-                    values[name if key in (BARE_VALUE, BARE_NAME) else f"{name}/{key}"] = value
+                for key, value in _plain_values_in(content):
+                    is_bare = key in (BARE_VALUE, BARE_NAME)
+                    values[unused(name if is_bare else f"{name}/{key}")] = value
         return values
 
     def tree(self, read: ReadRanges) -> Any:
@@ -152,7 +154,7 @@ class DcpIndex(Index, HasPlainValues):
         for name, content in self.stored_values(self.saved.values, read):
             with _naming(name, self.saved.values[name]):
                 leaves[name] = _tree_in(content)
-        return _nested((path, leaves[name]) for name, path in self.saved.paths.items())
+        return nested((path, leaves[name]) for name, path in self.saved.paths.items())
 
     def _place_safetensors(self, listing: Probe) -> None:
         """An item as long as its values is no archive. It points at a safetensors header."""
@@ -178,9 +180,8 @@ class DcpIndex(Index, HasPlainValues):
 def _naming(name: str, item: Item) -> Iterator[None]:
     where = f"the value {name!r}, at offset {item.offset} of {item.file}"
     try:
-        yield
-    except Malformed as fault:
-        raise type(fault)(f"{where}: {fault}") from fault
+        with prefixing(f"{where}: "):
+            yield
     except UnimplementedError as error:
         raise UnimplementedError(f"{where}: {error.message}") from error
 
@@ -193,15 +194,15 @@ def _array(archive: Archive, content: Bytes, tensor: View | PickledArray | Unrea
     return array_of_view(tensor, archive, content)
 
 
-def _plain_values_in(content: Bytes) -> dict[str, Any]:
+def _plain_values_in(content: Bytes) -> Iterator[tuple[str, Any]]:
     if not items.is_archive(content):
-        return {BARE_VALUE: bytes(content)}
+        yield BARE_VALUE, bytes(content)
+        return
     archive = items.parse(content)
-    values = name_values(archive.root)
+    yield from name_values(archive.root).items()
     for name, tensor in name_tensors(archive.root).tensors.items():
         array = _array(archive, content, tensor)
-        values[name] = f"{array.dtype}{list(array.shape)}, CRC {zlib.crc32(array.tobytes()):08x}"
-    return values
+        yield name, f"{array.dtype}{list(array.shape)}, CRC {zlib.crc32(array.tobytes()):08x}"
 
 
 def _tree_in(content: Bytes) -> Any:
@@ -209,35 +210,6 @@ def _tree_in(content: Bytes) -> Any:
         return bytes(content)
     archive = items.parse(content)
     return tree_of(archive.root, lambda name, tensor: _array(archive, content, tensor))
-
-
-class _Branch(dict[str | int, Any]):
-    """A dict or list on the way to a leaf, which may itself be a dict."""
-
-
-def _nested(leaves: Iterable[tuple[Sequence[str | int], Any]]) -> Any:
-    root, gaps = _Branch(), 0
-    for path, leaf in leaves:
-        branch = root
-        for key in path[:-1]:
-            if not isinstance(branch := branch.setdefault(key, _Branch()), _Branch):
-                break
-        if not isinstance(branch, _Branch) or path[-1] in branch:
-            raise Malformed(f"two of its values have the place {list(path)}")
-        branch[path[-1]] = leaf
-
-    def finished(node: Any) -> Any:
-        nonlocal gaps
-        if not isinstance(node, _Branch):
-            return node
-        if not node or any(isinstance(key, str) for key in node):
-            return {key: finished(child) for key, child in node.items()}
-        length = int(max(node)) + 1  # An empty dict was not saved, and leaves a gap in its list.
-        if (gaps := gaps + length - len(node)) > _MOST_GAPS:
-            raise Malformed("its lists have places that nothing was saved in")
-        return [finished(node.get(place, _Branch())) for place in range(length)]
-
-    return finished(root)
 
 
 class PiecesIndex(Index):

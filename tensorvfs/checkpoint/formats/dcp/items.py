@@ -2,23 +2,19 @@
 
 from __future__ import annotations
 
-import io
-import struct
-import zipfile
 from collections.abc import Iterator
-from typing import Any
 
 from tensorvfs.checkpoint.formats import zips
 from tensorvfs.checkpoint.formats.codecs import ZSTD_RATIO, joined, unzstd
 from tensorvfs.checkpoint.formats.dcp.metadata import Item
-from tensorvfs.checkpoint.formats.torch import pickles
+from tensorvfs.checkpoint.formats.probe import SeekableFile
 from tensorvfs.checkpoint.formats.torch.format import array_of_view, chunk_of_view
-from tensorvfs.checkpoint.formats.torch.layouts import Archive, Place
+from tensorvfs.checkpoint.formats.torch.layouts import Archive, parse_archive
 from tensorvfs.checkpoint.formats.torch.pickles import MAX_PICKLE_BYTES, Record
-from tensorvfs.checkpoint.formats.torch.tensors import View, storage_of, tensor_of
+from tensorvfs.checkpoint.formats.torch.tensors import View, tensor_of
 from tensorvfs.checkpoint.model.arrays import Array
 from tensorvfs.checkpoint.model.chunks import Chunk, Codec
-from tensorvfs.checkpoint.model.faults import Malformed
+from tensorvfs.checkpoint.model.faults import Malformed, prefixing
 from tensorvfs.errors import UnimplementedError
 from tensorvfs.filesystem_api.files import Bytes
 
@@ -41,11 +37,9 @@ class TensorItem(Codec):
 
     def decode(self, chunk: Chunk, stored: Iterator[Bytes]) -> Iterator[Array]:
         content = unpacked(self.item, joined(stored), chunk.nbytes + _ARCHIVE_ROOM)
-        try:
+        with prefixing("is not soundly stored: "):
             archive = parse(content)
             array = array_of_view(_view_of(chunk, archive), archive, content)
-        except Malformed as fault:
-            raise type(fault)(f"is not soundly stored: {fault}") from fault
         yield array.reshape(-1)
 
 
@@ -91,30 +85,17 @@ def verify(content: Bytes) -> None:
 
 
 def _archive(ends: _Ends) -> Archive:
-    try:
-        listed = zipfile.ZipFile(ends).infolist()
-    except (zipfile.BadZipFile, ValueError, NotImplementedError, struct.error) as error:
-        raise Malformed(f"its archive is damaged: {error}") from error
-    places, room = {}, ends.size
-    for member in listed:
+    members, starts, room = {}, {}, ends.size
+    for member in zips.directory(ends):
         name = member.filename.partition("/")[2]
         if name in ("data.pkl", "byteorder") or name.startswith("data/"):
-            header = ends.at(member.header_offset, zips.LOCAL_HEADER.size)
-            place = places[name] = Place(zips.data_offset(member, header), member.file_size, member)
-            room -= place.size
-            if not zips.is_stored(member) or room < 0 or place.offset + place.size > ends.size:
+            start = zips.data_offset(member, ends.at(member.header_offset, zips.LOCAL_HEADER.size))
+            members[name], starts[name], room = member, start, room - member.file_size
+            if not zips.is_stored(member) or room < 0 or start + member.file_size > ends.size:
                 raise Malformed(f"{name} does not fit its archive")
-
-    def content(name: str) -> bytes:
-        offset, size, member = places[name]
-        assert member
-        return zips.whole_content(member, ends.at(offset, size))
-
-    if "data.pkl" not in places:
+    if "data.pkl" not in members:
         raise Malformed("its archive has no data.pkl")
-    root = pickles.parse(io.BytesIO(content("data.pkl")), storage_of)
-    storages = {name[5:]: place for name, place in places.items() if name.startswith("data/")}
-    return Archive(root, storages, "byteorder" in places and content("byteorder") == b"big")
+    return parse_archive(members, starts, lambda ranges: [ends.at(*each) for each in ranges])
 
 
 def _view_of(chunk: Chunk, archive: Archive) -> View:
@@ -128,24 +109,14 @@ def _view_of(chunk: Chunk, archive: Archive) -> View:
     return view
 
 
-class _Ends(io.RawIOBase):
+class _Ends(SeekableFile):
     """A file of which only the first and the last bytes are at hand."""
 
     def __init__(self, head: Bytes, tail: Bytes, size: int) -> None:
-        self._head, self._tail, self.size, self._position = head, tail, size, 0
+        self._head, self._tail, self.size = head, tail, size
 
     def at(self, offset: int, size: int) -> bytes:
         for known, start in ((self._head, 0), (self._tail, self.size - len(self._tail))):
             if start <= offset <= start + len(known) - size:
                 return bytes(known[offset - start : offset - start + size])
         raise Malformed(f"its archive refers to {size} bytes at offset {offset}")
-
-    def seek(self, offset: int, whence: int = 0) -> int:
-        self._position = max(offset + (0, self._position, self.size)[whence], 0)
-        return self._position
-
-    def read(self, size: Any = -1) -> bytes:
-        left = max(self.size - self._position, 0)
-        content = self.at(self._position, left if size is None or size < 0 else min(size, left))
-        self._position += len(content)
-        return content

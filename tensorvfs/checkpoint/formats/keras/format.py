@@ -12,7 +12,7 @@ from tensorvfs.checkpoint.formats.tensor_table import TensorTable
 from tensorvfs.checkpoint.formats.tensorflow import table
 from tensorvfs.checkpoint.formats.weight_map import ShardableFormat
 from tensorvfs.checkpoint.model.chunks import Checksum
-from tensorvfs.checkpoint.model.faults import Malformed, UnknownFormat
+from tensorvfs.checkpoint.model.faults import Malformed, prefixing
 from tensorvfs.checkpoint.model.names import KERAS_STATE
 from tensorvfs.errors import UnimplementedError
 
@@ -39,17 +39,13 @@ class KerasFormat(ShardableFormat):
         from tensorvfs.checkpoint.formats.keras.hdf5 import list_datasets
 
         index = _KerasIndex(probe)
-        try:
+        with prefixing("not a sound Keras file: "):
             if (start := _superblock(probe)) is not None:
                 list_datasets(index, probe, start, probe.size - start, ())
             else:
                 member = _weights_member(probe)
                 index.crc = "crc32"
                 list_datasets(index, probe, member.offset, member.size, (member,))
-        except UnknownFormat:
-            raise
-        except Malformed as error:
-            raise type(error)(f"not a sound Keras file: {error}") from error
         return index
 
 

@@ -21,6 +21,7 @@ from tensorvfs.checkpoint.model.boxes import Box, Shape
 from tensorvfs.checkpoint.model.chunks import Chunk, HasMetadataValues, HasPlainValues, Spec
 from tensorvfs.checkpoint.model.dtypes import dtype_named
 from tensorvfs.checkpoint.model.faults import CutShort, Malformed
+from tensorvfs.checkpoint.model.names import numbering
 
 MAX_VALUES = 1_000_000
 _LARGEST_VALUE = 100_000_000
@@ -131,7 +132,7 @@ class _Walker:
         if tag in _LISTS:
             return [self.value(depth + 1) for _ in range(self._unpack("read_array_header"))]
         if tag in _EXTENSION_SIZES or tag in _EXTENSION_WIDTHS:
-            self._take(1)
+            self._skip(1)
             size = _EXTENSION_SIZES.get(tag) or self._number(_EXTENSION_WIDTHS[tag])
             code, end = self._number(1), self.position + size
             value = self._extension(code, depth + 1)
@@ -165,11 +166,8 @@ class _Walker:
         width = _BINARY_WIDTHS.get(self._number(1))
         if not (width and isinstance(dtype, str)):
             raise Malformed(f"the array at offset {self.position} is not one of Flax's")
-        size, offset = self._number(width), self.position
-        self.position += size
-        if self.position > self._file.size:
-            raise CutShort(f"it is cut short at {self._file.size}, within an array")
-        return _Stored(Spec(dtype_named(dtype), shape), self._name, [(offset, size)])
+        size = self._number(width)
+        return _Stored(Spec(dtype_named(dtype), shape), self._name, [(self._skip(size), size)])
 
     def _unpack(self, method: str) -> Any:
         import msgpack
@@ -193,14 +191,14 @@ class _Walker:
         return tag
 
     def _number(self, width: int) -> int:
-        return int.from_bytes(self._take(width), "big")
+        return int.from_bytes(self._file.at(self._skip(width), width), "big")
 
-    def _take(self, size: int) -> bytes:
-        self._file.seek(self.position)
+    def _skip(self, size: int) -> int:
+        """Move on, and return where those bytes start."""
         self.position += size
-        if len(content := self._file.read(size)) < size:
+        if self.position > self._file.size:
             raise CutShort(f"it is cut short at {self._file.size}")
-        return content
+        return self.position - size
 
 
 def _shape(lengths: Any) -> Shape:
@@ -270,10 +268,11 @@ class TreeIndex(TensorTable, HasPlainValues, HasMetadataValues):
 
 
 def _named_values(root: Any) -> dict[str, Any]:
-    values, letters = {}, 0
+    values: dict[str, Any] = {}
+    unused, letters = numbering(values), 0
     for path, value in _leaves(root):
         if not isinstance(value, Leaf | None):
-            values[name := "/".join(map(str, path)) or "value"] = value
+            values[name := unused("/".join(map(str, path)) or "value")] = value
             _require_short(letters := letters + len(name))
     return values
 

@@ -12,7 +12,7 @@ from functools import cached_property
 from typing import Any
 
 from tensorvfs.checkpoint.formats.codecs import ZSTD_RATIO
-from tensorvfs.checkpoint.formats.contract import Format, Index, Leaf, Match
+from tensorvfs.checkpoint.formats.contract import Format, Index, Leaf, Match, nested
 from tensorvfs.checkpoint.formats.orbax import flax, ocdbt
 from tensorvfs.checkpoint.formats.orbax.flax import MAX_DEPTH, KeyPath, TreeIndex
 from tensorvfs.checkpoint.formats.orbax.zarr import Store, read_json
@@ -151,7 +151,7 @@ class _Item:
     def read(self) -> Any:
         """Add the item's tensors to the index, and return its tree."""
         if self._is_described:
-            tree = _nested(list(map(self._leaf, self.description["tree_metadata"].values())))
+            tree = nested(map(self._leaf, self.description["tree_metadata"].values()))
         else:
             tree = flax.adopt(self._index, self._aggregate, self._scope, self._from_zarr)
         anchor = self._folder + (TREE if self._is_described else _AGGREGATE)
@@ -236,15 +236,3 @@ def _position(key: Any) -> int:
     if not re.fullmatch(r"[0-9]{1,9}", str(key)):
         raise Malformed(f"its metadata is damaged: {key!r} is no position in a list")
     return int(key)
-
-
-def _nested(found: list[tuple[KeyPath, Any]], depth: int = 0) -> Any:
-    """Put leaves together again. A sequence becomes a list, as it does for Orbax."""
-    if len(found) == 1 and len(found[0][0]) == depth:
-        return found[0][1]
-    children: dict[Any, list[tuple[KeyPath, Any]]] = {}
-    for path, value in found:
-        children.setdefault(path[depth], []).append((path, value))
-    built = {key: _nested(below, depth + 1) for key, below in children.items()}
-    is_list = built and built.keys() == set(range(len(built)))
-    return [built[position] for position in range(len(built))] if is_list else built

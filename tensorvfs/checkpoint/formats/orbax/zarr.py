@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 import math
-import re
 import struct
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -22,7 +21,7 @@ from tensorvfs.checkpoint.formats.probe import Probe, files_of, hints_of, inside
 from tensorvfs.checkpoint.model.arrays import Array, new_array
 from tensorvfs.checkpoint.model.boxes import Box, Shape
 from tensorvfs.checkpoint.model.chunks import Chunk, Codec, Spec
-from tensorvfs.checkpoint.model.dtypes import DType, dtype_named, foreign
+from tensorvfs.checkpoint.model.dtypes import DType, bits_of, dtype_named, foreign, name_of_code
 from tensorvfs.checkpoint.model.faults import Altered, Malformed
 from tensorvfs.errors import PermissionDeniedError, UnimplementedError
 from tensorvfs.filesystem_api.files import Bytes
@@ -33,8 +32,6 @@ _LARGEST_HEADER = 1 << 20
 
 
 HEADERS = (".zarray", "zarr.json")
-_KINDS = {"i": "int", "u": "uint", "f": "float", "c": "complex"}
-_LOW_BITS = {"int4": 0x0F, "uint4": 0x0F, "float4_e2m1fn": 0x0F, "int2": 0x03, "uint2": 0x03}
 _SHARD_ENTRY = struct.Struct("<QQ")
 _ABSENT = 2**64 - 1
 _UNBOUNDED = 1 << 62
@@ -230,8 +227,8 @@ class Zarr(Codec):
         if len(content) != size:
             raise Malformed(f"has {len(content):,} bytes for a chunk of {size:,}")
         stored: Array = np.frombuffer(content, np.uint8)
-        if mask := _LOW_BITS.get(dtype.name):  # TensorStore may extend the sign.
-            stored = stored & mask
+        if (bits := bits_of(dtype)) < 8:  # TensorStore may extend the sign.
+            stored = stored & (1 << bits) - 1
         array = stored.view(dtype.dtype).reshape(shape)
         return array if wanted == shape else array[Box.whole(wanted).slices()]
 
@@ -262,12 +259,12 @@ def parse_header(header: Any, may_omit: bool) -> Zarr:
 def _version_2(header: Any) -> Zarr:
     shape, code = _shape(header["shape"]), header["dtype"]
     compressor = header["compressor"] and header["compressor"]["id"]
-    if numeric := re.fullmatch(r"[<|]([iufc])(\d\d?)", str(code)):
-        code = f"{_KINDS[numeric[1]]}{8 * int(numeric[2])}"
+    if str(code).startswith(("<", "|")):
+        code = name_of_code(code[1:]) or code
     oddities = [] if compressor in (None, "zstd") else [compressor]
     oddities += ["filtered"] * bool(header.get("filters")) + ["Fortran"] * (header["order"] != "C")
     return Zarr(
-        Spec(_dtype("bool" if code == "|b1" else code, oddities), shape),
+        Spec(_dtype(code, oddities), shape),
         _chunk_shape(header["chunks"], shape),
         key_start=(),
         separator=_separator(header.get("dimension_separator", ".")),

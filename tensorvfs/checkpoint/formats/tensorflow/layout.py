@@ -15,6 +15,7 @@ from typing import NamedTuple
 
 from tensorvfs.checkpoint.formats.layout import Layout, Owner
 from tensorvfs.checkpoint.formats.tensorflow.messages import MAX_SHARDS, parse_header
+from tensorvfs.checkpoint.formats.tensorflow.state import parse_state
 from tensorvfs.checkpoint.formats.tensorflow.table import build_table, read_index, read_table
 from tensorvfs.checkpoint.model.faults import Malformed
 
@@ -124,8 +125,6 @@ class V2Layout(Layout):
         return {name for name, owner in owners.items() if owner.save in counts}
 
     def latest(self, pointer: bytes) -> str:
-        from tensorvfs.checkpoint.formats.tensorflow.state import parse_state
-
         path = parse_state(pointer).model_checkpoint_path.replace("\\", "/")
         is_below = not re.match(r"/|.*:|\.\.?/", path)
         return path if is_below else ntpath.basename(path)

@@ -6,13 +6,10 @@ Shapes stay bytes inside their entries: a model has few distinct ones, so each i
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from typing import Any, TypeAlias
 
-from google.protobuf.message import DecodeError
-
-from tensorvfs.base.protos import message_classes
 from tensorvfs.checkpoint.model import dtypes
 from tensorvfs.checkpoint.model.boxes import Box, Shape
 from tensorvfs.checkpoint.model.chunks import Spec
@@ -24,7 +21,35 @@ FORMAT_VERSION = 1
 MAX_SHARDS = 99_999
 MAX_RANK = 254  # TensorFlow's own limit.
 
-MESSAGES = message_classes(
+Extents: TypeAlias = Sequence[tuple[int, int]]
+"""A slice's start and length on each axis. (0, size) and (0, WHOLE) give different keys."""
+WHOLE = -1
+
+
+class Messages(dict[str, Any]):
+    """Message classes by name. They are built late, since other formats need no protobuf."""
+
+    def __init__(self, package: str, schema: Mapping[str, str]) -> None:
+        self._package, self._schema = package, schema
+
+    def __missing__(self, name: str) -> Any:
+        from google.protobuf.message import DecodeError
+
+        from tensorvfs.base.protos import message_classes
+
+        self._error = DecodeError
+        self.update(classes := message_classes(self._package, self._schema))
+        return classes[name]
+
+    def parse(self, name: str, data: Bytes) -> Any:
+        message_class = self[name]
+        try:
+            return message_class.FromString(bytes(data))
+        except self._error as error:
+            raise Malformed(f"a {name} message cannot be parsed") from error
+
+
+MESSAGES = Messages(
     "tensorvfs.checkpoint",
     {
         "Dim": "int64 size = 1",
@@ -47,19 +72,7 @@ MESSAGES = message_classes(
         "V1Value": "V1Meta meta = 1",
     },
 )
-
-Extents: TypeAlias = Sequence[tuple[int, int]]
-"""A start and a length for each axis. (0, size) and (0, WHOLE) give different keys."""
-
-WHOLE = -1
-
-
-def parse(message: str, data: Bytes) -> Any:
-    """Parse one of ``MESSAGES``."""
-    try:
-        return MESSAGES[message].FromString(bytes(data))
-    except DecodeError as error:
-        raise Malformed(f"a {message} message cannot be parsed") from error
+parse = MESSAGES.parse
 
 
 def parse_header(keys: Sequence[bytes], values: Sequence[bytes]) -> Any:
@@ -141,7 +154,7 @@ def extents_of(box: Box, shape: Shape) -> Extents:
 
 
 def slice_key(name: bytes, extents: Extents) -> bytes:
-    """Give the key of a slice. Keys sort by name and then by position, ahead of plain names."""
+    """Return the key of a slice. Keys sort by name and then by position, ahead of plain names."""
     escaped = b"\0\xff".join(run.replace(b"\xff", b"\xff\0") for run in name.split(b"\0"))
     rank = len(extents).to_bytes((len(extents).bit_length() + 7) // 8, "big")
     numbers = b"".join(_ordered(number) for extent in extents for number in extent)

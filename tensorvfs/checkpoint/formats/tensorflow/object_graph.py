@@ -6,15 +6,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
-from google.protobuf.message import DecodeError
-
-from tensorvfs.base.protos import message_classes
-from tensorvfs.checkpoint.formats.tensorflow.messages import decode_name, encode_name
+from tensorvfs.checkpoint.formats.tensorflow.messages import Messages, decode_name, encode_name
 from tensorvfs.checkpoint.model.faults import Malformed
 from tensorvfs.errors import DataLossError
 
 # Fields that are left out here survive an edit as unknown fields.
-_Graph = message_classes(
+_MESSAGES = Messages(
     "tensorvfs.graph",
     {
         "Child": "int32 node_id = 1; bytes local_name = 2",
@@ -26,7 +23,7 @@ _Graph = message_classes(
             repeated Slot slots = 3; Saver registered_saver = 4; Flag has_checkpoint_values = 5""",
         "Graph": "repeated Node nodes = 1",
     },
-)["Graph"]
+)
 
 
 @dataclass(frozen=True)
@@ -56,8 +53,8 @@ class ObjectGraph:
 
     def __init__(self, serialized: bytes) -> None:
         try:
-            self._message = _Graph.FromString(serialized)
-        except DecodeError as error:
+            self._message = _MESSAGES.parse("Graph", serialized)
+        except Malformed as error:
             raise Malformed("cannot be parsed") from error
         nodes = self._message.nodes
         for node in nodes:
@@ -103,7 +100,7 @@ class ObjectGraph:
 
 def with_keys(graph: ObjectGraph, keys: Mapping[str, str | None]) -> bytes:
     """Serialize a graph with some keys changed. None removes the value and what refers to it."""
-    message = _Graph.FromString(graph._message.SerializeToString())
+    message = _MESSAGES.parse("Graph", graph._message.SerializeToString())
     emptied = set()
     for number, node in enumerate(message.nodes):
         for position, old in reversed(list(enumerate(graph.nodes[number].keys))):

@@ -1,84 +1,44 @@
-"""The stored forms of elements that are not plain array bytes: varints, strings and variants."""
+"""V2's forms of strings and variants. Their checksum is not simply that of the stored bytes."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+import math
+from collections.abc import Iterator, Sequence
 from typing import Literal, TypeAlias
 
-import numpy as np
-
 from tensorvfs.base.crc32c import crc32c, mask
-from tensorvfs.checkpoint.formats.wire import read_varint, varint
+from tensorvfs.checkpoint.formats.codecs import joined
+from tensorvfs.checkpoint.formats.wire import LONGEST_VARINT, decode_varints, read_varint, varint
 from tensorvfs.checkpoint.model.arrays import Array, object_array
+from tensorvfs.checkpoint.model.chunks import Chunk, Codec
 from tensorvfs.checkpoint.model.dtypes import STRING, DType
-from tensorvfs.checkpoint.model.faults import CHECKSUM_FAILS, Altered, Malformed
+from tensorvfs.checkpoint.model.faults import CHECKSUM_FAILS, Altered
 from tensorvfs.filesystem_api.files import Bytes
 
 ByteOrder: TypeAlias = Literal["little", "big"]
 
-_LONGEST_VARINT = 10
-_V1_STEP = 512 << 10  # Decoding varints takes some forty times this.
 
+class Elements(Codec):
+    verifies = True
 
-def decode_varints(data: Bytes, limit: int | None = None) -> tuple[Array, int]:
-    """Give the whole varints that ``data`` starts with, up to a count, and the bytes they took."""
-    encoded = np.frombuffer(data, np.uint8)
-    ends = np.flatnonzero(encoded < 0x80)[:limit]
-    starts = np.concatenate(([0], ends + 1))
-    used, starts = int(starts[-1]), starts[:-1]
-    values = (encoded[starts] & 0x7F).astype(np.uint64)
-    longer = np.flatnonzero(ends > starts)
-    for place in range(1, _LONGEST_VARINT):
-        positions = starts[longer] + place
-        values[longer] |= (encoded[positions] & 0x7F).astype(np.uint64) << np.uint64(7 * place)
-        longer = longer[ends[longer] > positions]
-    if len(longer):
-        raise Malformed("has a number that is too long")
-    return values, used
+    def __init__(self, masked_crc: int, is_big_endian: bool) -> None:
+        self._crc = masked_crc
+        self._order: ByteOrder = "big" if is_big_endian else "little"
 
-
-def decode_v1(dtype: DType, runs: Iterable[Bytes], *, is_raw: bool) -> Iterator[Array]:
-    """Give the elements of a V1 value. Each run is a string, or holds some of the numbers."""
-    if not dtype.size:
-        yield object_array([bytes(run) for run in runs])
-        return
-    unfinished = b""
-    for run in runs:
-        for start in range(0, len(run), _V1_STEP):
-            data = unfinished + run[start : start + _V1_STEP]
-            if is_raw:
-                values = np.frombuffer(data, dtype.dtype, len(data) // dtype.size)
-                used = values.nbytes
-            else:
-                values, used = decode_varints(data)
-                # All are stored in 64 bits. For float16 they are bit patterns.
-                values = (
-                    values != 0
-                    if dtype.is_bool
-                    else values.astype(f"u{dtype.size}").view(dtype.dtype)
-                )
-            unfinished = data[used:]
-            if len(unfinished) > _LONGEST_VARINT and not is_raw:
-                raise Malformed("a number is too long")
-            yield values
-    if unfinished:
-        raise Malformed("its last value is cut short")
-
-
-def decode(dtype: DType, stored: Bytes, count: int, crc: int, order: ByteOrder) -> Array:
-    """Check a V2 tensor of strings or variants, and give its elements."""
-    return (_decode_strings if dtype is STRING else _decode_variants)(stored, count, crc, order)
+    def decode(self, chunk: Chunk, stored: Iterator[Bytes]) -> Iterator[Array]:
+        decode = _decode_strings if chunk.spec.dtype is STRING else _decode_variants
+        yield decode(joined(stored), math.prod(chunk.shape), self._crc, self._order)
 
 
 def encode(dtype: DType, array: Array) -> tuple[bytes, int]:
-    """Give the stored bytes of a V2 tensor of strings or variants, and its masked checksum."""
+    """Return the stored bytes of a V2 tensor of strings or variants, and its masked checksum."""
     return (_encode_strings if dtype is STRING else _encode_variants)(array.reshape(-1).tolist())
 
 
 def _decode_strings(stored: Bytes, count: int, crc: int, order: ByteOrder) -> Array:
     """Strings are stored as the lengths, their checksum, then the contents."""
     view = memoryview(stored)
-    numbers, used = decode_varints(view[: _LONGEST_VARINT * count], count)
+    numbers, used = decode_varints(view[: LONGEST_VARINT * count], count)
     lengths = numbers.tolist()
     if len(lengths) != count or used + 4 + sum(lengths) != len(view):
         raise Altered("has string lengths that do not add up to its size")
@@ -103,7 +63,7 @@ def _encode_strings(elements: Sequence[bytes]) -> tuple[bytes, int]:
 
 
 def _fixed_lengths(lengths: list[int], order: ByteOrder) -> bytes:
-    """Give the lengths as the checksum sees them."""
+    """Return the lengths as the checksum sees them."""
     return b"".join([length.to_bytes(8 if length >> 32 else 4, order) for length in lengths])
 
 

@@ -7,9 +7,7 @@ import re
 from dataclasses import dataclass, field
 from urllib.parse import quote, unquote
 
-from google.protobuf import text_format
-
-from tensorvfs.base.protos import message_classes
+from tensorvfs.checkpoint.formats.tensorflow.messages import Messages, decode_name
 from tensorvfs.checkpoint.model.faults import Malformed
 
 MAX_STATE_BYTES = 16 << 20
@@ -19,7 +17,7 @@ KEEPS, SETS_ASIDE, PRUNES = "keeps", "sets-aside", "prunes"
 _NOTE = re.compile(r"# tensorvfs (\S+) (\S+)((?: \S+)+)")
 
 # Paths are bytes here, since a file from another locale need not hold UTF-8 in its escapes.
-_State = message_classes(
+_MESSAGES = Messages(
     "tensorvfs.state",
     {
         "CheckpointState": """bytes model_checkpoint_path = 1;
@@ -27,7 +25,7 @@ _State = message_classes(
             repeated double all_model_checkpoint_timestamps = 3;
             double last_preserved_timestamp = 4"""
     },
-)["CheckpointState"]
+)
 
 
 @dataclass
@@ -43,11 +41,13 @@ class CheckpointState:
 
 
 def parse_state(content: bytes) -> CheckpointState:
+    from google.protobuf import text_format
+
     if len(content) > MAX_STATE_BYTES:
         raise Malformed(f"it is larger than {MAX_STATE_BYTES >> 20} MiB, the limit")
     try:
         lines = content.decode("utf-8-sig").splitlines()
-        message = text_format.MergeLines(lines, _State())
+        message = text_format.MergeLines(lines, _MESSAGES["CheckpointState"]())
     except UnicodeDecodeError as error:
         raise Malformed(f"it is not UTF-8 text (offset {error.start}); save it as that") from error
     except text_format.ParseError as error:
@@ -68,7 +68,9 @@ def parse_state(content: bytes) -> CheckpointState:
 
 
 def encode_state(state: CheckpointState) -> bytes:
-    message = _State(
+    from google.protobuf import text_format
+
+    message = _MESSAGES["CheckpointState"](
         model_checkpoint_path=os.fsencode(state.model_checkpoint_path),
         all_model_checkpoint_paths=map(os.fsencode, state.all_model_checkpoint_paths),
         all_model_checkpoint_timestamps=state.all_model_checkpoint_timestamps,
@@ -86,4 +88,4 @@ def encode_state(state: CheckpointState) -> bytes:
 def _path(stored: bytes) -> str:
     if b"\0" in stored:
         raise Malformed(f"the path {stored!r} holds a null character; is a backslash not doubled?")
-    return stored.decode(errors="surrogateescape")
+    return decode_name(stored)

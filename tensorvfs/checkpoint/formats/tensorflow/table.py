@@ -56,7 +56,7 @@ def has_marks(probe: Probe) -> bool:
 def read_directory(
     read: Callable[[int, int], Bytes], length: int
 ) -> tuple[list[bytes], list[BlockHandle]]:
-    """Give the data blocks, and for each a key that none of its own exceeds.
+    """Return the data blocks, and for each a key that none of its own exceeds.
 
     ``read(offset, size)`` reads the file. The footer has no checksum, so the blocks must be seen
     to account for every byte before it.
@@ -87,7 +87,7 @@ def read_index(read: Callable[[int, int], bytes], length: int) -> bytes:
 
 
 def read_table(content: bytes, blocks: int | None = None) -> tuple[list[bytes], list[bytes]]:
-    """Give all keys and values of a table that is in memory, or of its first blocks."""
+    """Return all keys and values of a table that is in memory, or of its first blocks."""
     view = memoryview(content)
     keys: list[bytes] = []
     values: list[bytes] = []
@@ -107,7 +107,7 @@ def read_table(content: bytes, blocks: int | None = None) -> tuple[list[bytes], 
 
 
 def read_block(stored: Bytes, offset: int) -> tuple[list[bytes], list[bytes]]:
-    """Give the keys and values of a block, from its stored bytes and trailer."""
+    """Return the keys and values of a block, from its stored bytes and trailer."""
     block = bytes(open_block(stored, offset))
     end = entries_stop(block, len(block))
     if native.kernels and (entries := native.kernels.split_block(block, end)):
@@ -142,7 +142,7 @@ def check_block(crc: int, trailer: Bytes, offset: int) -> None:
 
 
 def entries_stop(tail: Bytes, block_size: int) -> int:
-    """Give the position of a block's restart list, from the block's last bytes."""
+    """Return the position of a block's restart list, from the block's last bytes."""
     stop = block_size - 4 - 4 * int.from_bytes(tail[-4:], "little")
     if stop < 0:
         raise Malformed("a block has more restart points than bytes")
@@ -150,7 +150,7 @@ def entries_stop(tail: Bytes, block_size: int) -> int:
 
 
 def block_entries(block: Bytes, stop: int, offset: int) -> tuple[list[bytes], list[int], list[int]]:
-    """Give a block's keys and where each value starts and stops.
+    """Return a block's keys and where each value starts and stops.
 
     Only the last value may lie beyond the end of ``block``.
     """
@@ -242,7 +242,7 @@ def _shared_length(first: bytes, second: bytes) -> int:
 
 
 def _separator(key: bytes, following: bytes) -> bytes:
-    """Give a short key that is at least ``key`` and less than ``following``."""
+    """Return a short key that is at least ``key`` and less than ``following``."""
     shared = _shared_length(key, following)
     if shared < len(key) and key[shared] + 1 < following[shared]:
         return key[:shared] + bytes([key[shared] + 1])
@@ -250,6 +250,6 @@ def _separator(key: bytes, following: bytes) -> bytes:
 
 
 def _successor(key: bytes) -> bytes:
-    """Give a short key that is at least ``key``."""
+    """Return a short key that is at least ``key``."""
     rest = key.lstrip(b"\xff")
     return key[: len(key) - len(rest)] + bytes([rest[0] + 1]) if rest else key

@@ -16,12 +16,12 @@ from tensorvfs.base.crc32c import CRCS, crc32c, unmask
 from tensorvfs.base.threads import map_all
 from tensorvfs.checkpoint.formats import foreign
 from tensorvfs.checkpoint.formats.contract import Format, Index, Match, ReadRanges
-from tensorvfs.checkpoint.formats.probe import Probe, files_of, location_of
+from tensorvfs.checkpoint.formats.probe import Probe, hints_of, location_of, require_file
 from tensorvfs.checkpoint.formats.tensorflow import layout, messages, table
-from tensorvfs.checkpoint.formats.wire import fields
+from tensorvfs.checkpoint.formats.wire import decode_repeated, fields_in
 from tensorvfs.checkpoint.model.arrays import Array
 from tensorvfs.checkpoint.model.chunks import Checksum, Chunk, Codec, Spec
-from tensorvfs.checkpoint.model.faults import Malformed, MissingShardError
+from tensorvfs.checkpoint.model.faults import Malformed, prefixing
 from tensorvfs.errors import InvalidArgumentError, UnimplementedError
 from tensorvfs.files.ranges.planner import Span
 from tensorvfs.filesystem_api.files import Bytes
@@ -29,7 +29,7 @@ from tensorvfs.filesystem_api.files import Bytes
 _PATTERN = re.compile(r"(.*)-\?{5}-of-([0-9]{5})", re.DOTALL)
 
 
-RAW_FIELDS = {"float32": 5, "float64": 6, "complex64": 9, "complex128": 12}
+_RAW_FIELDS = {"float32": 5, "float64": 6, "complex64": 9, "complex128": 12}
 """The packed fields whose bytes are already those of the array."""
 _VARINT_FIELDS = {
     **dict.fromkeys(("int8", "int16", "int32", "uint8", "uint16"), 7),
@@ -38,7 +38,7 @@ _VARINT_FIELDS = {
     "bool": 11,
     "float16": 13,
 }
-FIELDS = {**RAW_FIELDS, **_VARINT_FIELDS, "string": 8}
+FIELDS = {**_RAW_FIELDS, **_VARINT_FIELDS, "string": 8}
 
 _SAVED_SLICE_FIELD, _TENSOR_FIELD = 2, 3
 _HEAD_SIZE = table.BLOCK_SIZE + (8 << 10)
@@ -50,12 +50,12 @@ _LARGEST_UNPROBED_BLOCK = 16 << 20
 
 
 def pattern(prefix: str, count: int) -> str:
-    """Give the name by which TensorFlow calls a checkpoint of shards."""
+    """Return the name by which TensorFlow calls a checkpoint of shards."""
     return f"{prefix}-?????-of-{count:05d}"
 
 
 def parse_pattern(name: str) -> tuple[str, int] | None:
-    """Give the prefix and the number of shards, from their pattern or from one shard's name."""
+    """Return the prefix and the number of shards, from their pattern or from one shard's name."""
     if shard := layout.parse_v1_shard(name):
         return shard.prefix, shard.shard_count
     match = _PATTERN.fullmatch(name)
@@ -95,13 +95,7 @@ class V1Format(Format):
     def open(self, match: Match) -> Index:
         sharded = parse_pattern(match.probe.name)
         names = layout.v1_shard_names(*sharded) if sharded else [match.probe.name]
-        threads = files_of(match.probe).folder.filesystem.read_hints.parallelism
-        index, files = V1Index(names), list(map(match.probe.sibling, names))
-        for file, listing in zip(files, map_all(index.read_listing, files, threads), strict=True):
-            with file.naming_faults():
-                index.add(listing)
-        index.sort()
-        return index
+        return V1Index(list(map(match.probe.sibling, names)))
 
 
 class _Listing(NamedTuple):
@@ -119,16 +113,24 @@ class V1Index(Index):
     crc = "crc32c"
     shares_bytes = True
 
-    def __init__(self, files: list[str]) -> None:
-        self.files = files
-        self.specs: dict[str, Spec] = {}
+    def __init__(self, files: list[Probe]) -> None:
+        self.files = [file.name for file in files]
         self._listed: dict[str, list[tuple[_Listing, Any]]] = {}
-        self._blocks = Blocks()
+        self._blocks = _Blocks()
+        specs: dict[str, Spec] = {}
+        listings = map_all(self._read_listing, files, hints_of(files[0]).parallelism)
+        for file, listing in zip(files, listings, strict=True):
+            with file.naming_faults():
+                for tensor in listing.meta.tensor:
+                    name = messages.decode_name(tensor.name)
+                    spec = messages.parse_spec(tensor.type, tensor.shape)
+                    if specs.setdefault(name, spec) != spec:
+                        raise Malformed(f"tensor {name!r} is listed with two types or shapes")
+                    self._listed.setdefault(name, []).append((listing, tensor))
+        self.specs = dict(sorted(specs.items()))
 
-    def read_listing(self, file: Probe) -> _Listing:
-        if not file.is_file:
-            message = "this shard is missing, and with it the list of its tensors"
-            raise MissingShardError(message, operation="load_checkpoint", uri=location_of(file).uri)
+    def _read_listing(self, file: Probe) -> _Listing:
+        require_file(file, "this shard is missing, and with it the list of its tensors")
         with file.naming_faults():
             if not table.has_marks(file):
                 raise foreign.refusal(file)
@@ -141,18 +143,6 @@ class V1Index(Index):
             meta = messages.parse("V1Value", value).meta
             messages.check_version(meta.versions)
         return _Listing(file.name, meta, last_keys, handles)
-
-    def add(self, listing: _Listing) -> None:
-        for tensor in listing.meta.tensor:
-            name = messages.decode_name(tensor.name)
-            spec = messages.parse_spec(tensor.type, tensor.shape)
-            if self.specs.setdefault(name, spec) != spec:
-                raise Malformed(f"tensor {name!r} is listed with two types or shapes")
-            self._listed.setdefault(name, []).append((listing, tensor))
-
-    def sort(self) -> None:
-        """Put the names in order, once every file is added."""
-        self.specs = dict(sorted(self.specs.items()))
 
     def chunks(self, name: str) -> list[Chunk]:
         spec, chunks = self.specs[name], []
@@ -167,7 +157,7 @@ class V1Index(Index):
                     raise Malformed(f"its slice {box} has no entry")
                 offset, size = handles[number].offset, handles[number].stop - handles[number].offset
                 is_whole = box.shape == spec.shape and not any(box.start)
-                codec = BlockValue(self._blocks, key)
+                codec = _BlockValue(self._blocks, key)
                 chunks.append(
                     Chunk(name, spec, file, offset, size, None if is_whole else box, codec=codec)
                 )
@@ -180,7 +170,7 @@ class V1Index(Index):
         return None if self.specs[name].dtype.name in FIELDS else 0
 
 
-class DataBlock(NamedTuple):
+class _DataBlock(NamedTuple):
     """A parsed block, or just the head of a large one."""
 
     span: Span
@@ -193,26 +183,26 @@ class DataBlock(NamedTuple):
         return self.values[key]
 
     def element_spans(self, key: bytes, field: int) -> list[tuple[int, int]]:
-        """Give where each run of a value's elements lies: one packed run, or each string."""
+        """Return where each run of a value's elements lies: one packed run, or each string."""
         spans = [self.find(key)]
         for wanted in (_SAVED_SLICE_FIELD, _TENSOR_FIELD, field):
             spans = [
                 (low, high)
                 for start, stop in spans
-                for number, low, high in fields(self.content, start, stop)
+                for number, low, high in fields_in(self.content, start, stop)
                 if number == wanted
             ]
         return spans
 
 
-class Blocks:
+class _Blocks:
     """Parses one checkpoint's blocks. It keeps the last, which the next tensor often shares."""
 
     def __init__(self) -> None:
-        self._last: DataBlock | None = None
+        self._last: _DataBlock | None = None
 
-    def parse(self, span: Span, stored: Iterator[Bytes], key: bytes) -> DataBlock:
-        """Give a checked block, for the value of this key."""
+    def parse(self, span: Span, stored: Iterator[Bytes], key: bytes) -> _DataBlock:
+        """Return a checked block, for the value of this key."""
         block = self._last
         if not block or block.span != span:
             content = table.open_block(b"".join(stored), span.offset)
@@ -224,7 +214,7 @@ class Blocks:
         return block
 
     def first_value(self, file: Probe, size: int) -> bytes:
-        """Give the list of slices, checked. Its block may go on with a huge value."""
+        """Return the list of slices, checked. Its block may go on with a huge value."""
         span = Span(file.name, 0, size)
         if size > _LARGEST_UNPROBED_BLOCK:
             tail = file.read(size - _TAIL_SIZE, _TAIL_SIZE)
@@ -248,7 +238,7 @@ class Blocks:
             span = Span(chunk.file, chunk.offset, chunk.size)
             if last and last.span == span:
                 located[position] = chunk._replace(
-                    size=0, codec=BlockValue(self, _key(chunk), last)
+                    size=0, codec=_BlockValue(self, _key(chunk), last)
                 )
             elif span.size > _LARGEST_WHOLE_BLOCK and chunk.spec.dtype.size:
                 large.setdefault(span, []).append(position)
@@ -263,13 +253,13 @@ class Blocks:
         return located
 
 
-def _parsed(span: Span, content: Bytes, stop: int) -> DataBlock:
+def _parsed(span: Span, content: Bytes, stop: int) -> _DataBlock:
     keys, starts, stops = table.block_entries(content, stop, span.offset)
-    return DataBlock(span, content, dict(zip(keys, zip(starts, stops, strict=True), strict=True)))
+    return _DataBlock(span, content, dict(zip(keys, zip(starts, stops, strict=True), strict=True)))
 
 
-def _head_of(span: Span, head: Bytes, tail: Bytes) -> DataBlock | None:
-    """Give None for a block that is not laid out as expected. Reading it whole will tell why."""
+def _head_of(span: Span, head: Bytes, tail: Bytes) -> _DataBlock | None:
+    """Return None for a block that is not laid out as expected. Reading it whole will tell why."""
     if tail[-table.TRAILER_SIZE] != table.UNCOMPRESSED:
         return None
     try:
@@ -279,20 +269,20 @@ def _head_of(span: Span, head: Bytes, tail: Bytes) -> DataBlock | None:
         return None
 
 
-def _narrowed(chunk: Chunk, block: DataBlock, tail: Bytes) -> Chunk:
-    """Give just a value's numbers, if they are one run. The block's checksum goes with them."""
+def _narrowed(chunk: Chunk, block: _DataBlock, tail: Bytes) -> Chunk:
+    """Return just a value's numbers, if they are one run. The block's checksum goes with them."""
     dtype = chunk.spec.dtype.name
     try:
         ((start, stop),) = block.element_spans(_key(chunk), FIELDS[dtype])
     except (Malformed, ValueError):
         return chunk
-    if dtype in RAW_FIELDS and stop - start != chunk.nbytes:
+    if dtype in _RAW_FIELDS and stop - start != chunk.nbytes:
         return chunk
     crc, after = unmask(int.from_bytes(tail[-4:], "little")), chunk.size - stop
     narrowed = chunk._replace(
         offset=chunk.offset + start,
         size=stop - start,
-        codec=None if dtype in RAW_FIELDS else _Varints(),
+        codec=None if dtype in _RAW_FIELDS else _Varints(),
     )
     if after > _SHORT_ENDING:
         return narrowed._replace(checksums=(Checksum(chunk.offset, chunk.size - 4, crc),))
@@ -303,41 +293,28 @@ def _narrowed(chunk: Chunk, block: DataBlock, tail: Bytes) -> Chunk:
 
 
 def _key(chunk: Chunk) -> bytes:
-    assert isinstance(chunk.codec, BlockValue)
+    assert isinstance(chunk.codec, _BlockValue)
     return chunk.codec.key
 
 
-class BlockValue(Codec):
+class _BlockValue(Codec):
     """One value of a whole block."""
 
     expansion = table.MAX_SNAPPY_RATIO
     verifies = True
 
-    def __init__(self, blocks: Blocks, key: bytes, block: DataBlock | None = None) -> None:
+    def __init__(self, blocks: _Blocks, key: bytes, block: _DataBlock | None = None) -> None:
         self._blocks, self.key, self._block = blocks, key, block
 
     def decode(self, chunk: Chunk, stored: Iterator[Bytes]) -> Iterator[Array]:
-        from tensorvfs.checkpoint.formats.tensorflow import payloads
-
         dtype, span = chunk.spec.dtype, Span(chunk.file, chunk.offset, chunk.size)
-        try:
+        with prefixing("cannot be read: "):
             block = self._block or self._blocks.parse(span, stored, self.key)
             spans = block.element_spans(self.key, FIELDS[dtype.name])
-            runs = [block.content[low:high] for low, high in spans]
-            yield from payloads.decode_v1(dtype, runs, is_raw=dtype.name in RAW_FIELDS)
-        except Malformed as error:
-            raise _as_reason(error) from error
+        runs = [block.content[low:high] for low, high in spans]
+        yield from decode_repeated(dtype, runs, is_raw=dtype.name in _RAW_FIELDS)
 
 
 class _Varints(Codec):
     def decode(self, chunk: Chunk, stored: Iterator[Bytes]) -> Iterator[Array]:
-        from tensorvfs.checkpoint.formats.tensorflow import payloads
-
-        try:
-            yield from payloads.decode_v1(chunk.spec.dtype, stored, is_raw=False)
-        except Malformed as error:
-            raise _as_reason(error) from error
-
-
-def _as_reason(error: Malformed) -> Malformed:
-    return type(error)(f"cannot be read: {error}")
+        return decode_repeated(chunk.spec.dtype, stored, is_raw=False)

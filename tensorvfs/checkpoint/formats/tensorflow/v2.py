@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import math
 import re
 from array import array
 from bisect import bisect_left
-from collections.abc import Iterator
 from contextlib import suppress
 from functools import cache, cached_property
 from itertools import repeat
@@ -25,16 +23,15 @@ from tensorvfs.checkpoint.formats.tensorflow.layout import (
     V2_LAYOUT,
     shard_name,
 )
+from tensorvfs.checkpoint.formats.tensorflow.payloads import Elements
 from tensorvfs.checkpoint.formats.tensorflow.table import MAX_INDEX_BYTES, read_table
 from tensorvfs.checkpoint.formats.wire import varint
 from tensorvfs.checkpoint.formats.writer import Writer
-from tensorvfs.checkpoint.model.arrays import Array
 from tensorvfs.checkpoint.model.block_checksums import BlockChecksums, stored_length
 from tensorvfs.checkpoint.model.boxes import Box
-from tensorvfs.checkpoint.model.chunks import Chunk, Codec, HasExtents, HasSliceLookup, Spec
+from tensorvfs.checkpoint.model.chunks import Chunk, HasExtents, HasSliceLookup, Spec
 from tensorvfs.checkpoint.model.faults import Malformed
 from tensorvfs.errors import PermissionDeniedError
-from tensorvfs.filesystem_api.files import Bytes
 
 COMPANION = re.compile(r"(.*)\.(?:index|meta|data-[\d?*]+-of-[\d?*]+)", re.DOTALL)
 """A file that lies beside a prefix, or the pattern of its shards."""
@@ -166,7 +163,7 @@ class V2Index(Index, HasExtents, HasSliceLookup):
         file = self._shard_names.get(entry.shard_id) or self._shard_name(entry.shard_id)
         place = (name, spec, file, entry.offset, entry.size, box)
         if not spec.dtype.size:
-            return Chunk(*place, codec=_Elements(entry.crc32c, self._is_big_endian))
+            return Chunk(*place, codec=Elements(entry.crc32c, self._is_big_endian))
         blocks = _blocks_of(entry) if entry.block_size else ()
         # This is twice as fast as the constructor, which counts when tensors are tiny.
         rest = (unmask(entry.crc32c), blocks, None, self._is_big_endian, None)
@@ -180,7 +177,7 @@ class V2Index(Index, HasExtents, HasSliceLookup):
 
 
 def _blocks_of(entry: Any) -> BlockChecksums | tuple[()]:
-    """Give the CRCs of an entry's blocks, unless they are stale.
+    """Return the CRCs of an entry's blocks, unless they are stale.
 
     Protobuf keeps fields that it does not know, so they pass through TensorFlow's merging, and
     through a tool that stores new values. That has to renew the entry's own CRC, which the last
@@ -189,22 +186,6 @@ def _blocks_of(entry: Any) -> BlockChecksums | tuple[()]:
     blocks = BlockChecksums(entry.offset, entry.size, entry.block_size, entry.block_crcs)
     fits = len(blocks.stored) == stored_length(entry.size, entry.block_size)
     return blocks if fits and blocks.crc == unmask(entry.crc32c) else ()
-
-
-class _Elements(Codec):
-    """Strings or variants. Their checksum is not simply that of the stored bytes."""
-
-    verifies = True
-
-    def __init__(self, masked_crc: int, is_big_endian: bool) -> None:
-        self._crc, self._is_big_endian = masked_crc, is_big_endian
-
-    def decode(self, chunk: Chunk, stored: Iterator[Bytes]) -> Iterator[Array]:
-        from tensorvfs.checkpoint.formats.tensorflow import payloads
-
-        order: payloads.ByteOrder = "big" if self._is_big_endian else "little"
-        count = math.prod(chunk.shape)
-        yield payloads.decode(chunk.spec.dtype, b"".join(stored), count, self._crc, order)
 
 
 def _spec_of(value: bytes) -> Spec:

@@ -16,7 +16,7 @@ from tensorvfs.checkpoint.model import dtypes
 from tensorvfs.checkpoint.model.arrays import Array, new_array, swap_bytes
 from tensorvfs.checkpoint.model.boxes import Shape
 from tensorvfs.checkpoint.model.chunks import Checksum, Chunk, Codec, HasPlainValues, Spec
-from tensorvfs.checkpoint.model.faults import Malformed, UnknownFormat
+from tensorvfs.checkpoint.model.faults import Malformed, prefixing
 from tensorvfs.checkpoint.model.names import TORCH_STATE
 from tensorvfs.errors import UnimplementedError
 from tensorvfs.filesystem_api.files import Bytes
@@ -44,13 +44,9 @@ class TorchFormat(ShardableFormat):
     def open_file(self, probe: Probe) -> Index:
         from tensorvfs.checkpoint.formats.torch.layouts import read_legacy, read_zip
 
-        try:
+        with prefixing("not a sound PyTorch file: "):
             is_zip = probe.head.startswith(zips.MAGIC)
             return _TorchIndex(probe, read_zip(probe) if is_zip else read_legacy(probe))
-        except UnknownFormat:
-            raise
-        except Malformed as error:
-            raise type(error)(f"not a sound PyTorch file: {error}") from error
 
 
 class _TorchIndex(TensorTable, HasPlainValues):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import io
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from itertools import pairwise
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -14,6 +14,7 @@ from tensorvfs.checkpoint.formats.torch import pickles
 from tensorvfs.checkpoint.formats.torch.pickles import MAX_PICKLE_BYTES
 from tensorvfs.checkpoint.formats.torch.tensors import Storage, storage_of
 from tensorvfs.checkpoint.model.faults import CutShort, Malformed
+from tensorvfs.filesystem_api.files import Bytes
 
 if TYPE_CHECKING:
     from zipfile import ZipInfo
@@ -62,16 +63,25 @@ def read_zip(probe: Probe) -> Archive:
     if "data.pkl" not in members:
         raise foreign.not_read("a zip archive with no data.pkl, such as torch.export writes")
     offsets = _offsets_by_alignment(probe, listed) or zips.data_offsets(probe, listed)
-    starts = {each.filename: offset for each, offset in zip(listed, offsets, strict=True)}
-    wanted = [members[name] for name in ("data.pkl", "byteorder") if name in members]
+    return parse_archive(members, dict(zip(members, offsets, strict=True)), probe.read_many)
+
+
+def parse_archive(
+    members: Mapping[str, ZipInfo],
+    starts: Mapping[str, int],
+    read_many: Callable[[Sequence[tuple[int, int]]], Sequence[Bytes]],
+) -> Archive:
+    """Parse a zip, given each member and its data's offset by its name within their folder."""
+    names = [name for name in ("data.pkl", "byteorder") if name in members]
+    wanted = [members[name] for name in names]
     if any(max(each.file_size, each.compress_size) > MAX_PICKLE_BYTES for each in wanted):
         raise Malformed(_TOO_LARGE)
-    stored = probe.read_many([(starts[each.filename], each.compress_size) for each in wanted])
+    stored = read_many([(starts[name], members[name].compress_size) for name in names])
     content, *order = map(zips.whole_content, wanted, stored)
     if order not in ([], [b"little"], [b"big"]):
         raise Malformed("its byte order is neither little nor big")
     places = {
-        name.removeprefix("data/"): Place(starts[each.filename], each.file_size, each)
+        name.removeprefix("data/"): Place(starts[name], each.file_size, each)
         for name, each in members.items()
         if name.startswith("data/")
     }

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import reprlib
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from functools import cache
 from typing import Any, NamedTuple, TypeAlias
 
@@ -19,6 +19,7 @@ from tensorvfs.checkpoint.formats.torch.tensors import (
     tensor_of,
 )
 from tensorvfs.checkpoint.model.faults import Malformed
+from tensorvfs.checkpoint.model.names import numbering
 from tensorvfs.errors import UnimplementedError
 
 BARE_NAME, BARE_VALUE = "tensor", "value"
@@ -58,7 +59,7 @@ def name_tensors(root: Any) -> Named:
     graph = Graph(root)
     named = Named({}, set(), {}, set())
     entered: set[int] = set()
-    repeats: dict[str, int] = {}
+    unused = numbering(named.tensors)  # As for the keys 1 and "1".
     steps = letters = 0
 
     def visit(value: Any, name: str | None, divider: str, depth: int, is_state: bool) -> None:
@@ -67,10 +68,7 @@ def name_tensors(root: Any) -> Named:
         if steps > MAX_STEPS or letters > MAX_NAME_BYTES:
             raise Malformed(f"its names pass the limit of {MAX_STEPS:,}, or of 100 MB")
         if tensor := graph.tensors.get(id(value)):
-            unique = name = BARE_NAME if name is None else name
-            while named.tensors.setdefault(unique, tensor) is not tensor:
-                unique = f"{name}~{repeats.setdefault(name, 2)}"  # As for the keys 1 and "1".
-                repeats[name] += 1
+            named.tensors[unique := unused(BARE_NAME if name is None else name)] = tensor
             named.names.setdefault(id(value), unique)
             if is_state:
                 named.optimizer_state.add(unique)
@@ -97,6 +95,7 @@ def name_tensors(root: Any) -> Named:
 def _name_unlisted(root: Any, named: Named) -> None:
     """Attributes lead all over a model, so each tensor gets one name: the shortest."""
     graph, letters = Graph(root, with_attributes=True), 0
+    unused = numbering(named.tensors)
     pending, seen = deque([(root, "", "/")] if id(root) in graph.nodes else []), {id(root)}
     while pending:
         value, scope, divider = pending.popleft()
@@ -109,9 +108,7 @@ def _name_unlisted(root: Any, named: Named) -> None:
             if (letters := letters + len(name)) > MAX_NAME_BYTES:
                 raise Malformed("its names pass the limit of 100 MB")
             if tensor := graph.tensors.get(id(child)):
-                while name in named.tensors:
-                    name = f"{name}~{len(named.tensors)}"
-                named.tensors[name] = tensor
+                named.tensors[name := unused(name)] = tensor
                 named.unlisted.add(name)
             else:
                 pending.append((child, name, node.divider))
@@ -132,7 +129,7 @@ def name_values(root: Any) -> dict[str, Any]:
     values: dict[str, Any] = {}
     entered: dict[int, str] = {}
     leaves: dict[int, Any] = {}
-    encoded = cache(lambda text: text.encode("latin-1", "replace"))  # Calls may share one.
+    unused = numbering(values)
     steps = letters = 0
 
     def visit(value: Any, name: str | None, divider: str, depth: int) -> None:
@@ -143,17 +140,14 @@ def name_values(root: Any) -> dict[str, Any]:
         if id(value) in graph.tensors:
             return
         if id(value) not in leaves:
-            leaves[id(value)] = _plain(value, encoded)
+            leaves[id(value)] = _plain(value, graph)
         if (plain := entered.get(id(value), leaves[id(value)])) is not _NOT_PLAIN:
-            unique = name = BARE_VALUE if name is None else name
-            if unique in values:
-                unique = f"{name}~{len(values)}"
-            values[unique] = plain
+            values[unused(BARE_VALUE if name is None else name)] = plain
             return
         node = graph.nodes[id(value)]
         entered[id(value)] = f"the same as {name or 'the whole'}"
         for place, (given, child) in enumerate([*node.children, *_class_of(value)]):
-            if (key := spelt(given, place)) != "_metadata":  # A state_dict's own versions.
+            if (key := spelt(given, place)) != "_metadata" or not has_versions(value):
                 step = key if name is None else f"{name}{divider}{key}"
                 visit(child, step, node.divider, depth + 1)
         if not node.is_opaque:
@@ -163,6 +157,12 @@ def name_values(root: Any) -> dict[str, Any]:
     return values
 
 
+def has_versions(value: Any) -> bool:
+    """Tell whether ``_metadata`` is no key of this, but a ``state_dict``'s own attribute."""
+    maker = getattr(value, "maker", None)
+    return isinstance(maker, Global) and maker.name == "OrderedDict" and value.state is not None
+
+
 def _class_of(value: Any) -> _Pairs:
     """Python's own containers count by their content alone."""
     if isinstance(maker := getattr(value, "maker", None), Global):
@@ -170,24 +170,19 @@ def _class_of(value: Any) -> _Pairs:
     return []
 
 
-def _plain(value: Any, encoded: Callable[[str], bytes]) -> Any:
+def _plain(value: Any, graph: Graph) -> Any:
     match value:
-        case Global(module, name):
-            return f"{module[:100]}.{name[:100]}"
         case int() if value.bit_length() > 1024:  # Python refuses to print one in decimal.
             return f"an integer of {value.bit_length()} bits, with the hash {hash(value)}"
         case Record(maker=Global(_, "set" | "frozenset"), arguments=(list(items),)):
-            items = _plain(items, encoded)  # Their order changes from run to run.
+            items = _plain(items, graph)  # Their order changes from run to run.
             return items if items is _NOT_PLAIN else sorted(items, key=reprlib.repr)
-        case Record():
-            content = content_of(value)
-            plain = encoded(content) if isinstance(content, str) else content
-            plain = scalar_of(value) if plain is None else plain
-            return _NOT_PLAIN if plain is None else plain
+        case Record() | Global():
+            return _NOT_PLAIN if (plain := graph.literal(value)) is value else plain
         case list() | tuple() if any(map(_is_container, value)):
             return _NOT_PLAIN
         case list() | tuple():
-            return [_plain(each, encoded) for each in value]
+            return [_plain(each, graph) for each in value]
     return value
 
 
@@ -204,6 +199,7 @@ class Graph:
         self._with_attributes, self.has_modules = with_attributes, False
         self.tensors: dict[int, Tensor] = {}
         self.references = 0
+        self._encoded = cache(lambda text: text.encode("latin-1", "replace"))  # Often shared.
         nodes: dict[int, _Node] = {}
         parents: dict[int, list[int]] = defaultdict(list)
         pending = [root]
@@ -233,6 +229,17 @@ class Graph:
             for number, node in nodes.items()
             if number in fruitful
         }
+
+    def literal(self, value: Any) -> Any:
+        """Return the text, bytes or number that a name or call stands for, or else the same."""
+        match value:
+            case Global(module, name):
+                return f"{module[:100]}.{name[:100]}"
+            case Record() if (content := content_of(value)) is not None:
+                return self._encoded(content) if isinstance(content, str) else content
+            case Record() if (number := scalar_of(value)) is not None:
+                return number
+        return value
 
     def _node(self, value: Any) -> _Node:
         if not isinstance(value, Record):

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
@@ -12,7 +11,7 @@ from tensorvfs.checkpoint.formats.torch.pickles import Global, OldString, Record
 from tensorvfs.checkpoint.model.arrays import Array, swap_bytes
 from tensorvfs.checkpoint.model.boxes import Shape
 from tensorvfs.checkpoint.model.chunks import Chunk, Codec, Spec
-from tensorvfs.checkpoint.model.dtypes import DType, dtype_named
+from tensorvfs.checkpoint.model.dtypes import DType, dtype_named, name_of_code
 from tensorvfs.checkpoint.model.faults import Malformed
 from tensorvfs.filesystem_api.files import Bytes
 
@@ -50,7 +49,6 @@ _MOST_AXES = 255
 
 
 _Content: TypeAlias = bytes | bytearray | str
-_KINDS = {"f": "float", "i": "int", "u": "uint", "c": "complex"}
 
 
 @dataclass(frozen=True, slots=True)
@@ -104,7 +102,7 @@ def tensor_of(record: Record) -> View | Unreadable | None:
     """Return the tensor that a call would make, if it would make one."""
     maker, arguments, state, is_wrapped = record.maker, record.arguments, record.state, False
     for _ in range(_MOST_WRAPPERS):
-        name = _torch_name(maker)
+        name = _name_in("torch", maker)
         match arguments or state:  # Before PyTorch 0.4, a parameter's tensor was in its state.
             case (Record() as inner, *_) if name in _WRAPPERS:
                 maker, arguments, state = inner.maker, inner.arguments, None
@@ -120,7 +118,7 @@ def tensor_of(record: Record) -> View | Unreadable | None:
 
 
 def _rebuilt(maker: object, arguments: tuple[Any, ...]) -> View | Unreadable:
-    match _torch_name(maker), arguments:
+    match _name_in("torch", maker), arguments:
         case "_rebuild_tensor" | "_rebuild_tensor_v2", (Storage() as storage, _, _, _, *rest):
             return _view(storage.dtype, arguments, rest[2:])
         case "_rebuild_tensor_v3", (Storage(), _, _, _, _, _, Global(_, dtype), *flags):
@@ -143,23 +141,19 @@ def _rebuilt(maker: object, arguments: tuple[Any, ...]) -> View | Unreadable:
 
 def _view(dtype: str, arguments: tuple[Any, ...], metadata: list[Any]) -> View | Unreadable:
     storage, offset, shape, strides = arguments[:4]
-    view = View(storage, dtype, _count(offset), counts(shape), counts(strides))
-    if len(view.shape) != len(view.strides):
+    offset, shape, strides = _count(offset), counts(shape), counts(strides)
+    if len(shape) != len(strides):
         raise Malformed("a tensor's shape and strides differ in length")
-    for flag, is_set in metadata[0].pairs[:8] if metadata and type(metadata[0]) is Record else ():
-        if flag not in ("conj", "neg"):
-            return Unreadable("tensor with an unknown flag", view.shape)
-        if is_set:
-            view = (
-                replace(view, is_conjugate=True)
-                if flag == "conj"
-                else replace(view, is_negative=True)
-            )
-    return view
+    flags = metadata[0].pairs[:8] if metadata and type(metadata[0]) is Record else []
+    if any(flag not in ("conj", "neg") for flag, _ in flags):
+        return Unreadable("tensor with an unknown flag", shape)
+    chosen = [flag for flag, is_set in flags if is_set]
+    return View(storage, dtype, offset, shape, strides, "conj" in chosen, "neg" in chosen)
 
 
-def _torch_name(maker: object) -> str:
-    if isinstance(maker, Global) and maker.module[:6] in ("torch", "torch."):
+def _name_in(package: str, maker: object) -> str:
+    """Return the name of a class or function of that package, or else the empty one."""
+    if isinstance(maker, Global) and maker.module[: len(package) + 1].rstrip(".") == package:
         return maker.name
     return ""
 
@@ -208,7 +202,7 @@ class PickledArray(Codec):
 
 def array_of(record: Record) -> PickledArray | None:
     """Return the array that a call would make, if it would make one of numbers."""
-    match _numpy_name(record.maker), record.arguments, record.state:
+    match _name_in("numpy", record.maker), record.arguments, record.state:
         case "_reconstruct", _, (*_, shape, dtype, is_fortran, content):
             return _array(content, dtype, shape, "F" if is_fortran else "C")
         case "_frombuffer", (content, dtype, shape, "C" | "F" as order, *_), _:
@@ -223,7 +217,7 @@ def array_of(record: Record) -> PickledArray | None:
 
 def scalar_of(record: Record) -> Any:
     """Return the Python number for a call that would make a numpy scalar, or else None."""
-    match _numpy_name(record.maker), record.arguments:
+    match _name_in("numpy", record.maker), record.arguments:
         case "scalar", (dtype, content) if array := _array(content, dtype, (), "C"):
             return array.values().item()
     return None
@@ -256,19 +250,11 @@ def _array(content: Any, dtype: Any, shape: Any, order: str | Shape) -> PickledA
 
 
 def _number_type(record: Record) -> DType | None:
-    match _numpy_name(record.maker), record.arguments[:1]:
-        case "dtype", ("b1",):
-            name = "bool"
-        case "dtype", (str(code),) if re.fullmatch(r"[fiuc]\d\d?", code):
-            name = f"{_KINDS[code[0]]}{8 * int(code[1:])}"
+    match _name_in("numpy", record.maker), record.arguments[:1]:
+        case "dtype", (str(code),):
+            name = name_of_code(code) or ""
         case "dtype", (Global("ml_dtypes", name),):
             pass
         case _:
             return None
     return dtype if (dtype := dtype_named(name[:100])).size else None
-
-
-def _numpy_name(maker: object) -> str:
-    if isinstance(maker, Global) and maker.module[:6] in ("numpy", "numpy."):
-        return maker.name
-    return ""

@@ -10,7 +10,7 @@ from typing import Any
 from tensorvfs.checkpoint.formats.contract import Leaf
 from tensorvfs.checkpoint.formats.torch import naming
 from tensorvfs.checkpoint.formats.torch.pickles import Global, Record
-from tensorvfs.checkpoint.formats.torch.tensors import PickledArray, content_of, scalar_of
+from tensorvfs.checkpoint.formats.torch.tensors import PickledArray
 from tensorvfs.errors import UnimplementedError
 
 MAX_DEPTH = 100
@@ -38,48 +38,39 @@ def tree_of(root: Any, find: Callable[[str, naming.Tensor], Any]) -> Any:
             return objects[id(value)]
         if id(value) in entered:
             return None  # It contains itself.
-        if (plain := _plain(value)) is not value or id(value) not in graph.nodes:
+        if (plain := _plain(value, graph)) is not value or id(value) not in graph.nodes:
             return objects.setdefault(id(value), plain)
         node = graph.nodes[id(value)]
         entered.add(id(value))
         pairs = [(key, visit(child, depth + 1)) for key, child in node.children]
         if not node.is_opaque:  # Objects refer to each other freely, so each is given only once.
             entered.remove(id(value))
-        return _container(value, pairs, is_module=node.divider == ".")
+        return _state_dict(pairs) if node.divider == "." else _container(value, pairs, graph)
 
     return visit(root, 0)
 
 
-def _plain(value: Any) -> Any:
+def _plain(value: Any, graph: naming.Graph) -> Any:
     """Return the plain value that a name or call stands for, or else the same."""
     match value:
-        case Global(module, name):
-            return f"{module[:100]}.{name[:100]}"
         case Record(maker=Global(_, "complex"), arguments=(float(real), float(imaginary))):
             return complex(real, imaginary)
-        case Record(maker=Global("pathlib" | "pathlib._local", _), arguments=parts) if 0 < len(
-            parts
-        ) <= MAX_DEPTH and all(isinstance(part, str) for part in parts):
-            return posixpath.join(*parts)
-        case Record() if (content := content_of(value)) is not None:
-            return content.encode("latin-1", "replace") if isinstance(content, str) else content
-        case Record() if (number := scalar_of(value)) is not None:
-            return number
-    return value
+        case Record(maker=Global("pathlib" | "pathlib._local", _), arguments=parts):
+            if 0 < len(parts) <= MAX_DEPTH and all(isinstance(part, str) for part in parts):
+                return posixpath.join(*parts)
+    return graph.literal(value)
 
 
-def _container(saved: Any, pairs: list[tuple[Any, Any]], is_module: bool) -> Any:
+def _container(saved: Any, pairs: list[tuple[Any, Any]], graph: naming.Graph) -> Any:
     values = [value for _, value in pairs]
     if not isinstance(saved, Record):
         return type(saved)(values)
-    if is_module:
-        return _state_dict(pairs)
     name = saved.maker.name if isinstance(saved.maker, Global) else ""
     if saved.maker is None or saved.pairs or name in (*_DICTS, "defaultdict"):
         if name == "defaultdict" and not saved.pairs:
             return {}
-        keyed = {_key(key, place): value for place, (key, value) in enumerate(pairs)}
-        if name == "OrderedDict" and saved.state is not None and "_metadata" in keyed:
+        keyed = {_key(key, place, graph): value for place, (key, value) in enumerate(pairs)}
+        if naming.has_versions(saved) and "_metadata" in keyed:
             versions = keyed.pop("_metadata")  # PyTorch's modules read their layout from there.
             vars(keyed := OrderedDict(keyed))["_metadata"] = versions
             return keyed
@@ -87,7 +78,7 @@ def _container(saved: Any, pairs: list[tuple[Any, Any]], is_module: bool) -> Any
     if saved.elements or name == "deque":
         return values[: len(saved.elements)]
     if saved.state is not None:
-        return {_key(key, place): value for place, (key, value) in enumerate(pairs)}
+        return {_key(key, place, graph): value for place, (key, value) in enumerate(pairs)}
     if name in ("set", "frozenset") and all(map(_is_key, values)):
         return set(values)
     is_wrapper = len(saved.arguments) == 1 and type(saved.arguments[0]) not in (list, tuple)
@@ -115,5 +106,5 @@ def _is_key(key: Any) -> bool:
     )
 
 
-def _key(key: Any, place: int) -> Any:
-    return plain if _is_key(plain := _plain(key)) else naming.spelt(key, place)
+def _key(key: Any, place: int, graph: naming.Graph) -> Any:
+    return plain if _is_key(plain := _plain(key, graph)) else naming.spelt(key, place)
