@@ -1,5 +1,6 @@
 import json
 import pickle
+import traceback
 from itertools import islice
 
 import pytest
@@ -163,8 +164,9 @@ def test_a_loaders_workers_refuse_a_state_that_they_would_use_in_every_pass(shuf
     dataset = shuffled()
     next(iter(dataset))
     dataset.load_state_dict(dataset.state_dict())
-    with pytest.raises(errors.FailedPreconditionError, match=r"dataset\.batches"):
+    with pytest.raises(errors.FailedPreconditionError, match=r"dataset\.batches") as caught:
         list(DataLoader(dataset, 7, num_workers=1))
+    traceback.clear_frames(caught.tb)  # Left to the collector, the worker takes 5 s to end.
 
 
 @pytest.mark.parametrize("shuffle_buffer", [0, 5, 8, 100])

@@ -20,7 +20,9 @@ BUCKET = "bucket"
 ACCESS_KEY, SECRET_KEY = SWITCHES["AWS_ACCESS_KEY_ID"], SWITCHES["AWS_SECRET_ACCESS_KEY"]
 
 _MOTO = """
-import io, sys, threading
+import gc, io, logging, os, sys, threading
+os.environ["MOTO_DISABLE_GLOBAL_CORS"] = "true"  # These two add to the time of every request.
+logging.getLogger("werkzeug").setLevel(logging.ERROR)
 from moto.moto_server.werkzeug_app import create_backend_app
 from werkzeug.serving import run_simple
 moto, lock = create_backend_app("s3"), threading.Lock()
@@ -33,6 +35,7 @@ def one_change_at_a_time(environ, start_response):  # moto checks a condition, a
     with lock:
         return moto(environ, start_response)
 
+gc.freeze()
 run_simple("127.0.0.1", int(sys.argv[1]), one_change_at_a_time, threaded=True)
 """
 _GCS_EMULATOR = """
