@@ -7,7 +7,7 @@ from tests.support import isolation
 
 isolation.isolate()
 
-pytest_plugins = ["tests.support.skips", "tests.support.stores"]
+pytest_plugins = ["tests.support.skips", "tests.support.slow", "tests.support.stores"]
 
 settings.register_profile(
     "default",
@@ -19,8 +19,11 @@ settings.register_profile(
 settings.load_profile("default")
 
 
-def pytest_collection_finish():
-    gc.freeze()  # Or every collection would walk all that the frameworks imported.
+@pytest.fixture(scope="module", autouse=True)
+def forgets_old_objects():
+    """Or every garbage collection would walk all that the frameworks have imported so far."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

@@ -53,6 +53,7 @@ def test_a_withdrawn_failure_is_forgotten(tmp_path):
 
 @pytest.mark.skipif(sys.platform == "win32", reason="needs fork")
 @pytest.mark.parametrize("method", ["fork", "spawn"])
+@pytest.mark.sweep(1)
 def test_a_child_answers_for_its_own_failures_only(tmp_path, method):
     program = f"""
 if __name__ == "__main__":

@@ -118,6 +118,7 @@ def test_get_tensor_gives_tensorflows_types(tf, name):
 
 
 @pytest.mark.parametrize("dtype", ["float32", "complex128", "int32", "float16", "string"])
+@pytest.mark.sweep(1)
 def test_large_v1_values_among_small_ones(tf, tmp_path, dtype):
     random = np.random.default_rng(0)
     tensors = {f"{letter}{n}": np.float32([n, 1]) for letter in "ac" for n in range(3)}

@@ -119,6 +119,7 @@ def test_workers_get_our_plugin_and_settings_and_one_may_die(client, pair, s3_ro
     assert stored(f"{s3_root}/there") == stored(f"{s3_root}/here")
 
 
+@pytest.mark.slow
 def test_workers_get_an_endpoint_that_only_our_environment_has(pair, monkeypatch):
     expected = tools.stats(pair[0])
     with monkeypatch.context() as elsewhere:
@@ -149,6 +150,7 @@ class Sleep:
         self.mark.touch()
 
 
+@pytest.mark.slow
 def test_after_a_foreign_failure_the_error_is_ours_and_no_task_still_runs(client, tmp_path):
     with pytest.raises(tv.errors.UnknownError, match="could not run a task: AttributeError"):
         tasks.Runner(client).run([Sleep(None), Sleep(tmp_path / "late")])

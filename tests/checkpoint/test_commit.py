@@ -46,6 +46,7 @@ def published(spelling, value):
 
 @pytest.mark.parametrize("copy", COPIES)
 @pytest.mark.parametrize("spelling", SPELLINGS)
+@pytest.mark.sweep(5)
 def test_a_models_files_are_those_that_its_index_lists(tmp_path, memory_root, spelling, copy):
     make(target := f"{memory_root}/target", published(spelling, 1))
     assert value_at(target) == 1
@@ -90,6 +91,7 @@ OLDER = {
 @pytest.mark.parametrize("copy", COPIES)
 @pytest.mark.parametrize("new", ["whole", "sharded", "V2", "bin"])
 @pytest.mark.parametrize("old", OLDER)
+@pytest.mark.sweep(8)
 def test_an_older_model_is_retired_or_the_copy_is_refused(tmp_path, old, new, copy):
     source, target = tmp_path / "source", tmp_path / "target"
     OLDER[old](target)
@@ -177,6 +179,7 @@ def test_flipped_bits_are_not_published_to_a_fresh_name(tmp_path, memory_root, c
 @pytest.mark.parametrize(
     "file", [WEIGHTS / "training.pt", WEIGHTS / "model.keras", samples.FIXTURES / "v1/model"]
 )
+@pytest.mark.sweep(2)
 def test_every_kind_of_checksum_is_verified_in_passing(tmp_path, memory_root, file):
     content = file.read_bytes()
     for offset in range(0, len(content), len(content) // 40):

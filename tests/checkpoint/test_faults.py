@@ -72,6 +72,7 @@ class Unprefixed(tv.filesystem_api.FilesystemWrapper):
 )
 @pytest.mark.parametrize("strike", ["fail", "crash"])
 @pytest.mark.parametrize("style", SAVES)
+@pytest.mark.sweep(3)
 def test_the_old_or_the_new_checkpoint_stands_and_the_next_save_works(root, faulty, style, strike):
     if root.startswith("az:") and (style, strike) not in ON_AZURITE and not os.getenv("STRESS"):
         pytest.skip("Azurite is slow, so `make stress` runs this one")
@@ -116,6 +117,7 @@ def test_the_old_or_the_new_checkpoint_stands_and_the_next_save_works(root, faul
 )
 @pytest.mark.parametrize("job", ["save", "ckpt cp", "sync"])
 @pytest.mark.parametrize("change", LAYOUT_CHANGES)
+@pytest.mark.sweep(3)
 def test_a_kill_leaves_the_old_or_the_new_model_of_either_layout(
     root, faulty, tmp_path, job, change
 ):

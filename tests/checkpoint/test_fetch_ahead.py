@@ -114,6 +114,7 @@ def saved_as(kind, folder):
 
 @pytest.mark.parametrize("order", ORDERS)
 @pytest.mark.parametrize("kind", ["v2", "safetensors", "npz"])
+@pytest.mark.sweep(4)
 def test_each_way_to_loop_reads_every_tensor_once_and_few_on_the_spot(kind, order, tmp_path, reads):
     path = saved_as(kind, tmp_path)
     for reader in (
@@ -197,6 +198,7 @@ def test_tensors_that_every_layer_shares_do_not_disturb_a_loop(shared, tmp_path,
     ],
     ids=["two shared", "eight shared", "reversed", "random with repeats"],
 )
+@pytest.mark.sweep(1)
 def test_the_work_for_a_call_does_not_grow_with_the_checkpoint(order, tmp_path):
     def lines_run(count):
         names = [f"layer{number:06}" for number in range(count)]

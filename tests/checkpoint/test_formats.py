@@ -163,6 +163,7 @@ METHODS = [zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED, zipfile.ZIP_BZIP2, zipfile.
 
 
 @pytest.mark.parametrize("method", METHODS)
+@pytest.mark.sweep(2)
 def test_npz_in_every_layout_and_compression(tmp_path, method):
     noise = np.random.default_rng(0).integers(0, 9, 150_000)
     others = {"noise": noise, "none": np.zeros((0, 2)), "one": np.array(2.5)}
@@ -326,6 +327,7 @@ def test_checksums_of_blocks_and_of_shared_storage(views):
             checkpoint[name][index]
 
 
+@pytest.mark.slow
 def test_a_registered_format_travels_to_a_worker(views):
     checkpoint = tv.load_checkpoint(views)
     for job in (

@@ -10,6 +10,7 @@ CASES = [pytest.param(*case, id=f"{case[0]}: {' + '.join(case[1])}") for case in
 
 
 @pytest.mark.parametrize(("name", "pair"), CASES)
+@pytest.mark.sweep(6)
 def test_in_memory_and_on_disk(memory_root, local_root, name, pair):
     for root, has_etags, seeds in [
         (memory_root, False, range(3)),

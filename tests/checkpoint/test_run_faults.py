@@ -79,6 +79,7 @@ SCRIPT = [
 
 
 @pytest.mark.parametrize("place", range(len(SCRIPT) - 2))
+@pytest.mark.sweep(2)
 def test_a_job_that_is_killed_and_started_again_ends_as_if_it_was_not(faulty, memory_root, place):
     wrapper, through = faulty
 
@@ -100,6 +101,7 @@ def test_a_job_that_is_killed_and_started_again_ends_as_if_it_was_not(faulty, me
 
 
 @pytest.mark.parametrize("step", [35, 45, 50, 55])
+@pytest.mark.sweep(2)
 def test_a_killed_save_after_a_rollback_is_ranked_or_pruned(faulty, memory_root, step):
     wrapper, through = faulty
 
@@ -210,6 +212,7 @@ def race(root, pair, seed):
 
 
 @pytest.mark.parametrize("pair", PAIRS, ids=" + ".join)
+@pytest.mark.sweep(2)
 def test_two_jobs_lose_neither_the_best_nor_the_step_rolled_back_to(memory_root, local_root, pair):
     count = 100 if os.getenv("STRESS") else 2
     for root, has_etags in [(memory_root, False), (memory_root, True), (local_root, False)]:

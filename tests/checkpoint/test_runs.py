@@ -126,6 +126,7 @@ FLOATS = [each for each in dtypes.BY_NAME.values() if each.is_floating or each.i
 
 @pytest.mark.parametrize("has_kernels", [True, False])
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
+@pytest.mark.sweep(8)
 def test_every_kind_of_value_is_told_apart_at_every_place(dtype, has_kernels, monkeypatch):
     if not has_kernels:
         monkeypatch.setattr(native, "kernels", None)
@@ -171,6 +172,7 @@ def test_values_that_another_writer_stored_are_not_called_finite(tmp_path):
 # Keeping
 
 
+@pytest.mark.sweep(2)
 def test_the_best_and_the_periodic_are_kept_across_restarts(root):
     settings = {"keep_best": tv.Best("loss", count=2), "keep_every": 4}
     for step, loss in enumerate([5, 1, 3, 9, 2, NAN, -INF, 8, 2, 7, 6], 1):
@@ -272,6 +274,7 @@ def test_each_index_is_read_for_its_metrics_once(tmp_path, monkeypatch):
 # Rolling back
 
 
+@pytest.mark.sweep(2)
 def test_a_rollback_protects_its_step_and_pruning_takes_the_later_ones_first(root):
     assert diverged(root).roll_back(300) == f"{root}/ckpt-300"
     folder = tv.CheckpointDirectory(root, 3)
@@ -323,6 +326,7 @@ def test_an_average_does_not_mix_two_series_whose_names_have_digits(tmp_path):
         tools.average(tmp_path / "run", tmp_path / "mean", last=2)
 
 
+@pytest.mark.sweep(2)
 def test_the_same_numbers_can_be_saved_again(root):
     folder = diverged(root, keep_best=LOSS, keep_every=500)
     folder.roll_back(300)

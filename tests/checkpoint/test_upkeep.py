@@ -148,6 +148,7 @@ def test_a_manager_of_tensorflow_takes_over_a_folder_that_was_pruned(tf, tmp_pat
 
 
 @pytest.mark.parametrize("style", range(len(SAVES)))
+@pytest.mark.sweep(2)
 def test_kills_pile_up_neither_files_nor_shard_counts(faulty, tmp_path, style):
     wrapper, through = faulty
 
@@ -181,6 +182,7 @@ def test_a_folder_in_time_prunes_whatever_a_kill_left(faulty, tmp_path, earlier_
 
 
 @pytest.mark.parametrize("first", [0, 100])
+@pytest.mark.sweep(1)
 def test_a_killed_first_save_of_any_number_is_pruned_in_time(faulty, tmp_path, first):
     wrapper, through = faulty
 

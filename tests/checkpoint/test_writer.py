@@ -273,6 +273,7 @@ def test_of_two_racing_writers_the_first_to_commit_stands(root, is_fresh):
     assert names_in(root) == files_of(1 if is_fresh else 2)
 
 
+@pytest.mark.sweep(2)
 def test_a_reader_among_racing_writers_sees_whole_checkpoints(root):
     def tensors(value):
         return {name: np.full(500, value) for name in "abc"}

@@ -34,6 +34,7 @@ SHARD = "m.data-00000-of-00001"
     ],
     ids=["iteration", "all rows", "a full mask", "reversed", "iteration in reverse"],
 )
+@pytest.mark.sweep(5)
 def test_reading_every_element_verifies(tmp_path, rows, read):
     array = np.arange(rows * 1000, dtype=np.float32).reshape(rows, -1)
     prefix = tv.save_checkpoint(tmp_path / "m", {"w": array})
@@ -58,6 +59,7 @@ def test_a_slice_verifies_each_small_stored_slice_that_it_touches(tmp_path):
 @pytest.mark.xdist_group("oracle")
 @pytest.mark.parametrize("dtype", [np.float32, np.int64])
 @pytest.mark.parametrize("per_block", [2, 4], ids=["after the list", "in the list's block"])
+@pytest.mark.sweep(1)
 def test_every_value_of_a_large_v1_block_is_verified(tf, tmp_path, dtype, per_block):
     sizes = {"a": 1, "b": 3, "c": 5_000_000}
     tensors = {name: np.arange(size, dtype=dtype) for name, size in sizes.items()}

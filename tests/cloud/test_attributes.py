@@ -167,6 +167,7 @@ def test_a_copy_from_another_service_keeps_what_any_store_can_hold(cloud, gcs_ro
     assert stored(cloud, "a") == (None, None, "a/b", "no-cache", {"owner": "vision"}, [])
 
 
+@pytest.mark.sweep(1)
 def test_a_bucket_that_demands_encryption_takes_every_kind_of_write(cloud, monkeypatch):
     if cloud.scheme == "gs":
         monkeypatch.setattr(cloud.server, "demanded_key", KEY)

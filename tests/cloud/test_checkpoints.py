@@ -15,6 +15,7 @@ from tests.support.shared import cases
 
 @pytest.mark.parametrize("store", ["s3", "gcs"])
 @pytest.mark.parametrize(("folder", "expected"), cases("v1", "v2"))
+@pytest.mark.sweep(8)
 def test_the_corpus(folder, expected, store, request):
     root = request.getfixturevalue(f"{store}_root")
     server = request.getfixturevalue(f"{store}_server")
@@ -35,6 +36,7 @@ def many(tmp_path_factory):
     return values, folder
 
 
+@pytest.mark.sweep(1)
 def test_listing_and_reading_take_few_requests(cloud, many):
     values, folder = many
     for file in folder.iterdir():
@@ -51,6 +53,7 @@ def test_listing_and_reading_take_few_requests(cloud, many):
 
 
 @everywhere
+@pytest.mark.sweep(1)
 def test_saving_and_loading_while_a_tenth_of_the_requests_fail(cloud):
     tensors = {f"t{n}": np.random.default_rng(n).random(20_000 * n) for n in range(12)}
     faults = [proxy.reset, proxy.cut_short, proxy.answer(503, "SlowDown")]

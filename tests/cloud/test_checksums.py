@@ -144,6 +144,7 @@ def test_a_large_copy_is_one_request_where_parts_would_lose_the_checksum(cloud):
 
 @SIZES
 @on("s3", "minio", "gcs", "seaweedfs")
+@pytest.mark.sweep(2)
 def test_an_append_and_a_copy_in_parts_leave_no_stale_checksum(cloud, content, request):
     store = request.node.callspec.params["cloud"]
     if cloud.scheme == "s3":

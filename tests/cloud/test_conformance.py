@@ -14,6 +14,7 @@ class TestConformance(FilesystemConformance):
 
 
 @on("gcs")
+@pytest.mark.slow
 def test_the_whole_table_is_offered_over_tls_and_with_the_caches_on(cloud):
     cloud.configure(stat_cache_seconds=60, block_cache_size="64MiB", block_size="1MiB")
     report = check_filesystem(cloud.uri)

@@ -26,6 +26,7 @@ DIALECTS = pytest.mark.parametrize(
 
 @SIZES
 @DIALECTS
+@pytest.mark.sweep(1)
 def test_saves_and_training_folders_work(cloud, dialect, content):
     cloud.proxy.inject(dialect)
     weights = np.frombuffer(content, np.uint8)
@@ -42,6 +43,7 @@ def test_saves_and_training_folders_work(cloud, dialect, content):
 
 @SIZES
 @DIALECTS
+@pytest.mark.sweep(1)
 def test_conditions_still_hold(cloud, dialect, content):
     cloud.proxy.inject(dialect)
     path = cloud.path("a")

@@ -172,6 +172,7 @@ def restrict(cloud, monkeypatch, denied="", **settings):
     ],
     ids=str,
 )
+@pytest.mark.sweep(2)
 def test_a_first_save_on_gcs_overwrites_nothing_and_is_billed_once(cloud, monkeypatch, rules):
     restrict(cloud, monkeypatch, **rules)
     assert tv.latest_checkpoint(f"{cloud.uri}/run") is None

@@ -44,6 +44,7 @@ def test_inside_a_running_event_loop(cloud):
 
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="no fork here")
+@pytest.mark.sweep(1)
 def test_forked_children_read_and_write_and_leave_the_parents_upload_alone(cloud):
     cloud.put("a", LARGE)
     script = """
@@ -66,6 +67,7 @@ def test_forked_children_read_and_write_and_leave_the_parents_upload_alone(cloud
     assert [cloud.read(name) == LARGE for name in ("x", "y", "parent")] == [True] * 3
 
 
+@pytest.mark.sweep(1)
 def test_exit_with_reads_in_flight_and_a_file_left_open(cloud):
     cloud.put("a", LARGE)
     cloud.proxy.inject(proxy.stall, lambda each: each.is_read)

@@ -62,6 +62,7 @@ def source(tmp_path):
 
 @on("s3", "minio", "gcs-plain")
 @pytest.mark.parametrize("options", [[], ["-n", "--preserve"]], ids=["plain", "conditional"])
+@pytest.mark.sweep(1)
 def test_an_upload_sends_only_the_rest(cloud, source, records, options):
     arguments = ["cp", *options, source, cloud.uri]
     go_down_after(cloud, is_upload, 3)
@@ -84,6 +85,7 @@ def test_a_session_resumes_too(cloud, source, monkeypatch):
 
 @on("s3", "gcs-plain")
 @pytest.mark.parametrize("event", ["source changed", "upload discarded", "part replaced"])
+@pytest.mark.sweep(1)
 def test_an_upload_never_trusts_what_is_left(cloud, source, records, event):
     go_down_after(cloud, is_upload, 3)
     tvfs("cp", source, cloud.uri, status=1)
@@ -123,6 +125,7 @@ def test_a_copy_that_still_runs_is_not_taken_over(cloud, source, monkeypatch):
     ("event", "parts_kept"),
     [("nothing", 3), ("bit flipped", 1), ("cut short", 2), ("deleted", 0), ("source changed", 0)],
 )
+@pytest.mark.sweep(3)
 def test_a_download_keeps_what_it_can_verify(cloud, tmp_path, records, event, parts_kept):
     cloud.put("big", CONTENT)
     (tmp_path / "big").write_bytes(b"old")

@@ -67,6 +67,7 @@ def test_addresses(bucket, options, url, monkeypatch):
     ],
 )
 @pytest.mark.parametrize("endpoint", [None, "http://localhost:1/s3"])
+@pytest.mark.sweep(6)
 def test_a_plain_address_is_the_one_that_botocore_gives(config, monkeypatch, profile, endpoint):
     monkeypatch.delenv("AWS_ENDPOINT_URL")
     config.write_text(f"[default]\n{profile}")

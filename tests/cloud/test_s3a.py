@@ -100,6 +100,7 @@ def keys(s3_server, s3_root):
 
 
 @pytest.mark.parametrize("name", ["u//", "t//x", "t/a/../x", "t/./x", "t/x?versionId=1", "t/x/"])
+@pytest.mark.sweep(1)
 def test_a_name_never_stands_for_another_key(keys, name):
     before = keys("t/x", "t/x/1", "u/y")
     uri = f"{keys.uri}/{name}"
@@ -118,6 +119,7 @@ def test_a_name_never_stands_for_another_key(keys, name):
 
 
 @pytest.mark.parametrize("odd", ["t//x", "t/../x", "t/./x", "t/a?versionId=1", "t/a/1"])
+@pytest.mark.sweep(2)
 def test_a_listing_reports_a_key_that_s3fs_cannot_address(keys, odd):
     keys("t/a", odd)
     with pytest.raises(OpError, match="use s3://"):

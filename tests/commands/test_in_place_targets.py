@@ -36,6 +36,7 @@ def test_a_checkpoint_replaces_an_older_one(tvfs, in_place, memory_root, files, 
 
 
 @pytest.mark.parametrize("old_step", [1, 2], ids=["an older save", "the same save"])
+@pytest.mark.sweep(2)
 def test_a_crash_harms_only_an_index_that_is_being_written(
     tvfs, in_place, memory_root, tmp_path, files, old_step
 ):

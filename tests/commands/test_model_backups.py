@@ -26,6 +26,7 @@ def model(step):
 @pytest.mark.parametrize(
     ("command", "store"), [("sync", "local"), ("cp", "memory"), ("mv", "memory")]
 )
+@pytest.mark.sweep(1)
 def test_a_crash_at_any_operation(tvfs, request, command, store):
     root = request.getfixturevalue(f"{store}_root")
 

@@ -79,6 +79,7 @@ def far(**behaviour):
 
 
 @pytest.mark.parametrize("seed", range(12))
+@pytest.mark.sweep(3)
 def test_after_every_success_the_target_equals_the_source(tmp_path, state, seed):
     """Files are rolled back at one size and time, clocks are wrong, and bits flip in transit."""
     chance, hour = random.Random(seed), 3600 * 10**9

@@ -119,6 +119,7 @@ COMMANDS = [
 ]
 
 
+@pytest.mark.sweep(2)
 def test_no_command_shows_it(uri, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "local").write_text("content")
@@ -142,6 +143,7 @@ def test_no_command_shows_it(uri, tmp_path, monkeypatch):
     assert not leaks
 
 
+@pytest.mark.sweep(3)
 def test_no_traceback_or_repr_shows_it(uri):
     calls = [tv.load_checkpoint, tv.gfile.listdir, tv.gfile.stat, tv.open, tools.verify]
     for call in [*calls, lambda each: tv.load_checkpoint(each).read()]:

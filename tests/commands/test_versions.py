@@ -173,6 +173,7 @@ def test_a_history_may_span_pages(bucket, tvfs, monkeypatch):
 
 
 @everywhere
+@pytest.mark.sweep(1)
 def test_a_version_is_read_and_copied_anywhere(bucket, tvfs, tmp_path):
     old, file = random.Random(0).randbytes(9 << 20), f"{bucket.uri}/a"
     bucket.write(a=old)
@@ -303,6 +304,7 @@ def test_nothing_is_replaced_while_versioning_is_off(bucket, tvfs):
 @pytest.mark.parametrize("name", ["ckpt", "model.safetensors"])
 @pytest.mark.parametrize("by", ["folder", "manifest", "shard"])
 @on("minio", "gcs", "azure")
+@pytest.mark.sweep(1)
 def test_a_checkpoint_opens_whole_at_every_moment(bucket, tvfs, name, by, tmp_path):
     """The second save takes the names of the first, as most programs' do."""
     uri, seen = f"{bucket.uri}/{name}", []
@@ -328,6 +330,7 @@ def test_a_checkpoint_opens_whole_at_every_moment(bucket, tvfs, name, by, tmp_pa
 
 
 @everywhere
+@pytest.mark.sweep(1)
 def test_a_deleted_run_comes_back_data_first(bucket, tvfs):
     folder = tv.CheckpointDirectory(bucket.uri, 2)
     for step in (1, 2):
@@ -415,6 +418,7 @@ def test_what_makes_no_sense_is_refused(tvfs, tmp_path):
 
 @pytest.mark.parametrize("name", ["ckpt", "model.safetensors"])
 @pytest.mark.parametrize("by", ["manifest", "shard", "deleted shard"])
+@pytest.mark.sweep(1)
 def test_one_file_undoes_a_sync_whole(bucket, tvfs, tmp_path, name, by):
     """A sync commits twice, so the manifest has a version in between, which lists other names."""
     for value in (1, 2):

@@ -50,6 +50,7 @@ def flip(folder, content):
 
 @pytest.mark.parametrize("variant", WRITERS)
 @pytest.mark.parametrize("seed", range(4))
+@pytest.mark.sweep(7)
 def test_random_shardings_read_back_whole_sliced_and_resharded(variant, seed, tmp_path):
     chance, tensors = random.Random(f"{variant}{seed}"), {}
     torch.manual_seed(seed)
@@ -141,6 +142,7 @@ def test_a_flipped_bit_in_a_plain_value_is_found(tmp_path):
 
 
 @pytest.mark.parametrize("variant", ["plain", "zstd"])
+@pytest.mark.sweep(1)
 def test_no_damage_to_a_data_file_gives_a_wrong_answer(variant, tmp_path):
     chance, w = random.Random(0), W[:2, :8]
     file = two_ranks(tmp_path, variant, w) / "__0_0.distcp"
@@ -295,6 +297,7 @@ def test_the_metadata_is_published_last(job, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("variant", ["plain", "no collectives", "safetensors"])
+@pytest.mark.sweep(1)
 def test_sync_replaces_an_earlier_save(variant, tmp_path, s3_root):
     for number in (1, 2):
         tv.transfer.sync(two_ranks(tmp_path / str(number), variant, W * number), s3_root)

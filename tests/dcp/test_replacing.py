@@ -62,6 +62,7 @@ def crashes(job, old, new, root):
 
 
 @pytest.mark.parametrize("job", JOBS)
+@pytest.mark.sweep(1)
 def test_a_crash_leaves_one_save_or_the_other(job, tmp_path):
     old, new, seen = files_at(1, tmp_path), files_at(2, tmp_path), set()
     for source, target in crashes(job, old, new, str(tmp_path)):
@@ -77,6 +78,7 @@ def test_a_crash_leaves_one_save_or_the_other(job, tmp_path):
     assert seen == {(1, True), (2, False), (2, True)}
 
 
+@pytest.mark.slow
 def test_megatrons_own_file_never_lies_beside_another_save(tmp_path):
     old, new = (files_at(step, tmp_path) | {"common.pt": b"%d" % step} for step in (1, 2))
     for _, target in crashes("sync", old, new, str(tmp_path)):
@@ -85,6 +87,7 @@ def test_megatrons_own_file_never_lies_beside_another_save(tmp_path):
 
 
 @pytest.mark.parametrize("protocol", [2, 4, 5])
+@pytest.mark.sweep(1)
 def test_renaming_changes_only_the_names(protocol, tmp_path):
     states = [{f"w{rank}.{n}": torch.zeros(1) for n in range(300)} for rank in range(2)]
     expected = pickle.loads((save(tmp_path, states) / ".metadata").read_bytes())

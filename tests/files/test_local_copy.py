@@ -214,6 +214,7 @@ def test_a_change_that_no_version_shows_is_fetched_all_the_same(tmp_path, droppe
 
 
 @pytest.mark.parametrize("start", [{}, model(0)], ids=["empty", "warm"])
+@pytest.mark.sweep(1)
 def test_a_source_that_is_replaced_at_any_moment_is_never_mixed(memory_root, start):
     versions = [model(step) | {"a": b"%d" % step, "z/z": b"%d" % step} for step in (1, 2)]
     turn, moment, lock = 0, -1, threading.Lock()

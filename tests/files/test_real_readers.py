@@ -60,6 +60,7 @@ def fetched_for(library, names):
 
 
 @pytest.mark.parametrize("library", [npz, hdf5, parquet])
+@pytest.mark.sweep(2)
 def test_everything_in_any_order_is_fetched_about_once(library):
     share, requests = fetched_for(library, SHUFFLED)
     assert share < 1.1 and requests < 120

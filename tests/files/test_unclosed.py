@@ -115,6 +115,7 @@ def test_files_open_at_a_clean_exit_are_whole(request, place):
         "json.dump([1, object()], tv.open(f'{root}/json', 'w'))",
     ],
 )
+@pytest.mark.sweep(1)
 def test_an_uncaught_exception_publishes_nothing(s3_root, end):
     write(f"{s3_root}/log", b"old")
     assert run(LEFT_OPEN + end, s3_root).returncode
@@ -241,6 +242,7 @@ if __name__ == "__main__":
 
 @pytest.mark.skipif(sys.platform == "win32", reason="needs fork")
 @pytest.mark.parametrize("method", ["fork", "spawn", "forkserver"])
+@pytest.mark.sweep(1)
 def test_a_multiprocessing_child_ends_its_files_as_a_program_does(s3_root, tmp_path, method):
     (tmp_path / "program.py").write_text(CHILDREN)
     command = [sys.executable, tmp_path / "program.py", method, s3_root]
@@ -299,6 +301,7 @@ Disk.new_atomic_file, fork = slowly, multiprocessing.get_context("fork")
         "with ProcessPoolExecutor(1, fork) as pool: pool.submit(save).result()",
     ],
 )
+@pytest.mark.sweep(1)
 def test_a_background_save_that_nothing_would_wait_for_is_stored_or_fails(local_root, start):
     done = run(SAVE + start, local_root)
     assert (done.returncode, done.stderr) == (0, "")

@@ -75,6 +75,7 @@ def is_trap(name, one, other, flag):
 
 
 @pytest.mark.parametrize("seed", range(4))
+@pytest.mark.sweep(1)
 def test_random_operations(tf, tmp_path, monkeypatch, seed):
     chance = random.Random(seed)
     twins = {gfile: tmp_path / "ours", tf.io.gfile: tmp_path / "theirs"}

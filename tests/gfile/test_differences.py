@@ -158,6 +158,7 @@ def test_dropping_a_file_closes_it(root):
     assert contents(root) == {"a": b"A"}
 
 
+@pytest.mark.sweep(1)
 def test_so_does_the_end_of_the_program(shared_root):
     code = f"import tensorvfs; (f := tensorvfs.gfile.GFile('{shared_root}/a', 'w'))"
     subprocess.run([sys.executable, "-c", code + ".write('A' * (9 << 20))"], check=True)

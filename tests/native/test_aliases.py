@@ -23,6 +23,7 @@ def disk(example, tmp_path):
 @pytest.mark.parametrize("target", ["link/file", "link/", "pointer"])
 @pytest.mark.parametrize("scheme", ["", "disk://"])
 @pytest.mark.parametrize(("command", "status"), [("cp", 0), ("mv", 1)])
+@pytest.mark.sweep(3)
 def test_a_command_keeps_a_file_that_is_its_own_target(
     disk, tmp_path, command, status, scheme, target
 ):

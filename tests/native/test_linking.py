@@ -111,6 +111,7 @@ def test_the_example_works_in_tensorflow_and_then_here(python, probes, tmp_path)
     succeeds(python, program, tmp_path, bound(python, tmp_path / "bound.so"), probes["today"])
 
 
+@pytest.mark.slow
 def test_one_that_is_bound_but_needs_only_statuses_loads_without_tensorflow(
     python, built, tmp_path
 ):

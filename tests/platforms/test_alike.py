@@ -126,6 +126,7 @@ class Content(Handler):
 
 
 @pytest.mark.parametrize("form", ["file", "folder"])
+@pytest.mark.sweep(1)
 def test_only_ca_bundle_makes_a_private_authority_trusted(tmp_path, form):
     bundle = shutil.copy(certificate().public, tmp_path / "autorité.pem")
     if form == "folder" and os.name != "nt":

@@ -189,6 +189,7 @@ def _read_in_turn(origin, folder, seed):
     return most
 
 
+@pytest.mark.slow
 def test_processes_share_a_cache_within_its_size(local_root, folder):
     for number in range(20):
         write(f"{local_root}/{number}", bytes([number]) * 9_992)

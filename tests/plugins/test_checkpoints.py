@@ -41,6 +41,7 @@ def assert_loads(uri):
 
 @pytest.mark.parametrize("name", ["run/model", "run/model.index", "run", "run/old.ckpt"])
 @pytest.mark.parametrize("is_plain", [False, True], ids=["full server", "no ranges or listings"])
+@pytest.mark.sweep(4)
 def test_from_a_web_server_that_wants_a_query(site, name, is_plain):
     with web_server(site) as server:
         server.has_ranges = server.has_listings = not is_plain

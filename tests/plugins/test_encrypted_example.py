@@ -53,6 +53,7 @@ def secret(serve, storage, monkeypatch):
     assert [name for name, content in files_in(storage).items() if PLAIN in content] == []
 
 
+@pytest.mark.sweep(1)
 def test_it_conforms(secret):
     report = check_filesystem(secret)
     report.assert_passed()
@@ -72,6 +73,7 @@ def test_checkpoints(secret, storage, name, tvfs):  # noqa: F811
     assert files_in(storage).keys() == files_in(secret).keys()
 
 
+@pytest.mark.sweep(1)
 def test_copying_syncing_and_moving(secret, storage, tmp_path_factory, tvfs):  # noqa: F811
     outside = tmp_path_factory.mktemp("outside")
     files = {"empty": b"", "small": PLAIN, "deep/large": PLAIN * 700_000}

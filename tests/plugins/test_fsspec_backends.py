@@ -75,6 +75,7 @@ def on_ftp(local_root):
 
 
 @pytest.mark.parametrize("backend", ["on_hub", "on_s3fs", "on_sftp", "on_ftp"])
+@pytest.mark.sweep(1)
 def test_it_conforms_opens_checkpoints_and_sees_changes(request, backend):
     uri, behind = request.getfixturevalue(backend)
     for name, content in FILES.items():

@@ -56,6 +56,7 @@ def test_a_refused_listing_is_not_an_empty_folder(ftp, local_root, memory_root, 
         ("mv {there} {file}/moved", "keep/weights", 0),
     ],
 )
+@pytest.mark.sweep(8)
 def test_what_a_link_leads_to_stays(
     request, local_root, memory_root, server, command, leads_to, status
 ):
@@ -116,6 +117,7 @@ def test_sftp_stores_any_length_under_any_name(sftp, local_root, length):
 
 @pytest.mark.parametrize("offset", [0, 500_000, len(CONTENT) - 2, len(CONTENT) - 1])
 @pytest.mark.parametrize("has_rename", [False, None])
+@pytest.mark.sweep(4)
 def test_one_refused_write_fails_the_copy(sftp, local_root, memory_root, offset, has_rename):
     uri, full = sftp.uri, sftp.full
     tv.configure("sftp", atomic_rename=has_rename)

@@ -98,6 +98,7 @@ def server(request):
     return request.getfixturevalue(request.param)
 
 
+@pytest.mark.sweep(1)
 def test_a_full_disk_leaves_the_old_file(server, local_root, tmp_path):
     write(f"{local_root}/a", b"old")
     (tmp_path / "new").write_bytes(bytes(1 << 20))
@@ -112,6 +113,7 @@ def test_a_full_disk_leaves_the_old_file(server, local_root, tmp_path):
 @pytest.mark.parametrize(
     "lacks", [{"replace"}, {"replace", "rename"}], ids=lambda names: "+".join(sorted(names))
 )
+@pytest.mark.sweep(2)
 def test_a_server_that_cannot_replace_takes_only_new_files(server, local_root, lacks):
     server.lacks |= lacks
     write(f"{server.uri}/a", b"old")
@@ -180,6 +182,7 @@ def test_a_file_replaced_while_open_over_ftp_is_never_a_mix(local_root, has_fact
         {"storage_options": {"ssl": True}},
     ],
 )
+@pytest.mark.sweep(2)
 def test_whoever_speaks_of_tls_sends_no_password_without_it(ftp, options):
     tv.configure("ftp", **options)
     with pytest.raises(errors.OpError, match=r"(?i)tls"):

@@ -82,6 +82,7 @@ CHANGING = [ByMixin, ByOperations, OverATransparentClass, UnderATransparentClass
 
 
 @pytest.mark.parametrize("layer", CHANGING)
+@pytest.mark.sweep(2)
 def test_a_layer_that_changes_bytes_conforms(serve, memory_root, layer):
     check_filesystem(serve(tv.layered(memory_root, layer))).assert_passed()
 

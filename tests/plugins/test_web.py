@@ -27,6 +27,7 @@ def server(request, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("lacks", ["nothing", "ranges", "ranges lengths"])
+@pytest.mark.sweep(1)
 def test_a_server_with_listings_conforms(server, lacks):
     for feature in lacks.split():
         setattr(server, f"has_{feature}", False)
@@ -35,6 +36,7 @@ def test_a_server_with_listings_conforms(server, lacks):
     assert report.operations["get_children"] == report.operations["stat"] == "native"
 
 
+@pytest.mark.sweep(1)
 def test_a_server_without_listings_says_that_it_cannot_list(server):
     server.has_listings = False
     check_filesystem(f"{server.url}/top/big").assert_passed()
@@ -84,6 +86,7 @@ def test_an_escaped_slash_stays_escaped(server):
         (503, errors.UnavailableError),
     ],
 )
+@pytest.mark.sweep(3)
 def test_a_refusal_is_not_taken_for_a_missing_file(server, status, kind):
     server.refuse = lambda request: status
     filesystem, path = tv.resolve(f"{server.url}/top/big")
@@ -203,6 +206,7 @@ def test_https_checks_the_certificate(tmp_path):
 
 
 @pytest.mark.parametrize("first_length", [1, 100_000, 65_536])
+@pytest.mark.sweep(3)
 def test_a_cut_in_an_answer_of_no_length_is_not_taken_for_the_end(server, tmp_path, first_length):
     server.has_ranges = server.has_lengths = False
     write(f"{tmp_path}/site/cut", BIG[: 2 * first_length])
@@ -233,6 +237,7 @@ def test_an_answer_that_breaks_off_after_its_last_byte_is_asked_for_again(server
 
 
 @pytest.mark.parametrize("lacks", ["nothing", "ranges", "ranges lengths"])
+@pytest.mark.sweep(3)
 def test_an_answer_of_not_yet_is_not_taken_for_the_file(server, lacks):
     for feature in lacks.split():
         setattr(server, f"has_{feature}", False)
@@ -245,6 +250,7 @@ def test_an_answer_of_not_yet_is_not_taken_for_the_file(server, lacks):
 
 @pytest.mark.parametrize("status", [201, 203, 204, 205, 207])
 @pytest.mark.parametrize("lacks", ["nothing", "ranges"])
+@pytest.mark.sweep(3)
 def test_only_a_200_or_a_206_is_a_file(server, status, lacks):
     setattr(server, f"has_{lacks}", False)
     filesystem, path = tv.resolve(f"{server.url}/top/big")
@@ -265,6 +271,7 @@ def test_a_refused_range_is_not_taken_for_an_empty_file(server):
     ("name", "signs_any_range", "asked"),
     [("model/resolve/main/big", True, 1), ("moved", True, 2), ("model/resolve/main/big", False, 8)],
 )
+@pytest.mark.sweep(3)
 def test_a_redirect_that_is_signed_for_one_range(server, tmp_path, name, signs_any_range, asked):
     def sign(request):
         server.redirects[request.path] = f"{cdn.url}/top/big?{request.headers.get('Range', '')}"

@@ -46,6 +46,7 @@ def assert_tidy(root):
 
 
 @pytest.mark.parametrize("max_shard_size", [None, "1MB"])
+@pytest.mark.sweep(2)
 def test_from_the_third_save_on_only_the_changes_are_sent(root, max_shard_size):
     def save(step):  # Each is a job that has just started.
         folder = tv.CheckpointDirectory(root, 2, incremental=True, max_shard_size=max_shard_size)
@@ -101,6 +102,7 @@ def test_an_earlier_shard_that_is_not_as_written_is_not_used(root, monkeypatch, 
 
 
 @pytest.mark.parametrize("seed", range(6))
+@pytest.mark.sweep(1)
 def test_any_sequence_of_changes_restarts_and_rollbacks(tmp_path, seed):
     chance, values, saved = random.Random(seed), {}, {}
     limit, size = chance.choice([None, 300_000]), 1 + seed % 3
@@ -127,6 +129,7 @@ def test_any_sequence_of_changes_restarts_and_rollbacks(tmp_path, seed):
     assert not collect_garbage(tmp_path, older_than=timedelta(0)).kept
 
 
+@pytest.mark.sweep(2)
 def test_many_ranks(root):
     job = Job(3)
 
@@ -150,6 +153,7 @@ def test_nan_in_a_shard_that_is_taken_over_is_still_known(tmp_path):
     assert [each.is_finite for each in folder.history()] == [False] * 4
 
 
+@pytest.mark.slow
 def test_links_on_a_disk_disturb_no_reader_and_no_command(tmp_path, s3_root):
     run = tmp_path / "run"
     folder = tv.CheckpointDirectory(run, incremental=True)

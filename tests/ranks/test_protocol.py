@@ -209,6 +209,7 @@ def test_what_a_killed_attempt_left_is_cleared_away(root, monkeypatch, next_numb
     assert names_in(root) == sorted(["checkpoint", "ckpt-0.data-00000-of-00001", *files])
 
 
+@pytest.mark.sweep(2)
 def test_background_saves_are_numbered_pruned_and_resumed_alike(root):
     def work(rank):
         with tv.CheckpointDirectory(root, 2) as folder:

@@ -30,6 +30,7 @@ def windows(request, monkeypatch):
 
 
 @pytest.mark.parametrize("bits", [0x01, 0x80, 0xFF])
+@pytest.mark.sweep(3)
 def test_each_flipped_byte_of_a_plain_file_is_placed_and_costs_one_record(windows, bits):
     for number, start in enumerate(STARTS[:-1]):
         for position in range(start, STARTS[number + 1]):
@@ -56,6 +57,7 @@ def test_each_cut_of_a_plain_file_is_an_error_unless_it_falls_between_records(wi
 
 
 @pytest.mark.parametrize("compression", ["GZIP", "ZLIB"])
+@pytest.mark.sweep(1)
 def test_each_flipped_byte_of_a_compressed_file_is_harmless_or_an_error(windows, compression):
     content = COMPRESSORS[compression](PLAIN)
     for position in range(len(content)):

@@ -35,6 +35,7 @@ def test_we_read_what_tensorflow_writes(tf, tmp_path, compression):
 
 
 @pytest.mark.parametrize("compression", COMPRESSORS)
+@pytest.mark.sweep(1)
 def test_records_of_every_size_come_as_bytes(memory_root, compression):
     sizes = [0, 1, 500, *[100_000] * 50, 3, 5 << 20, 40 << 20, 7, *[200] * 20_000]
     records = [bytes([number % 251]) * size for number, size in enumerate(sizes)]

@@ -50,6 +50,7 @@ def test_the_seed_and_the_epoch_alone_set_the_order(memory_root):
 
 
 @pytest.mark.parametrize("shuffle_buffer", [0, 1, 4, 1000])
+@pytest.mark.sweep(1)
 def test_reading_goes_on_from_every_position(memory_root, shuffle_buffer):
     uris, _ = dataset(memory_root, [3, 0, 1, 5, 2] * 4 + [9])
     endless = sharding(uris, shuffle_buffer, repeat=True)

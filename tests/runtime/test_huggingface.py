@@ -50,6 +50,7 @@ def resume(run, output, **options):
     return job
 
 
+@pytest.mark.sweep(1)
 def test_a_resumed_run_ends_as_an_uninterrupted_one(root, tmp_path):
     assert Checkpoints(f"{root}/run").latest() is None
     resume(f"{root}/run", tmp_path / "first", steps=2)
@@ -65,6 +66,7 @@ def test_a_resumed_run_ends_as_an_uninterrupted_one(root, tmp_path):
 @pytest.mark.parametrize(
     ("limit", "best", "kept"), [(1, None, "5"), (2, None, "45"), (1, 2, "25"), (3, 1, "145")]
 )
+@pytest.mark.sweep(1)
 def test_pruning_keeps_the_latest_and_the_best(memory_root, tmp_path, limit, best, kept):
     make(memory_root, {"notes/a": b"", "checkpoint-final/a": b""})
     resume(memory_root, tmp_path, steps=5, save_total_limit=limit, best=best)
@@ -72,6 +74,7 @@ def test_pruning_keeps_the_latest_and_the_best(memory_root, tmp_path, limit, bes
 
 
 @pytest.mark.parametrize("limit", [1, 2])
+@pytest.mark.slow
 def test_the_best_model_outlives_two_resumes_on_empty_disks(memory_root, tmp_path, limit):
     options = {"best": 2, "save_total_limit": limit, "load_best_model_at_end": True}
     for steps in (3, 4, 5):
@@ -171,6 +174,7 @@ def test_a_later_callback_that_writes_to_the_checkpoint_is_noticed(memory_root, 
 
 
 @pytest.mark.parametrize("step", [2, 3], ids=["the same step", "the next step"])
+@pytest.mark.slow
 def test_a_kill_at_any_operation_leaves_a_whole_latest_step(memory_root, tmp_path, step):
     trainer(tmp_path / "old", steps=2).train()
     (job := trainer(tmp_path / "new", steps=4, save_total_limit=9, learning_rate=0.1)).train()

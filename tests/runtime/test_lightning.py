@@ -49,6 +49,7 @@ def fit(run, epochs, **options):
     return model.linear.weight, best.best_model_path
 
 
+@pytest.mark.sweep(1)
 def test_a_run_is_saved_pruned_and_resumed(root, tmp_path):
     run = through_fsspec(root)
     fit(run, 2)

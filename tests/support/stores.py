@@ -10,16 +10,6 @@ from tests import servers
 from tests.servers.programs import BUCKET
 
 
-@pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
-    """Mark as slow what runs on MinIO, SeaweedFS or Azurite, by a fixture or by a parameter."""
-    for item in items:
-        parameters = item.callspec.params.values() if hasattr(item, "callspec") else ()
-        words = {*item.fixturenames, *(each for each in parameters if isinstance(each, str))}
-        if words & {"minio", "azure", "seaweedfs", "minio_server", "azure_server"}:
-            item.add_marker(pytest.mark.slow)
-
-
 @pytest.fixture
 def local_root(tmp_path):
     (tmp_path / "root").mkdir()

@@ -22,6 +22,7 @@ def contents(values):
 
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("seed", range(4))
+@pytest.mark.sweep(2)
 def test_random_models_in_every_form(tf, seed, tmp_path):
     keras, pick = tf.keras, random.Random(seed)
     dtype = ["float32", "bfloat16", "float16", "float64"][seed]

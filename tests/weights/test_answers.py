@@ -47,6 +47,7 @@ def names_of(uris):
     return [uri.rpartition("/")[2] for uri in uris]
 
 
+@pytest.mark.sweep(2)
 def test_a_folder_stands_for_every_weights_file_in_it(folder, root):
     upload(folder, root := f"{root}/checkpoint-500")
     assert names_of(tools.verify(root).files) == names_of(tools.stats(root).files) == FILES
@@ -155,6 +156,7 @@ def test_a_pipeline_s_damaged_index_is_a_finding(content, tmp_path):
     assert (damage.kind, damage.file) == ("bad index", str(tmp_path / "model_index.json"))
 
 
+@pytest.mark.slow
 def test_a_folder_may_have_more_files_than_can_be_open(tmp_path):
     for number in range(150):
         np.savez(tmp_path / f"{number}.npz", w=np.ones(2))
@@ -314,6 +316,7 @@ def test_the_epoch_is_named_before_an_optimizer_s_settings_unless_those_are_stri
     assert list(tools.edit(source, tmp_path / "b", strip_optimizer=True).skipped) == ["epoch"]
 
 
+@pytest.mark.slow
 def test_values_that_stand_for_endless_names_are_not_followed(tmp_path):
     doubling = [{}, 1]
     for _ in range(60):

@@ -34,6 +34,7 @@ def described(arrays):
 
 
 @pytest.mark.parametrize("store", ["local", "s3"])
+@pytest.mark.sweep(8)
 def test_every_tensor_matches(folder, expected, store, request):
     upload(folder, root := request.getfixturevalue(f"{store}_root"))
     with tv.load_checkpoint(f"{root}/{expected['open']}") as checkpoint:
