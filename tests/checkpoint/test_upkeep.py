@@ -165,6 +165,7 @@ def test_kills_pile_up_neither_files_nor_shard_counts(faulty, tmp_path, style):
 
 
 @pytest.mark.parametrize("earlier_saves", [0, 2])
+@pytest.mark.sweep(1)
 def test_a_folder_in_time_prunes_whatever_a_kill_left(faulty, tmp_path, earlier_saves):
     wrapper, through = faulty
 

@@ -108,6 +108,7 @@ def test_a_refusal_keeps_nothing(cloud, source, records):
     assert (cloud.names(), records()) == ([], [])
 
 
+@pytest.mark.sweep(1)
 def test_a_copy_that_still_runs_is_not_taken_over(cloud, source, monkeypatch):
     save, rivals = ResumeRecord.save, []
 
@@ -155,6 +156,7 @@ def test_a_download_keeps_what_it_can_verify(cloud, tmp_path, records, event, pa
 @pytest.mark.parametrize(
     ("direction", "number"), [("up", "SIGTERM"), ("up", "SIGKILL"), ("down", "SIGKILL")]
 )
+@pytest.mark.sweep(1)
 def test_after_a_signal(cloud, source, tmp_path, direction, number):
     ends = (source, cloud.uri) if direction == "up" else (f"{cloud.uri}/big", tmp_path / "copy")
     if direction == "down":

@@ -88,6 +88,7 @@ def test_a_walk_asks_for_no_page_before_it_is_needed(cloud, monkeypatch):
 
 @pytest.mark.parametrize("job", ["du", "rm"])
 @on("gcs")
+@pytest.mark.sweep(1)
 def test_nothing_is_kept_for_each_key_or_folder(cloud, job, monkeypatch):
     cloud.put("file", b"x")
     top, statistics = expand(cloud.uri).entries[0], cloud.fs.stat(cloud.path("file"))

@@ -97,6 +97,7 @@ records = tv.records.RecordWriter(f"{root}/records", "GZIP"); records.write(b"re
 
 
 @pytest.mark.parametrize("place", ["local_root", "s3_root"])
+@pytest.mark.sweep(1)
 def test_files_open_at_a_clean_exit_are_whole(request, place):
     root = request.getfixturevalue(place)
     done = run(LEFT_OPEN, root)

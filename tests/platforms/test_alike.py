@@ -108,6 +108,7 @@ def test_a_version_changes_also_if_length_and_time_are_put_back(tmp_path):
 
 
 @pytest.mark.parametrize("encoding", ["", "cp1252", "utf-16"])
+@pytest.mark.sweep(1)
 def test_output_suits_a_pipe_of_any_encoding(tmp_path, encoding):
     (tmp_path / "模型-é").write_bytes(b"a\nb")
     example, env = PROJECT / "examples/checkpoint", os.environ | {"PYTHONIOENCODING": encoding}

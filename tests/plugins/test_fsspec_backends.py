@@ -104,6 +104,7 @@ def test_a_server_takes_a_checkpoint_and_tells_its_time(request, backend):
 @pytest.mark.parametrize(
     "new", [b"b" * (6 << 20), b"short", None], ids=["as long", "short", "gone"]
 )
+@pytest.mark.sweep(2)
 def test_a_file_replaced_while_open_is_never_mixed(request, backend, new):
     uri, behind = request.getfixturevalue(backend)
     write(f"{behind}/file", b"a" * (6 << 20))
