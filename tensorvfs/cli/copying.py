@@ -119,7 +119,7 @@ def _copy_stdin(
     if existing and no_clobber:
         return journal.skip()
     if existing:
-        from tensorvfs.transfer.residents import require_replaceable
+        from tensorvfs.transfer.roles import require_replaceable
 
         require_replaceable(target)
     length = 0

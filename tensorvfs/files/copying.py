@@ -98,14 +98,13 @@ def copy_file(
         if options.if_absent:
             refuse_existing(target)
         return Copied(listed)
-    is_near = reads_are_cheap(source.filesystem.read_hints)
-    if bandwidth.limit and is_near and reads_are_cheap(target.filesystem.read_hints):
+    if bandwidth.limit and is_near(source) and is_near(target):
         options = replace(options, report=_paced(options.report))  # A disk may be a mount.
     with no_wider_than(listed):
-        needs_bytes = options.create or listed.is_special or (options.inspect and is_near)
+        needs_bytes = options.create or listed.is_special or (options.inspect and is_near(source))
         if is_native(source, target) and not needs_bytes:
             return Copied(listed, _copy_natively(source, target, options, listed))
-        for _ in range(0 if is_near else ATTEMPTS - 1):
+        for _ in range(0 if is_near(source) else ATTEMPTS - 1):
             try:
                 return _stream_copy(source, target, options, listed)
             except DataLossError:  # The bytes may have been damaged in transit.
@@ -142,9 +141,14 @@ def is_native(source: Location, target: Location) -> bool:
     return origin is target.filesystem and source.filesystem.implements("copy_file")
 
 
+def is_near(place: Location) -> bool:
+    """Tell whether reading there costs next to nothing, as on a disk."""
+    return reads_are_cheap(place.filesystem.read_hints)
+
+
 def is_on_server(source: Location, target: Location) -> bool:
     """Tell whether a copy is made far away, where we could look at its bytes only at a cost."""
-    return is_native(source, target) and not reads_are_cheap(source.filesystem.read_hints)
+    return is_native(source, target) and not is_near(source)
 
 
 def is_inflated(source: FileStatistics, target: Location) -> bool:

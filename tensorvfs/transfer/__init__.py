@@ -20,10 +20,9 @@ from tensorvfs.filesystem_api.errors import InvalidArgumentError, OpError
 from tensorvfs.filesystem_api.paths import PathLike
 from tensorvfs.loader.uris import uri_text
 from tensorvfs.transfer import removal
-from tensorvfs.transfer.comparing import Differences, compare
-from tensorvfs.transfer.copy_plan import plan_copy, plan_move
 from tensorvfs.transfer.executor import carry_out
-from tensorvfs.transfer.sync_plan import plan_sync
+from tensorvfs.transfer.planning import plan_copy, plan_move, plan_sync
+from tensorvfs.transfer.proofs import Differences, compare_trees
 
 __all__ = ["Differences", "File", "Result", "copy", "diff", "move", "remove", "sync"]
 
@@ -178,7 +177,7 @@ def diff(
 ) -> Differences:
     """Compare two folders or two files, as ``tvfs diff`` does."""
     with _reporting(False, _journal) as (journal, _):
-        return compare(
+        return compare_trees(
             locate(uri_text(first)),
             locate(uri_text(second)),
             journal,

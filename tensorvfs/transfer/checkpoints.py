@@ -24,7 +24,8 @@ from tensorvfs.files.location import Location
 from tensorvfs.filesystem_api import FileStatistics, paths
 from tensorvfs.filesystem_api.versions import is_same_version
 from tensorvfs.transfer import roles
-from tensorvfs.transfer.copier import Copier, bytes_to_move
+from tensorvfs.transfer.copier import Copier, bytes_to_move, kept_changing
+from tensorvfs.transfer.destinations import is_store
 from tensorvfs.transfer.folders import (
     FolderPair,
     Group,
@@ -35,65 +36,93 @@ from tensorvfs.transfer.folders import (
 from tensorvfs.transfer.marks import Marks
 from tensorvfs.transfer.mirror import Mirror, replace_file, settle
 from tensorvfs.transfer.plan import Step
-from tensorvfs.transfer.removal import delete_entries, deletion
-from tensorvfs.transfer.residents import Residents, alone, is_damaged
+from tensorvfs.transfer.removal import changed_since_listed, delete_entries, deletion
+from tensorvfs.transfer.roles import Residents, alone, is_damaged
 
 Task = tuple[int, Callable[[], None]]
 """The bytes that some work moves, and the work."""
+
+_EXTRAS_STAY = "extra files are kept, since not everything was copied"
+
+
+def rehearse(copier: Copier) -> None:
+    """Note what would be done, and what can be seen to fail."""
+    plan, journal, steps = copier.plan, copier.plan.journal, list[Step]()
+
+    def take(step: Step) -> None:
+        with journal.attempt(step.source.location):
+            copier.take(step)
+
+    for folder in sort_by_folder(plan, []):
+        with journal.attempt(folder.source):
+            groups = folder.groups() if folder.examine() and not plan.no_clobber else []
+            for group in (each for each in groups if folder.steps[each.head].need != "keep"):
+                for name, old in folder.before.among(folder.other_form(group)).items():
+                    if name not in folder.doomed:
+                        journal.record(
+                            Change("delete", folder.target.child(name), length=old.length)
+                        )
+            steps += folder.steps.values()
+    copier.each(take, steps)
+    if plan.extras and journal.failures:
+        journal.warn(_EXTRAS_STAY)
+    else:
+        delete_entries(plan.extras, journal)
 
 
 class CheckpointSteps:
     def __init__(self, copier: Copier) -> None:
         self._copier, self._plan, self._journal = copier, copier.plan, copier.plan.journal
-        self._heads = other_heads(copier)
-        self.marks = Marks(copier, self._heads)
         self._folders: list[FolderPair] = []
         self._mirrors: list[Mirror] = []
         self._whole: set[Location] = set()
         """The manifests at the target that are known to be good."""
-        self.waiting: list[tuple[FolderPair, Step]] = []
+        self._waiting: list[tuple[FolderPair, Step]] = []
         """Files that would have broken a checkpoint at the target."""
-        self.has_gaps = False
+        self._has_gaps = False
         """A checkpoint left the source, and its successor may have been missed."""
 
-    def tasks(self) -> list[Task]:
-        """Return the work on all files but pointers."""
-        tasks: list[Task] = []
+    def run(self) -> set[Location]:
+        """Take all steps, and return the sources that a move has to keep."""
+        copier, heads, tasks = self._copier, other_heads(self._copier), list[Task]()
 
         def sort(folder: FolderPair) -> None:
             with self._journal.attempt(folder.source):
                 tasks.extend(list(self._tasks_in(folder)))
 
-        self._copier.each(sort, sort_by_folder(self._plan, self._heads))
-        return tasks
+        marks = Marks(copier, heads)
+        marks.withdraw()
+        copier.each(sort, sort_by_folder(self._plan, heads))
+        # The largest go first, so that none is left to run alone at the end.
+        copier.each(lambda task: task[1](), sorted(tasks, key=lambda task: -task[0]))
+        copier.each(self._take_pointers, self._folders)
+        if not self._waiting:
+            marks.publish()
+        if self._plan.extras and (self._journal.failures or self._has_gaps):
+            self._journal.warn(_EXTRAS_STAY)
+        elif self._plan.extras:
+            self._delete_extras()
+        if self._waiting:
+            self._take_waiting_steps()
+            marks.publish()
+        return marks.split_sources() | self._split_sources() if self._plan.moves else set()
 
-    def take_pointers(self) -> None:
-        def take(folder: FolderPair) -> None:
-            for name in folder.pointers:
-                with self._journal.attempt(folder.source.child(name)):
-                    self._copy_pointer(folder, name)
-
-        self._copier.each(take, self._folders)
-
-    def take_waiting_steps(self) -> None:
+    def _take_waiting_steps(self) -> None:
         """Shards without a manifest may take their place once the checkpoint there is deleted."""
         residents = cache(Residents)
-        for folder, step in self.waiting:
+        for folder, step in self._waiting:
             with self._journal.attempt(step.source.location):
                 if manifest := residents(folder.before).manifest_of(step.target.name):
-                    raise FailedPreconditionError(
-                        "without its index it would break the checkpoint of "
-                        f"{folder.target.child(manifest)}",
-                        uri=step.source.location.uri,
-                    )
+                    raise alone(step.target, manifest)
                 self._copier.take(replace(step, need="copy"))
 
-    def delete_extras(self, as_listed: bool) -> None:
+    def _delete_extras(self) -> None:
         """Delete what the source lacks. Files that a writer may yet commit go through its fence."""
         kept = {
-            m.folder.target.child(name) for m in self._mirrors for name in m.handled if m.is_whole
+            mirror.folder.target.child(name)
+            for mirror in self._mirrors
+            for name in (*mirror.not_extra, *(mirror.handled if mirror.is_whole else ()))
         }
-        kept |= {m.folder.target.child(name) for m in self._mirrors for name in m.not_extra}
         extras = [each for each in self._plan.extras if each.location not in kept]
         claimed: dict[tuple[Location, str, Layout], list[Entry]] = defaultdict(list)
         heads = names_by_folder(
@@ -116,14 +145,15 @@ class CheckpointSteps:
                 claimed[folder, name, layout].append(entry)
         data = {entry.location for entries in claimed.values() for entry in entries}
         files = [each for each in extras if not (each.location in data or each.is_real_directory)]
-        delete_entries(files, self._journal, as_listed=as_listed)
+        # On a disk that ignores case, an extra name may lead to a file that was just copied.
+        delete_entries(files, self._journal, as_listed=not is_store(self._plan.target.filesystem))
         self._copier.each(lambda item: self._collect(*item[0], item[1]), claimed.items())
         delete_entries([each for each in extras if each.is_real_directory], self._journal)
 
-    def split_sources(self) -> set[Location]:
+    def _split_sources(self) -> set[Location]:
         """Return the sources that a move has to keep, so that their checkpoints stay whole."""
         failed = {each.subject for each in self._journal.failures}
-        kept = self.marks.split_sources()
+        kept: set[Location] = set()
         for mirror in self._mirrors:
             source, group = mirror.folder.source, mirror.group
             files = set(map(source.child, (group.head, *group.members, *mirror.handled)))
@@ -131,22 +161,15 @@ class CheckpointSteps:
             for entry in copied:
                 now = look(entry.location)
                 if now and not is_same_version(now, entry.statistics):
-                    error = AbortedError("it changed during the move, so it is kept")
-                    self._journal.fail(entry.location, error)
+                    self._journal.fail(entry.location, changed_since_listed())
                     failed.add(entry.location)
             if not failed.isdisjoint([*files, *map(source.child, mirror.folder.pointers)]):
                 kept |= files
         return kept
 
     def _tasks_in(self, folder: FolderPair) -> Iterator[Task]:
-        is_examined = not (folder.is_settled or folder.is_alone)
+        is_examined, rest = folder.examine(), dict(folder.steps)
         if is_examined:
-            folder.require_unhidden()
-            self._leave_out_idle_pointers(folder)
-        rest = dict(folder.steps)
-        if self._journal.dry_run and is_examined and not self._plan.no_clobber:
-            self._announce_retirements(folder)
-        if is_examined and not self._journal.dry_run:
             for name in folder.pointers:
                 folder.before.get(name)  # Its version is noted before any checkpoint is copied.
                 del rest[name]
@@ -158,34 +181,17 @@ class CheckpointSteps:
         for step in rest.values():
             yield bytes_to_move(step), partial(self._take_plain, folder, step)
 
-    def _leave_out_idle_pointers(self, folder: FolderPair) -> None:
-        for name in folder.pointers:
-            if latest := folder.filtered_out(name):
-                folder.steps[name] = replace(folder.steps[name], need="keep")
-                self._journal.warn(
-                    f"{folder.source.child(name)}: left out, since the filters leave out the "
-                    f"{latest} that it names"
-                )
-
-    def _announce_retirements(self, folder: FolderPair) -> None:
-        for group in folder.groups():
-            if folder.steps[group.head].need != "keep":
-                for name in folder.other_form(group):
-                    if name not in folder.doomed and (old := folder.before.get(name)):
-                        change = Change("delete", folder.target.child(name), length=old.length)
-                        self._journal.record(change)
-
     def _take_plain(self, folder: FolderPair, step: Step) -> None:
         copier, name = self._copier, step.target.name
         with self._journal.attempt(step.source.location), _excusing_litter(step):
-            if self._journal.dry_run or not (step.writes and folder.may_touch_checkpoint(name)):
+            if not (step.writes and folder.may_touch_checkpoint(name)):
                 return copier.take(step)
             old, head = folder.before.get(name), folder.residents.manifest_of(name)
-            if copier.is_equal(replace(step, need="compare", old=old) if head else step):
+            if copier.holds(step, old) if head else copier.is_equal(step):
                 is_skipped = folder.is_tree and not self._plan.moves
                 return copier.skip(step) if is_skipped else copier.take(step)
             if head and folder.is_tree and (old or head in folder.doomed):
-                return self.waiting.append((folder, step))
+                return self._waiting.append((folder, step))
             if head and old and not is_damaged(step.target):
                 raise alone(step.target, head)
             if head:
@@ -219,10 +225,15 @@ class CheckpointSteps:
             self._whole.add(folder.target.child(group.head))
         if mirror.has_vanished:
             self._journal.warn(f"{folder.source.child(group.head)}: deleted since it was listed")
-            self.has_gaps |= not folder.pointers  # Else that leads to its successor.
+            self._has_gaps |= not folder.pointers  # Else that leads to its successor.
         return mirror
 
     # Pointers
+
+    def _take_pointers(self, folder: FolderPair) -> None:
+        for name in folder.pointers:
+            with self._journal.attempt(folder.source.child(name)):
+                self._copy_pointer(folder, name)
 
     def _copy_pointer(self, folder: FolderPair, name: str) -> None:
         """A live writer may have saved since the listing, so this copies what is named by now."""
@@ -258,9 +269,7 @@ class CheckpointSteps:
             if not _has_changed(step):
                 return
         if not is_published:
-            raise AbortedError(
-                "it kept changing while it was copied", uri=listed.source.location.uri
-            )
+            raise kept_changing(listed.source.location)
 
     def _catch_up(self, folder: FolderPair, layout: Layout, latest: str) -> bool:
         head = layout.manifest_names(latest)[0]

@@ -19,6 +19,7 @@ from tensorvfs.files.copying import (
     OnProgress,
     copy_file,
     is_native,
+    is_near,
     is_same,
     may_be_its_source,
     own_mtime,
@@ -40,7 +41,6 @@ from tensorvfs.filesystem_api.errors import (
     UnauthenticatedError,
 )
 from tensorvfs.filesystem_api.permissions import no_wider_than
-from tensorvfs.filesystem_api.splitting import reads_are_cheap
 from tensorvfs.filesystem_api.versions import is_same_version
 from tensorvfs.transfer import proofs
 from tensorvfs.transfer.destinations import broken_link, is_store, leads_nowhere, make_room
@@ -135,6 +135,10 @@ class Copier:
             return True
         return False
 
+    def holds(self, step: Step, found: FileStatistics | None) -> bool:
+        """Tell whether a file that was found at a step's target equals its source."""
+        return self.is_equal(replace(step, need="compare", old=found))
+
     def equal_among(
         self, folder: Location, steps: Mapping[str, Step], present: Mapping[str, FileStatistics]
     ) -> dict[str, FileStatistics]:
@@ -145,7 +149,7 @@ class Copier:
             step, target, old = steps[name], folder.child(name), present[name]
             was_proven = step.need == "skip" and step.target == target and step.old
             is_equal = (step.old and was_proven and is_same_version(step.old, old)) or (
-                self.is_equal(replace(step, target=target, need="compare", old=old))
+                self.holds(replace(step, target=target), old)
             )
             if is_equal and not old.is_symlink:
                 equal[name] = old
@@ -254,10 +258,13 @@ class Copier:
 
     def _copy(self, step: Step, is_durable: bool, inspect: Inspect | None) -> FileStatistics:
         """Copy a file until the copy is of its present version, and return that version."""
-        source, if_absent = step.source.location, self.plan.no_clobber
-        is_link = bool(step.old and step.old.is_symlink)
-        if is_link and not (if_absent or step.target.filesystem.guarantees.atomic_rename):
-            step.target.filesystem.delete_file(step.target.path)
+        plan, source, target = self.plan, step.source.location, step.target
+        is_link, if_absent = bool(step.old and step.old.is_symlink), plan.no_clobber
+        if is_link and not (if_absent or target.filesystem.guarantees.atomic_rename):
+            target.filesystem.delete_file(target.path)
+        is_device = step.old and step.old.is_special and not is_link
+        # A copy on the server is of whatever version was there by then.
+        is_unpinned = is_native(source, target) and (plan.mirrors or plan.moves)
         lengths: list[int] = []
         is_cut = False
 
@@ -266,47 +273,37 @@ class Copier:
             lengths.append(version.length)
             if newer := _newer_version(source, version, started):
                 if attempts_left or not _only_grows([*lengths, newer.length]):
-                    raise AbortedError("it kept changing while it was copied", uri=source.uri)
+                    raise kept_changing(source)
                 self._require_continuation(step, newer)
-                self.plan.journal.warn(f"{source}: it is growing, so its copy is shorter")
+                plan.journal.warn(f"{source}: it is growing, so its copy is shorter")
                 is_cut = True
 
         for attempts_left in reversed(range(ATTEMPTS)):
             started, is_still = time.monotonic(), self.may_remember([step])
             try:
-                with self.copying(step, step.target) as options:
+                with self.copying(step, target) as options:
                     options = replace(
                         options,
                         durable=options.durable or is_durable,
                         if_absent=if_absent,
                         replace_link=is_link,
                         inspect=inspect,
-                        confirm=None
-                        if step.old and step.old.is_special and not is_link
-                        else confirm,
+                        confirm=None if is_device else confirm,
                     )
-                    copied = copy_file(source, step.target, options, step.source.statistics)
+                    copied = copy_file(source, target, options, step.source.statistics)
             except AbortedError:  # The listing was old, or the source changed under the copy.
                 if not attempts_left:
                     raise
-                newer: FileStatistics | None = source.stat()
-            else:
-                if_absent = False
-                if is_cut or copied.source.is_special or is_same(source, step.target):
-                    return copied.source
-                # A copy on the server is of whatever version was there by then.
-                is_unpinned = is_native(source, step.target) and (
-                    self.plan.mirrors or self.plan.moves
-                )
-                if not (
-                    newer := _newer_version(source, copied.source, 0 if is_unpinned else started)
-                ):
-                    if is_still and is_same_version(copied.source, step.source.statistics):
-                        self._remember_copy(step, copied)
-                    return copied.source
-            assert newer
-            step = replace(step, source=replace(step.source, statistics=newer))
-        raise AbortedError("it kept changing while it was copied", uri=source.uri)
+                step = replace(step, source=replace(step.source, statistics=source.stat()))
+                continue
+            if is_cut or copied.source.is_special or is_same(source, target):
+                return copied.source
+            if not (newer := _newer_version(source, copied.source, 0 if is_unpinned else started)):
+                if is_still and is_same_version(copied.source, step.source.statistics):
+                    self._remember_copy(step, copied)
+                return copied.source
+            step, if_absent = replace(step, source=replace(step.source, statistics=newer)), False
+        raise kept_changing(source)
 
     def _remember_copy(self, step: Step, copied: Copied) -> None:
         if self.plan.mirrors or copied.target:  # Only a sync spends a request on it.
@@ -364,13 +361,16 @@ def bytes_to_move(step: Step) -> int:
     return step.source.statistics.length if step.writes and not step.is_rename else 0
 
 
+def kept_changing(source: Location) -> AbortedError:
+    return AbortedError("it kept changing while it was copied", uri=source.uri)
+
+
 def _newer_version(
     source: Location, copied: FileStatistics, started: float
 ) -> FileStatistics | None:
     """Describe a source if it has been changed or replaced."""
-    filesystem = source.filesystem
     # A store serves one whole version, so a look after each small file would only cost a request.
-    is_pinned = filesystem.guarantees.pinned_reads and not reads_are_cheap(filesystem.read_hints)
+    is_pinned = source.filesystem.guarantees.pinned_reads and not is_near(source)
     if is_pinned and time.monotonic() - started < _BRIEF_COPY_SECONDS:
         return None
     now = source.stat_if_exists()

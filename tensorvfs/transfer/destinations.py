@@ -4,11 +4,15 @@ from __future__ import annotations
 
 import ntpath
 import os
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from itertools import compress, islice
 
-from tensorvfs.files.copying import is_same, write_file
+from tensorvfs.base.threads import map_all
+from tensorvfs.checkpoint.formats import TREE_MARK, possible_heads
+from tensorvfs.files.copying import is_near, is_same, write_file
 from tensorvfs.files.journal import Journal
 from tensorvfs.files.listing import Entry
 from tensorvfs.files.location import Location
@@ -20,9 +24,13 @@ from tensorvfs.filesystem_api.errors import (
     IsADirectory,
     NotADirectory,
     NotFoundError,
+    OpError,
     PermissionDeniedError,
     UnimplementedError,
 )
+
+_MOST_LOOKS = 16
+_PAGE = 1000
 
 
 @dataclass(frozen=True)
@@ -187,7 +195,9 @@ class Occupants:
         if folder not in self._children:
             self._children[folder] = self._list(folder)
         children = self._children[folder]
-        return occupant_of(self._top.child(name)) if children is None or bare in children else None
+        with suppress(NotFoundError, PermissionDeniedError):  # A link to nothing counts too.
+            return describe(self._top.child(name)) if children is None or bare in children else None
+        return None
 
     def find_folder(self, name: str) -> FileStatistics | None:
         """As ``find``, for a name under which files are to go, and so cannot be a link's."""
@@ -210,13 +220,6 @@ class Occupants:
             return set(folder.filesystem.get_children(folder.path))
         except (PermissionDeniedError, UnimplementedError):
             return None
-
-
-def occupant_of(target: Location) -> FileStatistics | None:
-    """Describe a target as itself, even if it is a link that leads nowhere."""
-    with suppress(NotFoundError, PermissionDeniedError):
-        return describe(target)
-    return None
 
 
 def leads_nowhere(entry: Entry) -> bool:
@@ -242,3 +245,58 @@ def make_room(target: Location) -> None:
     filesystem = target.filesystem
     if target.parent.path and has_folders(filesystem) and not is_store(filesystem):
         filesystem.recursively_create_dir(target.parent.path)
+
+
+def heads_around(
+    files: Collection[tuple[Location | None, Location]],
+    is_data: Callable[[str], bool] = lambda name: False,
+    tree_marks: Sequence[str] = (TREE_MARK,),
+) -> list[Location]:
+    """Return what may be heads of the checkpoints that these sources' targets belong to.
+
+    Heads are manifests and commit marks. This goes by names alone, and does not load the formats.
+    A far folder costs one page of its listing, unless a file that ``is_data`` is replaced there. An
+    upload to a free name costs none, unless the source lies in a checkpoint.
+    """
+    by_folder = defaultdict(list)
+    for source, target in files:
+        by_folder[source and source.parent, target.parent].append(target)
+    whole_listings: dict[Location, bool] = defaultdict(bool)
+    for (home, folder), targets in by_folder.items():
+        if not is_near(folder) and len(files) <= _MOST_LOOKS:
+            targets = list(filter(look_at, targets))
+        is_upload = home and is_near(home) and not targets
+        if not (home and is_upload) or _heads_in(home) or marks_above([home], tree_marks):
+            whole_listings[folder] |= any(is_data(each.name) for each in targets)
+    beside = map_all(lambda item: _heads_in(*item), whole_listings.items(), _MOST_LOOKS)
+    return [*(head for heads in beside for head in heads), *marks_above(whole_listings, tree_marks)]
+
+
+def marks_above(folders: Iterable[Location], names: Sequence[str]) -> list[Location]:
+    """Return the files of these names in the folders above these."""
+    parents = {each for folder in folders for each in above(folder.canonical())}
+    marks = [parent.child(name) for parent in parents for name in names]
+    threads = 1 if all(map(is_near, parents)) else _MOST_LOOKS
+    return list(compress(marks, map_all(_is_file, marks, threads)))
+
+
+def above(file: Location) -> Iterator[Location]:
+    while file.parent != file and file.name and not file.filesystem.is_root(file.path):
+        yield (file := file.parent)
+
+
+def _heads_in(folder: Location, is_whole: bool = False) -> list[Location]:
+    filesystem, names = folder.filesystem, list[str]()
+    with suppress(OpError):  # It is missing, or we may only write.
+        if is_near(folder):
+            names += filesystem.get_children(folder.path)
+        else:
+            listing = islice(filesystem.scan(folder.path), None if is_whole else _PAGE)
+            names += (name for name, _ in listing)
+    return list(map(folder.child, possible_heads(names)))
+
+
+def _is_file(file: Location) -> bool:
+    with suppress(OpError):
+        return not file.stat().is_directory
+    return False

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from contextlib import closing, suppress
-from typing import TYPE_CHECKING
 
 from tensorvfs.checkpoint.formats import is_ordinary, possible_heads
 from tensorvfs.files.allowances import files_at_once
@@ -14,13 +13,9 @@ from tensorvfs.files.location import Location
 from tensorvfs.filesystem_api.errors import OpError
 from tensorvfs.filesystem_api.permissions import no_wider_than
 from tensorvfs.transfer.copier import Copier, bytes_to_move
-from tensorvfs.transfer.destinations import has_folders, is_store, look_at
+from tensorvfs.transfer.destinations import has_folders, heads_around, look_at
 from tensorvfs.transfer.plan import Plan, Step
 from tensorvfs.transfer.removal import delete_entries
-from tensorvfs.transfer.surroundings import heads_around
-
-if TYPE_CHECKING:
-    from tensorvfs.transfer.checkpoints import CheckpointSteps
 
 _LARGE_BYTES = 64 << 20
 """A file of more than this is not taken for a manifest."""
@@ -37,12 +32,10 @@ def carry_out(
         threads = 1  # So that it lists in order.
     _clear_obstacles(plan)
     with closing(Copier(plan, threads, on_progress)) as copier:
-        checkpoints = _take_steps(plan, copier)
+        kept = _take_steps(plan, copier)
         _create_empty_folders(plan, copier)
         if plan.moves and not journal.dry_run:
-            _delete_moved_sources(
-                plan, copier, checkpoints.split_sources() if checkpoints else set()
-            )
+            _delete_moved_sources(plan, copier, kept)
 
 
 def _clear_obstacles(plan: Plan) -> None:
@@ -54,7 +47,8 @@ def _clear_obstacles(plan: Plan) -> None:
         plan.empty_folders = [to for to in plan.empty_folders if not to.uri.startswith(stuck)]
 
 
-def _take_steps(plan: Plan, copier: Copier) -> CheckpointSteps | None:
+def _take_steps(plan: Plan, copier: Copier) -> set[Location]:
+    """Return the sources that a move has to keep, so that their checkpoints stay whole."""
     journal, steps = plan.journal, list(plan.steps.values())
 
     def take(step: Step) -> None:
@@ -63,33 +57,16 @@ def _take_steps(plan: Plan, copier: Copier) -> CheckpointSteps | None:
 
     if plan.is_unseen:
         copier.each(take, sorted(steps, key=bytes_to_move, reverse=True))
-        return None
-    if not plan.unmatched and (_is_one_plain_file(steps) or not any(step.writes for step in steps)):
+    elif not plan.unmatched and (_is_one_plain_file(steps) or not any(s.writes for s in steps)):
         for step in steps:  # Loading the formats would only slow the start.
             take(step)
-        return None
-    from tensorvfs.transfer.checkpoints import CheckpointSteps
+    else:
+        from tensorvfs.transfer.checkpoints import CheckpointSteps, rehearse
 
-    checkpoints = CheckpointSteps(copier)
-    checkpoints.marks.withdraw()
-    tasks = checkpoints.tasks()
-    if not journal.dry_run:  # The largest go first, so that none is left to run alone at the end.
-        tasks.sort(key=lambda task: -task[0])
-    copier.each(lambda task: task[1](), tasks)
-    checkpoints.take_pointers()
-    if not checkpoints.waiting:
-        checkpoints.marks.publish()
-    if plan.extras and (journal.failures or checkpoints.has_gaps):
-        journal.warn("extra files are kept, since not everything was copied")
-    elif journal.dry_run:
-        delete_entries(plan.extras, journal)
-    elif plan.extras:
-        # On a disk that ignores case, an extra name may lead to a file that was just copied.
-        checkpoints.delete_extras(as_listed=not is_store(plan.target.filesystem))
-    if checkpoints.waiting:
-        checkpoints.take_waiting_steps()
-        checkpoints.marks.publish()
-    return checkpoints
+        if not journal.dry_run:
+            return CheckpointSteps(copier).run()
+        rehearse(copier)
+    return set()
 
 
 def _is_one_plain_file(steps: list[Step]) -> bool:

@@ -20,10 +20,17 @@ from tensorvfs.files.listing import Entry
 from tensorvfs.files.location import Location
 from tensorvfs.filesystem_api import paths
 from tensorvfs.transfer.copier import Copier
+from tensorvfs.transfer.destinations import heads_around, marks_above
 from tensorvfs.transfer.plan import Plan, Step
-from tensorvfs.transfer.residents import Residents, may_be_data, require_one_save, tree_marks
-from tensorvfs.transfer.roles import latest_of, manifest_layout, pointer_layout
-from tensorvfs.transfer.surroundings import heads_around, marks_above
+from tensorvfs.transfer.roles import (
+    Residents,
+    latest_of,
+    manifest_layout,
+    may_be_data,
+    pointer_layout,
+    require_one_save,
+    tree_marks,
+)
 
 
 @dataclass
@@ -70,11 +77,6 @@ class FolderPair:
         return self._sample.is_in_tree and not self.is_alone
 
     @cached_property
-    def is_settled(self) -> bool:
-        """Whether the listings show nothing to copy and nothing left over."""
-        return not self.unmatched and not any(step.writes for step in self.steps.values())
-
-    @cached_property
     def pointers(self) -> list[str]:
         return [each.pointer for each in layouts() if each.pointer and each.pointer in self.steps]
 
@@ -92,7 +94,21 @@ class FolderPair:
             filters is not None and not filters.cover(self._path(name), is_directory=False)
         )
 
-    def filtered_out(self, pointer: str) -> str | None:
+    def examine(self) -> bool:
+        """Tell whether checkpoints may have to be copied, and raise if they cannot be."""
+        if self.is_alone or not (self.unmatched or any(s.writes for s in self.steps.values())):
+            return False
+        self._require_unhidden()
+        for name in self.pointers:
+            if latest := self._filtered_out(name):
+                self.steps[name] = replace(self.steps[name], need="keep")
+                self.plan.journal.warn(
+                    f"{self.source.child(name)}: left out, since the filters leave out the "
+                    f"{latest} that it names"
+                )
+        return True
+
+    def _filtered_out(self, pointer: str) -> str | None:
         """Return the checkpoint that a new pointer would name in vain, owing to the filters."""
         layout = pointer_layout(pointer)
         if not (layout and self._sample.filters) or self.before.get(pointer):
@@ -158,7 +174,7 @@ class FolderPair:
                 names += set(manifest.files if manifest else ()).difference([group.name])
         return names if all(map(self.wants, names)) and names[0] not in self.steps else []
 
-    def require_unhidden(self) -> None:
+    def _require_unhidden(self) -> None:
         """Raise if the target would go on opening as an older checkpoint than the one copied."""
         if not self._model or self.plan.no_clobber or is_addition(self._model):
             return
@@ -225,8 +241,6 @@ class FolderPair:
 def other_heads(copier: Copier) -> list[Location]:
     """Return what may be manifests and marks around the targets, but for those that are copied."""
     plan = copier.plan
-    if plan.journal.dry_run:
-        return []
     # A sync has listed its target. The others list the folders that they write to here.
     found = [*(each.location for each in plan.unmatched if not each.is_directory), *plan.excluded]
 

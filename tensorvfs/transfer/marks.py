@@ -23,18 +23,19 @@ from tensorvfs.files.location import Location
 from tensorvfs.filesystem_api import FileStatistics
 from tensorvfs.filesystem_api.versions import is_same_version
 from tensorvfs.transfer.copier import Copier
+from tensorvfs.transfer.destinations import above
 from tensorvfs.transfer.mirror import replace_file
 from tensorvfs.transfer.plan import Step
 from tensorvfs.transfer.removal import delete_entries
-from tensorvfs.transfer.residents import (
+from tensorvfs.transfer.roles import (
     alone,
     files_if_whole,
     is_damaged,
+    manifest_layout,
+    mark_format,
     marked_checkpoint,
     require_one_save,
 )
-from tensorvfs.transfer.roles import manifest_layout
-from tensorvfs.transfer.surroundings import above
 
 
 class Marks:
@@ -42,7 +43,7 @@ class Marks:
 
     def __init__(self, copier: Copier, other_heads: list[Location]) -> None:
         self._copier, self._plan, self._journal = copier, copier.plan, copier.plan.journal
-        self._formats: dict[str, Format | None] = {**commit_marks(), TRAINER_STATE: None}
+        self._patterns = [*commit_marks(), TRAINER_STATE]
         self._marks = sorted(self._find(), key=self._turn)
         self._staying = [each for each in other_heads if self._pattern(each)]
         """The target's marks that no step replaces."""
@@ -61,11 +62,11 @@ class Marks:
     def withdraw(self) -> None:
         """Unmark the target's checkpoints that are about to change, so that none is read mixed."""
         owned: dict[tuple[Location, Format], list[Step]] = defaultdict(list)
-        for mark in [] if self._journal.dry_run else self._marks:
-            if (format := self._format(mark.target)) and mark.need != "keep":
+        for mark in self._marks:
+            if (format := mark_format(mark.target.name)) and mark.need != "keep":
                 owned[marked_checkpoint(mark.target, format), format].append(mark)
-        for lone in [] if self._journal.dry_run else self._staying:
-            format = self._format(lone)
+        for lone in self._staying:
+            format = mark_format(lone.name)
             is_replaced = format and (marked_checkpoint(lone, format), format) in owned
             if format and not (is_replaced or manifest_layout(lone.name)):
                 self._spare(lone, format)
@@ -95,7 +96,7 @@ class Marks:
         listed = {each.parent for each in others if manifest_layout(each.name)}
 
         def is_listed(mark: Step) -> bool:
-            format = self._format(mark.target)
+            format = mark_format(mark.target.name)
             return bool(format and format.layout and mark.target.parent in listed)
 
         return [mark for mark in marks.values() if not is_listed(mark)]
@@ -110,9 +111,8 @@ class Marks:
         if not any(step.writes for step in steps.values()):
             return
         with self._journal.attempt(source):
-            present = [mark.target for mark in reversed(marks) if look(mark.target)]
-            if self._plan.no_clobber:  # Only what the target lacks is written.
-                present = []
+            replaceable = [] if self._plan.no_clobber else reversed(marks)
+            present = [mark.target for mark in replaceable if look(mark.target)]
             old = files_if_whole(present[0], format) if present else set()
             if old and old == {present[0].name}:
                 return
@@ -120,7 +120,8 @@ class Marks:
             is_replaced = bool(present) and any(map(self._replaces_data, changing))
             if is_replaced and old and (flaw := self._flaw(source, format, folder, old)):
                 self._take_out([*changing, *marks])
-                raise _refusal(flaw, source)
+                message = f"{flaw}, so it would break the checkpoint at the target, which stays"
+                raise FailedPreconditionError(message, uri=source.uri)
             plan, mark = self._plan, marks[0]
             if mark.filters or not mark.is_in_tree or plan.no_clobber or plan.updates:
                 files = files_if_whole(source, format)  # Some of them may not be copied.
@@ -163,7 +164,7 @@ class Marks:
             steps = [step for name, step in below.items() if is_all_its_own or name in files]
             for first in steps[:1]:  # The failure of a source holds its own marks back.
                 with self._journal.attempt(first.source.location):
-                    changes = [step for step in steps if not self._is_there(step)]
+                    changes = [s for s in steps if not self._copier.holds(s, look(s.target))]
                     for file in (step.target for step in changes if old):
                         if look(file) and not is_damaged(file, mark):
                             self._take_out(steps)
@@ -187,10 +188,6 @@ class Marks:
             self._plan.steps.pop(step.target, None)
             self._plan.left_behind.append(step.source.location)
 
-    def _is_there(self, step: Step) -> bool:
-        old = step.old or look(step.target)
-        return bool(old) and self._copier.is_equal(replace(step, need="compare", old=old))
-
     def _flaw(
         self, source: Location, format: Format, folder: Location, old: set[str]
     ) -> str | None:
@@ -212,7 +209,7 @@ class Marks:
         is_withdrawn = mark.target in self._withdrawn
         mark = replace(mark, need="copy", old=None) if is_withdrawn else mark
         with self._journal.attempt(source):
-            if self._journal.dry_run or mark.need == "keep" or self._copier.is_equal(mark):
+            if mark.need == "keep" or self._copier.is_equal(mark):
                 return self._copier.take(mark)
             if source.parent in failed:
                 message = "it is left out, since not all of its checkpoint was copied"
@@ -220,7 +217,7 @@ class Marks:
             if not is_same_version(source.stat(), mark.source.statistics):
                 message = "its checkpoint was saved during the copy; copy it again"
                 raise AbortedError(message, uri=source.uri)
-            format, mark = self._format(mark.target), replace(mark, need="copy")
+            format, mark = mark_format(mark.target.name), replace(mark, need="copy")
             if format and format.suffixes and not is_withdrawn and look(mark.target):
                 return replace_file(mark, self._copier)
             self._copier.take(mark)
@@ -235,7 +232,7 @@ class Marks:
             return not is_equal
         old = step.old or look(step.target)
         if old and _may_be_one_file(old, step.source.statistics):
-            return not self._copier.is_equal(replace(step, need="compare", old=old))
+            return not self._copier.holds(step, old)
         return bool(old)
 
     def _failed_folders(self) -> set[Location]:
@@ -244,14 +241,11 @@ class Marks:
         return {folder for each in failed for folder in (each, *above(each))}
 
     def _pattern(self, file: Location) -> str:
-        return next((each for each in self._formats if fnmatchcase(file.name, each)), "")
-
-    def _format(self, mark: Location) -> Format | None:
-        return self._formats[self._pattern(mark)]
+        return next((each for each in self._patterns if fnmatchcase(file.name, each)), "")
 
     def _turn(self, mark: Step) -> tuple[int, int]:
         """Marks go in their format's order, and those of one name from the deepest up."""
-        return [*self._formats].index(self._pattern(mark.target)), -mark.target.path.count("/")
+        return self._patterns.index(self._pattern(mark.target)), -mark.target.path.count("/")
 
 
 def _depth(key: tuple[Location, Format]) -> int:
@@ -261,8 +255,3 @@ def _depth(key: tuple[Location, Format]) -> int:
 def _may_be_one_file(one: FileStatistics, other: FileStatistics) -> bool:
     """Two schemes may lead to the same folder, and a source has to keep its marks."""
     return one.length == other.length and one.mtime_nsec // 10**9 == other.mtime_nsec // 10**9
-
-
-def _refusal(flaw: str, source: Location) -> OpError:
-    message = f"{flaw}, so it would break the checkpoint at the target, which stays"
-    return FailedPreconditionError(message, uri=source.uri)

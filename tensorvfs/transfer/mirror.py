@@ -86,7 +86,11 @@ class Mirror:
             for name in filter(folder.steps.__contains__, (group.head, *group.members)):
                 self._copier.skip(folder.steps[name])
                 self.handled.add(name)
-            self.not_extra = [group.name, commit.manifest.name, *_files(commit.old)]
+            self.not_extra = [
+                group.name,
+                commit.manifest.name,
+                *(commit.old.files if commit.old else ()),
+            ]
             if not commit.exists:
                 self._plan.journal.warn(
                     f"{folder.source.child(group.head)}: left out, since the target has files of "
@@ -255,10 +259,6 @@ class Mirror:
         for name, old in commit.survey.among(names).items():
             if not look(file := commit.folder.child(name)):
                 self._plan.journal.record(Change("delete", file, length=old.length))
-
-
-def _files(manifest: Manifest | None) -> list[str]:
-    return list(manifest.files if manifest else ())
 
 
 def replace_file(step: Step, copier: Copier) -> None:

@@ -16,15 +16,14 @@ from tensorvfs.checkpoint.commit.protocol import Commit
 from tensorvfs.checkpoint.commit.slots import Slot, SlotLost
 from tensorvfs.checkpoint.survey import Manifest, Survey
 from tensorvfs.errors import AbortedError, FailedPreconditionError
-from tensorvfs.files.copying import CopyOptions, copy_details, is_on_server
+from tensorvfs.files.copying import CopyOptions, copy_details, is_near, is_on_server
 from tensorvfs.files.resumption import is_interruption
 from tensorvfs.filesystem_api import FileStatistics, paths
-from tensorvfs.filesystem_api.splitting import reads_are_cheap
 from tensorvfs.filesystem_api.versions import is_same_content
 from tensorvfs.transfer.copier import Copier
 from tensorvfs.transfer.folders import FolderPair
 from tensorvfs.transfer.plan import Step
-from tensorvfs.transfer.residents import require_one_save
+from tensorvfs.transfer.roles import require_one_save
 
 
 class Unsettled(AbortedError):
@@ -118,8 +117,7 @@ class MirrorCommits:
         """Tell whether a companion would join the old manifest as part of another save."""
         if not (self.commit.old and self.commit.layout.needs_companions and companion.writes):
             return False
-        old = self.commit.survey.get(companion.target.name)
-        return not (old and self.copier.is_equal(replace(companion, need="compare", old=old)))
+        return not self.copier.holds(companion, self.commit.survey.get(companion.target.name))
 
     def _take(self, companions: list[Step]) -> None:
         for step in companions:
@@ -230,9 +228,9 @@ class MirrorCommits:
         savers replace shards under the old index.
         """
         if self.commit.exists:
-            is_near = reads_are_cheap(self.folder.source.filesystem.read_hints)
+            is_cheap = is_near(self.folder.source)
             saved, versions = self.head.source.statistics.mtime_nsec, self.original.versions
-            self.original.verify(lambda name: is_near or versions[name].mtime_nsec >= saved)
+            self.original.verify(lambda name: is_cheap or versions[name].mtime_nsec >= saved)
 
     def _overtaken(self) -> AbortedError:
         return AbortedError("another writer has replaced it meanwhile", uri=self.head.target.uri)

@@ -14,18 +14,21 @@ import threading
 import time
 from collections.abc import Callable, Generator, Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager, suppress
+from dataclasses import dataclass, field
 from functools import cache
 from typing import TYPE_CHECKING
 
 from tensorvfs.base import checksums
-from tensorvfs.files.copying import Pieces, inflated, is_inflated
-from tensorvfs.files.listing import Entry
+from tensorvfs.base.threads import Cancellation, run_all
+from tensorvfs.files.allowances import StreamingMemory, files_at_once
+from tensorvfs.files.copying import OnProgress, Pieces, inflated, is_inflated, is_near
+from tensorvfs.files.journal import Journal
+from tensorvfs.files.listing import Entry, Walker
 from tensorvfs.files.location import Location
+from tensorvfs.files.patterns import Exclusions
 from tensorvfs.files.ranges.streaming import stream
 from tensorvfs.files.resumption import state_folder
-from tensorvfs.filesystem_api import FileStatistics
-from tensorvfs.filesystem_api.errors import AbortedError
-from tensorvfs.filesystem_api.splitting import reads_are_cheap
+from tensorvfs.filesystem_api.errors import AbortedError, InvalidArgumentError
 from tensorvfs.filesystem_api.versions import is_same_version
 from tensorvfs.filesystem_api.wrapper import may_change_bytes
 
@@ -147,7 +150,11 @@ def stands_still(file: Entry) -> bool:
     map, until the system has flushed the pages.
     """
     found = file.statistics
-    if found.version and found.ctime_nsec is None and _is_pinned(file):
+    if (
+        found.version
+        and found.ctime_nsec is None
+        and file.location.filesystem.guarantees.pinned_reads
+    ):
         return True
     changed = found.ctime_nsec or found.mtime_nsec
     age = abs(time.time_ns() - changed)
@@ -167,7 +174,7 @@ def are_equal(
     """
     length, ends = target.statistics.length, (source, target)
     is_packed = [is_inflated(a.statistics, b.location) for a, b in (ends, ends[::-1])]
-    is_readable = [may_download or _is_near(each) for each in ends]
+    is_readable = [may_download or is_near(each.location) for each in ends]
     if any(is_packed):
         return _have_same_bytes(source, target, is_packed, on_bytes) if may_download else None
     if source.statistics.length < length or (source.statistics.length > length and not is_prefix):
@@ -178,7 +185,11 @@ def are_equal(
         # The version of a small object is often its MD5, which saves a request.
         version, is_small = _possible_md5(far), length <= _SMALL_BYTES
         could_be = len(version) == 32 and is_small and not far.statistics.checksums
-        if could_be and _is_near(near) and checksum(near, "md5", on_bytes, length) == version:
+        if (
+            could_be
+            and is_near(near.location)
+            and checksum(near, "md5", on_bytes, length) == version
+        ):
             return True
     stored = [{} if is_prefix else _stored_checksums(source), _stored_checksums(target)]
     for ours, other in zip(stored, ends[::-1], strict=True):
@@ -186,7 +197,7 @@ def are_equal(
             return True
     if algorithm := _best(stored[0].keys() & stored[1].keys(), length):
         return stored[0][algorithm] == stored[1][algorithm]
-    for side in sorted((0, 1), key=lambda side: not _is_near(ends[side])):
+    for side in sorted((0, 1), key=lambda side: not is_near(ends[side].location)):
         if is_readable[side] and (algorithm := _best(stored[1 - side], length)):
             return checksum(ends[side], algorithm, on_bytes, length) == stored[1 - side][algorithm]
     return _have_same_bytes(source, target, is_packed, on_bytes) if all(is_readable) else None
@@ -266,18 +277,76 @@ def _is_open_for_writing(path: str) -> bool:
     return False
 
 
-def _is_near(file: Entry) -> bool:
-    return reads_are_cheap(file.location.filesystem.read_hints)
-
-
-def _is_pinned(file: Entry) -> bool:
-    return file.location.filesystem.guarantees.pinned_reads
-
-
 def _version(file: Entry) -> str:
-    found: FileStatistics = file.statistics
+    found = file.statistics
     return f"{found.length} {found.version or found.mtime_nsec}"
 
 
 def _digest(*parts: object) -> bytes:
     return hashlib.blake2b(ascii(parts).encode(), digest_size=16).digest()
+
+
+@dataclass
+class Differences:
+    """The result of ``diff``. Names are relative to the two folders, and sorted."""
+
+    different: list[str] = field(default_factory=list)
+    only_in_first: list[str] = field(default_factory=list)
+    only_in_second: list[str] = field(default_factory=list)
+    equal: int = 0
+    """How many files are equal."""
+
+    @property
+    def ok(self) -> bool:
+        """Whether the two hold the same files, with the same content."""
+        return not (self.different or self.only_in_first or self.only_in_second)
+
+
+def compare_trees(
+    first: Location,
+    second: Location,
+    journal: Journal,
+    *,
+    filters: Exclusions,
+    trusts_record: bool,
+    jobs: int | None,
+    on_progress: OnProgress,
+) -> Differences:
+    """Compare two folders, or two files. A file that cannot be compared is a failure."""
+    tops = [Entry(each, each.stat(), first.name, is_named=True) for each in (first, second)]
+    if tops[0].is_directory != tops[1].is_directory:
+        raise InvalidArgumentError(f"one is a file and the other a folder: {second}", uri=first.uri)
+    ours, theirs = (_files(top, filters, journal) for top in tops)
+    result = Differences(
+        [], sorted(ours.keys() - theirs.keys()), sorted(theirs.keys() - ours.keys())
+    )
+    names = [name for name in ours if name in theirs]
+    done, total = 0, sum(ours[name].statistics.length for name in names)
+    lock, cancellation, memory = threading.Lock(), Cancellation(), StreamingMemory()
+
+    def compare_one(name: str) -> None:
+        nonlocal done
+        pair, length = (ours[name], theirs[name]), ours[name].statistics.length
+        with journal.attempt(pair[0].location), memory.held_for(length):
+            is_equal = record.compare(*pair, lambda _: cancellation.check(), trusts_record)
+            with lock:
+                result.equal += is_equal
+                result.different += [] if is_equal else [name]
+                on_progress(done := done + length, total)
+
+    with closing(Record()) as record:
+        threads = jobs or files_at_once(first.filesystem, second.filesystem)
+        run_all(compare_one, names, threads, cancellation)
+    result.different.sort()
+    return result
+
+
+def _files(top: Entry, filters: Exclusions, journal: Journal) -> dict[str, Entry]:
+    if not top.is_directory:
+        return {top.name: top}
+    walker = Walker(journal.fail, exclude=filters, follows=lambda name: True)
+    return {
+        each.name: each
+        for each in walker.walk(top.location)
+        if not each.is_directory and filters.includes(each.name, is_directory=False)
+    }

@@ -257,8 +257,12 @@ def _delete_as_listed(
         if then.ctime_nsec and names_by_version[then.version] > 1 and is_same_content(then, now):
             failures |= filesystem.delete_unchanged_files({path: now})
         elif not now.is_directory:  # In a store, a folder may share the name.
-            failures[path] = AbortedError(f"it is kept, since it has changed; {_IF_BUSY}")
+            failures[path] = changed_since_listed()
     return failures
+
+
+def changed_since_listed() -> AbortedError:
+    return AbortedError(f"it is kept, since it has changed; {_IF_BUSY}")
 
 
 def _delete_empty_folder(folder: Location) -> None:

@@ -32,7 +32,7 @@ from tensorvfs.transfer import proofs, roles
 from tensorvfs.transfer.executor import carry_out
 from tensorvfs.transfer.plan import Need, Plan, Step
 from tensorvfs.transfer.removal import delete_entries
-from tensorvfs.transfer.residents import may_be_data
+from tensorvfs.transfer.roles import may_be_data
 
 _MILLISECOND = 10**6
 

@@ -1,20 +1,40 @@
-"""What a file is to a checkpoint, as the formats' layouts tell: a manifest, a pointer, or data."""
+"""What a file is to a checkpoint, as the formats tell: a manifest, a mark, a pointer, or data.
+
+Most formats cannot tell a mix of two saves from one save. So a sound file is replaced only together
+with its manifest or mark, and a lost or damaged one does not come from a folder that holds another
+save.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from contextlib import suppress
+from contextlib import closing, suppress
 from fnmatch import fnmatchcase
+from functools import cache, cached_property
 
-from tensorvfs.checkpoint.formats.layout import Layout
-from tensorvfs.checkpoint.formats.registry import commit_marks, layouts
+from tensorvfs.checkpoint.commit.originals import open_at
+from tensorvfs.checkpoint.engine.handle import open_source
+from tensorvfs.checkpoint.engine.validating import sound_chunks, validate
+from tensorvfs.checkpoint.finding import find_checkpoint
+from tensorvfs.checkpoint.formats.contract import Format
+from tensorvfs.checkpoint.formats.layout import NO_STAMP, Layout
+from tensorvfs.checkpoint.formats.registry import commit_marks, is_claimed, layouts
+from tensorvfs.checkpoint.model.chunks import has_checksum
 from tensorvfs.checkpoint.model.faults import Malformed
-from tensorvfs.checkpoint.survey import read_manifest
-from tensorvfs.errors import OpError
+from tensorvfs.checkpoint.survey import Survey, read_manifest
+from tensorvfs.errors import (
+    DataLossError,
+    FailedPreconditionError,
+    NotFoundError,
+    OpError,
+    UnimplementedError,
+)
 from tensorvfs.files.listing import Entry
 from tensorvfs.files.location import Location
 from tensorvfs.files.patterns import Exclusions
 from tensorvfs.filesystem_api import paths
+from tensorvfs.transfer.copier import Copier
+from tensorvfs.transfer.destinations import heads_around
 
 MAX_POINTER_BYTES = 16 << 20
 
@@ -32,8 +52,7 @@ def rank(file: Entry) -> int:
     name = file.location.name
     if manifest_layout(name):
         return 1
-    is_mark = any(fnmatchcase(name, pattern) for pattern in commit_marks())
-    return 0 if is_mark or pointer_layout(name) else 2
+    return 0 if mark_format(name) or pointer_layout(name) else 2
 
 
 def latest_of(pointer: Location, layout: Layout) -> str | None:
@@ -73,3 +92,137 @@ def files_that_go_with(staying: Sequence[Location], others: Sequence[Location]) 
                     companions = layout.companions(layout.checkpoint_name(file.name))
                     together |= {file, *files, *map(file.parent.child, companions)}
     return together
+
+
+def may_be_data(name: str) -> bool:
+    """Tell whether a file is named as a checkpoint's usually are."""
+    patterns = (pattern for each in commit_marks().values() for pattern in each.data_names)
+    is_owned = any(each.owner(name) for each in layouts())
+    return is_owned or is_claimed(name) or any(fnmatchcase(name, each) for each in patterns)
+
+
+class Residents:
+    """It reads each manifest of a survey once, when that is first asked about."""
+
+    def __init__(self, survey: Survey) -> None:
+        self._survey, self._folder = survey, survey.folder
+        self.files_of = cache(self._read)
+
+    @cached_property
+    def sharing_manifests(self) -> list[str]:
+        """The manifests that may list a file of any name."""
+        names = list(self._survey.files)
+        return [name for name in names if (layout := manifest_layout(name)) and layout.shares_files]
+
+    def manifest_of(self, name: str) -> str | None:
+        """Return a manifest that lists a file."""
+        candidates = list(self.sharing_manifests)
+        for layout in layouts():
+            if not layout.shares_files and (owner := layout.owner(name)):
+                candidates += self._survey.among(layout.manifest_names(owner.checkpoint))
+        return next((each for each in candidates if name in self.files_of(each)), None)
+
+    def _read(self, manifest: str) -> set[str]:
+        """A single file is a model by itself, even if a manifest lists it."""
+        layout = manifest_layout(manifest)
+        if layout and (found := read_manifest(self._folder.child(manifest), layout)):
+            return set(found.files) - {layout.checkpoint_name(manifest)}
+        return set()
+
+
+def tree_marks() -> list[str]:
+    """Return the innermost mark of each format that is a tree of folders."""
+    return [each.commit_marks[0] for each in {*commit_marks().values()} if not each.suffixes]
+
+
+def mark_format(name: str) -> Format | None:
+    return next((each for key, each in commit_marks().items() if fnmatchcase(name, key)), None)
+
+
+def require_replaceable(file: Location) -> None:
+    """Raise if a checkpoint needs a file that is sound."""
+    file = file.anchored()
+    for head in heads_around([(None, file)], may_be_data, tree_marks()):
+        format = None if manifest_layout(head.name) else mark_format(head.name)
+        files = map(head.parent.child, files_if_whole(head, format) if format else ())
+        if head != file and file in files and not is_damaged(file, head):
+            raise alone(file, head.name)
+    manifest = may_be_data(file.name) and Residents(Survey(file.parent)).manifest_of(file.name)
+    if manifest and not is_damaged(file):
+        raise alone(file, manifest)
+
+
+def alone(file: Location, head: str) -> OpError:
+    return FailedPreconditionError(
+        f"replacing it alone would break the checkpoint of {head}, which stays; copy the whole "
+        "checkpoint, or to put this file back, delete it first",
+        uri=file.uri,
+    )
+
+
+def require_one_save(
+    copier: Copier, source: Location, target: Location, head: str, staying: Iterable[str]
+) -> None:
+    """Raise if a checkpoint's files that stay at the target differ from those in the source folder.
+
+    The head alone would not tell: all saves of a safetensors or ONNX model may have the same.
+    """
+    layout = manifest_layout(head)
+
+    def unstamped(folder: Location) -> bytes:
+        with suppress(OpError):
+            if layout and (found := read_manifest(folder.child(head), layout)) and found.content:
+                return layout.stamped(found.content, NO_STAMP)
+        return b""
+
+    def compare(name: str) -> None:
+        if layout and name == head:
+            differs = len({unstamped(source), unstamped(target)} - {b""}) > 1
+        else:
+            differs = copier.differs(source.child(name), target.child(name))
+            differs = differs and not (layout and is_damaged(target.child(name)))
+        if differs:
+            raise FailedPreconditionError(
+                f"its {name} differs from the one in {source}, and a file of another save would "
+                "break it; copy the whole checkpoint",
+                uri=target.child(head).uri,
+            )
+
+    copier.each(compare, sorted(staying))
+
+
+def marked_checkpoint(mark: Location, format: Format) -> Location:
+    """Return what a mark stands for: itself, or its folder."""
+    return mark if format.suffixes and not format.is_folder else mark.parent
+
+
+def files_if_whole(mark: Location, format: Format) -> set[str]:
+    """Return the files of a mark's checkpoint, if it opens and they have the right lengths."""
+    with suppress(OpError):
+        source = open_source(find_checkpoint(marked_checkpoint(mark, format)))
+        with closing(source.files):
+            sound_chunks(source)
+        if source.format.name == format.name:
+            return set(source.index.files)
+    return set()
+
+
+def is_damaged(file: Location, mark: Location | None = None) -> bool:
+    """Tell whether a shard is cut short or fails a checksum. Its neighbours do not count."""
+    from tensorvfs.checkpoint.engine.chunk_reader import read_chunks
+
+    try:
+        if mark and (format := mark_format(mark.name)):
+            source = open_source(find_checkpoint(marked_checkpoint(mark, format)))
+        else:
+            source = open_at(file)
+        name = file.anchored().path.removeprefix((mark or file).parent.canonical().path).lstrip("/")
+        with closing(source.files):
+            chunks = (each for tensor in source.index.specs for each in source.chunks(tensor))
+            own = validate(source, [each for each in chunks if each.file == name])
+            read_chunks(source, [c for c in own if c.codec or has_checksum(c)], {}, discard=True)
+    except UnimplementedError:
+        return False
+    except (DataLossError, NotFoundError):
+        return True
+    return False

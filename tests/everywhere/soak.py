@@ -17,8 +17,8 @@ import tensorvfs as tv
 from tensorvfs import gfile
 from tensorvfs.files.journal import Journal
 from tensorvfs.plugins.http import connections
-from tensorvfs.transfer.copy_plan import plan_move
 from tensorvfs.transfer.executor import carry_out
+from tensorvfs.transfer.planning import plan_move
 
 CONTENT = os.urandom(1 << 20) + bytes(range(256)) * 1024
 THREADS_PER_ROOT = 2

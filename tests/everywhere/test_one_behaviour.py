@@ -16,7 +16,7 @@ import tensorvfs as tv
 from tensorvfs import errors, gfile
 from tensorvfs.files.journal import Journal
 from tensorvfs.transfer.executor import carry_out
-from tensorvfs.transfer.sync_plan import plan_sync
+from tensorvfs.transfer.planning import plan_sync
 from tests.files.support import contents, make
 
 START = {"a": b"file", "d/a": b"inner", "d/d/": None}

@@ -7,7 +7,10 @@ import warnings
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
+from itertools import chain, repeat
 
+from tensorvfs.base.threads import Cancellation, run_all
 from tensorvfs.checkpoint import prefixes
 from tensorvfs.checkpoint.commit.originals import Original, open_at
 from tensorvfs.checkpoint.commit.protocol import Commit
@@ -22,7 +25,7 @@ from tensorvfs.checkpoint.formats.tensorflow.layout import META_SUFFIX, v1_shard
 from tensorvfs.checkpoint.formats.torch.format import TorchFormat
 from tensorvfs.checkpoint.model.faults import MissingShardError
 from tensorvfs.checkpoint.survey import Survey
-from tensorvfs.checkpoint.tasks import Advance, Progress, Runner, Task
+from tensorvfs.checkpoint.tasks import THREADS, Progress
 from tensorvfs.checkpoint.tensor_sets import StoredTensors
 from tensorvfs.checkpoint.tools.editing import convert
 from tensorvfs.checkpoint.tools.model_folders import ModelFiles, left_behind, require_loadable
@@ -34,14 +37,12 @@ from tensorvfs.errors import (
     NotFoundError,
 )
 from tensorvfs.files.copying import CopyOptions, copy_file, ignore_progress, is_on_server, is_same
-from tensorvfs.files.journal import Journal
 from tensorvfs.files.location import Location
 from tensorvfs.filesystem_api.atomic import is_link
 from tensorvfs.filesystem_api.paths import PathLike
 from tensorvfs.filesystem_api.permissions import no_wider_than
 
 _MOST_ABSENT_SHARDS = 256
-_POLL_SECONDS = 0.05
 
 
 def copy_checkpoint(
@@ -74,9 +75,9 @@ def copy_checkpoint(
         extras = ModelFiles(origin, folder, overwrite) if is_into_folder else None
         if extras and extras.names and _is_pickled_folder(source, origin):
             return convert(source, folder.child("").uri, overwrite=overwrite, progress=progress).uri
-        copy = _Copy(origin, name, place, Runner(progress=progress), overwrite, is_into_folder)
+        copy = _Copy(origin, name, place, progress or ignore_progress, overwrite, is_into_folder)
         if origin.format.commit_marks and (origin.index.files[1:] or not name):
-            copied = copy.as_files(folder, progress)
+            copied = copy.as_files(folder)
         else:
             copied = copy.with_manifest(layout) if layout else copy.without_manifest()
         if extras:
@@ -134,27 +135,27 @@ def _copy_companion(source: Source, file: Location, copy: Location) -> None:
             raise
 
 
+@dataclass
 class _Copy:
-    def __init__(
-        self,
-        source: Source,
-        name: str,
-        place: Location,
-        runner: Runner,
-        overwrite: bool,
-        is_into_folder: bool,
-    ) -> None:
-        self._source, self._name, self._place = source, name, place
-        self._runner, self._overwrite, self._is_into_folder = runner, overwrite, is_into_folder
+    _source: Source
+    _name: str
+    """The source's own, or nothing if it is a folder."""
+    _place: Location
+    _progress: Progress
+    _overwrite: bool
+    _is_into_folder: bool
+
+    def __post_init__(self) -> None:
+        source = self._source
         present = {name: source.files.statistics(name) for name in _present_files(source)}
         self._original = Original(source.files.folder, present, source)
 
-    def as_files(self, folder: Location, progress: Progress | None) -> Location:
+    def as_files(self, folder: Location) -> Location:
         """Copy a checkpoint of a format that has commit marks, as ``tvfs cp`` does."""
-        from tensorvfs.transfer.copy_plan import plan_content
         from tensorvfs.transfer.executor import carry_out
+        from tensorvfs.transfer.planning import plan_content
 
-        source, home, journal = self._source, self._source.files.folder, Journal()
+        source, home = self._source, self._source.files.folder
         names, layout = list(source.index.files), source.format.layout
         if self._name and self._place.name != self._name:
             raise self._cannot_rename()
@@ -165,10 +166,10 @@ class _Copy:
             self._original.verify()
         companions = layout.companions(names[-1]) if layout else ()
         names += Survey(home, is_listed=False).among(companions)
-        plan = plan_content(home, None if _is_tree(source) else names, folder, journal)
-        if not journal.failures:
-            carry_out(plan, on_progress=progress or ignore_progress)
-        for failure in journal.failures:
+        plan = plan_content(home, None if _is_tree(source) else names, folder)
+        if not plan.journal.failures:
+            carry_out(plan, on_progress=self._progress)
+        for failure in plan.journal.failures:
             raise failure.error
         source.confirm()
         return self._place
@@ -230,13 +231,29 @@ class _Copy:
             self._original.verify()  # A damaged source must not replace a sound checkpoint.
 
     def _fill(self, slots: Sequence[Slot], names: Sequence[str]) -> None:
-        first = threading.Event()
-        tasks = [
-            _FillSlot(self._original, slot, names[n] if n < len(names) else "", first, not n)
-            for n, slot in enumerate(slots)
-        ]
-        if tasks:
-            self._runner.run([Task(each.size, each.run) for each in tasks])
+        """Copy each file into its slot. A slot that the source has no file for stays empty."""
+        versions, lock, cancellation = self._original.versions, threading.Lock(), Cancellation()
+        shown, done = dict[str, int](), 0
+        total = sum(versions[name].length for name in names if name in versions)
+
+        def report(name: str, count: int, length: int) -> None:
+            nonlocal done
+            cancellation.check()
+            with lock:
+                if count >= (before := shown.get(name, 0)):  # A second try starts from 0.
+                    shown[name], done = count, done + count - before
+                    self._progress(min(done, total), total)
+
+        def fill(item: tuple[Slot, str]) -> None:
+            slot, name = item
+            if name in versions:
+                self._original.fill(slot, name, CopyOptions(report=partial(report, name)))
+            else:
+                slot.write()
+
+        items = list(zip(slots, chain(names, repeat("")), strict=False))
+        for batch in (items[:1], items[1:]):  # The first decides between two copies at once.
+            run_all(fill, batch, THREADS, cancellation)
 
     def _require_replaceable(self, folder: Location, names: list[str]) -> None:
         """A checkpoint that is at the target has to give way, which a damaged one always does."""
@@ -270,37 +287,6 @@ class _Copy:
     def _cannot_rename(self) -> FailedPreconditionError:
         message = "this checkpoint's files name each other; copy it into a folder"
         return FailedPreconditionError(message, uri=self._place.uri)
-
-
-@dataclass
-class _FillSlot:
-    original: Original
-    slot: Slot
-    name: str
-    """If the source has no such file, the slot stays empty."""
-    first: threading.Event
-    is_first: bool
-
-    @property
-    def size(self) -> int:
-        version = self.original.versions.get(self.name)
-        return version.length if version else 0
-
-    def run(self, advance: Advance) -> None:
-        reported = 0
-
-        def report(done: int, total: int) -> None:
-            nonlocal reported
-            advance(max(0, done - reported))
-            reported = max(done, reported)
-
-        while not (self.is_first or self.first.wait(_POLL_SECONDS)):
-            advance(0)  # It raises if the copy has failed.
-        if self.name in self.original.versions:
-            self.original.fill(self.slot, self.name, CopyOptions(report=report))
-        else:
-            self.slot.write()
-        self.first.set()
 
 
 def _present_files(source: Source) -> list[str]:

@@ -28,12 +28,11 @@ from tensorvfs.filesystem_api.errors import translate
 from tensorvfs.filesystem_api.wrapper import may_change_bytes
 from tensorvfs.loader.uris import uri_text
 from tensorvfs.transfer import proofs
-from tensorvfs.transfer.copy_plan import plan_copy
 from tensorvfs.transfer.destinations import Pair, is_store
 from tensorvfs.transfer.executor import carry_out
 from tensorvfs.transfer.local_copies.cache import Cache, Copy, Versions
 from tensorvfs.transfer.plan import Plan
-from tensorvfs.transfer.sync_plan import plan_sync
+from tensorvfs.transfer.planning import plan_copy, plan_sync
 
 Listing = Mapping[str, Entry]
 """The source and all that is below it, by the names that they have in a copy."""

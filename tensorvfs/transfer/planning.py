@@ -1,34 +1,165 @@
-"""The plan of ``sync``: what one folder needs in order to hold what another does."""
+"""From the listings of both ends to the plan of ``cp``, ``mv`` or ``sync``."""
 
 from __future__ import annotations
 
 import re
 from collections import Counter
 from collections.abc import Collection, Iterable, Sequence, Set
+from dataclasses import replace
 
 from tensorvfs.files.journal import Journal
 from tensorvfs.files.listing import Entry, Walker, folders_above
 from tensorvfs.files.location import Location
 from tensorvfs.files.matching import locate
 from tensorvfs.files.patterns import Exclusions
+from tensorvfs.filesystem_api import FileStatistics, paths
+from tensorvfs.filesystem_api.declarations import DIRECTORY
 from tensorvfs.filesystem_api.errors import (
     FailedPreconditionError,
     InvalidArgumentError,
+    IsADirectory,
     NotADirectory,
 )
 from tensorvfs.transfer.destinations import (
+    Occupants,
     Pair,
+    is_store,
     leads_nowhere,
     lies_within,
+    pair_up,
+    refuse_alias,
     refuse_overlap,
     target_folder_exists,
 )
 from tensorvfs.transfer.overlaps import protect_sources
 from tensorvfs.transfer.plan import Need, Plan, Step
-from tensorvfs.transfer.removal import refuse_full_paths
+from tensorvfs.transfer.removal import refuse_full_paths, refuse_root
 
 _NUMBER = re.compile(r"\d+")
 _SYSTEM_FILE = re.compile(r"(?:^|/)\.|^lost\+found/")
+
+
+def plan_copy(
+    sources: Sequence[str],
+    target: str,
+    journal: Journal,
+    *,
+    recursive: bool = False,
+    no_clobber: bool = False,
+    exclude: Sequence[str] = (),
+    include: Sequence[str] = (),
+    preserve: bool = False,
+    version_id: str | None = None,
+) -> Plan:
+    """Plan ``cp``. Links in the sources are followed."""
+    plan = Plan(
+        journal,
+        locate(target),
+        Exclusions(exclude, include),
+        no_clobber=no_clobber,
+        preserves=preserve,
+    )
+    pairs = pair_up(sources, target, journal, recursive=recursive, version_id=version_id)
+    return _add_pairs(plan, pairs)
+
+
+def plan_move(
+    sources: Sequence[str], target: str, journal: Journal, *, no_clobber: bool = False
+) -> Plan:
+    """Plan ``mv``: as renames where they are atomic, and otherwise as copies and deletions."""
+    plan = Plan(journal, locate(target), moves=True, no_clobber=no_clobber)
+    return _add_pairs(plan, pair_up(sources, target, journal, recursive=True))
+
+
+def plan_content(source: Location, names: Iterable[str] | None, target: Location) -> Plan:
+    """Plan the copy of these files of a folder, or with None of all, to the same paths."""
+    plan = Plan(Journal(), target)
+    top = Entry(source, source.stat_if_exists() or DIRECTORY, source.name)
+    if names is None:
+        refuse_overlap(pair := Pair(top, target))
+        return _add_pairs(plan, [pair])
+    plan.merges, plan.folders[target] = True, top  # Another checkpoint there keeps what it needs.
+    files = (Entry(source.child(n), source.child(n).stat(), n, is_named=True) for n in names)
+    return _add_pairs(plan, [Pair(each, target.child(each.name), each.name) for each in files])
+
+
+def _add_pairs(plan: Plan, pairs: Iterable[Pair]) -> Plan:
+    occupants = Occupants(plan.target, looks_at_stores=plan.no_clobber)
+    for pair in pairs:
+        source, filesystem = pair.source, pair.source.location.filesystem
+        is_judged = pair.is_one_of_several or not source.is_directory
+        if is_judged and plan.exclude.cover(source.name, source.is_directory):
+            plan.is_filtered = True
+            continue
+        with plan.journal.attempt(source.location):
+            if plan.moves:
+                refuse_root(source.location, "use cp -r or sync")
+            if plan.moves and not plan.journal.dry_run:
+                refuse_alias(pair)
+            can_rename = (
+                filesystem is pair.target.filesystem and filesystem.guarantees.atomic_rename
+            )
+            renames = plan.moves and can_rename
+            if renames and source.is_real_directory:
+                is_whole = not (occupants.find(pair.name) or pair.target in plan.steps)
+            else:
+                is_whole = renames or not source.is_directory
+            (_add_one if is_whole else _add_tree)(plan, pair, occupants, renames)
+    plan.warn_if_emptied()
+    return protect_sources(plan)
+
+
+def _add_one(plan: Plan, pair: Pair, occupants: Occupants, renames: bool) -> None:
+    if plan.moves and pair.source.statistics.is_special and not renames:
+        raise FailedPreconditionError("a pipe or device cannot be moved; use cp")
+    target = pair.target
+    is_disk_like = not is_store(target.filesystem)
+    old = occupants.find(pair.name) if is_disk_like or plan.no_clobber else None
+    is_typed_link = is_disk_like and not pair.name and target.canonical() != target.anchored()
+    if is_typed_link and not (renames or (old and old.is_special)):
+        target = target.canonical()
+    plan.add(Step(pair.source, target, "keep" if old and plan.no_clobber else "copy", old, renames))
+
+
+def _add_tree(plan: Plan, pair: Pair, occupants: Occupants, renames: bool) -> None:
+    is_disk_like = not is_store(pair.target.filesystem)
+    if is_disk_like:
+        occupants.find_folder(pair.name)
+    exists = target_folder_exists(pair)
+    plan.merges |= exists
+    entries, filters = plan.list_source(pair, follow_links=not renames), plan.filters_of(pair)
+    if pair.is_one_of_several and not (entries or filters.includes("", is_directory=True)):
+        return
+    if pair.source.statistics.is_symlink:
+        entries = [replace(entry, is_behind_link=True) for entry in entries]
+    taken: dict[str, FileStatistics] = {}
+    if exists and plan.no_clobber and not is_disk_like:
+        taken = {each.name: each.statistics for each in Walker().walk(pair.target)}
+    folders: list[Entry] = [pair.source]
+    blocked: set[str] = set()
+    for entry in entries:
+        if blocked and not blocked.isdisjoint(folders_above(entry.name)):
+            continue
+        is_folder = entry.is_real_directory or (entry.is_directory and not renames)
+        find = occupants.find_folder if is_folder else occupants.find
+        try:
+            old = find(paths.join(pair.name, entry.name)) if is_disk_like else taken.get(entry.name)
+        except FailedPreconditionError as error:
+            plan.journal.fail(entry.location, error)
+            blocked.add(entry.name)
+            continue
+        if is_folder:
+            folders.append(entry)
+        elif is_disk_like and old and old.is_directory and not (old.is_symlink or plan.no_clobber):
+            place = pair.target.child(entry.name).uri
+            plan.journal.fail(entry.location, IsADirectory("a folder is in the way", uri=place))
+        else:
+            target, is_kept = pair.target.child(entry.name), old and plan.no_clobber
+            plan.add(Step(entry, target, "keep" if is_kept else "copy", old, renames, filters))
+    unblocked = [each for each in entries if blocked.isdisjoint(folders_above(each.name))]
+    plan.add_empty_folders(pair, unblocked, {*taken, *blocked, ""} if exists else set())
+    if plan.moves:
+        plan.moved_folders += [folder for folder in folders if not folder.is_behind_link]
 
 
 def plan_sync(
@@ -88,21 +219,13 @@ def plan_sync(
                 clashes.add(entry.name)
     if delete:
         refuse_full_paths(exclude, pair.target)
-        needed = _needed_by_excluded(plan)
-        protected = needed | {
-            folder for name in (*walker.excluded, *needed) for folder in folders_above(name)
-        }
-        holders = {
-            above
-            for name, old in present.items()
-            if not old.is_directory
-            for above in folders_above(name)
-        }
-        for name, old in present.items():  # An empty folder that was not asked for stays too.
-            is_holder = old.is_directory and old.name in holders
-            if not is_holder and not plan.exclude.includes(old.name, old.is_directory):
-                protected.update([name, *folders_above(name)])
-        _add_deletions(plan, wanted, present, protected, clashes)
+        protected = _protected(plan, present, walker.excluded)
+        for name, old in list(present.items()):
+            if name not in protected and old.name not in protected:
+                if _is_among(name, clashes):
+                    plan.obstacles.append(present.pop(name))
+                elif name not in wanted:
+                    plan.extras.append(present.pop(name))
     stuck = clashes & present.keys()
     for name in sorted(stuck):
         kind = "folder" if present[name].is_directory else "file"
@@ -127,11 +250,19 @@ def plan_sync(
     protect_sources(plan)
     is_mounted = len(plan.extras) < extras  # It leads to files of the target.
     count = sum(not each.is_real_directory for each in (*plan.extras, *plan.obstacles))
-    if delete and count:
-        if max_delete is not None and count > max_delete:
-            raise _too_many(count, f"that is more than {max_delete:,}", plan.target)
-        if max_delete is None and not is_mounted and _looks_unmounted(plan, entries, present):
-            raise _too_many(count, f"{folder} looks like a disk that is not mounted", plan.target)
+    if max_delete is None:
+        reason = f"{folder} looks like a disk that is not mounted"
+        is_refused = (
+            delete and count and not is_mounted and _looks_unmounted(plan, entries, present)
+        )
+    else:
+        reason, is_refused = f"that is more than {max_delete:,}", delete and count > max_delete
+    if is_refused:
+        raise FailedPreconditionError(
+            f"{count:,} of its files would be deleted, and {reason}; nothing was changed. To allow "
+            f"that, pass --max-delete {count}",
+            uri=plan.target.uri,
+        )
     return plan
 
 
@@ -159,6 +290,18 @@ def _by_name(present: Sequence[Entry], sources: Sequence[Entry]) -> dict[str, En
     return {key(old): old for old in present}
 
 
+def _protected(plan: Plan, present: dict[str, Entry], excluded: list[str]) -> set[str]:
+    """Return the names at the target that the filters keep from being deleted."""
+    files = (name for name, old in present.items() if not old.is_directory)
+    holders = {folder for name in files for folder in folders_above(name)}
+    kept = _needed_by_excluded(plan)
+    for name, old in present.items():  # An empty folder that was not asked for stays too.
+        is_holder = old.is_directory and old.name in holders
+        if not (is_holder or plan.exclude.includes(old.name, old.is_directory)):
+            kept.add(name)
+    return kept.union(*map(folders_above, (*excluded, *kept)))
+
+
 def _needed_by_excluded(plan: Plan) -> set[str]:
     """Return the extra files without which an excluded part of a checkpoint would be useless."""
     if not (plan.unmatched and plan.exclude):
@@ -177,31 +320,6 @@ def _needed_by_excluded(plan: Plan) -> set[str]:
 def _is_among(name: str, names: Set[str]) -> bool:
     """Tell whether a name, or a folder above it, is one of these."""
     return bool(names) and not names.isdisjoint([name, *folders_above(name)])
-
-
-def _add_deletions(
-    plan: Plan,
-    wanted: Set[str],
-    present: dict[str, Entry],
-    protected: Set[str],
-    clashes: Set[str],
-) -> None:
-    """Move from ``present`` to the plan all that has to go."""
-    for name in list(present):
-        if name in protected or present[name].name in protected:
-            continue
-        if _is_among(name, clashes):
-            plan.obstacles.append(present.pop(name))
-        elif name not in wanted:
-            plan.extras.append(present.pop(name))
-
-
-def _too_many(count: int, reason: str, target: Location) -> FailedPreconditionError:
-    return FailedPreconditionError(
-        f"{count:,} of its files would be deleted, and {reason}; nothing was changed. To allow "
-        f"that, pass --max-delete {count}",
-        uri=target.uri,
-    )
 
 
 def _looks_unmounted(plan: Plan, entries: Sequence[Entry], staying: Collection[str]) -> bool:
@@ -229,7 +347,7 @@ def _looks_unmounted(plan: Plan, entries: Sequence[Entry], staying: Collection[s
 
 
 def _has_weights(files: Iterable[Entry]) -> bool:
-    from tensorvfs.transfer.residents import may_be_data
+    from tensorvfs.transfer.roles import may_be_data
 
     return any(may_be_data(each.location.name) for each in files)
 
