@@ -366,7 +366,8 @@ def test_a_rollback_can_be_undone_without_undoing_an_earlier_one(tmp_path):
 
 
 def test_a_rollback_sets_aside_what_a_job_went_back_from_by_itself(tmp_path):
-    folder = train(diverged(tmp_path, None), {400: 1})
+    with pytest.warns(UserWarning, match="ckpt-400 is saved after ckpt-600"):
+        folder = train(diverged(tmp_path, None), {400: 1})
     folder.roll_back(400)
     assert numbers(folder) == [200, 300, 400]
 
@@ -374,7 +375,7 @@ def test_a_rollback_sets_aside_what_a_job_went_back_from_by_itself(tmp_path):
 def test_a_step_that_was_made_the_latest_by_hand_is_not_the_next_to_be_pruned(tmp_path):
     folder, state = diverged(tmp_path), tmp_path / "checkpoint"
     state.write_text(state.read_text().replace("ckpt-600", "ckpt-300", 1))
-    assert numbers(train(folder, {350: 1})) == [500, 600, 300, 350]
+    assert numbers(train(folder, {350: 1, 700: 1})) == [600, 300, 350, 700]
 
 
 def test_rolling_back_again_changes_nothing(tmp_path):

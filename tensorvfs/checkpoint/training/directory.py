@@ -26,7 +26,7 @@ from tensorvfs.checkpoint.training.ranks import (
     World,
     checked_timeout,
 )
-from tensorvfs.checkpoint.training.retention import Best, as_metrics, whole
+from tensorvfs.checkpoint.training.retention import Best, RemarksCache, as_metrics, whole
 from tensorvfs.checkpoint.training.roster import Roster
 from tensorvfs.checkpoint.training.rotation import Rotation
 from tensorvfs.checkpoint.training.saving import Destination, save_together
@@ -193,6 +193,8 @@ class CheckpointDirectory:
         """Save under the next number, or the one given, and return the prefix.
 
         ``metrics`` are named numbers, such as the loss, which are committed with the checkpoint.
+        If you save the latest step again, it keeps the ones that you do not give.
+
         In the background, arrays are copied first, so training may change them at once. Its
         failure is raised by ``wait`` or by the next ``save``; without either, it fails the
         program at its exit. A pool's worker saves in the foreground, since a pool may end it.
@@ -236,7 +238,10 @@ class CheckpointDirectory:
 
         def choose() -> str | None:
             run = self._rotation.roster()
-            return run.resumable() if number is None else run.find(_checked(number))
+            name = run.resumable() if number is None else run.find(_checked(number))
+            if name and name == run.resumable():
+                self._rotation.previous = name
+            return name
 
         which = "the latest checkpoint" if number is None else f"checkpoint {_spelt(number)}"
         with self._meeting(world_for(like, collective), f"load {which}") as meeting:
@@ -307,6 +312,11 @@ class CheckpointDirectory:
             commit = Commit(self._folder, name, V2_LAYOUT)
             require_replaceable(commit, overwrite)
             rotation.announce(name, run)
+            # A last save before the job ends often has no metrics, and its step may be the best.
+            if run.current()[-1:] == [name] and (
+                old := RemarksCache().read(run.listing, [name])[name]
+            ):
+                writer.metrics = {**old.metrics, **(writer.metrics or {})}
             return commit
 
         def finish() -> None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from numbers import Real
@@ -69,6 +69,17 @@ def ranking(best: Best, saves: Mapping[str, Remarks | None]) -> list[str]:
         if remarks and math.isfinite(value := remarks.metrics.get(best.metric, math.nan))
     }
     return sorted(scores, key=scores.__getitem__)[: best.count]
+
+
+def best_among(
+    best: Best, saves: Mapping[str, Remarks | None], kept: Mapping[str, Collection[str]]
+) -> list[str]:
+    """As ``ranking``, but one that was kept as the best and cannot be read still comes first.
+
+    Loading that should fail, and not quietly give the second best.
+    """
+    unread = [name for name in saves if not saves[name] and reason_of(best) in kept.get(name, ())]
+    return [*unread, *ranking(best, saves)][: best.count]
 
 
 def as_metrics(metrics: Mapping[str, Any] | None) -> dict[str, float]:

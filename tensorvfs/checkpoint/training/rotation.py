@@ -22,6 +22,7 @@ from tensorvfs.checkpoint.training.retention import (
     ROLLBACK,
     Best,
     RemarksCache,
+    best_among,
     ranking,
     reason_of,
     rules_among,
@@ -39,7 +40,7 @@ _STATE_ATTEMPTS = 10
 _UNLISTED = ".unlisted"
 
 
-@dataclass(frozen=True)
+@dataclass
 class Rotation:
     folder: Location
     checkpoint_name: str
@@ -47,6 +48,8 @@ class Rotation:
     keep_best: Best | None
     keep_every: int | None
     remarks: RemarksCache = field(default_factory=RemarksCache)
+    previous: str = ""
+    """The checkpoint that this job goes on from, having saved it, resumed or rolled back to it."""
 
     def roster(self) -> Roster:
         return Roster(self.folder, self.checkpoint_name)
@@ -61,22 +64,26 @@ class Rotation:
             named = " and ".join(f"{each.mode} {each.metric!r}" for each in rules)
             message = f"checkpoints were kept by {named}; choose one with keep_best"
             raise InvalidArgumentError(message, uri=self.folder.uri)
-        reason, remarks = reason_of(rules[0]), self.remarks.read(run.listing, run.current())
-        # If the best is damaged, loading it should fail, and not quietly give the second best.
-        unread = [
-            name for name in remarks if not remarks[name] and reason in run.kept.get(name, ())
-        ]
-        return next(iter(unread or ranking(rules[0], remarks)), None)
+        remarks = self.remarks.read(run.listing, run.current())
+        return next(iter(best_among(rules[0], remarks, run.kept)), None)
 
     def announce(self, name: str, before: Roster) -> None:
-        """Mark a save as ours if, were it killed before it is listed, its number would not tell."""
-        if (reasons := before.kept.get(name)) and name in before.listed()[:-1]:
+        """Check that a save may begin, and make sure that it is known as ours if it is killed."""
+        self._require_no_rollback(before)
+        listed, highest, number = before.listed(), before.highest(), before.number(name)
+        if (reasons := before.kept.get(name)) and name in listed[:-1]:
             raise FailedPreconditionError(
                 f"an earlier step is kept under this number ({', '.join(sorted(reasons))}); resume "
                 "from the latest, roll back to a step before it, or use another folder",
                 uri=self.folder.child(name).uri,
             )
-        highest, number = before.highest(), before.number(name)
+        if listed and number < before.number(listed[-1]):
+            warnings.warn(
+                f"{name} is saved after {listed[-1]} in {self.folder}, and becomes the latest. Did "
+                "the job forget to resume? Pruning spares the higher steps until it passes them; "
+                "to go back on purpose, call roll_back first",
+                stacklevel=1,
+            )
         is_known_by_number = number == 1 if highest < 0 else number > highest
         if self.max_to_keep and not is_known_by_number and not before.index(name):
             make_folder(self.folder)
@@ -86,6 +93,8 @@ class Rotation:
         """List a checkpoint whose save began at that roster, and delete those it pushes out."""
         # The state changes first, so that it never names a deleted checkpoint.
         run = self._update(partial(self._list_save, name, before))
+        self._require_no_rollback(run)
+        self.previous = name
         for old in (pruned := run.own(run.pruning)):
             if self._delete(old, run):
                 del run.pruning[old]
@@ -99,7 +108,16 @@ class Rotation:
 
     def roll_back(self, number: int) -> str:
         """Make a checkpoint the latest, set the later ones aside, and return its name."""
-        return self._update(partial(_roll_back, number)).listed()[-1]
+        self.previous = self._update(partial(_roll_back, number)).listed()[-1]
+        return self.previous
+
+    def _require_no_rollback(self, run: Roster) -> None:
+        if self.previous in run.aside:
+            raise FailedPreconditionError(
+                f"a rollback has set aside {self.previous}, which this job goes on from; restart "
+                "the job or call load_state to resume, or roll back to that step to undo it",
+                uri=self.folder.uri,
+            )
 
     def _update(self, change: Callable[[Roster], None]) -> Roster:
         for attempt in count(1):
@@ -119,6 +137,11 @@ class Rotation:
 
     def _list_save(self, name: str, before: Roster, run: Roster) -> None:
         number, saved_at = run.number(name), run.saved_at
+        if rollback := run.aside.get(self.previous):  # It came during the save, and covers it too.
+            if run.index(name) and name not in run.listed():
+                run.aside[name], saved_at[name] = rollback, time.time()
+                run.saved_at = dict(sorted(saved_at.items(), key=lambda e: e[0] not in run.aside))
+            return
         _adopt_orphans(run, below=number)
         # A slow save must not push out the later ones of another process.
         later = {
@@ -160,8 +183,10 @@ class Rotation:
                 run.kept.setdefault(name, set()).add(reason)
 
     def _prune(self, run: Roster) -> None:
+        latest = run.number(run.listed()[-1])
         for name in run.own(run.saved_at)[: -self.max_to_keep] if self.max_to_keep else ():
-            if run.kept.get(name) and name not in run.aside:
+            # A step above the latest may be the real run, which this job forgot to resume.
+            if (run.kept.get(name) or run.number(name) > latest) and name not in run.aside:
                 run.preserved_until = max(run.preserved_until, run.saved_at[name])
             elif index := run.index(name):
                 run.pruning[name] = Doomed.of(index, run.files_of(name))

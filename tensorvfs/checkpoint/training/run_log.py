@@ -6,19 +6,22 @@ import json
 import math
 import ntpath
 import re
+from collections import Counter
+from collections.abc import Mapping
 from contextlib import closing, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 from tensorvfs.base.threads import map_all
 from tensorvfs.checkpoint import latest, prefixes
 from tensorvfs.checkpoint.engine.handle import open_source
 from tensorvfs.checkpoint.finding import TRAINER_STATE, finished_steps
-from tensorvfs.checkpoint.formats.tensorflow.remarks import read_remarks
+from tensorvfs.checkpoint.formats.tensorflow.remarks import Remarks, read_remarks
 from tensorvfs.checkpoint.formats.tensorflow.v2 import V2Index
 from tensorvfs.checkpoint.model.faults import Malformed
 from tensorvfs.checkpoint.model.finiteness import Finiteness
 from tensorvfs.checkpoint.model.names import natural_order
+from tensorvfs.checkpoint.training.retention import best_among, reason_of, rules_among
 from tensorvfs.checkpoint.training.roster import Roster
 from tensorvfs.errors import FailedPreconditionError, NotFoundError, OpError
 from tensorvfs.files.listing import Walker, raise_error
@@ -104,6 +107,8 @@ def read_log(run: PathLike) -> RunLog:
     )
     paths = [*listed.values(), *unlisted]
     steps = map_all(partial(_checkpoint_step, roster), paths, threads)
+    for series in {step.series for step in steps if step.kept}:
+        _rank_again(roster, {step.name: step for step in steps if step.series == series})
     if not steps:
         places = list(finished_steps(folder, prefixes.listing(folder)))
         steps = map_all(_folder_step, places, threads)
@@ -144,6 +149,25 @@ def _checkpoint_step(roster: Roster, written: str) -> Step:
     except (OpError, Malformed) as error:
         step.fault = error.message if isinstance(error, OpError) else str(error)
     return step
+
+
+def _rank_again(roster: Roster, steps: Mapping[str, Step]) -> None:
+    """Mark the best of a series as ``best_checkpoint`` would, since files change after a note."""
+    current = [steps[n] for n in roster.saved_at if n in steps and n not in roster.aside]
+    remarks = {
+        step.name: Remarks(step.metrics, dict.fromkeys(step.nan, Finiteness.NAN))
+        if step.metrics or not step.fault
+        else None
+        for step in current
+    }
+    noted = Counter(reason for step in steps.values() for reason in step.kept)
+    for rule in rules_among(noted):
+        reason = reason_of(rule)
+        best = best_among(replace(rule, count=noted[reason]), remarks, roster.kept)
+        for step in current:
+            step.kept = sorted(
+                {*step.kept, reason} if step.name in best else {*step.kept} - {reason}
+            )
 
 
 def _measure(step: Step, roster: Roster, files: list[Location]) -> None:
