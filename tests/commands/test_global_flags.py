@@ -47,6 +47,14 @@ def test_a_profile_brings_its_keys_region_and_endpoint(s3_root, proxy, tvfs, mon
     assert "/eu-west-1/" in proxy.seen[0].headers["Authorization"]
 
 
+def test_a_profile_whose_keys_are_refused_is_named(s3_root, proxy, tvfs):
+    refusal = b"<Error><Code>InvalidAccessKeyId</Code></Error>"
+    proxy.inject(lambda exchange: exchange.reply(403, {}, refusal))
+    flags = "--profile", "lab", "--endpoint-url", proxy.endpoint
+    error = tvfs("ls", s3_root, *flags, status=1).stderr
+    assert "the profile 'lab'" in error and "AWS_ACCESS_KEY_ID" not in error
+
+
 def test_the_flags_beat_what_is_configured_for_a_bucket(s3_root, proxy, tvfs, config):
     config(
         '["s3://bucket"]\nendpoint = "http://127.0.0.1:9"\nanonymous = true\n'

@@ -24,7 +24,7 @@ from tensorvfs.filesystem_api.errors import InvalidArgumentError, OpError, Unaut
 from tensorvfs.plugins.http.retries import Transient
 from tensorvfs.plugins.object_store.options import checked_endpoint
 
-HOW_TO_SIGN_IN = (
+_HOW_TO_SIGN_IN = (
     "set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY or the option s3.profile, or s3.anonymous "
     "for a public bucket"
 )
@@ -54,6 +54,10 @@ class S3Account(PerProcess):
                 "options 'access_key_id' and 'secret_access_key' go together"
             )
         self._options = options
+        self.advice = _HOW_TO_SIGN_IN
+        """What to do if signing in fails. A profile that is named beats the variables."""
+        if options["profile"] and not (options["access_key_id"] or options["anonymous"]):
+            self.advice = f"check the credentials of the profile {options['profile']!r}"
         self._endpoint = checked_endpoint(options["endpoint"])
         self._lock = ForkSafeLock()
         self._addresses: dict[tuple[str, str | None], Address] = {}
@@ -71,7 +75,7 @@ class S3Account(PerProcess):
     def address(self, bucket: str, region: str | None = None) -> Address:
         """Return a bucket's address, in the region given or else the configured one."""
         if (bucket, region) not in self._addresses:
-            with self._lock, self._afresh_after_failure(), _explained():
+            with self._lock, self._afresh_after_failure(), _explained(self.advice):
                 found = self._plain_address(bucket, region) or self._resolve(bucket, region)
                 self._addresses[bucket, region] = found
         return self._addresses[bucket, region]
@@ -79,7 +83,7 @@ class S3Account(PerProcess):
     def keys(self) -> ReadOnlyCredentials:
         """Return keys that have not expired, as far as is known."""
         try:
-            with _explained():
+            with _explained(self.advice):
                 keys = (self._credentials or self._find_credentials()).get_frozen_credentials()
         except UnauthenticatedError as error:
             if self.has_worked:  # What renews them may be back in a moment.
@@ -96,7 +100,7 @@ class S3Account(PerProcess):
             return False
         with self._lock:
             old, new = self._credentials, None
-            with suppress(OpError), _explained():
+            with suppress(OpError), _explained(self.advice):
                 if _secret(old) == refused:
                     self._session = None
                     new = self._settings().get_credentials()
@@ -109,7 +113,7 @@ class S3Account(PerProcess):
 
     def setting(self, name: str) -> str | None:
         """Return a setting of the AWS tools, from its variable or the profile."""
-        with self._lock, self._afresh_after_failure(), _explained():
+        with self._lock, self._afresh_after_failure(), _explained(self.advice):
             value: str | None = self._settings().get_config_variable(name)
         return value
 
@@ -138,7 +142,7 @@ class S3Account(PerProcess):
                     Credentials(key, secret, token) if key else self._settings().get_credentials()
                 )
             if not self._credentials:
-                raise UnauthenticatedError(f"no credentials were found; {HOW_TO_SIGN_IN}")
+                raise UnauthenticatedError(f"no credentials were found; {self.advice}")
         return self._credentials
 
     def _plain_address(self, bucket: str, region: str | None) -> Address | None:
@@ -223,7 +227,7 @@ def _secret(credentials: Credentials) -> str:
 
 
 @contextmanager
-def _explained() -> Iterator[None]:
+def _explained(advice: str) -> Iterator[None]:
     try:
         yield
     except OpError:
@@ -239,4 +243,4 @@ def _explained() -> Iterator[None]:
         RuntimeError,
         ValueError,
     ) as error:
-        raise UnauthenticatedError(f"cannot sign in ({error}); {HOW_TO_SIGN_IN}") from None
+        raise UnauthenticatedError(f"cannot sign in ({error}); {advice}") from None

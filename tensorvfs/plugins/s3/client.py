@@ -21,7 +21,7 @@ from tensorvfs.plugins.object_store.client import (
 )
 from tensorvfs.plugins.object_store.multipart import read_xml_error
 from tensorvfs.plugins.object_store.store import UNVERSIONED, Condition, Key, no_such_version
-from tensorvfs.plugins.s3.account import HOW_TO_SIGN_IN, Address, S3Account, presign, sign
+from tensorvfs.plugins.s3.account import Address, S3Account, presign, sign
 
 CHECKSUM_TYPE = "x-amz-checksum-type"
 
@@ -213,7 +213,7 @@ class S3Client(StoreClient):
         reason = self.describe(response)
         if response.code in _BAD_CREDENTIALS or response.status == 401:
             return errors.UnauthenticatedError(
-                f"the credentials were refused ({reason}); {HOW_TO_SIGN_IN}"
+                f"the credentials were refused ({reason}); {self._account.advice}"
             )
         if response.code == "RequestTimeTooSkewed":
             return errors.UnauthenticatedError(f"{reason}; set this machine's clock")
