@@ -511,3 +511,15 @@ def test_a_local_time_that_came_twice_needs_its_zone(tvfs, tmp_path, set_zone):
     set_zone("CET-1CEST,M3.5.0,M10.5.0/3")
     refusal = tvfs("restore", tmp_path, "--at", "2025-10-26 02:30", status=2).stderr
     assert "2025-10-26T02:30:00+02:00 or 2025-10-26T02:30:00+01:00" in refusal
+
+
+@on("minio")
+def test_a_deleted_folder_is_gone_though_its_versions_are_kept(bucket, tvfs, tmp_path):
+    (tmp_path / "m" / "sub").mkdir(parents=True)
+    (tmp_path / "m" / "sub" / "a").write_bytes(b"1")
+    tvfs("cp", "-r", tmp_path / "m", bucket.uri)
+    tvfs("rm", "-r", bucket.uri)
+    tvfs("stat", bucket.uri, status=1)
+    tvfs("cp", "-r", tmp_path / "m", bucket.uri)
+    assert bucket.tree() == {"sub/a": b"1"}
+    check_filesystem(bucket.uri, rules=["deletes_trees", "moves_trees"]).assert_passed()

@@ -160,6 +160,14 @@ class S3Store(Store):
                 _is_last(page),
             )
 
+    def has_directory(self, key: Key) -> bool:
+        # With a delimiter, MinIO also lists the folders in which only deleted versions are left.
+        if key.name and not self.client.is_amazon(key.bucket):
+            with suppress(PermissionDeniedError):  # A policy may demand the delimiter.
+                pages = self.pages(key.as_directory, recursive=True, page_size=1)
+                return any(page.objects for page in pages)
+        return super().has_directory(key)
+
     def versions(self, prefix: Key, *, recursive: bool) -> Iterator[ListedVersion | str]:
         def position(page: Element) -> dict[str, str]:
             key = {"key-marker": multipart.name_decoder(page)(page.findtext("NextKeyMarker", ""))}
