@@ -84,6 +84,16 @@ class ConfigFile:
     layers: dict[OptionScope, tuple[str, ...]] = field(default_factory=dict)
     """Those that stand in front of a scheme that a plugin serves, or of one of its buckets."""
 
+    def over(self, weaker: ConfigFile) -> ConfigFile:
+        """Fill in what this one does not speak of from another process's."""
+        return ConfigFile(
+            self.path if self.options else weaker.path,
+            weaker.plugins,  # Ours travel as code, since their paths mean nothing there.
+            weaker.schemes | self.schemes,
+            weaker.options | self.options,
+            weaker.layers | self.layers,
+        )
+
 
 def config_path() -> str:
     """Return the file that ``TENSORVFS_CONFIG`` names, or the one in the user's config folder."""
@@ -217,17 +227,10 @@ class Configuration:
 
     def over(self, weaker: Configuration) -> Configuration:
         """Fill in what this one does not speak of from another."""
-        file = ConfigFile(
-            self.file.path if self.file.options else weaker.file.path,
-            weaker.file.plugins,  # Ours travel as code, since their paths mean nothing there.
-            weaker.file.schemes | self.file.schemes,
-            weaker.file.options | self.file.options,
-            weaker.file.layers | self.file.layers,
-        )
         return Configuration(
             weaker.configured | self.configured,
             weaker.variables | self.variables,
-            file,
+            self.file.over(weaker.file),
             weaker.customary | self.customary,
         )
 

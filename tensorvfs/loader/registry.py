@@ -26,6 +26,7 @@ from tensorvfs.loader.configuration import (
     ConfigFile,
     Configuration,
     OptionScope,
+    read_config,
 )
 from tensorvfs.loader.discovery import ALIASES, SYNONYMS, Factory, Provider
 from tensorvfs.loader.hosted import HostedFilesystem
@@ -161,7 +162,7 @@ class Registry:
         if not overrides and (sole := plugin.sole_instance):
             return sole
         _limit_bandwidth(configuration := self.configuration())
-        options, config = self.options(scope, overrides), configuration.file
+        options, config = self.options(scope, overrides, configuration), configuration.file
         on_start = None if overrides and not via else self._retire_unused
         resolve = partial(self.resolve, via=(*via, scope.scheme))
         plugin.has_layers |= bool(config.layers)
@@ -182,17 +183,24 @@ class Registry:
                     return Layered(f"{scope.scheme}://", layers) if layers else None
         return None
 
-    def options(self, scope: OptionScope, overrides: _Overrides = None) -> Options:
+    def options(
+        self,
+        scope: OptionScope,
+        overrides: _Overrides = None,
+        configuration: Configuration | None = None,
+    ) -> Options:
         """Give a scope's options as all the sources, and a remote that wraps it, have them now."""
         if overrides and "endpoint" in overrides:  # A bucket's settings are another server's.
             scope = OptionScope(scope.scheme)
         factory, declared = self.factory(scope.scheme), self._declared_options(scope.scheme)
         family = [self._served_as(scope.scheme), scope.scheme]
-        options = self.configuration().options(scope, declared, self.schemes, family)
+        configuration = configuration or self.configuration()
+        options = configuration.options(scope, declared, self.schemes, family)
         if overrides:
             options = overridden(options, overrides)
         if self._is_s3_through_s3fs(scope.scheme):
-            options = discovery.with_s3_settings(options, self.options(scope._replace(scheme="s3")))
+            s3 = self.options(scope._replace(scheme="s3"), None, configuration)
+            options = discovery.with_s3_settings(options, s3)
         return factory.without_inherited(options) if isinstance(factory, Layered) else options
 
     def _served_as(self, scheme: str) -> str:
@@ -212,7 +220,7 @@ class Registry:
         """A scheme also takes the options of its layers, and of the scheme that it wraps."""
         factory = self.factory(scheme)
         declared = {option.name: option for option in getattr(factory, "declared_options", ())}
-        for scope, layers in self.configuration().file.layers.items():
+        for scope, layers in self._config_file().layers.items():
             if self._served_as(scope.scheme) in (scheme, self._layered_as(scheme)):
                 declared |= {each.name: each for each in Layered("", layers).declared_options}
         if isinstance(factory, Layered) and scheme not in via:
@@ -226,6 +234,12 @@ class Registry:
         """Return all the sources of options as they are now."""
         own = Configuration.of_this_process(self._configured)
         return self._adopted.configuration.over(own) if self._adopted else own
+
+    def _config_file(self) -> ConfigFile:
+        """As ``configuration().file``, without going through all of the environment."""
+        return (
+            self._adopted.configuration.file.over(read_config()) if self._adopted else read_config()
+        )
 
     def factory(self, scheme: str) -> Factory:
         """Return a scheme's factory, importing it if needed."""
@@ -248,7 +262,7 @@ class Registry:
 
     def load_configured_plugins(self) -> list[OpError]:
         """Load each plugin that the config file lists, once, and give the failures."""
-        names = self.configuration().file.plugins
+        names = self._config_file().plugins
         with self._loading_lock:
             for name in names:
                 if name not in self._configured_plugins:
@@ -340,7 +354,7 @@ class Registry:
         via: tuple[str, ...] = (),
     ) -> Iterator[tuple[str, Options]]:
         """Return the options of a scope, and of every filesystem that it may stand on."""
-        factory, options = self.factory(scope.scheme), self.options(scope, overrides)
+        factory, options = self.factory(scope.scheme), self.options(scope, overrides, configuration)
         yield self._served_as(scope.scheme), options
         if isinstance(factory, Layered) and scope.scheme not in via:
             wrapped = _scope_of(factory.wrapped_uri(scope.authority))
@@ -414,14 +428,14 @@ class Registry:
         installed = self._installed
         if installed is None:
             installed = self._installed = discovery.replaceable() | discovery.installed()
-        defined = self.configuration().file.schemes
+        defined = self._config_file().schemes
         return installed | {scheme: _configured(layered) for scheme, layered in defined.items()}
 
     def _is_scheme(self, name: str) -> bool:
         return name in ALIASES or name in self.schemes() or bool(discovery.fsspec_backend(name))
 
     def _unknown(self, scheme: str) -> OpError:
-        if OptionScope(scheme) in (config := self.configuration().file).layers:
+        if OptionScope(scheme) in (config := self._config_file()).layers:
             return UnimplementedError(
                 f'[{scheme}] in {config.path} needs a line such as wraps = "s3://bucket/models"'
             )

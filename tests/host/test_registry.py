@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from unittest import mock
 
 import pytest
 
@@ -12,10 +13,11 @@ from tensorvfs.errors import (
     NotFoundError,
     UnimplementedError,
 )
-from tensorvfs.filesystem_api import Filesystem, Guarantees, ReadHints
+from tensorvfs.filesystem_api import Filesystem, Guarantees, Option, ReadHints
 from tensorvfs.loader import survey
+from tensorvfs.loader.configuration import Configuration
 from tensorvfs.testing.threads import together
-from tests.support.minimal_plugins import ReadOnlyFilesystem
+from tests.support.minimal_plugins import PutFilesystem, ReadOnlyFilesystem
 
 SOUND = "tests.support.minimal_plugins:ReadOnlyFilesystem"
 
@@ -178,3 +180,19 @@ def test_the_suite_runs_without_pytest():
         "import tensorvfs.testing as t; t.check_filesystem('memory://').assert_passed()"
     )
     assert "pytest" not in loaded
+
+
+def test_configuring_reads_the_variables_no_more_often_with_many_schemes(registry, monkeypatch):
+    class Coloured(PutFilesystem):
+        declared_options = (Option("colour", str),)
+
+    def reads_with(count):
+        for number in range(count):
+            registry.register(f"s{number}", Coloured, replace=True)
+            registry.resolve(f"s{number}://a")
+        with mock.patch.object(Configuration, "of_this_process", wraps=real) as read:
+            registry.configure("s0", colour=str(count))
+        return read.call_count
+
+    real = Configuration.of_this_process
+    assert reads_with(2) == reads_with(10)
