@@ -123,7 +123,8 @@ def find(
     """Search folders, and print the URIs that meet every condition.
 
     A TIME is an age such as 15m, 2h or 7d, or a date such as 2025-03-01 or '2025-03-01 14:30'. A
-    date is in local time, unless it ends in Z or an offset.
+    date is in local time, unless it ends in Z or an offset. A checkpoint's shards count as changed
+    when its index was.
 
     \b
     Examples:
@@ -143,12 +144,10 @@ def find(
         tests.append(lambda entry: not entry.is_directory and entry.statistics.length >= min_size)
     if max_size is not None:
         tests.append(lambda entry: not entry.is_directory and entry.statistics.length <= max_size)
-    if newer_than is not None:
-        tests.append(lambda entry: entry.statistics.mtime_nsec >= newer_than)
-    if older_than is not None:  # A store's folders have no time, which does not make them old.
-        tests.append(lambda entry: 0 < entry.statistics.mtime_nsec < older_than)
 
     with looking() as journal:
+        if newer_than is not None or older_than is not None:
+            tests.append(_date_test(newer_than, older_than, journal))
         entries = _candidates(uris or (".",), max_depth, journal)
         found = (entry for entry in entries if all(test(entry) for test in tests))
         if as_json:
@@ -157,6 +156,19 @@ def find(
             sys.stdout.buffer.writelines(os.fsencode(entry.location.uri) + b"\0" for entry in found)
         else:
             print_lines(printable(entry.location.uri) for entry in found)
+
+
+def _date_test(start: int | None, end: int | None, journal: Journal) -> Callable[[Entry], bool]:
+    from tensorvfs.transfer.dating import Dates
+
+    dates = Dates(journal)
+
+    def test(entry: Entry) -> bool:
+        if not (time := dates.of(entry)):  # A store's folders have none, and so no age.
+            return False
+        return (start is None or time >= start) and (end is None or time < end)
+
+    return test
 
 
 def _candidates(uris: tuple[str, ...], max_depth: int | None, journal: Journal) -> Iterator[Entry]:

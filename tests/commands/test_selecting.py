@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import tensorvfs as tv
+from tensorvfs.plugins.local import LocalFilesystem
 from tests.support.stores import write
 
 NAMES = ["a.log", "a.txt", "best/b.log", "best/b.txt", "old/deep/c.log"]
@@ -99,3 +100,39 @@ def test_excluding_a_checkpoints_name_keeps_its_files(tmp_path, tvfs, monkeypatc
     assert "a filter starts inside" in refused.stderr and set(os.listdir("run")) > kept
     tvfs(*command.split(), "--exclude", name)
     assert set(os.listdir("run")) == kept
+
+
+@pytest.mark.parametrize("suffix", ["", ".safetensors"])
+def test_find_selects_a_checkpoint_whole_by_the_time_of_its_manifest(tmp_path, tvfs, suffix):
+    """An incremental save links old shards, and any save may straddle the time that is given."""
+    run, saved = tmp_path / "run", {}
+    for name in ("old", "new"):
+        tensors = {"a": np.ones(4), "b": np.ones(4)}
+        tv.save_checkpoint(run / f"{name}{suffix}", tensors, max_shard_size=32)
+        if not suffix:
+            (run / f"{name}.meta").touch()
+        saved[name] = {each.name for each in run.glob(f"{name}*")}
+    (run / "notes").mkdir()
+    (run / "notes" / "a.txt").touch()
+    (run / "stray.safetensors").touch()
+    for file in run.rglob("*"):
+        if not (file.name.startswith("new") and "index" in file.name):
+            os.utime(file, (10**9, 10**9))
+
+    def found(*arguments):
+        return {each["name"] for each in tvfs("find", *arguments, "--type", "f", "--json").json}
+
+    assert found(tmp_path, "--older-than", "1d") == saved["old"] | {"a.txt", "stray.safetensors"}
+    assert found(tmp_path, "--newer-than", "1d") == saved["new"]
+    assert found(f"{run}/new*-of-*", "--older-than", "1d") == set()
+
+
+def test_find_selects_no_shard_whose_manifest_it_cannot_read(tmp_path, tvfs, monkeypatch):
+    def deny(self, path):
+        raise PermissionError("denied")
+
+    tv.save_checkpoint(tmp_path / "ckpt", {"a": np.ones(4)})
+    os.utime(tmp_path / "ckpt.data-00000-of-00001", (10**9, 10**9))
+    monkeypatch.setattr(LocalFilesystem, "new_random_access_file", deny)
+    result = tvfs("find", tmp_path, "--older-than", "1d", status=1)
+    assert not result.stdout and "denied" in result.stderr
