@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from functools import cached_property, partial
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from tensorvfs.base.secrets import hide_secrets
 from tensorvfs.checkpoint.engine.fetch_ahead import budget_of
@@ -13,7 +13,6 @@ from tensorvfs.checkpoint.engine.handle import SourceHandle, open_source
 from tensorvfs.checkpoint.finding import find_checkpoint
 from tensorvfs.checkpoint.formats.registry import V1
 from tensorvfs.checkpoint.formats.tensorflow.messages import decode_name, encode_name
-from tensorvfs.checkpoint.formats.tensorflow.object_graph import ObjectGraph, parse_graph
 from tensorvfs.checkpoint.formats.tensorflow.v1 import FIELDS
 from tensorvfs.checkpoint.model import dtypes
 from tensorvfs.checkpoint.model.arrays import Array
@@ -22,6 +21,9 @@ from tensorvfs.checkpoint.model.names import OBJECT_GRAPH_KEY, find_key
 from tensorvfs.checkpoint.tensor import Tensor
 from tensorvfs.errors import DataLossError, InvalidArgumentError, NotFoundError
 from tensorvfs.filesystem_api.paths import PathLike
+
+if TYPE_CHECKING:
+    from tensorvfs.checkpoint.formats.tensorflow.object_graph import ObjectGraph
 
 
 class _UnknownTensorError(NotFoundError, KeyError):
@@ -84,6 +86,8 @@ class Checkpoint(Mapping[str, Tensor]):
     @cached_property
     def object_graph(self) -> ObjectGraph | None:
         """The variable names and optimizer slots that TensorFlow 2 recorded, if it did."""
+        from tensorvfs.checkpoint.formats.tensorflow.object_graph import parse_graph
+
         if OBJECT_GRAPH_KEY not in self._specs:
             return None
         return parse_graph(self.get_tensor(OBJECT_GRAPH_KEY), self.uri)

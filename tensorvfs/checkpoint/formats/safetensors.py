@@ -16,7 +16,7 @@ import json
 import math
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 from tensorvfs.checkpoint.formats import foreign
@@ -33,7 +33,7 @@ from tensorvfs.checkpoint.model.block_checksums import (
     BlockSummer,
     stored_length,
 )
-from tensorvfs.checkpoint.model.chunks import Chunk, Spec
+from tensorvfs.checkpoint.model.chunks import Checksum, Chunk, Spec
 from tensorvfs.checkpoint.model.faults import CutShort, Malformed
 from tensorvfs.checkpoint.model.names import OBJECT_GRAPH_KEY
 from tensorvfs.errors import AbortedError, InvalidArgumentError
@@ -116,27 +116,47 @@ class _SafetensorsIndex(Index):
         metadata = header.pop(METADATA, None) or {}
         if not all(map(_is_unicode, (*metadata, *metadata.values()))):
             raise Malformed("its metadata is not text")
-        self._chunks = _chunks(header, probe, start + 8 + size)
+        self.files, self.metadata, self._start = [probe.name], metadata, start + 8 + size
+        specs, self._bounds = _place(header, self._start, probe.size)
+        self._crcs: dict[str, bytes] = {}
         if (value := metadata.pop(CHECKSUMS_FIELD, None)) is not None:
-            checked = _with_checksums(self._chunks, value, text)
-            if checked is None:
-                self.has_stale_checksums = True
-            else:
-                self._chunks, self.crc = checked, "crc32c"
+            self.has_stale_checksums = not text.startswith(_SEALED_START)
+            if not self.has_stale_checksums:
+                self.crc, self._block_size = "crc32c", self._note_crcs(value)
+        self._graph: Held | None = None
         if encoded := metadata.pop(GRAPH_FIELD, None):
-            graph = Held([base64.b64decode(encoded, validate=True)])
-            spec = Spec(dtypes.STRING, ())
-            self._chunks[OBJECT_GRAPH_KEY] = Chunk(
-                OBJECT_GRAPH_KEY, spec, probe.name, 8, 0, codec=graph
-            )
-        self.specs = {name: self._chunks[name].spec for name in sorted(self._chunks)}
-        self.files, self.metadata = [probe.name], metadata
+            self._graph = Held([base64.b64decode(encoded, validate=True)])
+            specs[OBJECT_GRAPH_KEY] = Spec(dtypes.STRING, ())
+        self.specs = {name: specs[name] for name in sorted(specs)}
 
     def chunks(self, name: str) -> list[Chunk]:
-        return [self._chunks[name]]
+        spec, (file,) = self.specs[name], self.files
+        if self._graph and name == OBJECT_GRAPH_KEY:
+            return [Chunk(name, spec, file, 8, 0, codec=self._graph)]
+        (low, high), crcs = self._bounds[name], self._crcs.get(name)
+        offset, size = self._start + low, high - low
+        crc = None if crcs is None else int.from_bytes(crcs[-4:], "little")
+        blocks: Sequence[Checksum] = ()
+        if crcs and size > self._block_size:
+            blocks = BlockChecksums(offset, size, self._block_size, crcs)
+        codec = Packed() if dtypes.bits_of(spec.dtype) % 8 else None
+        return [Chunk(name, spec, file, offset, size, None, crc, blocks, codec=codec)]
 
     def stored_size(self, name: str) -> int | None:
-        return None if self._chunks[name].codec else self._chunks[name].size
+        (chunk,) = self.chunks(name)
+        return None if chunk.codec else chunk.size
+
+    def _note_crcs(self, checksums: str) -> int:
+        """Note each tensor's CRCs, and return the size of their blocks."""
+        digits, _, encoded = checksums.partition(":")
+        block_size, stored, stop = int(digits), base64.b64decode(encoded, validate=True), 0
+        if block_size < 1:
+            raise Malformed(f"its checksums are of blocks of {block_size} bytes")
+        for name, (low, high) in self._bounds.items():
+            self._crcs[name] = stored[stop : (stop := stop + stored_length(high - low, block_size))]
+        if stop != len(stored):
+            raise Malformed("its checksums do not fit its tensors")
+        return block_size
 
 
 def _is_unicode(name: object) -> bool:
@@ -149,47 +169,32 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return result
 
 
-def _chunks(header: Mapping[str, Any], probe: Probe, start: int) -> dict[str, Chunk]:
-    chunks, position = {}, 0
-    for name, entry in sorted(header.items(), key=lambda item: item[1]["data_offsets"]):
-        shape, (low, high), code = tuple(entry["shape"]), entry["data_offsets"], entry["dtype"]
-        dtype = dtypes.dtype_named(TYPES[code]) if code in TYPES else dtypes.foreign(code)
+def _place(
+    header: Mapping[str, Any], start: int, length: int
+) -> tuple[dict[str, Spec], dict[str, list[int]]]:
+    """Return each tensor's spec and bounds, in the order of the file, which they have to fill."""
+    specs, bounds, position = {}, {}, 0
+    for name in sorted(header, key=lambda name: header[name]["data_offsets"]):
+        entry = header[name]
+        shape, (low, high) = entry["shape"], entry["data_offsets"]
         if not all(type(each) is int and 0 <= each < 1 << 58 for each in (*shape, low, high)):
             raise Malformed(f"tensor {name!r} has a shape or offset that is not a count")
-        bits = dtypes.bits_of(dtype)
-        is_well_sized = 8 * (high - low) == bits * math.prod(shape) if bits else high >= low
+        spec, bits = _sized(entry["dtype"], *shape)
+        is_well_sized = 8 * (high - low) == bits if spec.dtype.size else high >= low
         if low != position or not is_well_sized:
             raise Malformed(f"tensor {name!r} at offset {start + low} does not fit its place")
-        spec, codec = Spec(dtype, shape), Packed() if bits % 8 else None
-        chunks[name] = Chunk(name, spec, probe.name, start + low, high - low, codec=codec)
-        position = high
-    if (end := start + position) != probe.size:
-        kind = CutShort if end > probe.size else Malformed
-        raise kind(f"its tensors end at offset {end}, and the file at {probe.size}")
-    return chunks
+        specs[name], bounds[name], position = spec, entry["data_offsets"], high
+    if (end := start + position) != length:
+        kind = CutShort if end > length else Malformed
+        raise kind(f"its tensors end at offset {end}, and the file at {length}")
+    return specs, bounds
 
 
-def _with_checksums(
-    chunks: Mapping[str, Chunk], value: str, header: bytes
-) -> dict[str, Chunk] | None:
-    """Return the chunks, which are in the file's order, with their checksums; None if stale."""
-    if not header.startswith(_SEALED_START):
-        return None
-    digits, _, encoded = value.partition(":")
-    block_size, stored = int(digits), base64.b64decode(encoded, validate=True)
-    if block_size < 1:
-        raise ValueError(f"its checksums are of blocks of {block_size} bytes")
-    if len(stored) != sum(stored_length(chunk.size, block_size) for chunk in chunks.values()):
-        raise ValueError("its checksums do not fit its tensors")
-    checked, stop = {}, 0
-    for name, chunk in chunks.items():
-        own = stored[stop : (stop := stop + stored_length(chunk.size, block_size))]
-        if chunk.size > block_size:
-            blocks = BlockChecksums(chunk.offset, chunk.size, block_size, own)
-            checked[name] = chunk._replace(crc=blocks.crc, checksums=blocks)
-        else:
-            checked[name] = chunk._replace(crc=int.from_bytes(own, "little"))
-    return checked
+@lru_cache(maxsize=4096)
+def _sized(code: str, *shape: int) -> tuple[Spec, int]:
+    """Return a spec and its bits. A model has few distinct ones."""
+    dtype = dtypes.dtype_named(TYPES[code]) if code in TYPES else dtypes.foreign(code)
+    return Spec(dtype, shape), dtypes.bits_of(dtype) * math.prod(shape)
 
 
 class SafetensorsWriter(Writer):
