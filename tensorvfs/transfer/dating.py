@@ -12,8 +12,7 @@ from tensorvfs.files.journal import Journal
 from tensorvfs.files.listing import Entry
 from tensorvfs.files.location import Location
 from tensorvfs.filesystem_api import paths
-from tensorvfs.transfer.residents import may_be_data
-from tensorvfs.transfer.roles import manifest_layout
+from tensorvfs.transfer.roles import manifest_layout, may_be_data
 
 
 class Dates:
