@@ -43,6 +43,6 @@ def run():
         def clear():
             shutil.rmtree(target, ignore_errors=True)
 
-        yield from race("local_copy of gpt2", tools, clear, is_whole, {"aws": 1.5}, rounds=3)
+        yield from race("local_copy of gpt2", tools, clear, is_whole, {"aws": 1.5}, rounds=5)
         run_process(*tools["tvfs"])  # The last round has left only the peer's copy.
         yield from race("The same, unchanged", tools, lambda: None, is_whole, {}, rounds=3)

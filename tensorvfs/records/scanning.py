@@ -19,7 +19,7 @@ from tensorvfs.filesystem_api.files import Bytes
 from tensorvfs.records.compression import Content
 from tensorvfs.records.framing import FOOTER, HEADER, OVERHEAD, find_header, length_checksum
 
-_WINDOW_BYTES = 2 << 20
+_WINDOW_BYTES = 4 << 20
 _TELLING_BYTES = 512
 _REST_IS_LOST = " (a compressed file cannot be read past that)"
 _LARGE_RECORD = 16 << 10
