@@ -85,6 +85,7 @@ def test_damage_that_prevents_listing_is_a_finding_too(tmp_path):
 
 
 @pytest.mark.parametrize(("folder", "expected"), cases("v1", "v2"))
+@pytest.mark.sweep(12)
 def test_the_tools_on_the_corpus(folder, expected, memory_root):
     tensors = expected["tensors"]
     lost = {

@@ -117,6 +117,7 @@ def test_no_way_of_naming_a_shard_mixes_two_saves(tvfs, saves, memory_root, larg
 
 @pytest.mark.parametrize("saves", [*SHARDED, orbax], indirect=True)
 @pytest.mark.parametrize("damage", [None, b""])
+@pytest.mark.sweep(3)
 def test_a_lost_shard_does_not_come_back_from_another_save(tvfs, saves, gcs_root, damage):
     old, new, shard = saves
     (old / shard).unlink() if damage is None else (old / shard).write_bytes(damage)

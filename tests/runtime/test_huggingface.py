@@ -239,6 +239,7 @@ def test_a_run_does_not_start_over_another(memory_root, tmp_path):
 
 
 @pytest.mark.parametrize("name", ["optimizer.pt", "scheduler.pt", "rng_state.pth"])
+@pytest.mark.sweep(1)
 def test_a_step_that_has_lost_some_of_its_state_is_not_resumed(memory_root, tmp_path, name):
     resume(memory_root, tmp_path, steps=1)
     tv.gfile.remove(f"{memory_root}/checkpoint-1/{name}")
