@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import closing, suppress
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, Self
 
@@ -24,6 +25,10 @@ from tensorvfs.filesystem_api.paths import PathLike
 
 if TYPE_CHECKING:
     from tensorvfs.checkpoint.formats.tensorflow.object_graph import ObjectGraph
+
+
+_opened: set[tuple[int, ...] | None] = set()
+"""The fingerprints of the checkpoints that this process has opened."""
 
 
 class _UnknownTensorError(NotFoundError, KeyError):
@@ -47,6 +52,15 @@ def load_checkpoint(
     return Checkpoint(SourceHandle.of(open_source(find_checkpoint(ckpt_dir_or_file)), budget))
 
 
+def was_opened(prefix: PathLike) -> bool:
+    """Tell whether this process has opened the V2 checkpoint that is there now, or a copy of it."""
+    with suppress(DataLossError, NotFoundError):
+        source = open_source(find_checkpoint(prefix))
+        with closing(source.files):
+            return source.fingerprint() in _opened
+    return False
+
+
 class Checkpoint(Mapping[str, Tensor]):
     """A read-only mapping from names to lazy tensors. It is thread-safe, and can be pickled.
 
@@ -57,6 +71,7 @@ class Checkpoint(Mapping[str, Tensor]):
 
     def __init__(self, handle: SourceHandle) -> None:
         self._handle = handle
+        _opened.add(handle.source.fingerprint())
 
     @property
     def uri(self) -> str:

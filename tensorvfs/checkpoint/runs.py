@@ -71,7 +71,7 @@ def last_checkpoints(checkpoint_dir: PathLike, count: int) -> list[str]:
     """Return so many of a run's checkpoints, up to its latest, or raise if it has fewer."""
     folder = Location.of(checkpoint_dir)
     if _latest_uri(folder, STATE_NAME) and (state := read_state(folder, STATE_NAME)):
-        steps, holder = _by_state(folder, state), "its state file lists"
+        steps, holder = _by_state(folder, state), "up to the latest step, its state file lists"
         if state._notes.get(SETS_ASIDE):
             holder = "apart from those that a rollback set aside, it has"
     else:
@@ -91,11 +91,17 @@ def last_checkpoints(checkpoint_dir: PathLike, count: int) -> list[str]:
 
 
 def _by_state(folder: Location, state: CheckpointState) -> Iterator[Location]:
-    """Yield the listed checkpoints that are there and not set aside, the latest first."""
+    """Yield the latest checkpoint, and then the listed ones that led to it and are there."""
     seen: set[Location] = set()
+    lowest: dict[str, int] = {}
     for written in (state.model_checkpoint_path, *reversed(state.all_model_checkpoint_paths)):
-        if ntpath.basename(written) in state._notes.get(SETS_ASIDE, ()):
+        if (name := ntpath.basename(written)) in state._notes.get(SETS_ASIDE, ()):
             continue
+        if match := _NUMBERED.fullmatch(name):
+            series, number = match[1], int(match[2])
+            if number > lowest.get(series, number):  # A job went back, or began anew, after it.
+                continue
+            lowest[series] = number
         if not (found := locate(folder, written)):
             message = f"{folder}: its state file lists {written}, which is not there"
             warnings.warn(f"{message} and does not count", stacklevel=3)

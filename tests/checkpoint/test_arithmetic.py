@@ -146,7 +146,7 @@ def test_average_names_the_source_that_diverged(value, word, dtype, save, tmp_pa
 
 def test_average_names_its_sources(tmp_path):
     run = tv.CheckpointDirectory(tmp_path / "run", max_to_keep=5)
-    sources = [run.save(PLAIN, number) for number in (300, 600, 350)][1:]
+    sources = [run.save(PLAIN, number) for number in (300, 350, 600)][1:]
     arguments = ("average", tmp_path / "run", "--last", 2, tmp_path / "mean")
     assert ckpt(*arguments, "--dry-run", "--json")["sources"] == sources
     assert ckpt(*arguments).splitlines()[:2] == [f"average {each}" for each in sources]

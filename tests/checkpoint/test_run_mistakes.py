@@ -1,19 +1,40 @@
 """What people do to a training folder by mistake must not cost them checkpoints."""
 
+import random
+
 import pytest
 
 import tensorvfs as tv
 from tensorvfs import errors
+from tensorvfs.checkpoint import checkpoint
+from tensorvfs.checkpoint.runs import last_checkpoints
 from tensorvfs.checkpoint.training.rotation import Rotation
 from tensorvfs.checkpoint.training.run_log import read_log
 from tests.checkpoint.test_runs import LOSS, NAN, numbers, on_disk, train
 
+RESUMES = {
+    "folder": lambda folder: folder.load_state(),
+    "number": lambda folder: folder.load_state(number=2),
+    "prefix": lambda folder: tv.load_state(folder.latest_checkpoint),
+    "path": lambda folder: tv.load_state(folder.directory),
+    "tensors": lambda folder: tv.load_checkpoint(tv.latest_checkpoint(folder.directory)).read(),
+}
 
+
+@pytest.fixture(autouse=True)
+def as_in_a_new_process(monkeypatch):
+    monkeypatch.setattr(checkpoint, "_opened", set(), raising=False)
+
+
+@pytest.mark.parametrize("resume", RESUMES)
 @pytest.mark.parametrize("background", [False, True])
 @pytest.mark.parametrize("metrics", [None, {"rate": 3}])
-def test_the_latest_step_keeps_its_metrics_when_it_is_saved_again(tmp_path, metrics, background):
+def test_the_latest_step_keeps_its_metrics_when_it_is_saved_again(
+    tmp_path, metrics, background, resume
+):
     train(tv.CheckpointDirectory(tmp_path, 1, keep_best=LOSS), {1: 5, 2: 1})
     folder = tv.CheckpointDirectory(tmp_path, 1, keep_best=LOSS)
+    RESUMES[resume](folder)
     folder.save({"w": 1}, 2, metrics=metrics, background=background)
     assert folder.history()[-1].metrics == {"loss": 1} | (metrics or {})
     assert numbers(train(folder, {3: 7})) == [2, 3]
@@ -82,3 +103,87 @@ def test_the_log_marks_the_step_that_best_checkpoint_names(tmp_path):
         marked = [step.prefix for step in read_log(tmp_path).steps if "best:min:loss" in step.kept]
         assert marked == [folder.best_checkpoint]
     assert marked == [f"{tmp_path}/ckpt-3"]
+
+
+def test_a_job_may_save_its_own_best_step_again(tmp_path):
+    folder = train(tv.CheckpointDirectory(tmp_path, keep_best=LOSS), {1: 1})
+    folder.save({"w": 1}, 1)
+    assert folder.history()[-1].metrics == {"loss": 1}
+
+
+@pytest.mark.parametrize("settings", [{"keep_best": LOSS}, {"keep_every": 2}])
+def test_a_job_that_forgot_to_resume_cannot_replace_a_kept_latest_step(tmp_path, settings):
+    train(tv.CheckpointDirectory(tmp_path, **settings), {1: 5, 2: 1})
+    folder = tv.CheckpointDirectory(tmp_path, **settings)
+    assert folder.latest_checkpoint and folder.history() and folder.load_state(number=1)
+    with pytest.raises(errors.FailedPreconditionError, match="kept under this number"):
+        folder.save({"w": 9}, 2)
+    assert list(folder.load_state()["w"]) == [1, 1]
+
+
+def test_a_job_that_forgot_to_resume_inherits_no_metrics(tmp_path):
+    train(tv.CheckpointDirectory(tmp_path), {1: 1})
+    (folder := tv.CheckpointDirectory(tmp_path, keep_best=LOSS)).save({"w": 9}, 1)
+    assert folder.history()[-1].metrics == {} and folder.best_checkpoint is None
+
+
+def test_two_rollbacks_are_undone_at_once(tmp_path):
+    folder = train(tv.CheckpointDirectory(tmp_path, 2, keep_every=1), {1: 5, 2: 1, 3: 6, 4: 7})
+    for step in (2, 1, 4):
+        folder.roll_back(step)
+    assert numbers(train(folder, {5: 8})) == on_disk(tmp_path) == [1, 2, 3, 4, 5]
+
+
+@pytest.mark.parametrize("max_to_keep", [None, 6])
+@pytest.mark.parametrize("seed", range(4))
+def test_the_run_is_always_the_latest_step_and_its_ancestors(tmp_path, seed, max_to_keep):
+    folder, rng = tv.CheckpointDirectory(tmp_path, max_to_keep), random.Random(seed)
+    lineages, lineage = {}, []  # A save is its step and its turn, since numbers are used again.
+    for turn in range(30):
+        if lineage and rng.random() < 0.5:
+            folder.roll_back(step := rng.choice(on_disk(tmp_path)))
+            lineage = lineages[step]
+        else:
+            folder.save({"w": turn}, step := (lineage[-1][0] if lineage else 0) + rng.randint(1, 3))
+            lineage = lineages[step] = [*lineage, (step, turn)]
+        there = {lineages[step][-1] for step in on_disk(tmp_path)}
+        assert numbers(folder) == [save[0] for save in lineage if save in there]
+
+
+def test_undoing_a_rollback_to_an_unlisted_step_keeps_it(tmp_path):
+    folder = train(tv.CheckpointDirectory(tmp_path), {3: 1, 4: 1})
+    for step in (1, 2):
+        tv.save_state(tmp_path / f"ckpt-{step}", {"w": 1})
+    for step in (1, 2, 4):
+        folder.roll_back(step)
+    assert numbers(folder) == [1, 2, 3, 4]
+
+
+@pytest.mark.parametrize("steps", [(2, 3), (2, 3, 4), (5, 6, 7)], ids=str)
+def test_a_rolled_back_job_stays_stopped_whatever_the_new_one_saves(tmp_path, steps):
+    old = train(tv.CheckpointDirectory(tmp_path, 3), {1: 1, 2: NAN, 3: NAN})
+    (new := tv.CheckpointDirectory(tmp_path, 3)).roll_back(1)
+    before = numbers(train(new, dict.fromkeys(steps, 1)))
+    with pytest.raises(errors.FailedPreconditionError, match="ckpt-3, which this job goes on"):
+        train(old, {8: NAN})
+    assert numbers(new) == before
+
+
+def test_a_running_job_goes_on_only_while_rollbacks_end_at_its_step(tmp_path):
+    job, other = (tv.CheckpointDirectory(tmp_path) for _ in range(2))
+    train(job, {1: 1, 2: 1})
+    other.roll_back(1), other.roll_back(2)
+    train(job, {3: 1}).roll_back(1)
+    other.roll_back(3)
+    with pytest.raises(errors.FailedPreconditionError, match="away from ckpt-1"):
+        train(job, {2: 9})
+
+
+def test_an_average_takes_no_steps_from_before_a_job_began_anew(tmp_path):
+    with pytest.warns(UserWarning):
+        folder = train(tv.CheckpointDirectory(tmp_path), {2000: 1, 3000: 1, 10: 9})
+    for count in (2, 3):
+        with pytest.raises(errors.InvalidArgumentError, match=f"{count - 1} checkpoints, not"):
+            last_checkpoints(tmp_path, count)
+        train(folder, {4000: 9})
+    assert last_checkpoints(tmp_path, 2) == folder.checkpoints[-2:]

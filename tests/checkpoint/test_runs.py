@@ -350,7 +350,8 @@ def test_what_was_set_aside_is_neither_the_best_nor_kept(tmp_path):
 def test_saving_its_number_again_leaves_a_step_protected(tmp_path):
     folder = diverged(tmp_path)
     folder.roll_back(300)
-    train(tv.CheckpointDirectory(tmp_path, 1), {300: 2, 301: 2})
+    (restarted := tv.CheckpointDirectory(tmp_path, 1)).load_state()
+    train(restarted, {300: 2, 301: 2})
     assert on_disk(tmp_path) == [300, 301]
 
 

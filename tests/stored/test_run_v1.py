@@ -24,3 +24,9 @@ def test_a_job_with_other_settings_prunes_only_what_was_set_aside(tmp_path):
         "30",
         "31",
     ]
+
+
+def test_its_rollback_can_be_undone(tmp_path):
+    folder = tv.CheckpointDirectory(shutil.copytree(FOLDER, tmp_path / "run"))
+    folder.roll_back(70)
+    assert [each.number for each in folder.history()] == [10, 20, 30, 50, 70]

@@ -193,7 +193,7 @@ class CheckpointDirectory:
         """Save under the next number, or the one given, and return the prefix.
 
         ``metrics`` are named numbers, such as the loss, which are committed with the checkpoint.
-        If you save the latest step again, it keeps the ones that you do not give.
+        If you save the latest step again, having saved or loaded it, it keeps those not given.
 
         In the background, arrays are copied first, so training may change them at once. Its
         failure is raised by ``wait`` or by the next ``save``; without either, it fails the
@@ -240,7 +240,7 @@ class CheckpointDirectory:
             run = self._rotation.roster()
             name = run.resumable() if number is None else run.find(_checked(number))
             if name and name == run.resumable():
-                self._rotation.previous = name
+                self._rotation.head = run.head(name)
             return name
 
         which = "the latest checkpoint" if number is None else f"checkpoint {_spelt(number)}"
@@ -311,11 +311,9 @@ class CheckpointDirectory:
             run = before()  # A damaged state file is better found before the save than after.
             commit = Commit(self._folder, name, V2_LAYOUT)
             require_replaceable(commit, overwrite)
-            rotation.announce(name, run)
+            rotation.announce(name, run, is_repeat := rotation.repeats(name, run))
             # A last save before the job ends often has no metrics, and its step may be the best.
-            if run.current()[-1:] == [name] and (
-                old := RemarksCache().read(run.listing, [name])[name]
-            ):
+            if is_repeat and (old := RemarksCache().read(run.listing, [name])[name]):
                 writer.metrics = {**old.metrics, **(writer.metrics or {})}
             return commit
 

@@ -4,6 +4,8 @@ A note is a comment, which TensorFlow skips, so one compare-and-swap changes lis
 
     # tensorvfs keeps ckpt-300 REASON...        Pruning spares it.
     # tensorvfs sets-aside ckpt-400 ROLLBACK    The rollback of that serial number left it behind.
+    # tensorvfs run-before ROLLBACK NAME...     The run as that rollback found it, for undoing it.
+    # tensorvfs rolled-back ckpt ROLLBACK       The last rollback of a series, for running jobs.
     # tensorvfs prunes ckpt-100 VERSION...      It is being deleted.
 
 The last lets the next save finish what a kill cut short: an unlisted checkpoint alone proves
@@ -17,7 +19,7 @@ import ntpath
 import re
 import zlib
 from collections.abc import Iterable, Mapping
-from itertools import chain
+from itertools import chain, takewhile
 from typing import Any, NamedTuple
 
 from tensorvfs.checkpoint import latest, prefixes
@@ -26,6 +28,8 @@ from tensorvfs.checkpoint.formats.tensorflow.layout import INDEX_SUFFIX, STATE_N
 from tensorvfs.checkpoint.formats.tensorflow.state import (
     KEEPS,
     PRUNES,
+    ROLLED_BACK,
+    RUN_BEFORE,
     SETS_ASIDE,
     CheckpointState,
     encode_state,
@@ -66,6 +70,15 @@ def _digest(file: FileStatistics) -> str:
     return f"{zlib.crc32(content_version(file).encode()):08x}"
 
 
+class Head(NamedTuple):
+    """A step to go on from. Its time tells it from another save under the same number."""
+
+    name: str
+    time: float
+    rollback: str
+    """The serial number of the last rollback so far, if there was one."""
+
+
 class Roster:
     """A folder at one time. ``write`` stores any changes to its list and notes.
 
@@ -100,6 +113,8 @@ class Roster:
         keeps, aside, prunes = (state._notes.get(verb, {}) for verb in (KEEPS, SETS_ASIDE, PRUNES))
         self.kept = {name: set(reasons) for name, reasons in keeps.items()}
         self.aside = {name: words[0] for name, words in aside.items()}
+        self.run_before = {k: list(names) for k, names in state._notes.get(RUN_BEFORE, {}).items()}
+        self.rolled_back = {k: words[0] for k, words in state._notes.get(ROLLED_BACK, {}).items()}
         doomed = ((name, Doomed(words[0], frozenset(words[1:]))) for name, words in prunes.items())
         self.pruning = {name: each for name, each in doomed if self._is_unfinished(name, each)}
         self.preserved_until = state.last_preserved_timestamp
@@ -126,6 +141,23 @@ class Roster:
     def current(self) -> list[str]:
         """Return the run as it stands, oldest first. Without a state file, the numbers tell."""
         return self.listed() if self.state else self.unlisted()
+
+    def past(self, name: str) -> list[str]:
+        """Return the listed steps that led to a checkpoint, oldest first, set aside or not."""
+        run = self.listed()
+        if rollback := self.aside.get(name):
+            run = self.run_before.get(rollback, [])
+            if name not in run:  # It was not listed then, so only the times can tell.
+                alike = (n for n in self.saved_at if self.aside.get(n, rollback) == rollback)
+                run = sorted(self.own(alike), key=self.saved_at.__getitem__)
+        earlier = takewhile(name.__ne__, run)
+        return [n for n in earlier if n in self.saved_at and self.number(n) < self.number(name)]
+
+    def head(self, name: str = "") -> Head:
+        """Return where the run stands, or a job that goes on from that checkpoint."""
+        name = name or next(reversed(self.current()), "")
+        time = self.saved_at.get(name) or (self.modified_at(name) if self.index(name) else 0)
+        return Head(name, time, self.rolled_back.get(self.checkpoint_name, ""))
 
     def highest(self) -> int:
         """Return the highest number that the run is known to have reached, or -1."""
@@ -179,9 +211,16 @@ class Roster:
         """Replace the state file. Raise one of ``CONFLICTS`` if another writer has done so."""
         names, times = list(self.saved_at), list(self.saved_at.values())
         state = CheckpointState(names[-1], names, times, self.preserved_until or min(times) - 1)
+        runs = {
+            rollback: [name for name in run if name in self.saved_at]
+            for rollback, run in self.run_before.items()
+            if rollback in self.aside.values()
+        }
         state._notes = {
             KEEPS: {name: sorted(self.kept[name]) for name in names if self.kept.get(name)},
             SETS_ASIDE: {name: [rollback] for name, rollback in self.aside.items()},
+            RUN_BEFORE: {rollback: run for rollback, run in runs.items() if run},
+            ROLLED_BACK: {series: [rollback] for series, rollback in self.rolled_back.items()},
             PRUNES: {name: [index, *sorted(rest)] for name, (index, rest) in self.pruning.items()},
         }
         file, content = self.folder.child(STATE_NAME), encode_state(state)

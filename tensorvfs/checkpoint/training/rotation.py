@@ -5,12 +5,14 @@ from __future__ import annotations
 import math
 import time
 import warnings
+from bisect import insort
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import chain, count
 
+from tensorvfs.checkpoint.checkpoint import was_opened
 from tensorvfs.checkpoint.commit.protocol import Commit
 from tensorvfs.checkpoint.commit.slots import CONFLICTS, make_folder
 from tensorvfs.checkpoint.formats.tensorflow.layout import INDEX_SUFFIX, V2_LAYOUT
@@ -27,7 +29,7 @@ from tensorvfs.checkpoint.training.retention import (
     reason_of,
     rules_among,
 )
-from tensorvfs.checkpoint.training.roster import Doomed, Roster, read_state, write_durably
+from tensorvfs.checkpoint.training.roster import Doomed, Head, Roster, read_state, write_durably
 from tensorvfs.errors import (
     AbortedError,
     DataLossError,
@@ -48,8 +50,9 @@ class Rotation:
     keep_best: Best | None
     keep_every: int | None
     remarks: RemarksCache = field(default_factory=RemarksCache)
-    previous: str = ""
+    head: Head | None = None
     """The checkpoint that this job goes on from, having saved it, resumed or rolled back to it."""
+    last_saved: str = ""
 
     def roster(self) -> Roster:
         return Roster(self.folder, self.checkpoint_name)
@@ -67,14 +70,19 @@ class Rotation:
         remarks = self.remarks.read(run.listing, run.current())
         return next(iter(best_among(rules[0], remarks, run.kept)), None)
 
-    def announce(self, name: str, before: Roster) -> None:
+    def repeats(self, name: str, run: Roster) -> bool:
+        """Tell whether a save would repeat the latest step, which this job has saved or loaded."""
+        is_latest = run.current()[-1:] == [name]
+        return is_latest and (name == self.last_saved or was_opened(self.folder.child(name).uri))
+
+    def announce(self, name: str, before: Roster, is_repeat: bool) -> None:
         """Check that a save may begin, and make sure that it is known as ours if it is killed."""
         self._require_no_rollback(before)
         listed, highest, number = before.listed(), before.highest(), before.number(name)
-        if (reasons := before.kept.get(name)) and name in listed[:-1]:
+        if (reasons := before.kept.get(name)) and name in listed and not is_repeat:
             raise FailedPreconditionError(
-                f"an earlier step is kept under this number ({', '.join(sorted(reasons))}); resume "
-                "from the latest, roll back to a step before it, or use another folder",
+                f"a step is kept under this number ({', '.join(sorted(reasons))}); resume from "
+                "the latest with load_state, roll back to a step before it, or use another folder",
                 uri=self.folder.child(name).uri,
             )
         if listed and number < before.number(listed[-1]):
@@ -91,10 +99,11 @@ class Rotation:
 
     def add(self, name: str, before: Roster) -> None:
         """List a checkpoint whose save began at that roster, and delete those it pushes out."""
+        self.last_saved = name
         # The state changes first, so that it never names a deleted checkpoint.
         run = self._update(partial(self._list_save, name, before))
         self._require_no_rollback(run)
-        self.previous = name
+        self.head = run.head(name)
         for old in (pruned := run.own(run.pruning)):
             if self._delete(old, run):
                 del run.pruning[old]
@@ -108,13 +117,24 @@ class Rotation:
 
     def roll_back(self, number: int) -> str:
         """Make a checkpoint the latest, set the later ones aside, and return its name."""
-        self.previous = self._update(partial(_roll_back, number)).listed()[-1]
-        return self.previous
+        self.head = self._update(partial(_roll_back, number)).head()
+        return self.head.name
+
+    def _overruling_rollback(self, run: Roster) -> str | None:
+        """Return the rollback that has moved the run away from this job's step, if one has."""
+        ours, now = self.head, run.head()
+        if not ours or now.rollback in ("", ours.rollback):
+            return None
+        if (now.name, now.time) == (ours.name, ours.time):
+            self.head = now
+            return None
+        return run.aside.get(ours.name, now.rollback)
 
     def _require_no_rollback(self, run: Roster) -> None:
-        if self.previous in run.aside:
+        if self.head and self._overruling_rollback(run):
+            done = "set aside" if self.head.name in run.aside else "moved the run away from"
             raise FailedPreconditionError(
-                f"a rollback has set aside {self.previous}, which this job goes on from; restart "
+                f"a rollback has {done} {self.head.name}, which this job goes on from; restart "
                 "the job or call load_state to resume, or roll back to that step to undo it",
                 uri=self.folder.uri,
             )
@@ -137,8 +157,10 @@ class Rotation:
 
     def _list_save(self, name: str, before: Roster, run: Roster) -> None:
         number, saved_at = run.number(name), run.saved_at
-        if rollback := run.aside.get(self.previous):  # It came during the save, and covers it too.
+        if rollback := self._overruling_rollback(run):  # It came during the save, and covers it.
             if run.index(name) and name not in run.listed():
+                _disown(name, run)
+                run.run_before.get(rollback, []).append(name)
                 run.aside[name], saved_at[name] = rollback, time.time()
                 run.saved_at = dict(sorted(saved_at.items(), key=lambda e: e[0] not in run.aside))
             return
@@ -154,8 +176,7 @@ class Rotation:
         is_doomed = run.pruning.get(name) not in (None, before.pruning.get(name))
         if run.index(name) and not is_doomed:
             run.pruning.pop(name, None)
-            if run.aside.pop(name, None):
-                run.kept.pop(name, None)
+            _disown(name, run)
             saved_at.pop(name, None)
             saved_at[name] = time.time()
         elif not later:
@@ -219,26 +240,36 @@ class Rotation:
 
 
 def _roll_back(number: int, run: Roster) -> None:
+    """Make the run consist of a checkpoint and its past, and set all else aside."""
     name, saved_at, aside = run.find(number), run.saved_at, run.aside
     _require_whole(name, run)
-    serial = next(str(n) for n in count(1) if str(n) not in aside.values())
     _adopt_orphans(run)
-    own = run.own(saved_at)
-    later = {each for each in [*own, *run.unlisted()] if run.number(each) > number}
-    earlier, regained = own[: own.index(name)] if name in own else own, []
-    if rollback := aside.pop(name, None):  # This undoes that rollback, up to here.
-        regained = [each for each in earlier if aside.get(each) == rollback]
-        later.update(each for each in own if saved_at[each] > saved_at.get(name, math.inf))
-        for each in regained:
-            del aside[each]
-    else:
-        later.update(own[len(earlier) + 1 :])
-    for each in sorted(later, key=run.number):
+    serials = filter(str.isdecimal, [*run.rolled_back.values(), *aside.values()])
+    serial = str(1 + max(map(int, serials), default=0))
+    old, new = run.listed(), [*run.past(name), name]
+    places = {each: place for place, each in enumerate(new)}
+    left = [each for each in old if each not in places]
+    for each in [*left, *(each for each in run.unlisted() if run.number(each) > number)]:
         aside.setdefault(each, serial)
-    saved_at.setdefault(name, run.modified_at(name))
+    for each in new:
+        aside.pop(each, None)
+    if new != old or serial in aside.values():
+        run.rolled_back[run.checkpoint_name] = serial
+        run.run_before[serial] = old
+    if name not in saved_at:  # Such as TensorFlow leaves. It led to the higher steps.
+        saved_at[name] = run.modified_at(name)
+        for steps in filter(run.own, run.run_before.values()):
+            insort(steps, name, key=run.number)
     run.kept.setdefault(name, set()).add(ROLLBACK)
-    order = sorted(saved_at, key=lambda n: (n not in aside, n == name, n in regained))
+    order = sorted(saved_at, key=lambda each: (each not in aside, places.get(each, -1)))
     run.saved_at = {each: saved_at[each] for each in order}
+
+
+def _disown(name: str, run: Roster) -> None:
+    """Drop the notes on a step that was set aside, since another save has taken its number."""
+    if run.aside.pop(name, None):
+        run.kept.pop(name, None)
+        run.run_before = {k: [n for n in old if n != name] for k, old in run.run_before.items()}
 
 
 def _require_whole(name: str, run: Roster) -> None:

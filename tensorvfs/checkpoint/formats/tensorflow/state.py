@@ -12,6 +12,7 @@ from tensorvfs.checkpoint.model.faults import Malformed
 
 MAX_STATE_BYTES = 16 << 20
 KEEPS, SETS_ASIDE, PRUNES = "keeps", "sets-aside", "prunes"
+ROLLED_BACK, RUN_BEFORE = "rolled-back", "run-before"
 """The verbs of our notes, which ``training/roster.py`` explains."""
 
 _NOTE = re.compile(r"# tensorvfs (\S+) (\S+)((?: \S+)+)")
@@ -37,7 +38,7 @@ class CheckpointState:
     all_model_checkpoint_timestamps: list[float] = field(default_factory=list)
     last_preserved_timestamp: float = 0.0
     _notes: dict[str, dict[str, list[str]]] = field(default_factory=dict, repr=False, compare=False)
-    """The words of tensorvfs's own comments, by their verb and then the checkpoint's name."""
+    """The words of tensorvfs's own comments, by their verb and then their subject."""
 
 
 def parse_state(content: bytes) -> CheckpointState:
