@@ -55,7 +55,8 @@ class Exclusions:
         if not all(include):  # An unset variable must not pass for no filter.
             raise InvalidArgumentError("a pattern to include is empty")
         self._exclude, self._include = _compile(patterns), _compile(include)
-        self._top = ""
+        self._top, self._judges_files = "", True
+        self._other_names: dict[tuple[str, str], list[str]] = {}
         self._excluded_folders: dict[str, bool] = {}
 
     def within(self, top: str) -> Exclusions:
@@ -63,6 +64,20 @@ class Exclusions:
         view = copy(self)
         view._top, view._excluded_folders = top, {}
         return view
+
+    def for_folders(self) -> Exclusions:
+        """Return rules that leave a file out only with its folder."""
+        view = copy(self)
+        view._judges_files = False
+        return view
+
+    def add_name(self, file: str, other: str) -> None:
+        """Let a line match a file by another path too."""
+        self._other_names.setdefault((self._top, file), []).append(other)
+
+    def mentions(self, file: str) -> bool:
+        """Tell whether any line matches this very path."""
+        return self._last_match([*self._exclude, *self._include], file, False) is not None
 
     def __bool__(self) -> bool:
         return bool(self._exclude or self._include)
@@ -75,12 +90,10 @@ class Exclusions:
                 self._excluded_folders[folder] = self.cover(folder, is_directory=True)
             if self._excluded_folders.get(folder):
                 return True
-        is_excluded = self.excludes(path, is_directory)
+        if not (is_directory or self._judges_files):
+            return False
+        is_excluded = bool(self._exclude and self._last_match(self._exclude, path, is_directory))
         return is_excluded or not (is_directory or self.includes(path, is_directory))
-
-    def excludes(self, path: str, is_directory: bool) -> bool:
-        """Tell whether a pattern to exclude matches this very path."""
-        return bool(self._exclude and self._last_match(self._exclude, path, is_directory))
 
     def includes(self, path: str, is_directory: bool) -> bool:
         """Tell whether a path, or the nearest folder above it that has a line, is asked for."""
@@ -91,7 +104,9 @@ class Exclusions:
         return self.within("").includes(self._top, True) if self._top else not self._include
 
     def _last_match(self, lines: list[_Line], path: str, is_directory: bool) -> bool | None:
-        spellings = [f"{path}/{_END}", f"{self._top}/{path}/{_END}"][: 2 if self._top else 1]
+        names = [path, *self._other_names.get((self._top, path), ())]
+        tops = ["", f"{self._top}/"] if self._top else [""]
+        spellings = [f"{top}{name}/{_END}" for name in names for top in tops]
         for pattern, only_folders in reversed(lines):
             if (is_directory or not only_folders) and any(map(pattern.match_file, spellings)):
                 return pattern.include

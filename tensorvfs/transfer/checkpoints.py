@@ -25,7 +25,7 @@ from tensorvfs.filesystem_api import FileStatistics, paths
 from tensorvfs.filesystem_api.versions import is_same_version
 from tensorvfs.transfer import roles
 from tensorvfs.transfer.copier import Copier, bytes_to_move, kept_changing
-from tensorvfs.transfer.destinations import is_store
+from tensorvfs.transfer.destinations import above, is_store
 from tensorvfs.transfer.folders import (
     FolderPair,
     Group,
@@ -33,6 +33,7 @@ from tensorvfs.transfer.folders import (
     other_heads,
     sort_by_folder,
 )
+from tensorvfs.transfer.losses import partly_lost
 from tensorvfs.transfer.marks import Marks
 from tensorvfs.transfer.mirror import Mirror, replace_file, settle
 from tensorvfs.transfer.plan import Step
@@ -79,8 +80,10 @@ class CheckpointSteps:
         """The manifests at the target that are known to be good."""
         self._waiting: list[tuple[FolderPair, Step]] = []
         """Files that would have broken a checkpoint at the target."""
+        self._grouped: set[Location] = set()
+        """The targets of the files that a manifest in the source lists."""
         self._has_gaps = False
-        """A checkpoint left the source, and its successor may have been missed."""
+        """The successor of an extra checkpoint may have been missed, or is not whole."""
 
     def run(self) -> set[Location]:
         """Take all steps, and return the sources that a move has to keep."""
@@ -101,7 +104,7 @@ class CheckpointSteps:
         if self._plan.extras and (self._journal.failures or self._has_gaps):
             self._journal.warn(_EXTRAS_STAY)
         elif self._plan.extras:
-            self._delete_extras()
+            self._delete_extras(marks.withdrawn)
         if self._waiting:
             self._take_waiting_steps()
             marks.publish()
@@ -116,13 +119,20 @@ class CheckpointSteps:
                     raise alone(step.target, manifest)
                 self._copier.take(replace(step, need="copy"))
 
-    def _delete_extras(self) -> None:
+    def _delete_extras(self, renewed: set[Location]) -> None:
         """Delete what the source lacks. Files that a writer may yet commit go through its fence."""
         kept = {
             mirror.folder.target.child(name)
             for mirror in self._mirrors
             for name in (*mirror.not_extra, *(mirror.handled if mirror.is_whole else ()))
         }
+        loose = self._plan.steps.keys() - self._grouped - {s.target for _, s in self._waiting}
+        for head, lost in partly_lost(self._plan, loose, renewed):
+            kept |= lost
+            self._journal.warn(
+                f"{head}: its checkpoint stays, since the source's is not whole without "
+                f"{min(each.name for each in lost)}"
+            )
         extras = [each for each in self._plan.extras if each.location not in kept]
         claimed: dict[tuple[Location, str, Layout], list[Entry]] = defaultdict(list)
         heads = names_by_folder(
@@ -148,7 +158,9 @@ class CheckpointSteps:
         # On a disk that ignores case, an extra name may lead to a file that was just copied.
         delete_entries(files, self._journal, as_listed=not is_store(self._plan.target.filesystem))
         self._copier.each(lambda item: self._collect(*item[0], item[1]), claimed.items())
-        delete_entries([each for each in extras if each.is_real_directory], self._journal)
+        holders = {folder for each in kept for folder in above(each)}
+        folders = [e for e in extras if e.is_real_directory and e.location not in holders]
+        delete_entries(folders, self._journal)
 
     def _split_sources(self) -> set[Location]:
         """Return the sources that a move has to keep, so that their checkpoints stay whole."""
@@ -176,6 +188,7 @@ class CheckpointSteps:
             self._folders.append(folder)
             for groups in _overlapping(folder.groups()):
                 names = {name for each in groups for name in (each.head, *each.members)}
+                self._grouped.update(map(folder.target.child, names))
                 steps = [rest.pop(name) for name in sorted(names) if name in rest]
                 yield sum(map(bytes_to_move, steps)), partial(self._take_groups, folder, groups)
         for step in rest.values():
@@ -206,7 +219,7 @@ class CheckpointSteps:
             names = [*group.members, group.head]
             rivals = {group.name, *group.layout.manifest_names(group.name)} & folder.unmatched
             is_settled = all(folder.steps[name].need == "skip" for name in names) and not rivals
-            if not is_settled:
+            if group.has_gaps or not is_settled:
                 handled.update(names)  # After a failure, none of them is taken as a plain file.
                 with self._journal.attempt(folder.source.child(group.head)):
                     mirror = self._mirror(folder, group)
@@ -223,6 +236,8 @@ class CheckpointSteps:
         mirror.run()
         if mirror.is_whole:
             self._whole.add(folder.target.child(group.head))
+        elif mirror.warn_of_gaps() and group.name not in folder.steps:  # Or that hides it.
+            self._has_gaps |= folder.succeeds_step or any(map(roles.may_be_data, folder.doomed))
         if mirror.has_vanished:
             self._journal.warn(f"{folder.source.child(group.head)}: deleted since it was listed")
             self._has_gaps |= not folder.pointers  # Else that leads to its successor.
@@ -254,6 +269,8 @@ class CheckpointSteps:
             # Unless it has changed, one that names nothing does so in the source too.
             if not is_whole and _has_changed(step):
                 continue
+            if not is_whole:
+                _require_not_lost(folder, step, layout.manifest_names(latest)[0])
             is_new = not _holds(step.target, old, content)
             if is_new:
                 if old and not is_whole:
@@ -385,6 +402,15 @@ def _replace(step: Step, old: FileStatistics | None, content: bytes, copier: Cop
         if not _holds(step.target, look(step.target), content):
             message = "another writer has changed it meanwhile, so it was not replaced"
             raise AbortedError(message, uri=step.target.uri) from error
+
+
+def _require_not_lost(folder: FolderPair, pointer: Step, head: str) -> None:
+    """Raise if ``--delete`` would take the last whole copy of what a pointer names."""
+    if head in folder.doomed and opens(folder.target.child(head)):
+        raise FailedPreconditionError(
+            f"it names a checkpoint that has lost its {head}; the one at the target stays",
+            uri=pointer.source.location.uri,
+        )
 
 
 def _require_sound_successor(folder: FolderPair, step: Step, layout: Layout, latest: str) -> None:

@@ -9,7 +9,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
-from tensorvfs.checkpoint.finding import deciding_file, is_addition
+from tensorvfs.checkpoint.finding import STEP, deciding_file, is_addition
 from tensorvfs.checkpoint.formats import possible_heads
 from tensorvfs.checkpoint.formats.layout import Layout
 from tensorvfs.checkpoint.formats.probe import look
@@ -20,7 +20,7 @@ from tensorvfs.files.listing import Entry
 from tensorvfs.files.location import Location
 from tensorvfs.filesystem_api import paths
 from tensorvfs.transfer.copier import Copier
-from tensorvfs.transfer.destinations import heads_around, marks_above
+from tensorvfs.transfer.destinations import above, heads_around, marks_above
 from tensorvfs.transfer.plan import Plan, Step
 from tensorvfs.transfer.roles import (
     Residents,
@@ -42,6 +42,8 @@ class Group:
     """Its manifest, or the one file that it is."""
     members: list[str] = field(default_factory=list)
     """The others that the source's listing has."""
+    has_gaps: bool = False
+    """Whether its manifest lists a file that is not among them."""
 
     @property
     def is_single(self) -> bool:
@@ -66,6 +68,8 @@ class FolderPair:
     """The names that only the target of a sync has."""
     has_other_manifest: bool = False
     """Whether the target has one that is not copied."""
+    succeeds_step: bool = False
+    """Whether it is part of a step folder, beside which ``--delete`` is to delete another."""
     _before: Survey | None = None
     _residents: Residents | None = None
     _listing: threading.Lock = field(default_factory=threading.Lock)
@@ -96,7 +100,8 @@ class FolderPair:
 
     def examine(self) -> bool:
         """Tell whether checkpoints may have to be copied, and raise if they cannot be."""
-        if self.is_alone or not (self.unmatched or any(s.writes for s in self.steps.values())):
+        is_due = self.unmatched or self.succeeds_step or any(s.writes for s in self.steps.values())
+        if self.is_alone or not is_due:
             return False
         self._require_unhidden()
         for name in self.pointers:
@@ -140,10 +145,12 @@ class FolderPair:
                 group = Group(layout, name)
                 saves = survey.saves(layout).get(group.name, {}).values()
                 members = [file for files in saves for file in files]
-                if layout.shares_files or not members:
+                is_complete = any(layout.names(group.name, len(each)) == each for each in saves)
+                if layout.shares_files or not is_complete:
                     with suppress(OpError):  # Its copy will meet the same error, and report it.
                         manifest = read_manifest(self.source.child(name), layout)
                         members += manifest.files if manifest else ()
+                group.has_gaps = any(each not in self.steps for each in members)
                 members += layout.companions(group.name)
                 group.members = [each for each in dict.fromkeys(members) if each in self.steps]
                 groups.append(group)
@@ -269,6 +276,8 @@ def sort_by_folder(plan: Plan, heads: list[Location]) -> list[FolderPair]:
     pairs: dict[object, FolderPair] = {}
     unmatched = names_by_folder(plan.unmatched)
     guarded = {each.parent for each in heads if manifest_layout(each.name)}
+    leaving = (each.location for each in plan.extras if each.is_directory)
+    runs = {each.parent for each in leaving if STEP.fullmatch(each.name)}
     for step in plan.steps.values():
         source, name, folder = step.source, step.target.name, step.target.parent
         is_alone = (
@@ -278,6 +287,8 @@ def sort_by_folder(plan: Plan, heads: list[Location]) -> list[FolderPair]:
         if key not in pairs:
             pair = pairs[key] = FolderPair(plan, source.location.parent, folder, is_alone=is_alone)
             pair.unmatched, pair.has_other_manifest = set(unmatched[folder]), folder in guarded
+            places = (folder, *above(folder)) if runs else ()
+            pair.succeeds_step = any(p.parent in runs and STEP.fullmatch(p.name) for p in places)
         pairs[key].steps[name] = step
     return list(pairs.values())
 

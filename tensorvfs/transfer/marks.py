@@ -55,7 +55,7 @@ class Marks:
             for folder in filter(self._by_folder.__contains__, above(file)):
                 self._by_folder[folder][file.path.removeprefix(folder.path).lstrip("/")] = step
         self._staying += (mark.target for mark in self._marks if mark.need == "keep")
-        self._withdrawn: set[Location] = set()
+        self.withdrawn: set[Location] = set()
         self._replaced: set[Location] = set()
         """The files of the trees that lost their marks."""
 
@@ -130,7 +130,7 @@ class Marks:
                     self._require_one_save(marks, files, source.parent, mark.target)
             for file in present if is_replaced else ():
                 file.filesystem.delete_file(file.path)
-                self._withdrawn.add(file)
+                self.withdrawn.add(file)
             if is_replaced and not format.suffixes:
                 self._replaced.update(map(folder.child, old))
 
@@ -139,7 +139,7 @@ class Marks:
 
         Another checkpoint within it stays.
         """
-        left = self._replaced - self._plan.steps.keys() - self._withdrawn
+        left = self._replaced - self._plan.steps.keys() - self.withdrawn
         others = {file.parent for file in left if self._pattern(file)}
         stale = [
             Entry(file, found, file.name)
@@ -206,7 +206,7 @@ class Marks:
 
     def _publish(self, failed: set[Location], mark: Step) -> None:
         source = mark.source.location
-        is_withdrawn = mark.target in self._withdrawn
+        is_withdrawn = mark.target in self.withdrawn
         mark = replace(mark, need="copy", old=None) if is_withdrawn else mark
         with self._journal.attempt(source):
             if mark.need == "keep" or self._copier.is_equal(mark):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 
@@ -40,6 +40,7 @@ class Mirror:
         self.not_extra: list[str] = []
         """The target's files that were retired or spared, and so are not for ``--delete``."""
         self.is_whole = self.has_vanished = False
+        self._listed: Sequence[str] = ()
         self._are_still = False
         self._steps: dict[str, Step] = {}
         self._equal: dict[str, FileStatistics] = {}
@@ -54,8 +55,23 @@ class Mirror:
                 if attempt == ATTEMPTS - 1:
                     raise
 
+    def warn_of_gaps(self) -> bool:
+        """Say which end lacks a file. Tell whether neither has a whole checkpoint."""
+        folder, head = self.folder, self.group.head
+        source, target = folder.source.child(head), folder.target.child(head)
+        if missing := next((name for name in self._listed if name not in self._steps), None):
+            with suppress(OpError):  # We may only write there.
+                is_source_whole, is_target_whole = opens(source), opens(target)
+                if not is_source_whole:
+                    rest = "; the one at the target is" if is_target_whole else ""
+                    self._plan.journal.warn(f"{source}: it is not whole without {missing}{rest}")
+                elif not is_target_whole:
+                    self._plan.journal.warn(f"{target}: it is not whole, as {missing} is left out")
+                return not (is_source_whole or is_target_whole)
+        return False
+
     def _attempt(self, stack: ExitStack, is_listing_fresh: bool) -> None:
-        group, folder, self.is_whole = self.group, self.folder, False
+        group, folder, self.is_whole, self._listed = self.group, self.folder, False, ()
         manifest_name = None if group.is_single else group.head
         # What the filters leave out is not retired, and a single file hides it anyway.
         is_whole_model = not group.is_single or bool(folder.other_form(group))
@@ -163,7 +179,7 @@ class Mirror:
         is_listing_fresh &= bool(
             listed and is_same_version(listed.source.statistics, new.statistics)
         )
-        self._steps = {}
+        self._steps, self._listed = {}, new.files
 
         def find(name: str) -> None:
             with suppress(NotFoundError):  # A shard that holds no tensor may be absent.

@@ -13,6 +13,7 @@ from tensorvfs.files.patterns import Exclusions
 from tensorvfs.filesystem_api import FileStatistics
 from tensorvfs.filesystem_api.errors import AlreadyExistsError, InvalidArgumentError
 from tensorvfs.transfer.destinations import Pair, place_under
+from tensorvfs.transfer.filtering import list_filtered
 
 Need: TypeAlias = Literal["copy", "compare", "skip", "keep"]
 """A target is skipped on proof that it equals its source, and kept because the user said so."""
@@ -118,7 +119,7 @@ class Plan:
         filters = self.filters_of(pair)
         walker = Walker(self.journal.fail, exclude=filters, follows=lambda _: follow_links)
         entries = []
-        for entry in walker.walk(pair.source.location):
+        for entry in list_filtered(walker, pair.source.location):
             try:
                 place_under(pair.target, entry)
                 entries.append(entry)

@@ -31,6 +31,7 @@ from tensorvfs.transfer.destinations import (
     refuse_overlap,
     target_folder_exists,
 )
+from tensorvfs.transfer.filtering import list_filtered, name_checkpoints
 from tensorvfs.transfer.overlaps import protect_sources
 from tensorvfs.transfer.plan import Need, Plan, Step
 from tensorvfs.transfer.removal import refuse_full_paths, refuse_root
@@ -59,7 +60,8 @@ def plan_copy(
         no_clobber=no_clobber,
         preserves=preserve,
     )
-    pairs = pair_up(sources, target, journal, recursive=recursive, version_id=version_id)
+    pairs = list(pair_up(sources, target, journal, recursive=recursive, version_id=version_id))
+    name_checkpoints(plan.exclude, (each.source for each in pairs))
     return _add_pairs(plan, pairs)
 
 
@@ -199,13 +201,13 @@ def plan_sync(
     # What looks extra may be the only copy that is left, as of a disk that is not mounted.
     link = next(filter(leads_nowhere, entries), None) if delete else None
     if link or (delete and journal.failures):
-        reason = "the source could not all be listed"
+        why = "the source could not all be listed"
         if link:
-            reason = f"{link.location} is a link to nothing, as to a disk that is not mounted"
-        journal.warn(f"nothing is deleted, since {reason}")
+            why = f"{link.location} is a link to nothing, as to a disk that is not mounted"
+        journal.warn(f"nothing is deleted, since {why}")
         delete = False
     walker = Walker(journal.fail, exclude=plan.exclude)
-    present = _by_name(list(walker.walk(pair.target)), entries) if exists else {}
+    present = _by_name(list_filtered(walker, pair.target), entries) if exists else {}
     wanted = {entry.name for entry in entries}
     plan.unmatched = [old for name, old in present.items() if name not in wanted]
     plan.excluded = list(map(pair.target.child, walker.excluded))
@@ -250,14 +252,12 @@ def plan_sync(
     protect_sources(plan)
     is_mounted = len(plan.extras) < extras  # It leads to files of the target.
     count = sum(not each.is_real_directory for each in (*plan.extras, *plan.obstacles))
-    if max_delete is None:
-        reason = f"{folder} looks like a disk that is not mounted"
-        is_refused = (
-            delete and count and not is_mounted and _looks_unmounted(plan, entries, present)
-        )
-    else:
-        reason, is_refused = f"that is more than {max_delete:,}", delete and count > max_delete
-    if is_refused:
+    reason = None
+    if max_delete is not None:
+        reason = f"that is more than {max_delete:,}" if delete and count > max_delete else None
+    elif delete and count and not is_mounted:
+        reason = _sign_of_no_disk(plan, folder, entries, present)
+    if reason:
         raise FailedPreconditionError(
             f"{count:,} of its files would be deleted, and {reason}; nothing was changed. To allow "
             f"that, pass --max-delete {count}",
@@ -304,13 +304,11 @@ def _protected(plan: Plan, present: dict[str, Entry], excluded: list[str]) -> se
 
 def _needed_by_excluded(plan: Plan) -> set[str]:
     """Return the extra files without which an excluded part of a checkpoint would be useless."""
-    if not (plan.unmatched and plan.exclude):
+    if not (plan.unmatched and plan.excluded):
         return set()
-    from tensorvfs.transfer.roles import excluded_by_name, files_that_go_with
+    from tensorvfs.transfer.roles import files_that_go_with
 
-    excluded = [*plan.excluded, *excluded_by_name(plan.unmatched, plan.exclude)]
-    others = [each.location for each in plan.unmatched] if plan.excluded else []
-    staying = files_that_go_with(excluded, others)
+    staying = files_that_go_with(plan.excluded, [each.location for each in plan.unmatched])
     needed = [each for each in plan.unmatched if each.location in staying]
     for each in needed:
         plan.journal.warn(f"{each.location}: not deleted, since a file that is left out needs it")
@@ -322,7 +320,24 @@ def _is_among(name: str, names: Set[str]) -> bool:
     return bool(names) and not names.isdisjoint([name, *folders_above(name)])
 
 
-def _looks_unmounted(plan: Plan, entries: Sequence[Entry], staying: Collection[str]) -> bool:
+def _sign_of_no_disk(
+    plan: Plan, source: Location, entries: Sequence[Entry], staying: Collection[str]
+) -> str | None:
+    from tensorvfs.transfer.losses import fallen_step
+    from tensorvfs.transfer.roles import pointer_layout
+
+    sign = f"{source} looks like a disk that is not mounted"
+    files = (each.name for each in entries if not each.is_directory)
+    # Where --update keeps a state file, the checkpoints beside it stay too.
+    kept = (to for to, step in plan.steps.items() if step.need == "keep")
+    ahead = {each.parent for each in kept if pointer_layout(each.name)}
+    extras = {e.name for e in plan.extras if not (e.is_directory or e.location.parent in ahead)}
+    if fall := fallen_step(files, staying, extras):
+        return f"{sign}, or a job that started afresh ({fall})"
+    return sign if _has_only_strays(plan, entries, staying) else None
+
+
+def _has_only_strays(plan: Plan, entries: Sequence[Entry], staying: Collection[str]) -> bool:
     """Tell whether a source has only the strays that gather in a mount point, if even those.
 
     Names count without their numbers, so that a file which took another's turn stands for it.

@@ -31,6 +31,7 @@ from tensorvfs.files.resumption import state_folder
 from tensorvfs.filesystem_api.errors import AbortedError, InvalidArgumentError
 from tensorvfs.filesystem_api.versions import is_same_version
 from tensorvfs.filesystem_api.wrapper import may_change_bytes
+from tensorvfs.transfer.filtering import list_filtered
 
 if TYPE_CHECKING:
     import sqlite3
@@ -347,6 +348,6 @@ def _files(top: Entry, filters: Exclusions, journal: Journal) -> dict[str, Entry
     walker = Walker(journal.fail, exclude=filters, follows=lambda name: True)
     return {
         each.name: each
-        for each in walker.walk(top.location)
+        for each in list_filtered(walker, top.location)
         if not each.is_directory and filters.includes(each.name, is_directory=False)
     }

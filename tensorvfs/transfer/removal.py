@@ -11,7 +11,6 @@ from functools import partial
 from itertools import compress, groupby, islice
 
 from tensorvfs.base.threads import Cancellation, run_all
-from tensorvfs.checkpoint.formats import possible_heads
 from tensorvfs.files.allowances import files_at_once
 from tensorvfs.files.journal import Change, Journal
 from tensorvfs.files.listing import Entry, Walker, folders_above
@@ -30,6 +29,7 @@ from tensorvfs.filesystem_api.errors import (
     OpError,
 )
 from tensorvfs.filesystem_api.versions import is_same_content
+from tensorvfs.transfer.filtering import list_filtered, name_checkpoints
 
 _BATCH = 4000
 _IF_BUSY = "if a program is still writing there, run the command again once that has ended"
@@ -69,11 +69,10 @@ def remove(
             for entry in matches.selected(recursive):
                 if exclude:
                     named.add(_top_of(entry, name, are_several))
-                is_judged = are_several or not entry.is_real_directory
-                if filters and is_judged and filters.cover(entry.name, entry.is_real_directory):
-                    continue
                 if not entry.is_real_directory:
                     files[entry.location] = entry
+                    continue
+                if are_several and filters.cover(entry.name, is_directory=True):
                     continue
                 with journal.attempt(entry.location):
                     if not recursive:
@@ -83,14 +82,14 @@ def remove(
                     trees.append((entry, filters.within(entry.name) if are_several else filters))
     for folder, spellings in named:  # Before anything is deleted.
         refuse_full_paths(exclude, folder, *spellings)
+    name_checkpoints(filters, files.values())
     for entry, own in trees:
         with journal.attempt(entry.location), _excusing_absence(missing_ok):
             if filters:
                 _remove_part(entry, journal, own)
             else:
                 _remove_tree(entry, journal, itemize)
-    kept = _checkpoints_to_keep([*files.values()], filters)
-    delete_entries([each for each in files.values() if each.name not in kept], journal)
+    delete_entries([e for e in files.values() if not filters.cover(e.name, False)], journal)
 
 
 @contextmanager
@@ -108,16 +107,6 @@ def _top_of(entry: Entry, typed: str, are_several: bool) -> tuple[Location, tupl
         return entry.location, (typed, entry.location.name, entry.location.anchored().path)
     top = entry.location.at(entry.location.path.removesuffix(entry.name))
     return top, (top.uri,)
-
-
-def _checkpoints_to_keep(entries: list[Entry], filters: Exclusions) -> set[str]:
-    """Return the files of the checkpoints that are excluded by their own names."""
-    if not (filters and possible_heads(each.name for each in entries)):
-        return set()
-    from tensorvfs.transfer.roles import excluded_by_name, files_that_go_with
-
-    kept = files_that_go_with(excluded_by_name(entries, filters), [])
-    return {each.name for each in entries if each.location in kept}
 
 
 def refuse_full_paths(exclude: Sequence[str], folder: Location, *spellings: str) -> None:
@@ -167,11 +156,10 @@ def _remove_tree(top: Entry, journal: Journal, itemize: bool) -> None:
 def _remove_part(top: Entry, journal: Journal, filters: Exclusions) -> None:
     """Delete what the filters let through. A folder goes if it is asked for and nothing stays."""
     walker, failed_before = Walker(journal.fail, exclude=filters), len(journal.failures)
-    entries = [replace(top, name=""), *walker.walk(top.location)]
+    entries = [replace(top, name=""), *list_filtered(walker, top.location)]
     # The walk lets every folder through, and takes a link to one for a folder.
     staying = {
         *walker.excluded,
-        *_checkpoints_to_keep(entries, filters),
         *(e.name for e in entries if not filters.includes(e.name, e.is_real_directory)),
     }
     staying |= {above for name in staying for above in ("", *folders_above(name))}

@@ -10,8 +10,10 @@ import math
 import time
 from collections.abc import Iterable, Set
 from contextlib import suppress
+from itertools import pairwise
 
 from tensorvfs.base.text import counted
+from tensorvfs.checkpoint.prefixes import name_list
 from tensorvfs.files.copying import OnProgress, ignore_progress, write_file
 from tensorvfs.files.history import Found, Histories, Snapshot, find_histories, histories_in
 from tensorvfs.files.journal import Change, Failure, Journal
@@ -63,14 +65,21 @@ def restore(
     elif version_id is not None:
         raise InvalidArgumentError("a version id is one file's; give a folder --at", uri=text)
     elif at_nsec is None:
-        wanted = _last_deleted(histories)
+        deleted = _last_deleted(histories)
+        wanted = {name: each for name, each in deleted.items() if not histories[name][0].statistics}
+        if rewritten := _rewritten(folder, deleted, histories):
+            journal.warn(
+                f"{text}: passed over {counted(len(rewritten), 'file')} written again "
+                f"since the deletion ({name_list(rewritten)}); to get the folder back as it was "
+                "before that, add --at"
+            )
         gone = [name for name, each in histories.items() if each and not each[0].statistics]
         if earlier := len(set(gone) - wanted.keys()):
             journal.warn(
                 f"{text}: {counted(earlier, 'file')} had been deleted before the last write to it; "
                 "to bring such files back, add --at"
             )
-        elif not wanted:
+        elif not (wanted or rewritten):
             journal.warn(f"{text}: nothing in it was deleted; to undo other changes, add --at")
     elif not (wanted := _as_of(histories, at_nsec)):
         raise NotFoundError("it has no version as old as that; see 'tvfs ls --versions'", uri=text)
@@ -156,12 +165,19 @@ def _last_deleted(histories: Histories) -> Versions:
     steps = [each for history in histories.values() for each in history]
     end = max((_time(each) for each in steps if not each.statistics), default=0)
     start = max((_time(v) for v in steps if v.statistics and _time(v) <= end), default=0)
-    wanted = {}
+    wanted: Versions = {}
     for name, history in histories.items():
-        last = next((n for n, each in enumerate(history) if each.statistics), 0)
-        if last and _time(history[last - 1]) >= start:
-            wanted[name] = history[last]
+        for after, before in pairwise(history):
+            if before.statistics and not after.statistics and _time(after) >= start:
+                wanted.setdefault(name, before)
     return wanted
+
+
+def _rewritten(folder: Location, deleted: Versions, histories: Histories) -> list[str]:
+    """Return the deleted files that are there again, with other content."""
+    present = {name: histories[name][0] for name in deleted if histories[name][0].statistics}
+    then, now = Snapshot(folder, deleted), Snapshot(folder, present)
+    return [name for name in sorted(present) if not _are_equal(then.entry(name), now.entry(name))]
 
 
 def _for_file(
@@ -219,11 +235,12 @@ def _has_same_data(folder: Location, manifest: str, one: Versions, other: Versio
         return [each for each in entries if each.statistics.length]
 
     ours, theirs = data(one), data(other)
-    return 0 < len(ours) == len(theirs) and all(
-        a.statistics.length == b.statistics.length
-        and proofs.are_equal(a, b, lambda count: None, may_download=True)
-        for a, b in zip(ours, theirs, strict=True)
-    )
+    return 0 < len(ours) == len(theirs) and all(map(_are_equal, ours, theirs))
+
+
+def _are_equal(one: Entry, other: Entry) -> bool:
+    is_as_long = one.statistics.length == other.statistics.length
+    return is_as_long and bool(proofs.are_equal(one, other, lambda count: None, may_download=True))
 
 
 def _without_doubtful_models(

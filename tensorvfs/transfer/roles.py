@@ -31,8 +31,6 @@ from tensorvfs.errors import (
 )
 from tensorvfs.files.listing import Entry
 from tensorvfs.files.location import Location
-from tensorvfs.files.patterns import Exclusions
-from tensorvfs.filesystem_api import paths
 from tensorvfs.transfer.copier import Copier
 from tensorvfs.transfer.destinations import heads_around
 
@@ -60,17 +58,6 @@ def latest_of(pointer: Location, layout: Layout) -> str | None:
     with suppress(Malformed, OpError):
         return layout.latest(pointer.read_bytes(MAX_POINTER_BYTES + 1))
     return None
-
-
-def excluded_by_name(files: Iterable[Entry], filters: Exclusions) -> list[Location]:
-    """Return the manifests of the checkpoints whose own names are excluded, such as ``ckpt-3``."""
-    manifests = []
-    for file in files:
-        folder, name = paths.split(file.name)
-        layout = manifest_layout(name)
-        if layout and filters.excludes(paths.join(folder, layout.checkpoint_name(name)), False):
-            manifests.append(file.location)
-    return manifests
 
 
 def files_that_go_with(staying: Sequence[Location], others: Sequence[Location]) -> set[Location]:

@@ -281,3 +281,22 @@ def test_ckpt_cp_replaces_a_whole_save(tvfs, saves, memory_root):
     assert contents(memory_root) == before
     tvfs("ckpt", "cp", new, f"{memory_root}/")
     assert tools.diff(new, memory_root).ok and not tools.diff(old, memory_root).ok
+
+
+@pytest.mark.parametrize("saves", [*SHARDED, orbax], indirect=True)
+def test_a_mirror_keeps_a_shard_that_its_source_has_lost(tvfs, saves, memory_root):
+    old, _, shard = saves
+    tvfs("sync", old, memory_root)
+    (old / shard).unlink()
+    assert "not whole" in tvfs("sync", old, memory_root, "--delete").stderr
+    assert tv.gfile.exists(f"{memory_root}/{shard}")
+
+
+@with_orbax
+def test_a_mirror_still_drops_other_files_beside_a_checkpoint(tvfs, saves, memory_root):
+    old, _, shard = saves
+    (notes := (old / shard).with_name("notes.txt")).write_text("text")
+    tvfs("sync", old, memory_root)
+    notes.unlink()
+    assert not tvfs("sync", old, memory_root, "--delete").stderr
+    assert not tv.gfile.exists(f"{memory_root}/{notes.relative_to(old).as_posix()}")

@@ -136,3 +136,26 @@ def test_find_selects_no_shard_whose_manifest_it_cannot_read(tmp_path, tvfs, mon
     monkeypatch.setattr(LocalFilesystem, "new_random_access_file", deny)
     result = tvfs("find", tmp_path, "--older-than", "1d", status=1)
     assert not result.stdout and "denied" in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("name", "pattern"),
+    [("ckpt-3", "ckpt-3"), ("ckpt-3", "ckpt-?"), ("model.safetensors", "model.safetensors")],
+)
+@pytest.mark.parametrize("flag", ["--include", "--exclude"])
+@pytest.mark.parametrize("command", ["cp -r run t", "cp run/* t/", "sync run t", "rm -r run"])
+def test_a_checkpoints_name_stands_for_its_files(
+    tmp_path, tvfs, monkeypatch, command, flag, name, pattern
+):
+    monkeypatch.chdir(tmp_path)
+    tv.save_checkpoint(f"run/{name}", {"a": np.ones(4), "b": np.ones(4)}, max_shard_size=32)
+    named = set(os.listdir("run"))
+    tv.save_checkpoint("run/ckpt-30", {"a": np.ones(4)})
+    for other in ("ckpt-4.index", "ckpt-4.meta"):  # These are no checkpoint's.
+        (tmp_path / "run" / other).write_text("text")
+    before = set(os.listdir("run"))
+    tvfs(*command.split(), flag, pattern)
+    chosen = before - set(os.listdir("run")) if "rm" in command else set(os.listdir("t"))
+    assert chosen == (named if flag == "--include" else before - named)
+    if "sync" in command:
+        tvfs("diff", "run", "t", flag, pattern)

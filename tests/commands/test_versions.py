@@ -523,3 +523,16 @@ def test_a_deleted_folder_is_gone_though_its_versions_are_kept(bucket, tvfs, tmp
     tvfs("cp", "-r", tmp_path / "m", bucket.uri)
     assert bucket.tree() == {"sub/a": b"1"}
     check_filesystem(bucket.uri, rules=["deletes_trees", "moves_trees"]).assert_passed()
+
+
+@on("minio", "gcs")
+def test_files_written_since_their_deletion_are_reported(bucket, tvfs):
+    bucket.write(state=b"1", a=b"2")
+    bucket.mark()
+    tvfs("rm", "-r", bucket.uri)
+    bucket.mark()
+    bucket.write(state=b"3")
+    for _ in range(2):
+        warning = tvfs("restore", bucket.uri).stderr
+        assert "passed over 1 file" in warning and "state" in warning and "add --at" in warning
+        assert bucket.tree() == {"state": b"3", "a": b"2"}

@@ -14,6 +14,7 @@ from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import tensorvfs as tv
@@ -486,3 +487,18 @@ def test_a_checkpoint_that_is_damaged_in_its_source_is_not_given(memory_root, na
     write(shard, read(shard)[:-1] + b"x")
     with pytest.raises(tv.errors.DataLossError, match=f"{shard}.*checksum"):
         tv.local_copy(memory_root)
+
+
+@pytest.mark.parametrize("name", ["ckpt-2", "model.safetensors"])
+def test_a_checkpoints_prefix_gives_a_prefix_that_opens(root, name):
+    tv.save_checkpoint(f"{root}/{name}", {"a": np.ones(4), "b": np.ones(4)}, max_shard_size=32)
+    own = tv.gfile.listdir(root)
+    make(root, {"ckpt-20.index": b"", "logs/a": b""})
+    path = tv.local_copy(f"{root}/{name}")
+    assert path.name == name and tv.load_checkpoint(path).read().keys() == {"a", "b"}
+    if "copies" in path.parts:
+        assert sorted(os.listdir(path.parent)) == sorted(own)
+    tv.gfile.remove(f"{root}/{(shard := max(each for each in own if '-of-' in each))}")
+    for missing, named in ((name, shard), ("ckpt-3", "ckpt-3")):
+        with pytest.raises(errors.NotFoundError, match=named):
+            tv.local_copy(f"{root}/{missing}")

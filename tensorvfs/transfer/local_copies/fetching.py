@@ -55,6 +55,8 @@ def local_copy(
     call fetches only the files that have changed, and returns another path if any has. Processes
     that ask at the same time share one download. A whole local file or folder is not copied.
 
+    A checkpoint's prefix, such as ``run/ckpt-3``, gives a local prefix with just its files.
+
     ``include`` and ``exclude`` choose among a folder's files, as in ``tvfs sync``. ``cache_dir``
     defaults to ``TENSORVFS_COPIES_DIR``, or else the user's cache folder. ``cache_size`` defaults
     to ``TENSORVFS_COPIES_SIZE``, or else 50 GiB. Only copies that are in use can exceed it.
@@ -64,7 +66,7 @@ def local_copy(
         cache_size = os.environ.get(_SIZE_VARIABLE) or _SIZE.default
     limit = Options([_SIZE]).updated({_SIZE.name: cache_size})[_SIZE.name]
     if source.is_local:
-        source.location.stat()
+        source.find()
         return Path(source.location.path).absolute()
     asking = Job(source.list)  # With the caller's own rights, whatever the cache holds.
     import_module("tensorvfs.transfer.local_copies.verifying")  # Only the store is busy meanwhile.
@@ -81,7 +83,8 @@ def local_copy(
         failure = translate(error)
         failure.operation, failure.uri = "local_copy", str(error.filename or folder)
         raise failure from error
-    return copy.content / source.name
+    path = copy.content / source.name
+    return path if listing[source.name].location == source.location else path / source.name
 
 
 class _Source:
@@ -103,15 +106,26 @@ class _Source:
         early = (
             Job(partial(self._list_folder, guess)) if is_store(self.location.filesystem) else None
         )
-        top = Entry(self.location, self.location.stat(), self.name)
+        top, *files = self.find()
+        if files:
+            return self._listing(top, files)
         if top.is_directory:
             return early.result() if early else self._list_folder(top)
         top.require_readable()
         return {self.name: top}
 
+    def find(self) -> Sequence[Entry]:
+        """Return the file or folder, or for a checkpoint's prefix its folder and then its files."""
+        try:
+            return [Entry(self.location, self.location.stat(), self.name)]
+        except NotFoundError:
+            if not (files := _files_at_prefix(self.location)):
+                raise
+        return [Entry(self.location.parent, DIRECTORY, self.name), *files]
+
     def list_again(self, before: Listing) -> Listing:
         """As ``list``, without the two requests in which a store says that this is a folder."""
-        if (top := before[self.name]).is_directory:
+        if (top := before[self.name]).is_directory and top.location == self.location:
             with suppress(NotFoundError, FailedPreconditionError):
                 if len(listing := self._list_folder(top)) > 1:
                     return listing
@@ -123,13 +137,16 @@ class _Source:
         _raise_first_failure(plan)
         if plan.is_filtered and not entries:
             raise NotFoundError("include and exclude leave no file to copy", uri=self.location.uri)
+        return self._listing(top, entries)
+
+    def _listing(self, top: Entry, entries: Iterable[Entry]) -> Listing:
         return {self.name: top} | {f"{self.name}/{each.name}": each for each in entries}
 
     def sync(self, listing: Listing, draft: Copy, present: set[Location]) -> None:
         """Download all but the files that are ``present``."""
         from tensorvfs.transfer.local_copies.verifying import verify_checkpoints
 
-        uri, target = self.location.uri, str(draft.content / self.name)
+        uri, target = listing[self.name].location.uri, str(draft.content / self.name)
         if listing[self.name].is_directory:
             # It clears what is in the way. Other extra files go when the draft is published.
             plan = plan_sync(
@@ -154,6 +171,24 @@ class _Source:
                 raise NotFoundError("it is listed, but could not be found", uri=entry.location.uri)
         fetched = {Location.of(draft.content / name): e for name, e in _files(listing).items()}
         verify_checkpoints({f: e for f, e in fetched.items() if f not in present})
+
+
+def _files_at_prefix(prefix: Location) -> list[Entry]:
+    """Return the files of the checkpoint that has this name, if any has. Nothing is listed."""
+    from tensorvfs.checkpoint.commit.originals import opens
+    from tensorvfs.checkpoint.formats.registry import layouts
+    from tensorvfs.checkpoint.survey import Survey, read_manifest
+
+    folder = prefix.parent
+    survey = Survey(folder, is_listed=False)
+    for layout in layouts() if prefix.name and not prefix.path.endswith("/") else ():
+        for head in survey.among(filter(layout.is_manifest, layout.manifest_names(prefix.name))):
+            if (manifest := read_manifest(folder.child(head), layout)) and manifest.content:
+                files = survey.among([head, *manifest.files, *layout.companions(prefix.name)])
+                if (missing := set(manifest.files) - files.keys()) and not opens(prefix):
+                    raise NotFoundError(f"the checkpoint lacks {min(missing)}", uri=prefix.uri)
+                return [Entry(folder.child(name), each, name) for name, each in files.items()]
+    return []
 
 
 def _identity(filesystem: Filesystem, path: str) -> object:
