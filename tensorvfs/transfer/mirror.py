@@ -63,7 +63,7 @@ class Mirror:
             with suppress(OpError):  # We may only write there.
                 is_source_whole, is_target_whole = opens(source), opens(target)
                 if not is_source_whole:
-                    rest = "; the one at the target is" if is_target_whole else ""
+                    rest = "; the one at the target is whole" if is_target_whole else ""
                     self._plan.journal.warn(f"{source}: it is not whole without {missing}{rest}")
                 elif not is_target_whole:
                     self._plan.journal.warn(f"{target}: it is not whole, as {missing} is left out")
