@@ -11,16 +11,19 @@ import os
 import re
 import warnings
 from collections.abc import Collection, Iterator, Mapping
-from contextlib import closing
+from contextlib import closing, suppress
 from functools import cache
 
 from tensorvfs.checkpoint import prefixes
 from tensorvfs.checkpoint.engine.handle import open_source
 from tensorvfs.checkpoint.engine.validating import sound_chunks
 from tensorvfs.checkpoint.formats import foreign, gguf, registry
+from tensorvfs.checkpoint.formats.dcp.format import deciding_files
+from tensorvfs.checkpoint.formats.orbax.format import COMMIT
 from tensorvfs.checkpoint.formats.probe import (
     Probe,
     broken_link,
+    files_of,
     listing,
     location_of,
     look,
@@ -29,13 +32,18 @@ from tensorvfs.checkpoint.formats.probe import (
     probe_in,
 )
 from tensorvfs.checkpoint.formats.registry import V2, Found
-from tensorvfs.checkpoint.formats.tensorflow.layout import INDEX_SUFFIX, STATE_NAME, V2_LAYOUT
+from tensorvfs.checkpoint.formats.tensorflow.layout import (
+    INDEX_SUFFIX,
+    STATE_NAME,
+    V2_LAYOUT,
+    parse_v1_shard,
+)
 from tensorvfs.checkpoint.formats.tensorflow.v2 import COMPANION
 from tensorvfs.checkpoint.formats.weight_map import WEIGHT_MAP, is_numbered_shard
 from tensorvfs.checkpoint.latest import find_latest, require_store
 from tensorvfs.checkpoint.model.faults import Altered
 from tensorvfs.checkpoint.model.names import is_training_file
-from tensorvfs.checkpoint.survey import Survey
+from tensorvfs.checkpoint.survey import Survey, read_manifest
 from tensorvfs.errors import (
     DataLossError,
     InvalidArgumentError,
@@ -71,6 +79,7 @@ TRAINER_STATE = "trainer_state.json"
 _TRAINER_STEP, _TRAINER_ARGUMENTS = "checkpoint-", "training_args.bin"
 """It writes these with the weights; so does its ``save_model``, to a folder of any name."""
 _MARKS_SOUGHT = 3
+_V1_FILES_SOUGHT = 4
 _VARIANT = re.compile(r"\.[^.]+(?=\.(?:safetensors|bin)\Z)")
 
 
@@ -221,9 +230,73 @@ def deciding_file(names: Collection[str]) -> str | None:
     for name in (STATE_NAME, *SAVED_MODEL_FILES):
         if name in names:
             return name
-    with_data = {owner.checkpoint + INDEX_SUFFIX for n in names if (owner := V2_LAYOUT.owner(n))}
-    found = list(with_data.intersection(names)) or _usual_models(names)
+    found = _v2_indexes(names) or _usual_models(names)
     return found[0] if len(found) == 1 else None
+
+
+def first_models(files: Mapping[str, Location]) -> list[str]:
+    """Return a file for each model that would come first in a folder with these files.
+
+    This follows ``_in_folder`` for a folder that does not exist yet. Each name has the place where
+    its bytes are now.
+    """
+    for name in (STATE_NAME, *SAVED_MODEL_FILES):
+        if name in files:
+            return [name]
+    if ranks := set(deciding_files(files)):  # Any rank's file stands for them all.
+        return [next(name for name in files if name in ranks)]
+    for name, format in registry.commit_marks().items():
+        if name in files and not format.suffixes and name != COMMIT:
+            return [name]
+    if found := _v2_indexes(files) or _v1_files(files) or _usual_models(files):
+        return found
+    manifests = {
+        shard: name
+        for layout in registry.layouts()
+        if layout is not V2_LAYOUT
+        for name in filter(layout.is_manifest, files)
+        if (manifest := read_manifest(files[name], layout))
+        for shard in manifest.files
+    }
+    return _other_models([name for name in files if not name.endswith(".distcp")], manifests)
+
+
+def hiding_file(old: Mapping[str, Location], new: Mapping[str, Location]) -> str | None:
+    """Return the old file whose model a folder would open as, once the new files are in it."""
+    first = first_models({**new, **{name: old[name] for name in old.keys() - new.keys()}})
+    is_hidden = len(first) == 1 and first[0] not in new and is_model(old[first[0]])
+    return first[0] if is_hidden else None
+
+
+def is_model(file: Location) -> bool:
+    """Tell whether one of ``first_models`` is one. A suffix such as .bin is not proof enough."""
+    if file.name in _USUAL_NAMES or not registry.is_claimed(file.name):
+        return True
+    probe = probe_at(file, is_likely=True)
+    with closing(files_of(probe)), suppress(DataLossError, NotFoundError):
+        return bool(registry.detect(probe))
+    return True
+
+
+def _v2_indexes(names: Collection[str]) -> list[str]:
+    with_data = {owner.checkpoint + INDEX_SUFFIX for n in names if (owner := V2_LAYOUT.owner(n))}
+    return list(with_data.intersection(names))
+
+
+def _v1_files(files: Mapping[str, Location]) -> list[str]:
+    """Only its last bytes tell a V1 file, so this reads a few whose names are likely."""
+
+    def is_likely(name: str) -> bool:
+        if shard := parse_v1_shard(name):
+            return name.startswith(f"{shard.prefix}-00000-")
+        return not COMPANION.fullmatch(name) and ("ckpt" in name or name.lower() == "model")
+
+    return [
+        name
+        for name in sorted(filter(is_likely, files))[:_V1_FILES_SOUGHT]
+        if (found := look(files[name]))
+        and prefixes.checkpoints_among(files[name].parent, {name: found})
+    ]
 
 
 def is_addition(name: str) -> bool:
@@ -248,6 +321,20 @@ def _usual_models(files: Collection[str]) -> list[str]:
     return next((variants[name] for name in _USUAL_NAMES if name in variants), [])
 
 
+def _other_models(files: Collection[str], manifests: Mapping[str, str]) -> list[str]:
+    """Return a file for each model of any name, given the manifest that lists each shard."""
+    singles = (
+        name
+        for name in files
+        if registry.is_claimed(name) and not (name.startswith(".") or is_numbered_shard(name))
+        if not (name in manifests or is_training_file(name))
+    )
+    models = {WEIGHT_MAP.checkpoint_name(name): name for name in manifests.values()}
+    names = sorted({*(models | {name: name for name in singles}).values()})
+    names = [name for name in names if not gguf.is_later_part(name)]
+    return [name for name in names if not _EXPORT.search(name)] or names
+
+
 def _model_in(folder: Location, entries: Mapping[str, FileStatistics]) -> Found | None:
     """Find the model under its usual name, or else the only one."""
     survey = Survey(folder, entries=entries)
@@ -261,16 +348,7 @@ def _model_in(folder: Location, entries: Mapping[str, FileStatistics]) -> Found 
             if layout is not V2_LAYOUT
             for shard, manifest in survey.listed_by_manifests(layout, but="").items()
         }
-        singles = (
-            name
-            for name in survey.files.keys() - manifests.keys()
-            if registry.is_claimed(name) and not (name.startswith(".") or is_numbered_shard(name))
-            if not is_training_file(name)
-        )
-        models = {WEIGHT_MAP.checkpoint_name(name): name for name in manifests.values()}
-        names = sorted({*(models | {name: name for name in singles}).values()})
-        names = [name for name in names if not gguf.is_later_part(name)]
-        names = [name for name in names if not _EXPORT.search(name)] or names
+        names = _other_models(survey.files, manifests)
     if len(names) > 1:
         raise prefixes.several(folder, names)
     if not names:

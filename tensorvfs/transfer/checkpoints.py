@@ -31,6 +31,7 @@ from tensorvfs.transfer.folders import (
     Group,
     names_by_folder,
     other_heads,
+    refuse_hidden,
     sort_by_folder,
 )
 from tensorvfs.transfer.losses import partly_lost
@@ -54,6 +55,7 @@ def rehearse(copier: Copier) -> None:
         with journal.attempt(step.source.location):
             copier.take(step)
 
+    refuse_hidden(copier)
     for folder in sort_by_folder(plan, []):
         with journal.attempt(folder.source):
             groups = folder.groups() if folder.examine() and not plan.no_clobber else []
@@ -87,6 +89,7 @@ class CheckpointSteps:
 
     def run(self) -> set[Location]:
         """Take all steps, and return the sources that a move has to keep."""
+        refuse_hidden(self._copier)
         copier, heads, tasks = self._copier, other_heads(self._copier), list[Task]()
 
         def sort(folder: FolderPair) -> None:

@@ -29,7 +29,7 @@ from tensorvfs.files.journal import Change
 from tensorvfs.files.listing import Entry
 from tensorvfs.files.location import Location
 from tensorvfs.files.resumption import ResumeRecord, is_interruption
-from tensorvfs.filesystem_api import FileStatistics
+from tensorvfs.filesystem_api import FileStatistics, paths
 from tensorvfs.filesystem_api.errors import (
     AbortedError,
     AlreadyExistsError,
@@ -44,6 +44,7 @@ from tensorvfs.filesystem_api.permissions import no_wider_than
 from tensorvfs.filesystem_api.versions import is_same_version
 from tensorvfs.transfer import proofs
 from tensorvfs.transfer.destinations import broken_link, is_store, leads_nowhere, make_room
+from tensorvfs.transfer.fences import Fence
 from tensorvfs.transfer.plan import Plan, Step
 
 Item = TypeVar("Item")
@@ -56,6 +57,8 @@ class Copier:
         self.plan = plan
         self.copied: dict[Location, Entry] = {}
         """The versions of the sources that now have a copy."""
+        self.fences: dict[Location, Fence] = {}
+        """For the targets that are part of a checkpoint with commit marks."""
         self._record = proofs.Record("with times" if plan.preserves else "")
         is_tree = any(step.is_in_tree for step in plan.steps.values())
         self._keeps_record = is_tree and not (plan.moves or plan.journal.dry_run)
@@ -96,6 +99,8 @@ class Copier:
             self.skip(step)
         elif self.plan.journal.dry_run:
             self.note(step)
+        elif step.is_rename and (fence := self.fences.get(step.target)):
+            self._link(step, fence)
         elif step.is_rename:
             self.make_folder(step.target.parent)
             filesystem, is_tree = step.target.filesystem, step.source.is_real_directory
@@ -256,6 +261,23 @@ class Copier:
         """Put on record for the next sync that these versions of a step's files are equal."""
         self._record.add(Entry(step.source.location, source, ""), Entry(step.target, target, ""))
 
+    def _link(self, step: Step, fence: Fence) -> None:
+        """Do a rename's first half, since the source has to stay until its checkpoint has moved."""
+        filesystem, target = step.target.filesystem, step.target
+        staging = target.at(paths.staging_path(target.path))
+        self.make_folder(target.parent)
+        try:
+            filesystem.link_file(step.source.location.path, staging.path)
+            set_time(staging, self.time_for(step))
+            fence.before_write(target)
+            filesystem.rename_file(staging.path, target.path)
+        except BaseException:
+            with suppress(OpError):
+                filesystem.delete_file(staging.path)
+            raise
+        fence.after_write(target, None)
+        self.note(step, replace(step.source.statistics, version=None))  # A link changes that.
+
     def _copy(self, step: Step, is_durable: bool, inspect: Inspect | None) -> FileStatistics:
         """Copy a file until the copy is of its present version, and return that version."""
         plan, source, target = self.plan, step.source.location, step.target
@@ -266,7 +288,7 @@ class Copier:
         # A copy on the server is of whatever version was there by then.
         is_unpinned = is_native(source, target) and (plan.mirrors or plan.moves)
         lengths: list[int] = []
-        is_cut = False
+        is_cut, fence = False, self.fences.get(target)
 
         def confirm(version: FileStatistics) -> None:
             nonlocal is_cut
@@ -277,8 +299,12 @@ class Copier:
                 self._require_continuation(step, newer)
                 plan.journal.warn(f"{source}: it is growing, so its copy is shorter")
                 is_cut = True
+            if fence:
+                fence.before_write(target)
 
         for attempts_left in reversed(range(ATTEMPTS)):
+            if fence and fence.is_overtaken:
+                raise fence.overtaken()
             started, is_still = time.monotonic(), self.may_remember([step])
             try:
                 with self.copying(step, target) as options:
@@ -296,6 +322,8 @@ class Copier:
                     raise
                 step = replace(step, source=replace(step.source, statistics=source.stat()))
                 continue
+            if fence:
+                fence.after_write(target, copied.target)
             if is_cut or copied.source.is_special or is_same(source, target):
                 return copied.source
             if not (newer := _newer_version(source, copied.source, 0 if is_unpinned else started)):

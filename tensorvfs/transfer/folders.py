@@ -7,9 +7,16 @@ from collections import defaultdict
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cache, cached_property
 
-from tensorvfs.checkpoint.finding import STEP, deciding_file, is_addition
+from tensorvfs.checkpoint.finding import (
+    STEP,
+    deciding_file,
+    first_models,
+    hiding_file,
+    is_addition,
+    is_model,
+)
 from tensorvfs.checkpoint.formats import possible_heads
 from tensorvfs.checkpoint.formats.layout import Layout
 from tensorvfs.checkpoint.formats.probe import look
@@ -22,6 +29,7 @@ from tensorvfs.filesystem_api import paths
 from tensorvfs.transfer.copier import Copier
 from tensorvfs.transfer.destinations import above, heads_around, marks_above
 from tensorvfs.transfer.plan import Plan, Step
+from tensorvfs.transfer.proofs import are_equal
 from tensorvfs.transfer.roles import (
     Residents,
     latest_of,
@@ -103,7 +111,6 @@ class FolderPair:
         is_due = self.unmatched or self.succeeds_step or any(s.writes for s in self.steps.values())
         if self.is_alone or not is_due:
             return False
-        self._require_unhidden()
         for name in self.pointers:
             if latest := self._filtered_out(name):
                 self.steps[name] = replace(self.steps[name], need="keep")
@@ -181,21 +188,50 @@ class FolderPair:
                 names += set(manifest.files if manifest else ()).difference([group.name])
         return names if all(map(self.wants, names)) and names[0] not in self.steps else []
 
-    def _require_unhidden(self) -> None:
-        """Raise if the target would go on opening as an older checkpoint than the one copied."""
-        if not self._model or self.plan.no_clobber or is_addition(self._model):
+    def require_unhidden(self) -> None:
+        """Raise if the target would go on opening as an older checkpoint than the one copied.
+
+        Files that were named are held only against the same model in one file.
+        """
+        plan, new = self.plan, {name: self.source.child(name) for name in self.steps}
+        if self.is_alone or plan.no_clobber or not any(s.writes for s in self.steps.values()):
             return
-        doomed = set(self.doomed)
-        if (layout := manifest_layout(self._model)) and layout.has_single_file:
-            single = layout.checkpoint_name(self._model)
-            doomed |= {single} if self.wants(single) else set()  # The commit retires it.
-        hider = deciding_file(self.before.files.keys() - doomed | self.steps.keys())
-        if hider and hider not in self.steps and (self.wants(hider) or not pointer_layout(hider)):
+        singles = {
+            layout.checkpoint_name(name)
+            for name in self.steps
+            if (layout := manifest_layout(name)) and layout.has_single_file
+        }
+        if not self.is_tree:
+            for single in filter(look, map(self.target.child, singles - new.keys())):
+                raise FailedPreconditionError(
+                    f"nothing was copied, since the {single.name} at the target would be opened in "
+                    "its place; delete that, or copy the whole folder",
+                    uri=self.source.uri,
+                )
+            return
+        models = first_models(new)
+        if not models or is_addition(models[0]):
+            return
+        going = self.doomed | set(filter(self.wants, singles))  # The commit retires those.
+        old = {name: self.target.child(name) for name in self.before.files.keys() - going}
+        hider = hiding_file(old, new)
+        if hider and not self._is_left_out(hider) and any(is_model(new[n]) for n in models):
             raise FailedPreconditionError(
                 f"nothing was copied, since this folder would go on opening as what its {hider} "
-                f"stands for, and not as {self._model}; delete that, or sync with --delete",
+                f"stands for, and not as {models[0]}; delete that, sync with --delete, or name the "
+                "files to keep both",
                 uri=self.target.uri,
             )
+
+    def _is_left_out(self, name: str) -> bool:
+        """Tell whether the filters leave out a pointer, or a file that both folders have."""
+        if self.wants(name) or pointer_layout(name):
+            return not self.wants(name)
+        files = self.source.child(name), self.target.child(name)
+        ends = [Entry(file, found, name) for file in files if (found := look(file))]
+        return len(ends) == 2 and (
+            are_equal(ends[0], ends[1], lambda count: None, may_download=False) is not False
+        )
 
     @property
     def residents(self) -> Residents:
@@ -268,7 +304,47 @@ def other_heads(copier: Copier) -> list[Location]:
         found += heads_around(named, may_be_data, tree_marks())
     if writing and (plan.merges or plan.mirrors):
         found += marks_above(tops, tree_marks())
-    return [each for each in dict.fromkeys(found) if each not in plan.steps]
+    # The folders above are found by their real paths, and a target may be typed in another way.
+    real, names = cache(Location.canonical), {each.name for each in found}
+    copied = {(real(to.parent), to.name) for to in plan.steps if to.name in names}
+    names = {name for _, name in copied}
+    return [
+        each
+        for each in dict.fromkeys(found)
+        if not (each.name in names and (real(each.parent), each.name) in copied)
+    ]
+
+
+def refuse_hidden(copier: Copier) -> None:
+    """Take out of the plan each folder whose checkpoint an older one would hide, and all in it."""
+    plan, refused = copier.plan, set[tuple[Location, Location]]()
+
+    def check(folder: FolderPair) -> None:
+        try:
+            folder.require_unhidden()
+        except OpError as error:
+            plan.journal.fail(folder.source, error)
+            if folder.is_tree:
+                refused.add((folder.source, folder.target))
+            for step in folder.steps.values():
+                take_out(step)
+
+    def take_out(step: Step) -> None:
+        del plan.steps[step.target]
+        plan.left_behind.append(step.source.location)
+
+    # A sync has listed its target, and the others know whether theirs is new.
+    crowded = {each.parent for each in plan.excluded}
+    may_be_hidden = (
+        folder
+        for folder in sort_by_folder(plan, [])
+        if plan.merges or folder.unmatched or folder.target in crowded or not folder.is_tree
+    )
+    copier.each(check, list(may_be_hidden))
+    for step in list(plan.steps.values()) if refused else ():
+        folders = zip(above(step.source.location), above(step.target), strict=False)
+        if not refused.isdisjoint(folders):
+            take_out(step)
 
 
 def sort_by_folder(plan: Plan, heads: list[Location]) -> list[FolderPair]:

@@ -24,6 +24,7 @@ from tensorvfs.filesystem_api import FileStatistics
 from tensorvfs.filesystem_api.versions import is_same_version
 from tensorvfs.transfer.copier import Copier
 from tensorvfs.transfer.destinations import above
+from tensorvfs.transfer.fences import Fence
 from tensorvfs.transfer.mirror import replace_file
 from tensorvfs.transfer.plan import Step
 from tensorvfs.transfer.removal import delete_entries
@@ -56,6 +57,8 @@ class Marks:
                 self._by_folder[folder][file.path.removeprefix(folder.path).lstrip("/")] = step
         self._staying += (mark.target for mark in self._marks if mark.need == "keep")
         self.withdrawn: set[Location] = set()
+        self._fences: dict[Location, Fence] = {}
+        """By mark."""
         self._replaced: set[Location] = set()
         """The files of the trees that lost their marks."""
 
@@ -64,10 +67,10 @@ class Marks:
         owned: dict[tuple[Location, Format], list[Step]] = defaultdict(list)
         for mark in self._marks:
             if (format := mark_format(mark.target.name)) and mark.need != "keep":
-                owned[marked_checkpoint(mark.target, format), format].append(mark)
+                owned[self._checkpoint(mark.target, format)].append(mark)
         for lone in self._staying:
             format = mark_format(lone.name)
-            is_replaced = format and (marked_checkpoint(lone, format), format) in owned
+            is_replaced = format and self._checkpoint(lone, format) in owned
             if format and not (is_replaced or manifest_layout(lone.name)):
                 self._spare(lone, format)
         # An outer folder's marks vouch for those within it, and so go first.
@@ -78,9 +81,16 @@ class Marks:
         self._marks = [steps.pop(mark.target) for mark in self._marks if mark.target in steps]
 
     def publish(self) -> None:
+        """Write the marks of the checkpoints whose files are all this copy's, before and after."""
+        self._confirm()
         for _, marks in groupby(self._marks, self._turn):
             self._copier.each(partial(self._publish, self._failed_folders()), list(marks))
         self._plan.steps |= {mark.target: mark for mark in self._marks}
+        self._confirm()
+        for fence in {*self._fences.values()}:
+            if fence.is_overtaken:
+                with self._journal.attempt(fence.source):
+                    fence.take_back()
 
     def split_sources(self) -> set[Location]:
         """Return the sources that a move has to keep, since their checkpoint did not all arrive."""
@@ -105,34 +115,61 @@ class Marks:
         """Return the steps in a mark's folder, at any depth, by their paths from there."""
         return self._by_folder[self._real(mark.parent)]
 
+    def _checkpoint(self, mark: Location, format: Format) -> tuple[Location, Format]:
+        return marked_checkpoint(self._real(mark.parent).child(mark.name), format), format
+
     def _withdraw(self, format: Format, marks: list[Step]) -> None:
-        source, folder = marks[0].source.location, marks[0].target.parent
-        steps = self._below(marks[0].target)
+        plan, mark, steps = self._plan, marks[0], self._below(marks[0].target)
+        source = mark.source.location
         if not any(step.writes for step in steps.values()):
             return
         with self._journal.attempt(source):
-            replaceable = [] if self._plan.no_clobber else reversed(marks)
-            present = [mark.target for mark in replaceable if look(mark.target)]
-            old = files_if_whole(present[0], format) if present else set()
-            if old and old == {present[0].name}:
-                return
+            fence = Fence(source, {each.target: look(each.target) for each in marks})
+            present = [file for file, found in fence.marks.items() if found and not plan.no_clobber]
+            old = files_if_whole(present[-1], format) if present else set()
+            is_single = bool(old) and old == {present[-1].name}
             changing = [s for n, s in steps.items() if n in old or not (old and format.suffixes)]
-            is_replaced = bool(present) and any(map(self._replaces_data, changing))
+            is_replaced = (
+                bool(present) and not is_single and any(map(self._replaces_data, changing))
+            )
+            folder = mark.target.parent
             if is_replaced and old and (flaw := self._flaw(source, format, folder, old)):
                 self._take_out([*changing, *marks])
                 message = f"{flaw}, so it would break the checkpoint at the target, which stays"
                 raise FailedPreconditionError(message, uri=source.uri)
-            plan, mark = self._plan, marks[0]
-            if mark.filters or not mark.is_in_tree or plan.no_clobber or plan.updates:
-                files = files_if_whole(source, format)  # Some of them may not be copied.
-                own = (step.target for name, step in steps.items() if name in files)
-                if any(step and step.writes for step in map(plan.steps.get, own)):
-                    self._require_one_save(marks, files, source.parent, mark.target)
-            for file in present if is_replaced else ():
-                file.filesystem.delete_file(file.path)
-                self.withdrawn.add(file)
-            if is_replaced and not format.suffixes:
-                self._replaced.update(map(folder.child, old))
+            files = files_if_whole(source, format) - {source.name}  # The mark may be renamed.
+            own = {step.target for name, step in steps.items() if name in files}
+            own |= fence.marks.keys()
+            may_be_partial = mark.filters or not mark.is_in_tree or plan.no_clobber or plan.updates
+            if may_be_partial and any(step and step.writes for step in map(plan.steps.get, own)):
+                self._require_one_save(marks, files, source.parent, mark.target)
+            if is_replaced:
+                try:
+                    fence.unmark()
+                except OpError:
+                    self._take_out([*changing, *marks])
+                    raise
+                self.withdrawn.update(present)
+                self._replaced.update(map(folder.child, () if format.suffixes else old))
+            self._fences |= dict.fromkeys(fence.marks, fence)
+            for step in filter(None, map(plan.steps.get, own if files else ())):
+                # A link that is moved as it is may lead nowhere from its new place.
+                is_link = step.is_rename and step.source.statistics.is_symlink
+                if step.need != "keep" and not is_link:
+                    self._copier.fences[step.target] = fence
+
+    def _confirm(self) -> None:
+        """Note a failure for each checkpoint of which another writer has replaced a file."""
+        failed, fences = self._failed_folders(), self._copier.fences
+
+        def confirm(step: Step) -> None:
+            fence = fences[step.target]
+            if not (fence.is_overtaken or fence.source.parent in failed):
+                with self._journal.attempt(fence.source):
+                    copied = self._copier.copied.get(step.source.location, step.source)
+                    fence.confirm(replace(step, source=copied))
+
+        self._copier.each(confirm, filter(None, map(self._plan.steps.get, fences)))
 
     def _clear(self) -> None:
         """Delete what is left of a replaced tree, which a reader could take for part of the new.
@@ -206,8 +243,9 @@ class Marks:
 
     def _publish(self, failed: set[Location], mark: Step) -> None:
         source = mark.source.location
-        is_withdrawn = mark.target in self.withdrawn
-        mark = replace(mark, need="copy", old=None) if is_withdrawn else mark
+        fence = self._fences.get(mark.target)
+        is_absent = bool(fence and not fence.marks[mark.target])
+        mark = replace(mark, need="copy", old=None) if is_absent else mark
         with self._journal.attempt(source):
             if mark.need == "keep" or self._copier.is_equal(mark):
                 return self._copier.take(mark)
@@ -218,7 +256,7 @@ class Marks:
                 message = "its checkpoint was saved during the copy; copy it again"
                 raise AbortedError(message, uri=source.uri)
             format, mark = mark_format(mark.target.name), replace(mark, need="copy")
-            if format and format.suffixes and not is_withdrawn and look(mark.target):
+            if format and format.suffixes and not is_absent and look(mark.target):
                 return replace_file(mark, self._copier)
             self._copier.take(mark)
 

@@ -115,7 +115,8 @@ def _target(
 ) -> tuple[Location, bool]:
     location = Location.of(target)
     if _has_folder(source):
-        return location.canonical(), True
+        is_manifest = layout and layout.is_manifest(location.name)  # It stands for its folder.
+        return (location.parent if is_manifest else location).canonical(), True
     if ends_in_slash(target) or ((found := prefixes.look(location)) and found.is_directory):
         # The empty prefix can be read but not written, and is refused as a folder's name is.
         place = location.child(name) if name else location.child("").uri
@@ -160,8 +161,9 @@ class _Copy:
         if self._name and self._place.name != self._name:
             raise self._cannot_rename()
         self._require_replaceable(folder, names)
-        if self._is_into_folder:
-            targets.require_opens_as(Commit(folder, names[-1], None), names)
+        if self._is_into_folder and not _is_tree(source):  # The copy of a tree checks that itself.
+            commit = Commit(folder, names[-1], None)
+            targets.require_opens_as(commit, names, home, has_name=bool(self._name))
         if source.index.listing is None:  # Only the commit of a manifest verifies in passing.
             self._original.verify()
         companions = layout.companions(names[-1]) if layout else ()
@@ -225,7 +227,7 @@ class _Copy:
 
     def _prepare(self, commit: Commit, names: list[str]) -> None:
         if self._is_into_folder:
-            targets.require_opens_as(commit, names)
+            targets.require_opens_as(commit, names, self._source.files.folder)
         is_displacing = commit.exists or commit.survey.files.keys() - {commit.manifest.name}
         if is_displacing and is_on_server(self._source.files.folder, commit.folder):
             self._original.verify()  # A damaged source must not replace a sound checkpoint.

@@ -8,7 +8,7 @@ from contextlib import suppress
 
 from tensorvfs.checkpoint import prefixes
 from tensorvfs.checkpoint.commit.protocol import Commit
-from tensorvfs.checkpoint.finding import deciding_file, ends_in_slash
+from tensorvfs.checkpoint.finding import ends_in_slash, hiding_file
 from tensorvfs.checkpoint.formats import registry
 from tensorvfs.checkpoint.formats.contract import Format
 from tensorvfs.checkpoint.formats.layout import Layout
@@ -126,18 +126,26 @@ def require_replaceable(commit: Commit, overwrite: bool) -> None:
         )
 
 
-def require_opens_as(commit: Commit, names: list[str]) -> None:
-    """Refuse to write into a folder that would go on opening as another checkpoint."""
+def require_opens_as(
+    commit: Commit, names: list[str], home: Location | None = None, *, has_name: bool = True
+) -> None:
+    """Refuse to write into a folder that would go on opening as another checkpoint.
+
+    ``home`` is the folder that the files are copied from. Without ``has_name``, the new checkpoint
+    can be opened only by its folder.
+    """
     folder = commit.folder
     others = Survey(folder).files.keys() - {commit.name, commit.manifest.name}
-    hider = deciding_file({*others, *names})
+    new = {name: (home or folder).child(name) for name in names}
+    hider = hiding_file({name: folder.child(name) for name in others}, new) if others else None
     if hider == STATE_NAME and (latest := find_latest(folder, STATE_NAME)):
         latest.close()
         hider = None if latest.location.name == commit.name else hider
-    if hider in others and hider not in names:
+    if hider:
+        advice = f"to put the new one beside that, name it in full: {folder.child(commit.name)}"
         raise FailedPreconditionError(
             f"this folder would go on opening as the checkpoint that its file {hider!r} stands "
-            f"for; to put the new one beside that, name it in full: {folder.child(commit.name)}",
+            f"for; {advice if has_name else 'delete that, or choose another folder'}",
             uri=folder.uri,
         )
 

@@ -119,6 +119,15 @@ class DcpFormat(Format):
         return index.open_merged([probe.sibling(name) for _, name in listings], self.layout)
 
 
+def deciding_files(names: Collection[str]) -> list[str]:
+    """Tell by names alone which files make a folder open in this format."""
+    if any(name in names for name in _EXPORTS):
+        return []
+    if METADATA in names and any(name.endswith(".distcp") for name in names):
+        return [METADATA]
+    return [name for _, name in _by_rank(RANK_METADATA, names) or _by_rank(PIECES_FILE, names)]
+
+
 def _by_rank(pattern: re.Pattern[str], names: Collection[str]) -> list[tuple[int, str]]:
     return sorted((int(match[1]), match[0]) for match in map(pattern.fullmatch, names) if match)
 
