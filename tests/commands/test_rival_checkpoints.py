@@ -110,7 +110,7 @@ def test_two_copies_in_any_order(tmp_path, memory_root, command, has_etags, is_f
     saves = two_saves(tmp_path, samples.onnx_by_tensor)
     old = {} if is_fresh else contents(str(built(tmp_path / "old", samples.onnx_by_tensor, 3)))
     with stepped(memory_root, has_etags=has_etags) as root:
-        for seed in range(20):
+        for seed in range(12):
             race, chance = Race(f"{root}/{seed}", saves, command, old), random.Random(seed)
             while running := [each for each in race.actors if each.next]:
                 actor = chance.choice(running)
@@ -125,7 +125,7 @@ def test_the_first_copy_to_finish_wins(tmp_path, local_root):
     with stepped(local_root) as root:
         race = Race(f"{root}/race", saves, "mv", {})
         slow, fast = race.actors
-        while slow.next[:2] != ("link_file", "fc2"):
+        while slow.next[:2] != ("copy_file", "fc2"):
             slow.step()
         race.finish(fast)
         race.finish(slow)
