@@ -261,3 +261,15 @@ def test_a_config_stays_with_a_model_that_is_refused(tvfs, tmp_path, command):
     tvfs(command, f"{source}/*", tmp_path / "target", status=1)
     assert list(contents(f"{tmp_path}/target")) == ["model.safetensors"]
     assert contents(source) == files
+
+
+@pytest.mark.parametrize("store", ["local", "s3", "gcs", "azure"])
+def test_a_copy_by_itself_is_not_taken_for_a_rival(tmp_path, request, store):
+    """A store tells the version of an upload, but not that of a copy on the server."""
+    root = request.getfixturevalue(f"{store}_root")
+    for turn, step in enumerate((1, 2, 2)):
+        source = built(tmp_path / f"save{turn}", samples.onnx_by_tensor, step)
+        sync(source, f"{root}/a")
+        sync(f"{root}/a", f"{root}/b")
+        COMMANDS["mv"](f"{root}/a", f"{root}/c")
+        assert values(f"{root}/b") == values(f"{root}/c") == values(source)
