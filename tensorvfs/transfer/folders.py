@@ -215,7 +215,9 @@ class FolderPair:
         going = self.doomed | set(filter(self.wants, singles))  # The commit retires those.
         old = {name: self.target.child(name) for name in self.before.files.keys() - going}
         hider = hiding_file(old, new)
-        if hider and not self._is_left_out(hider) and any(is_model(new[n]) for n in models):
+        if not hider or self._is_left_out(hider, is_same_model=hider in singles):
+            return
+        if any(is_model(new[name]) for name in models):
             raise FailedPreconditionError(
                 f"nothing was copied, since this folder would go on opening as what its {hider} "
                 f"stands for, and not as {models[0]}; delete that, sync with --delete, or name the "
@@ -223,15 +225,18 @@ class FolderPair:
                 uri=self.target.uri,
             )
 
-    def _is_left_out(self, name: str) -> bool:
-        """Tell whether the filters leave out a pointer, or a file that both folders have."""
+    def _is_left_out(self, name: str, *, is_same_model: bool) -> bool:
+        """Tell whether the filters leave out a pointer, or a file that both folders have.
+
+        If the model that is copied is another form of it, the two must not differ.
+        """
         if self.wants(name) or pointer_layout(name):
             return not self.wants(name)
         files = self.source.child(name), self.target.child(name)
         ends = [Entry(file, found, name) for file in files if (found := look(file))]
-        return len(ends) == 2 and (
-            are_equal(ends[0], ends[1], lambda count: None, may_download=False) is not False
-        )
+        if len(ends) < 2 or not is_same_model:
+            return len(ends) == 2
+        return are_equal(ends[0], ends[1], lambda count: None, may_download=False) is not False
 
     @property
     def residents(self) -> Residents:

@@ -7,7 +7,7 @@ target is never a mix of two saves, and only a whole source may replace a whole 
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from fnmatch import fnmatchcase
 from functools import cache, partial
@@ -61,6 +61,8 @@ class Marks:
         """By mark."""
         self._replaced: set[Location] = set()
         """The files of the trees that lost their marks."""
+        self._parts: dict[Location, set[Location]] = {}
+        """By a source's mark, all that it vouches for, unless that is its whole folder."""
 
     def withdraw(self) -> None:
         """Unmark the target's checkpoints that are about to change, so that none is read mixed."""
@@ -84,7 +86,7 @@ class Marks:
         """Write the marks of the checkpoints whose files are all this copy's, before and after."""
         self._confirm()
         for _, marks in groupby(self._marks, self._turn):
-            self._copier.each(partial(self._publish, self._failed_folders()), list(marks))
+            self._copier.each(partial(self._publish, self._stuck()), list(marks))
         self._plan.steps |= {mark.target: mark for mark in self._marks}
         self._confirm()
         for fence in {*self._fences.values()}:
@@ -94,8 +96,8 @@ class Marks:
 
     def split_sources(self) -> set[Location]:
         """Return the sources that a move has to keep, since their checkpoint did not all arrive."""
-        failed = self._failed_folders()
-        stuck = (mark for mark in self._marks if mark.source.location.parent in failed)
+        is_stuck = self._stuck()
+        stuck = (mark for mark in self._marks if is_stuck(mark.source.location))
         return {step.source.location for m in stuck for step in self._below(m.target).values()}
 
     def _find(self) -> list[Step]:
@@ -138,6 +140,11 @@ class Marks:
                 message = f"{flaw}, so it would break the checkpoint at the target, which stays"
                 raise FailedPreconditionError(message, uri=source.uri)
             files = files_if_whole(source, format) - {source.name}  # The mark may be renamed.
+            if files and format.suffixes and not format.is_folder:
+                parts = {source.parent.child(name) for name in (source.name, *files)}
+                parts.update(step.source.location for name, step in steps.items() if name in files)
+                folders = {each for part in parts for each in above(part)}
+                self._parts[source] = parts | folders.difference(above(source.parent))
             own = {step.target for name, step in steps.items() if name in files}
             own |= fence.marks.keys()
             may_be_partial = mark.filters or not mark.is_in_tree or plan.no_clobber or plan.updates
@@ -160,11 +167,11 @@ class Marks:
 
     def _confirm(self) -> None:
         """Note a failure for each checkpoint of which another writer has replaced a file."""
-        failed, fences = self._failed_folders(), self._copier.fences
+        is_stuck, fences = self._stuck(), self._copier.fences
 
         def confirm(step: Step) -> None:
             fence = fences[step.target]
-            if not (fence.is_overtaken or fence.source.parent in failed):
+            if not (fence.is_overtaken or is_stuck(fence.source)):
                 with self._journal.attempt(fence.source):
                     copied = self._copier.copied.get(step.source.location, step.source)
                     fence.confirm(replace(step, source=copied))
@@ -241,7 +248,7 @@ class Marks:
             return f"it has no {min(each.name for each in staying)}"
         return None
 
-    def _publish(self, failed: set[Location], mark: Step) -> None:
+    def _publish(self, is_stuck: Callable[[Location], bool], mark: Step) -> None:
         source = mark.source.location
         fence = self._fences.get(mark.target)
         is_absent = bool(fence and not fence.marks[mark.target])
@@ -249,7 +256,7 @@ class Marks:
         with self._journal.attempt(source):
             if mark.need == "keep" or self._copier.is_equal(mark):
                 return self._copier.take(mark)
-            if source.parent in failed:
+            if is_stuck(source):
                 message = "it is left out, since not all of its checkpoint was copied"
                 raise FailedPreconditionError(message, uri=source.uri)
             if not is_same_version(source.stat(), mark.source.statistics):
@@ -273,10 +280,18 @@ class Marks:
             return not self._copier.holds(step, old)
         return bool(old)
 
-    def _failed_folders(self) -> set[Location]:
+    def _stuck(self) -> Callable[[Location], bool]:
+        """Return a test of whether a source's mark vouches for something that has failed so far."""
         subjects = (each.subject for each in self._journal.failures)
         failed = [each for each in subjects if isinstance(each, Location)]
-        return {folder for each in failed for folder in (each, *above(each))}
+        folders = {folder for each in failed for folder in (each, *above(each))}
+        missed = {*failed, *self._plan.left_behind}
+
+        def is_stuck(mark: Location) -> bool:
+            parts = self._parts.get(mark)
+            return mark.parent in folders and not (parts and missed.isdisjoint(parts))
+
+        return is_stuck
 
     def _pattern(self, file: Location) -> str:
         return next((each for each in self._patterns if fnmatchcase(file.name, each)), "")

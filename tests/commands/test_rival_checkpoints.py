@@ -16,7 +16,7 @@ from tests.checkpoint.interleaving import CHANGES, Actor, stepped
 from tests.commands import test_lone_shards as samples
 from tests.commands.test_backups import tensors
 from tests.commands.test_model_backups import model
-from tests.files.support import contents, make
+from tests.files.support import contents, hooked, make
 from tests.weights.samples import FIXTURES
 
 V1 = FIXTURES.parent.parent / "checkpoint/fixtures"
@@ -221,6 +221,39 @@ def test_what_a_filter_leaves_out_or_is_no_model_does_not_count(kinds, tmp_path,
     make(source := f"{tmp_path}/data", {"tokens.bin": b"not weights"})
     sync(source, memory_root)
     assert {"m.onnx", "tokens.bin"} < contents(memory_root).keys()
+
+
+def test_an_export_is_synced_beside_a_model_that_has_changed(kinds, tmp_path, memory_root):
+    make(memory_root, model(1))
+    shutil.copytree(kinds["gguf"][1], source := tmp_path / "source")
+    tv.save_checkpoint(
+        source / "model.safetensors", {"other": np.ones(9)} | tensors(2), max_shard_size=1
+    )
+    sync(source, memory_root, include="*.gguf")
+    assert contents(memory_root) == model(1) | contents(str(kinds["gguf"][1]))
+
+
+@pytest.mark.parametrize("mishap", ["filter", "cut", "unreadable", "own part"])
+def test_only_the_failure_of_its_own_files_keeps_an_export_unmarked(kinds, memory_root, mishap):
+    source, target, first = (
+        f"{memory_root}/source",
+        f"{memory_root}/target",
+        "m-00001-of-00002.gguf",
+    )
+    for step, folder in enumerate((target, source)):
+        make(folder, contents(str(kinds["gguf"][step])) | contents(str(kinds["onnx"][step])))
+    make(source, {"m.data": b"cut"} if mishap == "cut" else {"logs/a": b"a"})
+    unreadable = {"unreadable": "target/logs/a", "own part": "target/m-00002-of-00002.gguf"}
+
+    def hook(operation, path):
+        if path.endswith(unreadable.get(mishap, "\0")) and operation in ("copy_file", "append"):
+            raise errors.PermissionDeniedError("denied")
+
+    with hooked(hook) as through, pytest.raises(errors.OpError):
+        sync(through(source), through(target), exclude=["*.onnx"] if mishap == "filter" else [])
+    expected = None if mishap == "own part" else values(kinds["gguf"][1])
+    assert values(f"{target}/{first}") == expected
+    assert values(f"{target}/m.onnx") == values(kinds["onnx"][mishap not in ("filter", "cut")])
 
 
 @pytest.mark.parametrize("command", [["cp", "-r"], ["mv"]], ids=" ".join)
