@@ -71,7 +71,8 @@ class Checkpoint(Mapping[str, Tensor]):
 
     def __init__(self, handle: SourceHandle) -> None:
         self._handle = handle
-        _opened.add(handle.source.fingerprint())
+        if handle.is_open:
+            _opened.add(handle.source.fingerprint())
 
     @property
     def uri(self) -> str:

@@ -167,6 +167,10 @@ class SourceHandle:
         return cls(source.location.uri, None, source, budget)
 
     @property
+    def is_open(self) -> bool:
+        return self._source is not None
+
+    @property
     def source(self) -> Source:
         if self._source is None:
             with self._lock:
