@@ -219,3 +219,17 @@ def test_two_jobs_lose_neither_the_best_nor_the_step_rolled_back_to(memory_root,
         with interleaving.stepped(root, has_etags=has_etags) as stepped:
             for seed in range(count):
                 race(stepped, pair, f"{seed} {root == local_root} {has_etags}")
+
+
+@pytest.mark.parametrize(
+    ("pair", "seed"),
+    [
+        (("train", "roll back"), "64 True False"),
+        (("train again", "roll back"), "87 False False"),
+        (("train again", "gc"), "12 True False"),
+    ],
+    ids=["pruned", "saved again", "mark collected"],
+)
+def test_the_loser_of_a_race_does_not_report_damage(local_root, pair, seed):
+    with interleaving.stepped(local_root) as stepped:
+        race(stepped, pair, seed)

@@ -35,8 +35,10 @@ from tensorvfs.errors import (
     DataLossError,
     FailedPreconditionError,
     InvalidArgumentError,
+    NotFoundError,
 )
 from tensorvfs.files.location import Location
+from tensorvfs.filesystem_api.versions import is_same_version
 
 _STATE_ATTEMPTS = 10
 _UNLISTED = ".unlisted"
@@ -95,7 +97,11 @@ class Rotation:
         is_known_by_number = number == 1 if highest < 0 else number > highest
         if self.max_to_keep and not is_known_by_number and not before.index(name):
             make_folder(self.folder)
-            write_durably(self.folder.child(name + _UNLISTED), b"")
+            try:
+                write_durably(self.folder.child(name + _UNLISTED), b"")
+            except NotFoundError as error:
+                message = "gc or another job has deleted a file that this save was writing"
+                raise AbortedError(message, uri=self.folder.child(name).uri) from error
 
     def add(self, name: str, before: Roster) -> None:
         """List a checkpoint whose save began at that roster, and delete those it pushes out."""
@@ -280,6 +286,10 @@ def _require_whole(name: str, run: Roster) -> None:
         fault = f"it lacks {name_list(missing)}"
     else:
         return
+    if not (
+        manifest and (listed := run.index(name)) and is_same_version(manifest.statistics, listed)
+    ):
+        raise AbortedError("another job has saved or pruned it", uri=run.folder.child(name).uri)
     raise DataLossError(fault, operation="roll_back", uri=run.folder.child(name).uri)
 
 
