@@ -174,7 +174,9 @@ class Scenario:
             return partial(tools.copy_checkpoint, source, self.path)
         if self._name.startswith("ckpt-"):
             self.point_at_checkpoint(folder)
-        return partial(tv.transfer.sync, folder, self.folder, delete="--delete" in kind, jobs=1)
+        # Without a limit, it would refuse to delete a trainer's higher steps.
+        deletion = {"delete": True, "max_delete": 1000} if "--delete" in kind else {}
+        return partial(tv.transfer.sync, folder, self.folder, jobs=1, **deletion)
 
     def point_at_checkpoint(self, folder):
         with tv.open(f"{folder}/checkpoint", "w") as file:
