@@ -240,8 +240,11 @@ def _delete_as_listed(
     names_by_version = Counter(each.version for each in files.values())
     rest = [path for path in files if path not in failures]
     for path in compress(rest, filesystem.paths_exist(rest)):
+        try:
+            then, now = files[path], filesystem.stat(path)
+        except NotFoundError:  # Its other writer has just deleted it.
+            continue
         # Deleting one hard link changes the version of the others, but not their time.
-        then, now = files[path], filesystem.stat(path)
         if then.ctime_nsec and names_by_version[then.version] > 1 and is_same_content(then, now):
             failures |= filesystem.delete_unchanged_files({path: now})
         elif not now.is_directory:  # In a store, a folder may share the name.

@@ -33,3 +33,8 @@ def test_in_a_store(request, store, part):
     with interleaving.stepped(request.getfixturevalue(f"{store}_root")) as stepped:
         for name, pair in cases:
             interleaving.run(stepped, name, pair, seed=10)
+
+
+def test_an_extra_file_that_is_replaced_and_then_deleted_is_no_failure(memory_root):
+    with interleaving.stepped(memory_root) as root:
+        interleaving.run(root, "model.safetensors", ("sync", "sync --delete"), 41)
