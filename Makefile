@@ -46,8 +46,8 @@ stress: .venv/frameworks tools models
 	$(BIN)/python -m tests.stress.kill_saves
 	STRESS=1 $(BIN)/pytest -q tests/checkpoint/test_faults.py -k azure
 	STRESS=1 $(BIN)/pytest -q tests/commands/test_backups.py tests/commands/test_random_trees.py
-	$(BIN)/python -m tests.checkpoint.interleaving 100
 	STRESS=1 $(BIN)/pytest -q tests/runtime/test_huggingface.py -k distilgpt2
+	$(BIN)/python -m tests.checkpoint.interleaving 100
 	STRESS=1 $(BIN)/pytest -q -n auto tests/checkpoint/test_run_faults.py -k two_jobs
 
 fuzz: .venv/frameworks
