@@ -44,6 +44,12 @@ def steps_in(run):
     return sorted(name.strip("/").removeprefix("checkpoint-") for name in tv.gfile.listdir(run))
 
 
+def last_step_in(run):
+    with suppress(errors.NotFoundError):  # Its first upload has not arrived yet.
+        return max(map(int, steps_in(run)), default=0)
+    return 0
+
+
 def resume(run, output, **options):
     job = trainer(output, checkpoints := Checkpoints(run), **options)
     job.train(resume_from_checkpoint=checkpoints.latest())
@@ -341,7 +347,7 @@ def test_the_example_is_killed_at_random_and_ends_bit_for_bit(model, minio_root,
     def wait_for(job, run, step, seconds=math.inf):
         """Return the time at which the upload of a step, or of a later one, has begun."""
         deadline = time.monotonic() + seconds
-        while not (tv.gfile.isdir(run) and max(map(int, steps_in(run)), default=0) >= step):
+        while last_step_in(run) < step:
             assert job.poll() is None
             if time.monotonic() > deadline:
                 break
