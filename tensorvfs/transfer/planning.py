@@ -326,6 +326,8 @@ def _sign_of_no_disk(
     from tensorvfs.transfer.losses import fallen_step
     from tensorvfs.transfer.roles import pointer_layout
 
+    if emptied := _emptied_folder(plan, entries):
+        return f"{emptied} is empty, like a disk that is not mounted, while its copy has weights"
     sign = f"{source} looks like a disk that is not mounted"
     files = (each.name for each in entries if not each.is_directory)
     # Where --update keeps a state file, the checkpoints beside it stay too.
@@ -335,6 +337,14 @@ def _sign_of_no_disk(
     if fall := fallen_step(files, staying, extras):
         return f"{sign}, or a job that started afresh ({fall})"
     return sign if _has_only_strays(plan, entries, staying) else None
+
+
+def _emptied_folder(plan: Plan, entries: Sequence[Entry]) -> Location | None:
+    """Return a folder in the source that has no files, if weights below its copy would go."""
+    holders = {f for each in entries if not each.is_directory for f in folders_above(each.name)}
+    empty = {e.name: e.location for e in entries if e.is_directory and e.name not in holders}
+    weights = (e.name for e in plan.extras if empty and not e.is_directory and _has_weights([e]))
+    return next((empty[f] for name in weights for f in folders_above(name) if f in empty), None)
 
 
 def _has_only_strays(plan: Plan, entries: Sequence[Entry], staying: Collection[str]) -> bool:

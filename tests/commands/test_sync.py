@@ -170,6 +170,17 @@ def test_nor_does_a_log_beside_the_only_model(tvfs, tmp_path, memory_root):
     assert "not mounted" in tvfs("sync", tmp_path, memory_root, "--delete", status=1).stderr
 
 
+def test_nor_does_a_subfolder_that_is_not_mounted(tvfs, tmp_path, memory_root):
+    kept = {"code/train.py": bytes(100), "other/model.pt": bytes(100)}
+    make(str(tmp_path), kept)
+    (tmp_path / "disk").mkdir()
+    make(memory_root, backup := kept | {"disk/run/model.pt": b"weights"})
+    assert "disk is empty" in tvfs("sync", tmp_path, memory_root, "--delete", status=1).stderr
+    assert contents(memory_root) == backup
+    tvfs("sync", tmp_path, memory_root, "--delete", "--max-delete", "1")
+    assert contents(memory_root) == kept | {"disk/": None}
+
+
 @pytest.mark.parametrize(
     ("old", "new"),
     [
