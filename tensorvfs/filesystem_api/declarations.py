@@ -69,6 +69,8 @@ class Guarantees:
     """Ending a transaction publishes all of its files in one step."""
     shared_staging: bool = False
     """A warning: if a path changes while an atomic file is open on it, its ``close`` may fail."""
+    recurring_versions: bool = False
+    """A warning: a file that gets its old bytes back may get its old ``version`` back too."""
     ordered_scans: bool = False
     """``scan`` gives each directory just before its content, and no links. Its names come sorted
     as a store sorts keys, so they are shown as they arrive."""

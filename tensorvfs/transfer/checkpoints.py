@@ -15,7 +15,7 @@ from tensorvfs.checkpoint.formats.layout import Layout
 from tensorvfs.checkpoint.formats.probe import look
 from tensorvfs.checkpoint.formats.registry import layouts
 from tensorvfs.checkpoint.model.faults import Malformed
-from tensorvfs.checkpoint.survey import Survey
+from tensorvfs.checkpoint.survey import Survey, read_manifest
 from tensorvfs.errors import AbortedError, FailedPreconditionError, NotFoundError, OpError
 from tensorvfs.files.copying import ATTEMPTS
 from tensorvfs.files.journal import Change
@@ -336,7 +336,10 @@ class CheckpointSteps:
             listed = {each.location.name: each for each in entries}
             now = commit.survey.among(listed)
             same = [n for n, each in now.items() if is_same_version(each, listed[n].statistics)]
-            gone = listed.keys() - now.keys() | {*commit.collect(same, is_exact=True)}
+            head = self._plan.steps.get(commit.manifest)
+            source = head and read_manifest(head.source.location, layout)
+            deleted = commit.collect(same, mirrored=source.content if source else b"")
+            gone = listed.keys() - now.keys() | {*deleted}
             for each in sorted(gone):
                 self._journal.record(deletion(listed[each]))
 

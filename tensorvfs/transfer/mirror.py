@@ -28,7 +28,7 @@ from tensorvfs.filesystem_api.versions import is_same_content, is_same_version
 from tensorvfs.transfer.copier import Copier
 from tensorvfs.transfer.destinations import broken_link
 from tensorvfs.transfer.folders import FolderPair, Group
-from tensorvfs.transfer.mirror_commits import MirrorCommits, Unsettled
+from tensorvfs.transfer.mirror_commits import MirrorCommits, Unsettled, overtaken
 from tensorvfs.transfer.plan import Step
 
 
@@ -45,6 +45,8 @@ class Mirror:
         self._steps: dict[str, Step] = {}
         self._equal: dict[str, FileStatistics] = {}
         """The source's files that the target has under their own names already."""
+        self._unsettled: Commit | None = None
+        """A commit under fresh names, which is then all that another attempt may replace."""
 
     def run(self) -> None:
         for attempt in range(ATTEMPTS):
@@ -78,6 +80,8 @@ class Mirror:
         commit = Commit(
             folder.target, group.name, group.layout if is_whole_model else None, None, manifest_name
         )
+        if self._unsettled and not commit.follows(self._unsettled):
+            raise overtaken(commit.manifest)
         commit.retires_single &= group.name not in folder.steps and folder.wants(group.name)
         new = self._read_source(is_listing_fresh)
         if new is None:
@@ -133,6 +137,8 @@ class Mirror:
             self._copier.make_folder(folder.target)
             written = self._commit(commit, original, new)
         except (DataLossError, NotFoundError, AbortedError) as error:
+            if isinstance(error, Unsettled):
+                self._unsettled = commit
             self._versions(None).confirm()  # A save in the source's place explains any of these.
             if isinstance(error, DataLossError) and commit.exists:
                 error.message += "; the checkpoint at the target stays"
@@ -197,11 +203,9 @@ class Mirror:
         is_other = commit.single or (commit.exists and self.group.head not in self._equal)
         if present.keys() == self._equal.keys() != self._steps.keys() and not is_other:
             return False  # Only files that it lacks would be written.
-        heads = filter(None, (commit.single, commit.old and commit.old.statistics))
         if self._plan.updates:
-            return any(
-                each.mtime_nsec > self._version(self.group.head).mtime_nsec for each in heads
-            )
+            saved = self._version(self.group.head).mtime_nsec
+            return any(each.mtime_nsec > saved for each in _dating_files(commit))
         return self._plan.no_clobber
 
     def _open_original(self, stack: ExitStack, commit: Commit) -> Original:
@@ -275,6 +279,16 @@ class Mirror:
         for name, old in commit.survey.among(names).items():
             if not look(file := commit.folder.child(name)):
                 self._plan.journal.record(Change("delete", file, length=old.length))
+
+
+def _dating_files(commit: Commit) -> list[FileStatistics]:
+    """Return the files that tell when a checkpoint was saved. A stamp may be later than that."""
+    files = [commit.single] if commit.single else []
+    if old := commit.old:
+        is_stamped = old.content and any(commit.layout.stamp(old.content))
+        data = commit.survey.among(old.files if is_stamped else ())
+        files += data.values() or [old.statistics]
+    return files
 
 
 def replace_file(step: Step, copier: Copier) -> None:

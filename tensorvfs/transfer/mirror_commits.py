@@ -17,6 +17,7 @@ from tensorvfs.checkpoint.commit.slots import Slot, SlotLost
 from tensorvfs.checkpoint.survey import Manifest, Survey
 from tensorvfs.errors import AbortedError, FailedPreconditionError
 from tensorvfs.files.copying import CopyOptions, copy_details, is_near, is_on_server
+from tensorvfs.files.location import Location
 from tensorvfs.files.resumption import is_interruption
 from tensorvfs.filesystem_api import FileStatistics, paths
 from tensorvfs.filesystem_api.versions import is_same_content
@@ -91,21 +92,17 @@ class MirrorCommits:
             self._fill(present, kept, {name: name for name in self.equal}, is_last_look=True)
             renamed = self.commit.layout.renamed(new.content, new.files, list(sources))
             self.commit.publish(renamed, clear=in_the_way, spare={*wanted, *self.equal})
-            first = self.commit
             try:
                 self._begin_again(follows=True)
                 self._fill(own_names, self.equal, {each: n for n, each in present.items() if each})
                 self.commit.publish(new.content, is_exact=True, clear=present, spare=wanted)
             except AbortedError as error:
-                self._begin_again(follows=False)
-                if not self.commit.follows(first):
-                    raise
-                message = "it is copied, but another writer kept its files from their own names"
+                message = "it was copied, but another writer kept its files from their own names"
                 raise Unsettled(message, uri=self.head.target.uri) from error
         else:  # The target then has no checkpoint between the old one and the new.
             with self._staged() as staged:
                 if not self.commit.retire(spare={*wanted, *self.equal}):
-                    raise self._overtaken()
+                    raise overtaken(self.head.target)
                 self.commit.survey.delete(in_the_way)
                 self._take([] if is_atomic else companions)
                 self._begin_again(follows=False)
@@ -153,7 +150,7 @@ class MirrorCommits:
         self.commit = Commit(first.folder, first.name, first.layout, None, first.manifest.name)
         self.commit.retires_single = first.retires_single
         if follows and not self.commit.follows(first):
-            raise self._overtaken()
+            raise overtaken(self.head.target)
         present = self.commit.survey.among(self.equal)
         self.equal = {
             n: each for n, each in present.items() if is_same_content(each, self.equal[n])
@@ -232,8 +229,9 @@ class MirrorCommits:
             saved, versions = self.head.source.statistics.mtime_nsec, self.original.versions
             self.original.verify(lambda name: is_cheap or versions[name].mtime_nsec >= saved)
 
-    def _overtaken(self) -> AbortedError:
-        return AbortedError("another writer has replaced it meanwhile", uri=self.head.target.uri)
+
+def overtaken(manifest: Location) -> AbortedError:
+    return AbortedError("another writer has replaced it meanwhile", uri=manifest.uri)
 
 
 def _written(slots: list[Slot]) -> dict[str, FileStatistics]:

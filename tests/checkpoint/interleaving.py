@@ -74,8 +74,10 @@ class Actor:
 class Stepped(FilesystemWrapper):
     is_transparent = True
 
-    def __init__(self, inner):
+    def __init__(self, inner, has_etags=False):
         super().__init__(inner)
+        if has_etags:
+            self.guarantees = replace(self.guarantees, recurring_versions=True)
         self.read_hints = replace(inner.read_hints, parallelism=1)
 
     def translate_name(self, uri):
@@ -291,7 +293,7 @@ def stepped(root, *, has_etags=False):
     filesystem, path = tv.resolve(root)
     touch = version_by_content if has_etags else memory._File.touch
     with (
-        registered("stepped", lambda options: Stepped(filesystem.inner)),
+        registered("stepped", lambda options: Stepped(filesystem.inner, has_etags)),
         mock.patch.object(memory._File, "touch", touch),
         mock.patch.object(tasks, "THREADS", 1),
     ):

@@ -35,6 +35,26 @@ def test_in_a_store(request, store, part):
             interleaving.run(stepped, name, pair, seed=10)
 
 
+@pytest.mark.parametrize(
+    ("pair", "seed"),
+    [
+        (("save", "sync --delete"), 31),
+        (("save", "sync --delete"), 35),
+        (("sync", "sync --delete"), 48),
+        (("sync", "sync --delete"), 67),
+        (("ckpt cp", "sync --delete"), 49),
+    ],
+)
+def test_an_index_that_gets_its_old_etag_back_does_not_undo_a_fence(memory_root, pair, seed):
+    with interleaving.stepped(memory_root, has_etags=True) as root:
+        interleaving.run(root, "model.safetensors", pair, seed)
+
+
+def test_a_sync_that_tries_again_does_not_replace_one_that_finished_meanwhile(memory_root):
+    with interleaving.stepped(memory_root, has_etags=True) as root:
+        interleaving.run(root, "model", ("sync --delete", "sync --delete"), 39)
+
+
 def test_an_extra_file_that_is_replaced_and_then_deleted_is_no_failure(memory_root):
     with interleaving.stepped(memory_root) as root:
         interleaving.run(root, "model.safetensors", ("sync", "sync --delete"), 41)

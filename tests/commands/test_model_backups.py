@@ -156,6 +156,19 @@ def test_a_stale_folder_does_not_take_the_checkpoints_of_a_newer_one(tvfs, local
     assert step_in(backup) == 2
 
 
+def test_update_does_not_take_a_fenced_checkpoint_for_a_newer_one(tvfs, local_root):
+    source, backup = f"{local_root}/run", f"{local_root}/backup"
+    for folder, step in ((backup, 1), (source, 2)):
+        tv.save_checkpoint(f"{folder}/model", tensors(step))
+        for name in os.listdir(folder):
+            os.utime(f"{folder}/{name}", (1000 * step, 1000 * step))
+    make(backup, {"model.data-00000-of-00002": b"a killed save's"})
+    tvfs("ckpt", "gc", backup, "--older-than", "0s")
+    assert os.path.getmtime(f"{backup}/model.index") > os.path.getmtime(f"{source}/model.index")
+    tvfs("sync", "--update", source, backup)
+    assert step_in(backup) == 2
+
+
 def test_a_sharded_variant_has_the_index_that_transformers_looks_for(local_root):
     tv.save_checkpoint(f"{local_root}/model.fp16.safetensors", tensors(1), max_shard_size=1)
     assert "model.safetensors.index.fp16.json" in contents(local_root)

@@ -11,7 +11,9 @@ compare-and-swap.
 
 Whoever deletes data files lists them, changes the manifest, and then deletes only the versions
 listed. A writer of any of those noted the earlier manifest, and so cannot commit. To change a
-manifest without replacing its checkpoint is to fence: see ``register``.
+manifest without replacing its checkpoint is to fence: see ``register``. A mirror may then put the
+old bytes back, and on S3 the old version with them. So there a writer first gives the manifest a
+nonce of its own, before step 3.
 
 A model may also be one file, which readers prefer to a manifest. Whoever writes the one form notes
 the other first, and deletes that version last, so the form that was written last always stays.
@@ -84,6 +86,8 @@ class Commit:
             {each.permissions: each for each in old if each}.values()
         )
         self._published = b""
+        self._may_recur = folder.filesystem.guarantees.recurring_versions
+        """Whether the manifest that was noted could be changed, and then be that version again."""
         self.slots: list[Slot] = []
         self._has_placeholder = self._is_settled = False
 
@@ -162,6 +166,8 @@ class Commit:
             manifest = self.register.with_nonce(manifest)
         try:
             staging = [] if is_exact else self._staging_files()
+            if self._may_recur:
+                self._give_nonce()
             before = self._swap(manifest, clear)
         except BaseException:
             self._is_settled = self.register.is_in_doubt  # It would need the data files.
@@ -185,8 +191,8 @@ class Commit:
         slot.replaces = old
         try:
             make_folder(self.folder)
-            if has_manifest:
-                self._make_unique()
+            if has_manifest and self.old and not self.register.has_nonce(self.old):
+                self._give_nonce()  # Or a later save with the same manifest could be retired.
             if self.slots:
                 self._check()
             staging = self._staging_files()
@@ -245,12 +251,13 @@ class Commit:
         return now is None
 
     def collect(
-        self, names: Iterable[str], *, needs_manifest: bool = True, is_exact: bool = False
+        self, names: Iterable[str], *, needs_manifest: bool = True, mirrored: bytes | None = None
     ) -> list[str]:
         """Delete these surveyed files, but for those that the manifest lists, and return them.
 
         The manifest is fenced first, and if it cannot be, nothing is deleted. For a mirror, which
-        has to be exact, the files go all the same, and the manifest gets its old bytes back.
+        has to be exact, the files go all the same, and a manifest that had the ``mirrored`` bytes
+        gets them back.
         """
         doomed = list(names)
         for _ in range(ATTEMPTS):
@@ -259,9 +266,10 @@ class Commit:
             fence = self.register.fenced(now, doomed) if now and doomed else None
             if fence and not self.register.swap(now, fence):
                 continue
-            if not (fence or is_exact or (now is None and not needs_manifest)):
+            if not (fence or mirrored is not None or (now is None and not needs_manifest)):
                 break
             self.survey.delete(doomed)
+            is_exact = now and now.content == mirrored
             if is_exact and now and (fenced := self.register.read()) and fenced.content == fence:
                 self.register.swap(fenced, now.content)
             return doomed
@@ -277,7 +285,9 @@ class Commit:
         """Tell whether the manifest that was noted is the one that another commit published."""
         if self.old and not self.old.content and earlier.register.written:  # It is archived.
             return is_same_version(self.old.statistics, earlier.register.written.statistics)
-        return self.register.holds(self.old, earlier._published)
+        is_ours = self.register.holds(self.old, earlier._published)
+        self._may_recur &= not is_ours  # It has a nonce of ours already.
+        return is_ours
 
     # The steps
 
@@ -307,17 +317,26 @@ class Commit:
             if not self.is_placeholder:
                 raise self._overtaken()
 
-    def _make_unique(self) -> None:
-        """Give the manifest a nonce, or a later save with the same one could be deleted for it."""
-        if self.old and self.old.content and not self.register.has_nonce(self.old):
-            unique = self.register.with_nonce(self.old.content)
-            self.register.swap(self.old, unique)
-            before, self.old = self.old, self.register.read()
-            if not (
-                self.register.holds(self.old, unique)
-                or self.register.holds(self.old, before.content)
-            ):
-                raise self._overtaken()
+    def _give_nonce(self) -> None:
+        """Make the manifest that was noted unlike any that someone else has, or could write."""
+        register, now = self.register, self.old
+        if not (now and now.content):
+            return
+        noted, unique = now, register.with_nonce(now.content)
+        for _ in range(ATTEMPTS):
+            try:
+                now = (register.swap(now, unique) and register.written) or register.read()
+            finally:
+                register.is_in_doubt = False  # This write needs no data files.
+            if register.holds(now, unique):
+                self.old = noted._replace(content=unique)
+            if not (now and self.old and register.is_unfenced(now, self.old, self._names)):
+                break
+            if self.old.content == unique:
+                self.old = now._replace(files=noted.files)
+                return
+        self._check()  # It names the shard, if one was deleted.
+        raise self._overtaken()
 
     def _are_free(self, names: Sequence[str]) -> bool:
         if any(may_yet_be_deleted(self.folder.child(name)) for name in names):

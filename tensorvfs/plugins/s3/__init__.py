@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from dataclasses import replace
 
 from tensorvfs.filesystem_api import ByteSize, Option
 from tensorvfs.filesystem_api import EnvironmentVariable as Variable
@@ -89,3 +90,4 @@ class S3Filesystem(ObjectStoreFilesystem):
 
     declared_options = OPTIONS
     store_class = S3Store
+    guarantees = replace(ObjectStoreFilesystem.guarantees, recurring_versions=True)
