@@ -29,27 +29,30 @@ if sys.platform == "linux":
     )
 
 
-def allocate(size: int) -> memoryview:
+def allocate(size: int, *, is_packed: bool = False) -> memoryview:
     """Return writable zeros of their own, so that keeping one buffer keeps no other alive.
 
-    Large ones are untouched until they are filled, and go back to the system when dropped.
+    Large ones are untouched until they are filled, and go back to the system when dropped. Linux
+    maps those that are packed side by side, so that a huge page can span two of them. That suits
+    buffers that are all allocated before any is filled.
     """
     if size < SMALLEST_ALIGNED:
         return memoryview(bytearray(size))
     if size < _SMALLEST_MAPPED:
-        return _aligned(bytearray(size + ALIGNMENT), size, ALIGNMENT)
-    is_huge = size >= _HUGE_PAGE and sys.platform == "linux"
+        padded = bytearray(size + ALIGNMENT)
+        return memoryview(padded)[-address_of(padded) % ALIGNMENT :][:size]
+    is_aligned = size >= _HUGE_PAGE and sys.platform == "linux" and not is_packed
     try:
-        memory = mmap.mmap(-1, size + 2 * _HUGE_PAGE * is_huge, access=mmap.ACCESS_COPY)
+        memory = mmap.mmap(-1, size + 2 * _HUGE_PAGE * is_aligned, access=mmap.ACCESS_COPY)
     except (OSError, OverflowError) as error:
         raise MemoryError(f"there is no memory for {size:,} bytes") from error
-    if sys.platform != "linux" or not is_huge:
-        return memoryview(memory)
-    spare = min(int(size * _SPARE_SHARE), _HUGE_PAGE - 1)
-    with suppress(OSError):  # The kernel may have no huge pages.
-        start = -address_of(memory) % _HUGE_PAGE
-        memory.madvise(mmap.MADV_HUGEPAGE, start, (size + spare) // _HUGE_PAGE * _HUGE_PAGE)
-    return _aligned(memory, size, _HUGE_PAGE)
+    start = -address_of(memory) % _HUGE_PAGE if is_aligned else 0
+    if sys.platform == "linux" and (is_aligned or is_packed):
+        spare = min(int(size * _SPARE_SHARE), _HUGE_PAGE - 1)
+        length = size if is_packed else (size + spare) // _HUGE_PAGE * _HUGE_PAGE
+        with suppress(OSError):  # The kernel may have no huge pages.
+            memory.madvise(mmap.MADV_HUGEPAGE, start, length)
+    return memoryview(memory)[start : start + size]
 
 
 def prefault_tail(buffer: memoryview, start: int, stop: int) -> None:
@@ -84,11 +87,6 @@ def has_huge_pages() -> bool:
     with suppress(OSError), open("/sys/kernel/mm/transparent_hugepage/enabled", "rb") as setting:
         return b"[never]" not in setting.read()
     return False
-
-
-def _aligned(memory: bytearray | mmap.mmap, size: int, alignment: int) -> memoryview:
-    start = -address_of(memory) % alignment
-    return memoryview(memory)[start : start + size]
 
 
 def address_of(memory: bytearray | memoryview | mmap.mmap) -> int:

@@ -29,3 +29,16 @@ def test_only_whole_huge_pages_of_the_view_are_released(
     released = whole_pages if has_huge_pages and sys.platform == "linux" else 0
     is_as_expected = buffer == bytes(released) + b"x" * (size - released)
     assert is_as_expected  # Or pytest would print megabytes.
+
+
+@pytest.mark.parametrize("is_packed", [True, False])
+def test_buffers_are_aligned_zeros_that_outlive_their_neighbours(is_packed):
+    sizes = [4096, MIB - 1, MIB + 1, 2 * MIB, 5 * MIB + 3] * 2
+    made = [buffers.allocate(size, is_packed=is_packed) for size in sizes]
+    for mark, size in enumerate(sizes):
+        assert buffers.address_of(made[mark]) % buffers.ALIGNMENT == 0
+        assert made[mark].tobytes().count(0) == len(made[mark]) == size
+        made[mark][:] = bytes([mark + 1]) * size
+    del made[::2]
+    kept = [buffer.tobytes().count(2 * place + 2) for place, buffer in enumerate(made)]
+    assert kept == sizes[1::2]

@@ -294,3 +294,10 @@ def test_a_plan_covers_each_range_once(spans, hints):
             assert read.offset <= span.offset <= read.offset + read.size - span.size
             covered[member] += span.size
     assert covered == [span.size for span in spans]
+
+
+@pytest.mark.parametrize(("total", "split"), [(16, 4), (128, 4), (256, 8), (400, 8), (4096, 16)])
+def test_splits_grow_with_the_job_so_that_each_thread_keeps_several(total, split):
+    hints = ReadHints(piece_size=1 << 20, parallelism=4)
+    reads = plan_reads([Span("a", 0, total << 20)], hints)
+    assert {read.size for read in reads} == {split << 20}

@@ -169,7 +169,7 @@ def test_a_type_hashes_as_it_compares():
 
 @pytest.mark.parametrize("read", [np.asarray, list, lambda tensor: tensor[:, ::2]])
 def test_a_lack_of_memory_is_one_of_our_errors(tmp_path, monkeypatch, read):
-    def refuse(size):
+    def refuse(size, **options):
         raise MemoryError(f"there is no memory for {size:,} bytes")
 
     tensor = tv.load_checkpoint(tv.save_checkpoint(tmp_path / "m", {"w": np.ones((2000, 1000))}))[

@@ -51,9 +51,9 @@ class Fetch:
         self.crcs = [0] * len(ranges)
 
         reads = plan_reads(ranges, hints)
-        for read in reads:
-            if isinstance(read, SplitRead) and read.member not in self._into:
-                self._into[read.member] = allocate(ranges[read.member].size)
+        homeless = {read.member for read in reads if isinstance(read, SplitRead)} - {*self._into}
+        for member in sorted(homeless):
+            self._into[member] = allocate(ranges[member].size, is_packed=len(homeless) > 1)
         if len(reads) == 1:
             self._read(reads[0])
         else:

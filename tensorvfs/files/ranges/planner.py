@@ -10,6 +10,8 @@ from tensorvfs.filesystem_api import ReadHints
 _LARGEST_SMALL_RANGE = 1 << 20
 _LARGEST_MERGED_READ = 4 << 20  # Each one in flight needs a buffer beside the arrays.
 _SHORTEST_SPLIT = 4 << 20  # Two threads that fault the same huge page would both clear it.
+_LONGEST_SPLIT = 16 << 20  # Each split costs a few calls, but a failure has to wait for it.
+_SPLITS_PER_THREAD = 8
 
 
 class Range(Protocol):
@@ -49,7 +51,9 @@ def plan_reads(ranges: Sequence[Range], hints: ReadHints) -> list[MergedRead | S
     """Give reads that cover every range that is not empty, in the order to do them."""
     small = min(hints.piece_size // 4, _LARGEST_SMALL_RANGE)
     merged_limit = min(hints.piece_size, _LARGEST_MERGED_READ)
-    step = hints.piece_size * max(1, _SHORTEST_SPLIT // hints.piece_size)
+    share = sum(each.size for each in ranges) // (hints.parallelism * _SPLITS_PER_THREAD)
+    split = min(max(share, _SHORTEST_SPLIT), _LONGEST_SPLIT)
+    step = hints.piece_size * max(1, (1 << split.bit_length() - 1) // hints.piece_size)
     reads: list[MergedRead | SplitRead] = []
     members: list[int] = []
     open_file, start, stop = "", -1, -1
