@@ -77,13 +77,13 @@ def _pauses(state, root):
     group, folder = dist.new_group(), tv.CheckpointDirectory(f"{root}/run", 1)
 
     def ours(turn):
-        folder.save_state(state, turn, background=True)
+        folder.save_state(state, turn + 1, background=True)
         return folder.wait
 
     def theirs(turn):
         return dcp.async_save(state, checkpoint_id=f"{root}/{turn}", process_group=group).result
 
-    ours(ROUNDS)()  # The first has to get its memory.
+    ours(-1)()  # The first has to get its memory.
     return _best_times(dist.barrier, (ours, theirs), lambda wait: wait())
 
 
