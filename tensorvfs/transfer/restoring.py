@@ -6,7 +6,6 @@ data comes before manifests and marks, and no checkpoint is ever a mix of two sa
 
 from __future__ import annotations
 
-import math
 import time
 from collections.abc import Iterable, Set
 from contextlib import suppress
@@ -20,7 +19,7 @@ from tensorvfs.files.journal import Change, Failure, Journal
 from tensorvfs.files.listing import Entry, folders_above
 from tensorvfs.files.location import Location
 from tensorvfs.files.patterns import Exclusions
-from tensorvfs.filesystem_api import FileVersion, paths
+from tensorvfs.filesystem_api import paths
 from tensorvfs.filesystem_api.declarations import DIRECTORY
 from tensorvfs.filesystem_api.errors import (
     FailedPreconditionError,
@@ -32,14 +31,17 @@ from tensorvfs.filesystem_api.globbing import escape
 from tensorvfs.filesystem_api.versions import is_same_version
 from tensorvfs.transfer import proofs, roles
 from tensorvfs.transfer.executor import carry_out
+from tensorvfs.transfer.past_saves import (
+    Versions,
+    as_of,
+    leftovers,
+    save_at,
+    time_of,
+    with_its_save,
+)
 from tensorvfs.transfer.plan import Need, Plan, Step
 from tensorvfs.transfer.removal import delete_entries
 from tensorvfs.transfer.roles import may_be_data
-
-_MILLISECOND = 10**6
-
-Versions = dict[str, FileVersion]
-"""By name below a folder. None of them is a deletion."""
 
 
 def restore(
@@ -66,22 +68,23 @@ def restore(
         raise InvalidArgumentError("a version id is one file's; give a folder --at", uri=text)
     elif at_nsec is None:
         deleted = _last_deleted(histories)
-        wanted = {name: each for name, each in deleted.items() if not histories[name][0].statistics}
+        gone = {name for name, each in histories.items() if each and not each[0].statistics}
+        gone -= leftovers(folder, gone, deleted | _present(histories))
+        wanted = {name: each for name, each in deleted.items() if name in gone}
         if rewritten := _rewritten(folder, deleted, histories):
             journal.warn(
                 f"{text}: passed over {counted(len(rewritten), 'file')} written again "
                 f"since the deletion ({name_list(rewritten)}); to get the folder back as it was "
                 "before that, add --at"
             )
-        gone = [name for name, each in histories.items() if each and not each[0].statistics]
-        if earlier := len(set(gone) - wanted.keys()):
+        if earlier := len(gone - wanted.keys()):
             journal.warn(
                 f"{text}: {counted(earlier, 'file')} had been deleted before the last write to it; "
                 "to bring such files back, add --at"
             )
         elif not (wanted or rewritten):
             journal.warn(f"{text}: nothing in it was deleted; to undo other changes, add --at")
-    elif not (wanted := _as_of(histories, at_nsec)):
+    elif not (wanted := as_of(histories, at_nsec)):
         raise NotFoundError("it has no version as old as that; see 'tvfs ls --versions'", uri=text)
     if not found.is_file:
         wanted = _without_doubtful_models(wanted, found, at_nsec is None, journal)
@@ -125,7 +128,7 @@ def _find(text: str, at_nsec: int | None) -> Found:
         if manifest := _find_manifest(text, at_nsec):
             return manifest
         raise
-    if found.is_file and at_nsec is not None and not _as_of(found.histories, at_nsec):
+    if found.is_file and at_nsec is not None and not as_of(found.histories, at_nsec):
         return _find_manifest(text, at_nsec) or found  # A model of one file had shards then.
     return found
 
@@ -140,8 +143,8 @@ def _find_manifest(text: str, at_nsec: int | None) -> Found | None:
         for file, history in histories_in(folder, prefix=name.partition(".")[0]).items():
             if (layout := roles.manifest_layout(file)) and layout.checkpoint_name(file) == name:
                 manifests[file] = history
-    standing = {} if at_nsec is None else _as_of(manifests, at_nsec)
-    chosen = max(standing or manifests, key=lambda each: _time(manifests[each][0]), default=None)
+    standing = {} if at_nsec is None else as_of(manifests, at_nsec)
+    chosen = max(standing or manifests, key=lambda each: time_of(manifests[each][0]), default=None)
     return Found(folder, {chosen: manifests[chosen]}, is_file=True) if chosen else None
 
 
@@ -150,25 +153,19 @@ def _now(histories: Histories) -> int:
     return max([time.time_ns(), *(v.time_nsec or 0 for each in histories.values() for v in each)])
 
 
-def _as_of(histories: Histories, at_nsec: float) -> Versions:
-    """Return the versions that were current then. A deletion with no time counts as later."""
-    end = at_nsec + _MILLISECOND  # A time is shown, and so typed, to the millisecond.
-    steps = {
-        name: next((v for v in history if v.time_nsec is not None and v.time_nsec < end), None)
-        for name, history in histories.items()
-    }
-    return {name: each for name, each in steps.items() if each and each.statistics}
+def _present(histories: Histories) -> Versions:
+    return {name: each[0] for name, each in histories.items() if each and each[0].statistics}
 
 
 def _last_deleted(histories: Histories) -> Versions:
     """Return what the latest run of deletions took: all of them since the write before."""
     steps = [each for history in histories.values() for each in history]
-    end = max((_time(each) for each in steps if not each.statistics), default=0)
-    start = max((_time(v) for v in steps if v.statistics and _time(v) <= end), default=0)
+    end = max((time_of(each) for each in steps if not each.statistics), default=0)
+    start = max((time_of(v) for v in steps if v.statistics and time_of(v) <= end), default=0)
     wanted: Versions = {}
     for name, history in histories.items():
         for after, before in pairwise(history):
-            if before.statistics and not after.statistics and _time(after) >= start:
+            if before.statistics and not after.statistics and time_of(after) >= start:
                 wanted.setdefault(name, before)
     return wanted
 
@@ -189,7 +186,7 @@ def _for_file(
     if version_id is not None:
         candidates, lack = [v for v in history if v.id == version_id], f"no version {version_id!r}"
     elif at_nsec is not None:
-        candidates, lack = [*_as_of(found.histories, at_nsec).values()], "no version of that time"
+        candidates, lack = [*as_of(found.histories, at_nsec).values()], "no version of that time"
     else:
         candidates, lack = history[1:], "no earlier version"
     candidates = [each for each in candidates if each.statistics]
@@ -198,35 +195,16 @@ def _for_file(
         histories, choices = found.histories, ({name: each} for each in candidates)
     else:
         histories = histories_in(found.folder)
-        choices = (_with_its_checkpoint(found, histories, name, each) for each in candidates)
-    if is_manifest and history[0].statistics and version_id is None and at_nsec is None:
+        if candidates and version_id is None and at_nsec is not None:
+            return histories, save_at(found.folder, histories, name, at_nsec)
+        choices = (with_its_save(found.folder, histories, name, each) for each in candidates)
+    if is_manifest and history[0].statistics and version_id is None:
         # A copy or a fence leaves several versions of a manifest for one and the same checkpoint.
-        now = _with_its_checkpoint(found, histories, name, history[0])
+        now = with_its_save(found.folder, histories, name, history[0])
         choices = (each for each in choices if not _has_same_data(found.folder, name, each, now))
     if (chosen := next(choices, None)) is None:
         raise NotFoundError(f"it has {lack}; see 'tvfs ls --versions'", uri=file.uri)
     return histories, chosen
-
-
-def _with_its_checkpoint(
-    found: Found, histories: Histories, name: str, version: FileVersion
-) -> Versions:
-    """Return a version of a file, and those of the files that made a checkpoint with it."""
-    times = [_time(version)]
-    if not (roles.manifest_layout(name) or roles.pointer_layout(name)):
-        # Data belongs to the last manifest that listed it while it was current.
-        place = (history := found.histories[name]).index(version)
-        end = _time(history[place - 1]) if place else math.inf
-        manifests = (v for n, each in histories.items() if roles.manifest_layout(n) for v in each)
-        written = (_time(each) for each in manifests if each.statistics)
-        times = sorted((each for each in written if times[0] <= each <= end), reverse=True)
-    for moment in times:
-        then = _as_of(histories, moment) | {name: version}
-        top = Snapshot(found.folder, then).top
-        together = roles.files_that_go_with([top.child(name)], list(map(top.child, then)))
-        if others := {n: v for n, v in then.items() if n != name and top.child(n) in together}:
-            return others | {name: version}
-    return {name: version}
 
 
 def _has_same_data(folder: Location, manifest: str, one: Versions, other: Versions) -> bool:
@@ -254,15 +232,15 @@ def _without_doubtful_models(
             f"{found.folder}: the service does not record when a file was deleted, so files that "
             "were deleted earlier come back too"
         )
-    present = {name: each[0] for name, each in histories.items() if each[0].statistics}
+    present = _present(histories)
     standing = (present if joins_present else {}) | wanted
 
     def was_replaced(older: str, newer: str) -> bool:
         """Tell whether the older form went when the newer was saved, and not when that went."""
         if older in undated or not joins_present:
             return older in undated
-        gone, saved = _time(histories[older][0]), _time(standing[newer])
-        return newer in present or gone - saved <= _time(histories[newer][0]) - gone
+        gone, saved = time_of(histories[older][0]), time_of(standing[newer])
+        return newer in present or gone - saved <= time_of(histories[newer][0]) - gone
 
     superseded = set()
     for name in standing:
@@ -270,14 +248,10 @@ def _without_doubtful_models(
         if (layout := roles.manifest_layout(bare)) and layout.has_single_file:
             single = paths.join(above, layout.checkpoint_name(bare))
             if single in standing and single != name:
-                older, newer = sorted((name, single), key=lambda each: _time(standing[each]))
+                older, newer = sorted((name, single), key=lambda each: time_of(standing[each]))
                 if older in wanted and was_replaced(older, newer):
                     superseded.add(older)
     return {name: each for name, each in wanted.items() if name not in superseded}
-
-
-def _time(version: FileVersion) -> float:
-    return math.inf if version.time_nsec is None else version.time_nsec
 
 
 # Planning

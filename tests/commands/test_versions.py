@@ -15,6 +15,8 @@ from tensorvfs import errors
 from tensorvfs.filesystem_api import counters
 from tensorvfs.testing import check_filesystem
 from tensorvfs.transfer import restoring
+from tests.commands.test_model_backups import model
+from tests.files.support import make
 from tests.servers.azure import ACCOUNT
 from tests.servers.azure_versions import Versioning
 from tests.servers.proxy import faulty_proxy, pass_on
@@ -536,3 +538,65 @@ def test_files_written_since_their_deletion_are_reported(bucket, tvfs):
         warning = tvfs("restore", bucket.uri).stderr
         assert "passed over 1 file" in warning and "state" in warning and "add --at" in warning
         assert bucket.tree() == {"state": b"3", "a": b"2"}
+
+
+def upload_in_order(bucket, files, order):
+    """Write these files of a model, as other tools do, and return the time of the index."""
+    names, listed = sorted(files), None
+    for number in order:
+        bucket.put(names[number], files[names[number]])
+        time.sleep(0.003)
+        listed = datetime.now(UTC).isoformat() if "index" in names[number] else listed
+        time.sleep(0.003)
+    return listed
+
+
+@pytest.mark.parametrize("order", [(0, 2, 1), (2, 1, 0), (0, 1, 2)], ids=str)
+@on("minio")
+def test_the_index_need_not_have_arrived_last(bucket, tvfs, order):
+    first, second, index = sorted(model(1))
+    moments = []
+    for step in (1, 2, 3):
+        moments.append((upload_in_order(bucket, model(step), order), bucket.mark()))
+    tvfs("restore", f"{bucket.uri}/model.safetensors")
+    assert bucket.tree() == model(2)
+    for name, step in ((index, 1), (second, 3), (first, 1)):
+        tvfs("restore", f"{bucket.uri}/{name}", "--at", moments[step - 1][1])
+        assert bucket.tree() == model(step)
+    if order[-1] != 2:
+        refusal = tvfs("restore", f"{bucket.uri}/{index}", "--at", moments[1][0], status=1).stderr
+        assert "was being written" in refusal and bucket.tree() == model(1)
+
+
+@pytest.mark.parametrize("shard", [0, 1])
+@on("minio")
+def test_a_shard_goes_back_with_its_own_save(bucket, tvfs, shard):
+    for step in (1, 2, 3):
+        upload_in_order(bucket, model(step), (0, 2, 1))
+    tvfs("restore", f"{bucket.uri}/{sorted(model(1))[shard]}")
+    assert bucket.tree() == model(2)
+
+
+@on("minio")
+def test_a_save_may_leave_a_shard_as_it_was(bucket, tvfs):
+    for step, order in ((1, (0, 1, 2)), (2, (1, 2)), (3, (0, 1, 2))):
+        upload_in_order(bucket, model(step), order)
+        bucket.mark(), bucket.mark()
+    tvfs("restore", f"{bucket.uri}/model.safetensors")
+    frozen = min(model(1))
+    assert bucket.tree() == model(2) | {frozen: model(1)[frozen]}
+
+
+@pytest.mark.parametrize("name", ["ckpt", "model.safetensors"])
+@on("minio")
+def test_the_spare_shards_of_a_sync_stay_deleted(bucket, tvfs, tmp_path, name):
+    for step in (1, 2):
+        if name == "ckpt":
+            tv.save_checkpoint(tmp_path / f"{step}/ckpt", weights(step), max_shard_size=1500)
+        else:
+            make(f"{tmp_path}/{step}", model(step))
+        tv.transfer.sync(tmp_path / str(step), bucket.uri)
+    whole = bucket.tree()
+    assert "nothing in it was deleted" in tvfs("restore", bucket.uri).stderr
+    tvfs("rm", "-r", bucket.uri)
+    assert not tvfs("restore", bucket.uri).stderr and bucket.tree() == whole
