@@ -24,7 +24,9 @@ from transformers import TrainerCallback, TrainerControl, TrainerState, Training
 from tensorvfs.base.exits import fail_at_exit
 from tensorvfs.base.threads import Cancellation, Job, run_all
 from tensorvfs.checkpoint.finding import TRAINER_STATE
+from tensorvfs.checkpoint.model.names import is_training_file
 from tensorvfs.checkpoint.training.ranks import ALONE, Meeting, current_world
+from tensorvfs.checkpoint.training.roster import write_durably
 from tensorvfs.files.allowances import StreamingMemory, files_at_once
 from tensorvfs.files.copying import ATTEMPTS, CopyOptions, copy_file, is_same
 from tensorvfs.files.listing import Walker
@@ -45,6 +47,7 @@ from tensorvfs.filesystem_api.paths import PathLike
 from tensorvfs.filesystem_api.versions import is_same_content
 from tensorvfs.transfer.destinations import make_room
 from tensorvfs.transfer.local_copies.fetching import local_copy
+from tensorvfs.transfer.roles import may_be_data
 
 __all__ = ["Checkpoints"]
 
@@ -53,6 +56,8 @@ _STEP = re.compile(r"checkpoint-0?(0|[1-9][0-9]*)")
 _ARGUMENTS = "training_args.bin"
 """It tells ``tvfs ckpt latest`` that a folder is a Trainer's, so it comes first and goes last."""
 _ENDS = {_ARGUMENTS, TRAINER_STATE}
+_UNFINISHED = ".unfinished"
+"""An empty file beside a step's folder. It tells an upload's leftovers from a damaged step."""
 _STAGING = "_tensorvfs-upload-"
 """Trainer neither rotates such a name nor pushes it to the Hub."""
 
@@ -74,10 +79,13 @@ class Checkpoints(TrainerCallback):  # type: ignore[misc]
         """The local steps that need no upload, each with the time of its save."""
 
     def latest(self) -> str | None:
-        """Return a local folder for ``resume_from_checkpoint``, or None on a new run."""
+        """Return a local folder for ``resume_from_checkpoint``, or None on a new run.
+
+        If the last step has lost its state file, this raises ``DataLossError``.
+        """
         self._wait()
         for _ in range(ATTEMPTS):
-            if (step := next(self._run.finished(), None)) is None:
+            if (step := self._run.last()) is None:
                 return None
             if folder := self._run.download(step):
                 return folder
@@ -133,7 +141,7 @@ class Checkpoints(TrainerCallback):  # type: ignore[misc]
 
     def _begin(self, args: TrainingArguments, state: TrainerState) -> int | None:
         """Check that the run may write to the folder, and return its best step so far."""
-        folder, last = self._run.folder, next(self._run.finished(), 0)
+        folder, last = self._run.folder, self._run.last() or 0
         if is_same(folder, _output(args)):
             raise InvalidArgumentError("it is Trainer's own output_dir", uri=folder.uri)
         if last > state.global_step:
@@ -147,7 +155,10 @@ class Checkpoints(TrainerCallback):  # type: ignore[misc]
             return None
         if not (args.save_only_model or args.deepspeed):
             _require_training_state(resumed)
-        return _best_step(json.loads(resumed.child(TRAINER_STATE).read_bytes()))
+        saved = json.loads(resumed.child(TRAINER_STATE).read_bytes())
+        if (best := _best_step(saved)) is not None and args.load_best_model_at_end:
+            _require_weights(self._run.find(best) or Location.of(saved["best_model_checkpoint"]))
+        return best
 
     def _start(self, args: TrainingArguments, state: TrainerState, step: int) -> None:
         if self._upload and self._upload.step == step:  # Trainer has overwritten its files.
@@ -269,6 +280,18 @@ class _Run:
         steps = sorted(set(self._folders().values()), reverse=True)
         return (step for step in steps if self.find(step))
 
+    def last(self) -> int | None:
+        """Return the last finished step. Raise if a later one was finished once, and is no more."""
+        folders, last = self._folders(), next(self.finished(), None)
+        for folder, step in folders.items():
+            if (last is not None and step <= last) or self._sign(step).stat_if_exists():
+                continue
+            # An upload may have ended since the listing.
+            if _names_in(folder) and next(self.finished(), None) == last:
+                message = f"it has no {TRAINER_STATE}; put that back, or delete this step"
+                raise DataLossError(message, uri=folder.uri)
+        return last
+
     def download(self, step: int) -> str | None:
         """Return a local copy of a step, or None if its job has pruned it."""
         if folder := self.find(step):
@@ -283,6 +306,8 @@ class _Run:
     def vacate(self, step: int, beat: Callable[[], None]) -> None:
         """Empty a step's folder. If it is finished, a copy stands in until it is so again."""
         folder, stand_in = self._places(step)
+        make_room(sign := self._sign(step))
+        write_durably(sign, b"")
         if _is_finished(folder):
             _delete(stand_in)
             names = _names_in(folder)
@@ -303,18 +328,32 @@ class _Run:
             is_needless = folder.name != _name(step) and self.find(step) != folder
             if is_needless or step not in kept:
                 _delete(folder)
+        signs = (
+            _STEP.fullmatch(n.removesuffix(_UNFINISHED))
+            for n in self._entries()
+            if n.endswith(_UNFINISHED)
+        )
+        passed = [
+            self._sign(int(each[1])).path for each in signs if each and int(each[1]) <= latest
+        ]
+        self.folder.filesystem.delete_files(passed)
+
+    def _sign(self, step: int) -> Location:
+        return self.folder.child(_name(step) + _UNFINISHED)
 
     def _places(self, step: int) -> tuple[Location, Location]:
         return self.folder.child(_name(step)), self.folder.child(_name(f"0{step}"))
 
-    def _folders(self) -> dict[Location, int]:
+    def _entries(self) -> dict[str, FileStatistics]:
         try:
-            entries = dict(self.folder.filesystem.scan(self.folder.path))
+            return dict(self.folder.filesystem.scan(self.folder.path))
         except NoSuchBucket:
             raise
         except NotFoundError:
             return {}
-        matches = (_STEP.fullmatch(name) for name in entries if entries[name].is_directory)
+
+    def _folders(self) -> dict[Location, int]:
+        matches = (_STEP.fullmatch(n) for n, each in self._entries().items() if each.is_directory)
         return {self.folder.child(match[0]): int(match[1]) for match in matches if match}
 
 
@@ -364,6 +403,16 @@ def _require_training_state(step: Location) -> None:
                 "delete this step, or start a new run from its weights",
                 uri=step.uri,
             )
+
+
+def _require_weights(best: Location) -> None:
+    """Trainer would only warn, and end with the last weights in place of the best."""
+    if not any(may_be_data(name) and not is_training_file(name) for name in _names_in(best)):
+        raise DataLossError(
+            "the weights of the best step are gone; put them back, or turn off "
+            "load_best_model_at_end",
+            uri=best.uri,
+        )
 
 
 def _is_finished(folder: Location) -> bool:

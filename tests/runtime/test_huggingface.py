@@ -255,6 +255,26 @@ def test_a_step_that_has_lost_some_of_its_state_is_not_resumed(memory_root, tmp_
     assert steps_in(memory_root) == ["1", "2"]
 
 
+def test_a_step_that_has_lost_its_state_file_is_no_new_run(memory_root, tmp_path):
+    resume(memory_root, tmp_path, steps=1)
+    tv.gfile.remove(f"{memory_root}/checkpoint-1/{STATE}")
+    with pytest.raises(errors.DataLossError, match=rf"checkpoint-1.* no {STATE}"):
+        Checkpoints(memory_root).latest()
+    with pytest.raises(errors.DataLossError, match="checkpoint-1"):
+        trainer(tmp_path / "afresh", Checkpoints(memory_root)).train()
+
+
+@pytest.mark.parametrize("lost", ["", "/model.safetensors"], ids=["folder", "weights"])
+def test_a_lost_best_model_is_not_passed_over(memory_root, tmp_path, lost):
+    options = {"best": 1, "load_best_model_at_end": True}
+    resume(memory_root, tmp_path / "disk", steps=2, **options)
+    shutil.rmtree(tmp_path / "disk")
+    tv.transfer.remove(f"{memory_root}/checkpoint-1{lost}", recursive=True)
+    with pytest.raises(errors.DataLossError, match=r"checkpoint-1.*load_best_model_at_end"):
+        resume(memory_root, tmp_path / "disk", steps=3, **options)
+    resume(memory_root, tmp_path / "disk", steps=3)
+
+
 def test_a_missing_bucket_is_no_new_run(s3_server):
     with pytest.raises(errors.NotFoundError, match="bucket"):
         Checkpoints("s3://mistyped/run").latest()

@@ -52,6 +52,15 @@ WEIGHTS_FILE = re.compile(
 _TRAINING_FILE = re.compile(
     r"(?:.*[/._])?(?:optimizer|scheduler|scaler|rng_state|training_args)(?:_\d+)?\.\w+\Z"
 )
+CONFIG, ADAPTER_CONFIG = "config.json", "adapter_config.json"
+BESIDE_MODEL = re.compile(
+    r"(?:generation|tokenizer|(?:video_)?preprocessor|processor|quantize)_config\.json"
+    r"|(?:tokenizer|tekken|special_tokens_map|added_tokens|normalizer)\.json"
+    r"|[\w-]*vocab[\w-]*\.(?:json|txt)|merges\.txt|bpe\.codes|chat_template\.(?:jinja|json)"
+    r"|additional_chat_templates/[^/]+\.jinja"
+    r"|(?:tokenizer|tiktoken|spiece|spm|sentencepiece(?:\.bpe)?)\.model|[\w.-]+\.(?:spm|tiktoken)"
+)
+"""Only known names go along, since a model may lie among files that are nobody else's business."""
 Patterns: TypeAlias = str | Iterable[str]
 """Each is a name, a scope such as ``encoder``, or a shell pattern whose ``*`` crosses ``/``."""
 
@@ -182,6 +191,11 @@ def select(
 def is_training_file(name: str) -> bool:
     """Return whether a file is named as trainers name those that they save beside a model."""
     return bool(_TRAINING_FILE.match(name))
+
+
+def describes_model(name: str) -> bool:
+    """Return whether a file is named as a Hugging Face model's config or tokenizer is."""
+    return name in (CONFIG, ADAPTER_CONFIG) or bool(BESIDE_MODEL.fullmatch(name))
 
 
 def is_counter(name: str, shape: Shape) -> bool:

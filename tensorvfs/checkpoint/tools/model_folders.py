@@ -19,7 +19,13 @@ from tensorvfs.checkpoint.commit.slots import Slot, make_folder
 from tensorvfs.checkpoint.engine.source import Source
 from tensorvfs.checkpoint.finding import SAVED_MODEL_FILES, VARIABLES, deciding_file
 from tensorvfs.checkpoint.formats.tensorflow.object_graph import ObjectGraph, parse_graph
-from tensorvfs.checkpoint.model.names import OBJECT_GRAPH_KEY, is_training_file
+from tensorvfs.checkpoint.model.names import (
+    ADAPTER_CONFIG,
+    BESIDE_MODEL,
+    CONFIG,
+    OBJECT_GRAPH_KEY,
+    is_training_file,
+)
 from tensorvfs.checkpoint.survey import Survey
 from tensorvfs.checkpoint.tensor_sets import TensorSet
 from tensorvfs.checkpoint.writing.inputs import as_tensor_set
@@ -33,19 +39,10 @@ from tensorvfs.files.location import Location
 from tensorvfs.files.opening import anchored
 
 NEEDS_OVERWRITE = "it exists; replacing it needs --overwrite (overwrite=True)"
-_CONFIG, _ADAPTER_CONFIG = "config.json", "adapter_config.json"
 _CONFIG_KEYS = {"model_type", "architectures", "_class_name", "peft_type"}
 _TEMPLATES = "additional_chat_templates"
 _TYPE_KEYS = ("dtype", "torch_dtype")
 _MODEL_TYPES = ("float16", "bfloat16", "float32", "float64")
-_BESIDE = re.compile(
-    r"(?:generation|tokenizer|(?:video_)?preprocessor|processor|quantize)_config\.json"
-    r"|(?:tokenizer|tekken|special_tokens_map|added_tokens|normalizer)\.json"
-    r"|[\w-]*vocab[\w-]*\.(?:json|txt)|merges\.txt|bpe\.codes|chat_template\.(?:jinja|json)"
-    r"|additional_chat_templates/[^/]+\.jinja"
-    r"|(?:tokenizer|tiktoken|spiece|spm|sentencepiece(?:\.bpe)?)\.model|[\w.-]+\.(?:spm|tiktoken)"
-)
-"""Only known names go along, since a model may lie among files that are nobody else's business."""
 _USUAL = (
     *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "tokenizer.model"),
     *("vocab.json", "vocab.txt", "merges.txt", "generation_config.json", "chat_template.jinja"),
@@ -77,12 +74,12 @@ class ModelFiles:
         self._writes: list[tuple[Slot, bytes]] = []
         self.names: list[str] = []
         home = source.files.folder
-        config_name = _ADAPTER_CONFIG if source.name.startswith("adapter_model") else _CONFIG
+        config_name = ADAPTER_CONFIG if source.name.startswith("adapter_model") else CONFIG
         if is_training_file(source.name) or not (config := _config(home.child(config_name))):
             return
         ours, theirs = _survey(home), _survey(folder)
         ours.among(_USUAL)  # A web server may not list its files.
-        patterns = [_BESIDE, _CODE] if "auto_map" in config else [_BESIDE]
+        patterns = [BESIDE_MODEL, _CODE] if "auto_map" in config else [BESIDE_MODEL]
         self.names = sorted(n for n in ours.files if any(p.fullmatch(n) for p in patterns))
         self.names.append(config_name)  # It comes last, since nothing loads without it.
         for name in self.names:
@@ -106,7 +103,7 @@ class ModelFiles:
             slot.write(content)
 
     def _require_no_leftovers(self, target: Survey) -> None:
-        if left := sorted(filter(_BESIDE.fullmatch, target.files.keys() - self.names)):
+        if left := sorted(filter(BESIDE_MODEL.fullmatch, target.files.keys() - self.names)):
             raise FailedPreconditionError(
                 f"it holds {prefixes.name_list(left)} of another model, which would be loaded "
                 "with this one; delete that, or choose another folder",
