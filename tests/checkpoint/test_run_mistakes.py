@@ -187,3 +187,22 @@ def test_an_average_takes_no_steps_from_before_a_job_began_anew(tmp_path):
             last_checkpoints(tmp_path, count)
         train(folder, {4000: 9})
     assert last_checkpoints(tmp_path, 2) == folder.checkpoints[-2:]
+
+
+@pytest.mark.parametrize("metrics", [None, {"loss": NAN}])
+def test_nan_does_not_replace_the_best_step(tmp_path, metrics):
+    folder = train(tv.CheckpointDirectory(tmp_path, 1, keep_best=LOSS), {1: 5, 2: 1})
+    files = sorted(tmp_path.iterdir())
+    with pytest.raises(errors.FailedPreconditionError, match="'w' now holds NaN or Inf"):
+        folder.save({"w": NAN}, 2, metrics=metrics)
+    assert list(folder.load_state()["w"]) == [1, 1] and sorted(tmp_path.iterdir()) == files
+
+
+def test_a_look_at_a_step_does_not_get_a_job_past_a_rollback(tmp_path):
+    job = train(tv.CheckpointDirectory(tmp_path), {1: 1, 2: 9})
+    tv.CheckpointDirectory(tmp_path).roll_back(1)
+    job.load_state(number=1)
+    with pytest.raises(errors.FailedPreconditionError, match="rollback"):
+        train(job, {3: 9})
+    job.load_state()
+    assert numbers(train(job, {2: 1})) == [1, 2]

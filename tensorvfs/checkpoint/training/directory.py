@@ -16,6 +16,7 @@ from tensorvfs.checkpoint import latest, runs
 from tensorvfs.checkpoint.checkpoint import load_checkpoint
 from tensorvfs.checkpoint.commit.protocol import Commit
 from tensorvfs.checkpoint.formats.tensorflow.layout import V2_LAYOUT
+from tensorvfs.checkpoint.formats.tensorflow.remarks import Remarks, read_remarks
 from tensorvfs.checkpoint.formats.tensorflow.v2_writer import V2Writer
 from tensorvfs.checkpoint.training.gc import clear_killed, marked
 from tensorvfs.checkpoint.training.nested.state import load_together, take_state, world_for
@@ -33,7 +34,7 @@ from tensorvfs.checkpoint.training.saving import Destination, save_together
 from tensorvfs.checkpoint.training.shares import EarlierShard, Share, earlier_shards
 from tensorvfs.checkpoint.writing.inputs import Snapshot, as_tensor_set
 from tensorvfs.checkpoint.writing.targets import require_replaceable, shard_size_limit
-from tensorvfs.errors import InvalidArgumentError, NotFoundError
+from tensorvfs.errors import FailedPreconditionError, InvalidArgumentError, NotFoundError
 from tensorvfs.files.location import Location
 from tensorvfs.filesystem_api.paths import PathLike
 from tensorvfs.loader.uris import uri_text
@@ -239,7 +240,8 @@ class CheckpointDirectory:
         def choose() -> str | None:
             run = self._rotation.roster()
             name = run.resumable() if number is None else run.find(_checked(number))
-            if name and name == run.resumable():
+            # A job that is under way may load a step by its number only to look at it.
+            if name and name == run.resumable() and (number is None or not self._rotation.head):
                 self._rotation.head = run.head(name)
             return name
 
@@ -307,7 +309,10 @@ class CheckpointDirectory:
     ) -> Destination:
         rotation, name = self._rotation, f"{self._rotation.checkpoint_name}-{number}"
 
+        old: Remarks | None = None
+
         def begin() -> Commit:
+            nonlocal old
             run = before()  # A damaged state file is better found before the save than after.
             commit = Commit(self._folder, name, V2_LAYOUT)
             require_replaceable(commit, overwrite)
@@ -316,6 +321,15 @@ class CheckpointDirectory:
             if is_repeat and (old := RemarksCache().read(run.listing, [name])[name]):
                 writer.metrics = {**old.metrics, **(writer.metrics or {})}
             return commit
+
+        def check(index: bytes) -> None:
+            if old and old.non_finite is not None and (old.metrics or before().kept.get(name)):
+                for tensor in sorted({*(read_remarks(index).non_finite or ())} - {*old.non_finite}):
+                    raise FailedPreconditionError(
+                        f"{tensor!r} now holds NaN or Inf, so the earlier save of this step stays; "
+                        "save it under another number",
+                        uri=prefix.uri,
+                    )
 
         def finish() -> None:
             rotation.add(name, run := before())
@@ -327,7 +341,7 @@ class CheckpointDirectory:
 
         prefix, limit = self._folder.child(name), self._limit
         return Destination(
-            prefix, writer, limit, begin, finish, earlier if self._is_incremental else None
+            prefix, writer, limit, begin, finish, earlier if self._is_incremental else None, check
         )
 
     def _meeting(self, world: World, job: str) -> Meeting:

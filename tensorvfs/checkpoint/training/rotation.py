@@ -141,7 +141,7 @@ class Rotation:
             done = "set aside" if self.head.name in run.aside else "moved the run away from"
             raise FailedPreconditionError(
                 f"a rollback has {done} {self.head.name}, which this job goes on from; restart "
-                "the job or call load_state to resume, or roll back to that step to undo it",
+                "the job or call load_state() to resume, or roll back to that step to undo it",
                 uri=self.folder.uri,
             )
 

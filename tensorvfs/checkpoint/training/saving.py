@@ -64,6 +64,8 @@ class Destination:
     finish: Callable[[], object] = lambda: None
     earlier: Callable[[], list[EarlierShard]] | None = None
     """Makes the save incremental."""
+    check: Callable[[bytes], object] = lambda index: None
+    """It may refuse the index, just before that is published."""
 
 
 def save_together(meeting: Meeting, share: Share, destination: Destination) -> None:
@@ -196,7 +198,9 @@ class Leader:
             files[name] = self._reused[name] if entries is None else entries
             versions.append(content_version(slot.filled) if slot.filled else "")
         before = commit.survey
-        commit.publish(destination.writer.manifest(files, versions if destination.earlier else ()))
+        index = destination.writer.manifest(files, versions if destination.earlier else ())
+        destination.check(index)
+        commit.publish(index)
         attempt, self._attempt = self._attempt, None
         clear_killed(before, [commit.name], attempt)
         destination.finish()
