@@ -502,3 +502,13 @@ def test_a_checkpoints_prefix_gives_a_prefix_that_opens(root, name):
     for missing, named in ((name, shard), ("ckpt-3", "ckpt-3")):
         with pytest.raises(errors.NotFoundError, match=named):
             tv.local_copy(f"{root}/{missing}")
+
+
+@posix_only
+def test_a_reader_of_one_copy_is_not_disturbed_by_the_next(memory_root):
+    make(memory_root, model(1) | {"README.md": b"1"})
+    with tv.load_checkpoint(tv.local_copy(memory_root)) as checkpoint:
+        time.sleep(0.02)
+        make(memory_root, {"README.md": b"2"})
+        tv.local_copy(memory_root)
+        assert checkpoint.read().keys() == {"a", "b"}

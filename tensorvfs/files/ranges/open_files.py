@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 import weakref
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
@@ -16,7 +16,7 @@ from tensorvfs.errors import AbortedError, InvalidArgumentError
 from tensorvfs.files.location import Location
 from tensorvfs.filesystem_api import FileStatistics, RandomAccessFile
 from tensorvfs.filesystem_api.splitting import reads_are_cheap
-from tensorvfs.filesystem_api.versions import is_same_version
+from tensorvfs.filesystem_api.versions import is_same_content, is_same_version
 
 MAX_OPEN_FILES = 32
 _LEADS_ELSEWHERE = re.compile(r"(?:^|/)\.{0,2}(?:/|\Z)|[\\\0]|::|^[A-Za-z]:")
@@ -43,7 +43,7 @@ class OpenFiles:
         self.folder = folder
         self.versions: dict[str, FileStatistics] = {}
         """Each file as it was first opened. No other version of it is accepted."""
-        self.is_same = is_same_version
+        self.is_same: Callable[[FileStatistics, FileStatistics], bool] = _is_same
         self._lock = ForkSafeLock()
         self._opening: defaultdict[str, ForkSafeLock] = defaultdict(ForkSafeLock)
         self._open: dict[str, OpenFile] = {}
@@ -112,6 +112,14 @@ class OpenFiles:
         if not self.is_same(self.versions.setdefault(name, statistics), statistics):
             message = "the file was replaced or changed after it was opened; open it again"
             raise AbortedError(message, operation="read", uri=self.locate(name).uri)
+
+
+def _is_same(then: FileStatistics, now: FileStatistics) -> bool:
+    """A cache links its read-only files into further copies, which changes their versions."""
+    is_read_only = all(
+        each.permissions is not None and not each.permissions & 0o222 for each in (then, now)
+    )
+    return (is_same_content if is_read_only else is_same_version)(then, now)
 
 
 def _close_dropped(files: dict[str, OpenFile], is_near: bool) -> None:
