@@ -121,7 +121,7 @@ def _summary(journal: Journal, seconds: float) -> str:
     if parts and not journal.dry_run:
         text += f" in {seconds:.1f} s"
     if journal.skipped:
-        text += f"; {counted(journal.skipped, 'file')} already there"
+        text += f"; {counted(journal.skipped, 'file')} skipped"
     return text[0].upper() + text[1:]
 
 

@@ -15,8 +15,15 @@ from tensorvfs.checkpoint.formats.layout import Layout
 from tensorvfs.checkpoint.formats.probe import look
 from tensorvfs.checkpoint.formats.registry import layouts
 from tensorvfs.checkpoint.model.faults import Malformed
+from tensorvfs.checkpoint.model.names import describes_model, is_training_file
 from tensorvfs.checkpoint.survey import Survey, read_manifest
-from tensorvfs.errors import AbortedError, FailedPreconditionError, NotFoundError, OpError
+from tensorvfs.errors import (
+    AbortedError,
+    DataLossError,
+    FailedPreconditionError,
+    NotFoundError,
+    OpError,
+)
 from tensorvfs.files.copying import ATTEMPTS
 from tensorvfs.files.journal import Change
 from tensorvfs.files.listing import Entry
@@ -189,11 +196,22 @@ class CheckpointSteps:
                 folder.before.get(name)  # Its version is noted before any checkpoint is copied.
                 del rest[name]
             self._folders.append(folder)
-            for groups in _overlapping(folder.groups()):
+            bundles = _overlapping(folder.groups())
+            grouped = {
+                n for groups in bundles for each in groups for n in (each.head, *each.members)
+            }
+            for groups in bundles:
                 names = {name for each in groups for name in (each.head, *each.members)}
                 self._grouped.update(map(folder.target.child, names))
                 steps = [rest.pop(name) for name in sorted(names) if name in rest]
-                yield sum(map(bytes_to_move, steps)), partial(self._take_groups, folder, groups)
+                has_model = folder.model in names
+                beside = [
+                    rest.pop(n)
+                    for n in list(rest)
+                    if has_model and n not in grouped and _follows_model(n)
+                ]
+                size = sum(map(bytes_to_move, (*steps, *beside)))
+                yield size, partial(self._take_groups, folder, groups, beside)
         for step in rest.values():
             yield bytes_to_move(step), partial(self._take_plain, folder, step)
 
@@ -216,25 +234,37 @@ class CheckpointSteps:
                 return replace_file(replace(step, need="copy"), copier)
             copier.take(step)
 
-    def _take_groups(self, folder: FolderPair, groups: list[Group]) -> None:
-        handled: set[str] = set()
+    def _take_groups(self, folder: FolderPair, groups: list[Group], beside: list[Step]) -> None:
+        """Copy checkpoints, and then the files beside them that only suit that very save."""
+        handled, other = set[str](), None
         for group in groups:
             names = [*group.members, group.head]
             rivals = {group.name, *group.layout.manifest_names(group.name)} & folder.unmatched
             is_settled = all(folder.steps[name].need == "skip" for name in names) and not rivals
             if group.has_gaps or not is_settled:
                 handled.update(names)  # After a failure, none of them is taken as a plain file.
+                mirror = Mirror(folder, group, self._copier)
                 with self._journal.attempt(folder.source.child(group.head)):
-                    mirror = self._mirror(folder, group)
+                    self._run(mirror)
                     handled = handled.difference(names) | mirror.handled
+                other = group.name if mirror.leaves_other_save else other
         for name in dict.fromkeys(n for each in groups for n in (*each.members, each.head)):
             step = folder.steps[name]
             # A stray is a save's work in progress, and may be gone.
             if name not in handled and (not step.writes or look(step.source.location)):
                 self._take_plain(folder, step)
+        if not other:
+            return self._copier.each(partial(self._take_plain, folder), beside)
+        for step in beside:
+            if step.writes and not self._copier.is_equal(step):
+                self._journal.warn(
+                    f"{step.source.location}: left out, since the target keeps its own {other}, "
+                    "which is newer or could not be replaced"
+                )
+            self._copier.skip(step)
 
-    def _mirror(self, folder: FolderPair, group: Group) -> Mirror:
-        mirror = Mirror(folder, group, self._copier)
+    def _run(self, mirror: Mirror) -> None:
+        folder, group = mirror.folder, mirror.group
         self._mirrors.append(mirror)
         mirror.run()
         if mirror.is_whole:
@@ -244,7 +274,6 @@ class CheckpointSteps:
         if mirror.has_vanished:
             self._journal.warn(f"{folder.source.child(group.head)}: deleted since it was listed")
             self._has_gaps |= not folder.pointers  # Else that leads to its successor.
-        return mirror
 
     # Pointers
 
@@ -265,7 +294,10 @@ class CheckpointSteps:
             content = step.source.location.read_bytes(roles.MAX_POINTER_BYTES + 1)
             try:
                 latest = layout.latest(content)
-            except Malformed:
+            except Malformed as fault:
+                if old and roles.latest_of(step.target, layout):
+                    message = f"it is damaged ({fault}), so the one at the target stays"
+                    raise DataLossError(message, uri=step.source.location.uri) from fault
                 return copier.take(listed)
             self._require_no_failure(folder, latest, step.source.location)
             is_whole = not _has_changed(step) and self._catch_up(folder, layout, latest)
@@ -295,7 +327,7 @@ class CheckpointSteps:
         head = layout.manifest_names(latest)[0]
         is_new = head not in folder.steps or _has_changed(folder.steps[head])
         if is_new and "/" not in head and folder.wants(head):
-            self._mirror(folder, Group(layout, head))
+            self._run(Mirror(folder, Group(layout, head), self._copier))
         return folder.target.child(head) in self._whole
 
     def _require_no_failure(self, folder: FolderPair, latest: str, pointer: Location) -> None:
@@ -342,6 +374,10 @@ class CheckpointSteps:
             gone = listed.keys() - now.keys() | {*deleted}
             for each in sorted(gone):
                 self._journal.record(deletion(listed[each]))
+
+
+def _follows_model(name: str) -> bool:
+    return describes_model(name) or is_training_file(name)
 
 
 def _overlapping(groups: list[Group]) -> list[list[Group]]:

@@ -161,7 +161,7 @@ class FolderPair:
                 members += layout.companions(group.name)
                 group.members = [each for each in dict.fromkeys(members) if each in self.steps]
                 groups.append(group)
-        model = self._model
+        model = self.model
         if model and not any(model in (each.head, each.name, *each.members) for each in groups):
             layout = next((each for each in layouts() if each.has_single_file), None)
             if layout and is_claimed(model):
@@ -275,7 +275,8 @@ class FolderPair:
         return any(map(manifest_layout, self.steps))
 
     @cached_property
-    def _model(self) -> str | None:
+    def model(self) -> str | None:
+        """The file that the source folder opens as."""
         return deciding_file(self.steps) if self.is_tree else None
 
     @property

@@ -3,23 +3,98 @@
 from __future__ import annotations
 
 import re
-from collections import defaultdict
-from collections.abc import Iterable, Iterator, Set
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterable, Iterator, Sequence, Set
 from contextlib import suppress
 
 from tensorvfs.checkpoint.finding import STEP
 from tensorvfs.checkpoint.survey import read_manifest
 from tensorvfs.errors import OpError
+from tensorvfs.files.listing import Entry, folders_above
 from tensorvfs.files.location import Location
 from tensorvfs.transfer.destinations import above
 from tensorvfs.transfer.plan import Plan
-from tensorvfs.transfer.roles import files_if_whole, manifest_layout, mark_format, may_be_data
+from tensorvfs.transfer.roles import (
+    files_if_whole,
+    manifest_layout,
+    mark_format,
+    may_be_data,
+    pointer_layout,
+)
 
+_NUMBER = re.compile(r"\d+")
+_SYSTEM_FILE = re.compile(r"(?:^|/)\.|^lost\+found/")
 _SHARD_NUMBER = re.compile(r"[0-9]+-of-[0-9]+.*")
 _NUMBERED_FILE = re.compile(r"(.*[-_=])([0-9]+)(?=\.[a-z]|$)")
 
 
-def fallen_step(source: Iterable[str], staying: Iterable[str], extras: Set[str]) -> str | None:
+def sign_of_no_disk(
+    plan: Plan, source: Location, entries: Sequence[Entry], staying: Collection[str]
+) -> str | None:
+    if emptied := _emptied_folder(plan, entries):
+        return f"{emptied} has lost its weights, like a disk that is not mounted"
+    sign = f"{source} looks like a disk that is not mounted"
+    files = (each.name for each in entries if not each.is_directory)
+    # Where --update keeps a state file, the checkpoints beside it stay too.
+    kept = (to for to, step in plan.steps.items() if step.need == "keep")
+    ahead = {each.parent for each in kept if pointer_layout(each.name)}
+    extras = {e.name for e in plan.extras if not (e.is_directory or e.location.parent in ahead)}
+    if fall := _fallen_step(files, staying, extras):
+        return f"{sign}, or a job that started afresh ({fall})"
+    return sign if _has_only_strays(plan, entries, staying) else None
+
+
+def _emptied_folder(plan: Plan, entries: Sequence[Entry]) -> Location | None:
+    """Return a folder in the source that has at most strays, if weights below its copy would go."""
+    weights = [each for each in plan.extras if not each.is_directory and _has_weights([each])]
+    files = [each for each in entries if weights and not each.is_directory]
+    kinds, lost = {_NUMBER.sub("0", each.name) for each in files}, Counter[str]()
+    for each in weights:
+        size = 0 if _NUMBER.sub("0", each.name) in kinds else each.statistics.length
+        lost.update(dict.fromkeys(folders_above(each.name), size))
+    held: dict[str, list[Entry]] = defaultdict(list)
+    for each in files:
+        for folder in filter(lost.__contains__, folders_above(each.name)):
+            if not _SYSTEM_FILE.search(each.name[len(folder) + 1 :]):
+                held[folder].append(each)
+
+    def is_emptied(folder: str) -> bool:
+        is_small = 10 * sum(each.statistics.length for each in held[folder]) < lost[folder]
+        return not held[folder] or (is_small and not _has_weights(held[folder]))
+
+    folders = (each for each in entries if each.is_directory and each.name in lost)
+    return next((each.location for each in folders if is_emptied(each.name)), None)
+
+
+def _has_only_strays(plan: Plan, entries: Sequence[Entry], staying: Collection[str]) -> bool:
+    """Tell whether a source has only the strays that gather in a mount point, if even those.
+
+    Names count without their numbers, so that a file which took another's turn stands for it.
+    """
+    files = [each for each in entries if not each.is_directory]
+    kinds = {_NUMBER.sub("0", each.name) for each in files}
+    extras = [each for each in plan.extras if not each.is_real_directory]
+    lost = [each for each in extras if _NUMBER.sub("0", each.name) not in kinds]
+    if not (files and lost):
+        return not files
+    lost_bytes, source_bytes = (sum(e.statistics.length for e in each) for each in (lost, files))
+    # A log that was written after the disk had gone has a namesake in the backup.
+    if lost_bytes > 10 * source_bytes:
+        if len(lost) > len(files) and not _has_weights(e for e in files if e.name in staying):
+            return True
+        if _has_weights(lost) and not _has_weights(files):
+            return True
+    plain = {each for each in kinds if not _SYSTEM_FILE.search(each)}
+    names = [*staying, *(each.name for each in extras)]
+    is_shared = plan.obstacles or not plain.isdisjoint(_NUMBER.sub("0", each) for each in names)
+    return not (is_shared or (len(plain) > 1 and source_bytes >= lost_bytes) or _has_weights(files))
+
+
+def _has_weights(files: Iterable[Entry]) -> bool:
+    return any(may_be_data(each.location.name) for each in files)
+
+
+def _fallen_step(source: Iterable[str], staying: Iterable[str], extras: Set[str]) -> str | None:
     """Describe a series of checkpoints that shares no step with the target's, and ends lower."""
     leaves = ((name, name.rpartition("/")[2]) for name in extras)
     doomed = _steps(name for name, leaf in leaves if may_be_data(leaf) or mark_format(leaf))

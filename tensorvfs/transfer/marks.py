@@ -17,6 +17,7 @@ from tensorvfs.checkpoint.finding import TRAINER_STATE
 from tensorvfs.checkpoint.formats.contract import Format
 from tensorvfs.checkpoint.formats.probe import look
 from tensorvfs.checkpoint.formats.registry import commit_marks
+from tensorvfs.checkpoint.model.names import describes_model
 from tensorvfs.errors import AbortedError, FailedPreconditionError, OpError
 from tensorvfs.files.listing import Entry
 from tensorvfs.files.location import Location
@@ -37,6 +38,7 @@ from tensorvfs.transfer.roles import (
     marked_checkpoint,
     require_one_save,
 )
+from tensorvfs.transfer.trainer_steps import is_part_of_step, newer_part, require_whole_step
 
 
 class Marks:
@@ -61,6 +63,8 @@ class Marks:
         """By mark."""
         self._replaced: set[Location] = set()
         """The files of the trees that lost their marks."""
+        self._kept: set[Location] = set()
+        """The folders of Trainer's steps that ``--update`` leaves as they are."""
         self._parts: dict[Location, set[Location]] = {}
         """By a source's mark, all that it vouches for, unless that is its whole folder."""
 
@@ -70,6 +74,8 @@ class Marks:
         for mark in self._marks:
             if (format := mark_format(mark.target.name)) and mark.need != "keep":
                 owned[self._checkpoint(mark.target, format)].append(mark)
+        states = [mark for mark in self._marks if mark.target.name == TRAINER_STATE]
+        self._copier.each(self._withdraw_state, states)
         for lone in self._staying:
             format = mark_format(lone.name)
             is_replaced = format and self._checkpoint(lone, format) in owned
@@ -159,11 +165,45 @@ class Marks:
                 self.withdrawn.update(present)
                 self._replaced.update(map(folder.child, () if format.suffixes else old))
             self._fences |= dict.fromkeys(fence.marks, fence)
-            for step in filter(None, map(plan.steps.get, own if files else ())):
-                # A link that is moved as it is may lead nowhere from its new place.
-                is_link = step.is_rename and step.source.statistics.is_symlink
-                if step.need != "keep" and not is_link:
-                    self._copier.fences[step.target] = fence
+            self._guard(fence, own if files else ())
+
+    def _withdraw_state(self, mark: Step) -> None:
+        """A Trainer's step is several checkpoints, which its state file marks as one save."""
+        plan, source = self._plan, mark.source.location
+        steps = {n: s for n, s in self._below(mark.target).items() if is_part_of_step(n)}
+        if plan.no_clobber or not any(step.writes for step in steps.values()):
+            return
+        with self._journal.attempt(source):
+            fence = Fence(source, {mark.target: look(mark.target)})
+            is_finished = bool(fence.marks[mark.target])
+            changing = [n for n, s in steps.items() if is_finished and self._replaces_data(s)]
+            saved = [name for name in changing if not describes_model(name)]
+            try:
+                if saved and (newer := newer_part(steps, self._copier)):
+                    return self._keep_step(steps, f"its {newer} is newer")
+                if set(saved) - {TRAINER_STATE}:
+                    require_whole_step(steps, changing, plan)
+                    fence.unmark()
+            except OpError:
+                self._take_out(steps.values())
+                raise
+            self._fences[mark.target] = fence
+            self._guard(fence, (step.target for step in steps.values()))
+
+    def _keep_step(self, steps: dict[str, Step], reason: str) -> None:
+        folder = steps[TRAINER_STATE].target.parent
+        self._journal.warn(f"{folder}: this step stays as it is, since {reason}")
+        for step in steps.values():
+            del self._plan.steps[step.target]
+            self._copier.skip(step)
+        self._kept.add(folder)
+
+    def _guard(self, fence: Fence, targets: Iterable[Location]) -> None:
+        for step in filter(None, map(self._plan.steps.get, targets)):
+            # A link that is moved as it is may lead nowhere from its new place.
+            is_link = step.is_rename and step.source.statistics.is_symlink
+            if step.need != "keep" and not is_link:
+                self._copier.fences[step.target] = fence
 
     def _confirm(self) -> None:
         """Note a failure for each checkpoint of which another writer has replaced a file."""
@@ -192,7 +232,8 @@ class Marks:
         ]
         delete_entries(stale, self._journal)
         gone = {each.location for each in stale}
-        self._plan.extras = [each for each in self._plan.extras if each.location not in gone]
+        extras = (each for each in self._plan.extras if each.location.parent not in self._kept)
+        self._plan.extras = [each for each in extras if each.location not in gone]
 
     def _spare(self, mark: Location, format: Format) -> None:
         """Keep sources that come without a mark from changing the checkpoint that it marks."""

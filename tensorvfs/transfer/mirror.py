@@ -22,6 +22,7 @@ from tensorvfs.errors import (
 )
 from tensorvfs.files.copying import ATTEMPTS, is_on_server, set_time
 from tensorvfs.files.journal import Change
+from tensorvfs.files.listing import Entry
 from tensorvfs.filesystem_api import FileStatistics
 from tensorvfs.filesystem_api.permissions import no_wider_than
 from tensorvfs.filesystem_api.versions import is_same_content, is_same_version
@@ -29,7 +30,7 @@ from tensorvfs.transfer.copier import Copier
 from tensorvfs.transfer.destinations import broken_link
 from tensorvfs.transfer.folders import FolderPair, Group
 from tensorvfs.transfer.mirror_commits import MirrorCommits, Unsettled, overtaken
-from tensorvfs.transfer.plan import Step
+from tensorvfs.transfer.plan import Plan, Step
 
 
 class Mirror:
@@ -40,6 +41,8 @@ class Mirror:
         self.not_extra: list[str] = []
         """The target's files that were retired or spared, and so are not for ``--delete``."""
         self.is_whole = self.has_vanished = False
+        self.leaves_other_save = False
+        """Whether the target has a checkpoint of this name that is not the source's."""
         self._listed: Sequence[str] = ()
         self._are_still = False
         self._steps: dict[str, Step] = {}
@@ -82,6 +85,7 @@ class Mirror:
         )
         if self._unsettled and not commit.follows(self._unsettled):
             raise overtaken(commit.manifest)
+        self.leaves_other_save = commit.exists
         commit.retires_single &= group.name not in folder.steps and folder.wants(group.name)
         new = self._read_source(is_listing_fresh)
         if new is None:
@@ -106,6 +110,7 @@ class Mirror:
             for name in filter(folder.steps.__contains__, (group.head, *group.members)):
                 self._copier.skip(folder.steps[name])
                 self.handled.add(name)
+            self.leaves_other_save &= self._equal.keys() != self._steps.keys()
             self.not_extra = [
                 group.name,
                 commit.manifest.name,
@@ -204,8 +209,8 @@ class Mirror:
         if present.keys() == self._equal.keys() != self._steps.keys() and not is_other:
             return False  # Only files that it lacks would be written.
         if self._plan.updates:
-            saved = self._version(self.group.head).mtime_nsec
-            return any(each.mtime_nsec > saved for each in _dating_files(commit))
+            saved, files = self._steps[self.group.head].source, _dating_files(commit, self._plan)
+            return any(self._plan.is_newer(each, saved) for each in files)
         return self._plan.no_clobber
 
     def _open_original(self, stack: ExitStack, commit: Commit) -> Original:
@@ -253,7 +258,10 @@ class Mirror:
     def _finish(self, new: Manifest, written: Mapping[str, FileStatistics]) -> None:
         """Report each file, and put on record that it now equals its source."""
         copier, head = self._copier, self.group.head
-        now = Survey(self.folder.target, is_listed=False)
+        now, self.leaves_other_save = Survey(self.folder.target, is_listed=False), False
+        for name, found in written.items():
+            if fence := copier.fences.get(file := self.folder.target.child(name)):
+                fence.after_write(file, found)
         if new.content and head in self._steps:
             settle(self._steps[head], new.content, bool(written) or head not in self._equal, copier)
         if self._are_still:
@@ -281,14 +289,18 @@ class Mirror:
                 self._plan.journal.record(Change("delete", file, length=old.length))
 
 
-def _dating_files(commit: Commit) -> list[FileStatistics]:
-    """Return the files that tell when a checkpoint was saved. A stamp may be later than that."""
-    files = [commit.single] if commit.single else []
+def _dating_files(commit: Commit, plan: Plan) -> list[Entry]:
+    """Return the files that tell when a checkpoint was saved.
+
+    A manifest does not if it has a stamp, which may be later, or if times are preserved, which for
+    it they are not.
+    """
+    files = {commit.name: commit.single} if commit.single else {}
     if old := commit.old:
-        is_stamped = old.content and any(commit.layout.stamp(old.content))
-        data = commit.survey.among(old.files if is_stamped else ())
-        files += data.values() or [old.statistics]
-    return files
+        is_later = plan.preserves or (old.content and any(commit.layout.stamp(old.content)))
+        data = commit.survey.among(old.files if is_later else ())
+        files |= data or {commit.manifest.name: old.statistics}
+    return [Entry(commit.folder.child(name), each, name) for name, each in files.items()]
 
 
 def replace_file(step: Step, copier: Copier) -> None:

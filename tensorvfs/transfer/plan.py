@@ -6,13 +6,14 @@ from collections.abc import Set
 from dataclasses import dataclass, field
 from typing import Literal, TypeAlias
 
+from tensorvfs.files.copying import own_mtime
 from tensorvfs.files.journal import Journal
 from tensorvfs.files.listing import Entry, Walker, folders_above
 from tensorvfs.files.location import Location
 from tensorvfs.files.patterns import Exclusions
 from tensorvfs.filesystem_api import FileStatistics
 from tensorvfs.filesystem_api.errors import AlreadyExistsError, InvalidArgumentError
-from tensorvfs.transfer.destinations import Pair, place_under
+from tensorvfs.transfer.destinations import Pair, is_store, place_under
 from tensorvfs.transfer.filtering import list_filtered
 
 Need: TypeAlias = Literal["copy", "compare", "skip", "keep"]
@@ -95,6 +96,16 @@ class Plan:
                 f"{other} goes to the same target, {step.target}", uri=step.source.location.uri
             )
             self.journal.fail(step.source.location, error)
+
+    def is_newer(self, target: Entry, source: Entry) -> bool:
+        """Compare times for ``--update``. Listings of a store lack those of ``--preserve``."""
+
+        def time(file: Entry) -> int:
+            is_stored = self.preserves and is_store(file.location.filesystem)
+            found = is_stored and file.location.stat_if_exists()
+            return own_mtime(found) if found else file.statistics.mtime_nsec
+
+        return time(target) > time(source)
 
     def warn_if_emptied(self) -> None:
         if self.is_filtered and not self.steps:

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-import re
 from collections import Counter
-from collections.abc import Collection, Iterable, Sequence, Set
+from collections.abc import Iterable, Sequence, Set
 from dataclasses import replace
 
+from tensorvfs.base.threads import map_all
+from tensorvfs.checkpoint.formats import is_ordinary
+from tensorvfs.files.allowances import files_at_once
 from tensorvfs.files.journal import Journal
 from tensorvfs.files.listing import Entry, Walker, folders_above
 from tensorvfs.files.location import Location
@@ -26,6 +28,7 @@ from tensorvfs.transfer.destinations import (
     is_store,
     leads_nowhere,
     lies_within,
+    look_at,
     pair_up,
     refuse_alias,
     refuse_overlap,
@@ -35,9 +38,6 @@ from tensorvfs.transfer.filtering import list_filtered, name_checkpoints
 from tensorvfs.transfer.overlaps import protect_sources
 from tensorvfs.transfer.plan import Need, Plan, Step
 from tensorvfs.transfer.removal import refuse_full_paths, refuse_root
-
-_NUMBER = re.compile(r"\d+")
-_SYSTEM_FILE = re.compile(r"(?:^|/)\.|^lost\+found/")
 
 
 def plan_copy(
@@ -120,7 +120,20 @@ def _add_one(plan: Plan, pair: Pair, occupants: Occupants, renames: bool) -> Non
     is_typed_link = is_disk_like and not pair.name and target.canonical() != target.anchored()
     if is_typed_link and not (renames or (old and old.is_special)):
         target = target.canonical()
-    plan.add(Step(pair.source, target, "keep" if old and plan.no_clobber else "copy", old, renames))
+    is_kept = plan.no_clobber and (old or _is_in_shards(target))
+    plan.add(Step(pair.source, target, "keep" if is_kept else "copy", old, renames))
+
+
+def _is_in_shards(model: Location) -> bool:
+    """Tell whether a file of this name would hide a model that has several."""
+    if is_ordinary(model.name):
+        return False
+    from tensorvfs.checkpoint.formats.registry import layouts
+
+    heads = (
+        n for each in layouts() if each.has_single_file for n in each.manifest_names(model.name)
+    )
+    return any(look_at(model.parent.child(name)) for name in heads)
 
 
 def _add_tree(plan: Plan, pair: Pair, occupants: Occupants, renames: bool) -> None:
@@ -237,9 +250,12 @@ def plan_sync(
         )
         journal.fail(present[name].location, error)
 
-    for entry in entries:
-        if not entry.is_directory and not _is_among(entry.name, stuck):
-            _add_file(plan, pair, entry, present.get(entry.name))
+    files = [each for each in entries if not (each.is_directory or _is_among(each.name, stuck))]
+    threads = files_at_once(folder.filesystem, pair.target.filesystem) if update and preserve else 1
+    for step in map_all(
+        lambda each: _step(plan, pair, each, present.get(each.name)), files, threads
+    ):
+        plan.add(step)
 
     lasting = {*present, ""} if exists else set()
     if not pair.target.filesystem.guarantees.real_directories:
@@ -256,7 +272,9 @@ def plan_sync(
     if max_delete is not None:
         reason = f"that is more than {max_delete:,}" if delete and count > max_delete else None
     elif delete and count and not is_mounted:
-        reason = _sign_of_no_disk(plan, folder, entries, present)
+        from tensorvfs.transfer.losses import sign_of_no_disk
+
+        reason = sign_of_no_disk(plan, folder, entries, present)
     if reason:
         raise FailedPreconditionError(
             f"{count:,} of its files would be deleted, and {reason}; nothing was changed. To allow "
@@ -320,70 +338,13 @@ def _is_among(name: str, names: Set[str]) -> bool:
     return bool(names) and not names.isdisjoint([name, *folders_above(name)])
 
 
-def _sign_of_no_disk(
-    plan: Plan, source: Location, entries: Sequence[Entry], staying: Collection[str]
-) -> str | None:
-    from tensorvfs.transfer.losses import fallen_step
-    from tensorvfs.transfer.roles import pointer_layout
-
-    if emptied := _emptied_folder(plan, entries):
-        return f"{emptied} is empty, like a disk that is not mounted, while its copy has weights"
-    sign = f"{source} looks like a disk that is not mounted"
-    files = (each.name for each in entries if not each.is_directory)
-    # Where --update keeps a state file, the checkpoints beside it stay too.
-    kept = (to for to, step in plan.steps.items() if step.need == "keep")
-    ahead = {each.parent for each in kept if pointer_layout(each.name)}
-    extras = {e.name for e in plan.extras if not (e.is_directory or e.location.parent in ahead)}
-    if fall := fallen_step(files, staying, extras):
-        return f"{sign}, or a job that started afresh ({fall})"
-    return sign if _has_only_strays(plan, entries, staying) else None
-
-
-def _emptied_folder(plan: Plan, entries: Sequence[Entry]) -> Location | None:
-    """Return a folder in the source that has no files, if weights below its copy would go."""
-    holders = {f for each in entries if not each.is_directory for f in folders_above(each.name)}
-    empty = {e.name: e.location for e in entries if e.is_directory and e.name not in holders}
-    weights = (e.name for e in plan.extras if empty and not e.is_directory and _has_weights([e]))
-    return next((empty[f] for name in weights for f in folders_above(name) if f in empty), None)
-
-
-def _has_only_strays(plan: Plan, entries: Sequence[Entry], staying: Collection[str]) -> bool:
-    """Tell whether a source has only the strays that gather in a mount point, if even those.
-
-    Names count without their numbers, so that a file which took another's turn stands for it.
-    """
-    files = [each for each in entries if not each.is_directory]
-    kinds = {_NUMBER.sub("0", each.name) for each in files}
-    extras = [each for each in plan.extras if not each.is_real_directory]
-    lost = [each for each in extras if _NUMBER.sub("0", each.name) not in kinds]
-    if not (files and lost):
-        return not files
-    lost_bytes, source_bytes = (sum(e.statistics.length for e in each) for each in (lost, files))
-    # A log that was written after the disk had gone has a namesake in the backup.
-    if lost_bytes > 10 * source_bytes:
-        if len(lost) > len(files) and not _has_weights(e for e in files if e.name in staying):
-            return True
-        if _has_weights(lost) and not _has_weights(files):
-            return True
-    plain = {each for each in kinds if not _SYSTEM_FILE.search(each)}
-    names = [*staying, *(each.name for each in extras)]
-    is_shared = plan.obstacles or not plain.isdisjoint(_NUMBER.sub("0", each) for each in names)
-    return not (is_shared or (len(plain) > 1 and source_bytes >= lost_bytes) or _has_weights(files))
-
-
-def _has_weights(files: Iterable[Entry]) -> bool:
-    from tensorvfs.transfer.roles import may_be_data
-
-    return any(may_be_data(each.location.name) for each in files)
-
-
-def _add_file(plan: Plan, pair: Pair, entry: Entry, old: Entry | None) -> None:
+def _step(plan: Plan, pair: Pair, entry: Entry, old: Entry | None) -> Step:
     need: Need = "compare"
     if old is None or old.statistics.is_symlink:  # What a link leads to is not the target's own.
         need = "copy"
-    elif plan.updates and old.statistics.mtime_nsec > entry.statistics.mtime_nsec:
+    elif plan.updates and plan.is_newer(old, entry):
         need = "keep"
     elif entry.statistics.length != old.statistics.length and not entry.statistics.content_encoding:
         need = "copy"
     target = pair.target.child(entry.name)
-    plan.add(Step(entry, target, need, old.statistics if old else None, filters=plan.exclude))
+    return Step(entry, target, need, old.statistics if old else None, filters=plan.exclude)

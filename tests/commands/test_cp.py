@@ -75,7 +75,7 @@ def test_no_clobber_exclude_and_dry_run(tvfs, root, memory_root):
     command = ["cp", "-rn", f"{source}/.", target, "--exclude", "*.tmp"]
     assert tvfs(*command, "--dry-run").lines == [
         f"would copy {source}/b -> {target}/b",
-        "Would copy 1 file (3 B); 1 file already there",
+        "Would copy 1 file (3 B); 1 file skipped",
     ]
     assert contents(target) == {"a": b"old"}
     report = tvfs(*command, "--json").json

@@ -95,3 +95,20 @@ def test_a_checkpoint_sent_in_two_goes_is_not_whole_after_the_first(tvfs, tmp_pa
     assert "not whole" in warning and shard.name in warning
     assert not tvfs("sync", tmp_path, memory_root).stderr
     tvfs("ckpt", "verify", f"{memory_root}/ckpt-1")
+
+
+@pytest.mark.parametrize("damaged", [b"", bytes(200), b'model_checkpoint_path: "ck'])
+def test_a_damaged_state_file_does_not_replace_a_sound_one(tvfs, tmp_path, memory_root, damaged):
+    tv.CheckpointDirectory(tmp_path).save(TENSORS)
+    tvfs(*(command := ("sync", tmp_path, memory_root, "--delete")))
+    backup = contents(memory_root)
+    (tmp_path / "checkpoint").write_bytes(damaged)
+    assert "the one at the target stays" in tvfs(*command, status=1).stderr
+    assert contents(memory_root) == backup
+
+
+def test_a_changed_byte_beside_plain_values_is_called_damage(tvfs, tmp_path):
+    tv.save_state(tmp_path / "run/m", {"name": "x" * 200, "w": np.ones(4)})
+    (shard,) = tmp_path.glob("run/m.data*")
+    shard.write_bytes(shard.read_bytes().replace(b"xx", b"xy", 1))
+    assert "checksum" in tvfs("sync", tmp_path / "run", tmp_path / "backup", status=1).stderr

@@ -188,3 +188,99 @@ def test_a_trainer_that_outruns_the_copy_leaves_the_backup_whole(local_root, mem
     with hooked(save_again) as view, suppress(tv.errors.AbortedError):
         tv.transfer.sync(local_root, view(memory_root), delete=True)
     assert step_in(memory_root) >= 1
+
+
+@pytest.mark.parametrize("name", ["model.safetensors", "other.safetensors"])
+def test_no_clobber_does_not_hide_shards_behind_a_single_file(tvfs, tmp_path, memory_root, name):
+    make(memory_root, model(1))
+    tv.save_checkpoint(tmp_path / name, tensors(2))
+    tvfs("cp", "-n", tmp_path / name, f"{memory_root}/model.safetensors")
+    assert contents(memory_root) == model(1)
+
+
+def with_config(step):
+    return model(step) | {"config.json": b'{"layers": %d}' % step}
+
+
+def trainers_step(step):
+    optimizer = {"optimizer.safetensors": save(tensors(step))}
+    return with_config(step) | optimizer | {"trainer_state.json": b'{"step": %d}' % step}
+
+
+@pytest.mark.parametrize(
+    ("folder", "damage"),
+    [
+        (with_config, {SECOND: b"\x38"}),
+        (trainers_step, {SECOND: b"\x38"}),
+        (trainers_step, {SECOND: None}),
+        (trainers_step, {"optimizer.safetensors": b"\x38"}),
+        (trainers_step, {"optimizer.safetensors": None}),
+    ],
+)
+def test_a_folder_stays_whole_if_part_of_its_successor_is_bad(
+    tvfs, local_root, memory_root, folder, damage
+):
+    make(memory_root, folder(1))
+    make(local_root, {name: each for name, each in (folder(2) | damage).items() if each})
+    assert "stays" in tvfs("sync", local_root, memory_root, status=1).stderr
+    assert contents(memory_root) == folder(1)
+
+
+@pytest.mark.parametrize(
+    ("folder", "newer"),
+    [(with_config, INDEX), (trainers_step, INDEX), (trainers_step, "optimizer.safetensors")],
+)
+def test_update_keeps_a_folder_whole(tvfs, tmp_path, folder, newer):
+    make(f"{tmp_path}/backup", folder(1))
+    make(f"{tmp_path}/run", folder(2))
+    for file in tmp_path.glob("*/*"):
+        age = 2000 if file.parent.name == "run" else 3000 if file.name == newer else 1000
+        os.utime(file, (age, age))
+    assert "newer" in tvfs("sync", "--update", tmp_path / "run", tmp_path / "backup").stderr
+    assert contents(f"{tmp_path}/backup") == folder(1)
+
+
+@pytest.mark.parametrize("folder", [with_config, trainers_step])
+def test_update_copies_an_edited_config(tvfs, local_root, memory_root, folder):
+    make(local_root, folder(1))
+    tvfs(*(command := ("sync", "--update", local_root, memory_root)))
+    make(local_root, edited := {"config.json": b"{}"})
+    os.utime(f"{local_root}/config.json", (2**32, 2**32))
+    tvfs(*command)
+    assert contents(memory_root) == folder(1) | edited
+
+
+def is_unfinished_or_one_save(folder):
+    names = tv.gfile.listdir(folder)
+    if "trainer_state.json" not in names:
+        return True
+    return contents(folder) in (trainers_step(step) for step in (1, 2, 3))
+
+
+@pytest.mark.parametrize("command", ["sync", "cp"])
+def test_a_trainers_step_is_never_finished_and_mixed(tvfs, local_root, memory_root, command):
+    make(memory_root, trainers_step(1))
+    make(local_root, trainers_step(2))
+    seen = set()
+    with hooked(lambda *_: seen.add(is_unfinished_or_one_save(memory_root))) as view:
+        tvfs(*COMMANDS[command], "-j1", f"{local_root}/.", view(memory_root))
+    assert seen == {True} and contents(memory_root) == trainers_step(2)
+
+
+@pytest.mark.parametrize("during", [FIRST[:11], "optimizer", "config", "trainer_state"])
+def test_two_copies_do_not_finish_a_mixed_step(tvfs, tmp_path, memory_root, during):
+    make(memory_root, trainers_step(1))
+    for step in (2, 3):
+        make(f"{tmp_path}/{step}", trainers_step(step))
+    rivals = [tmp_path / "3"]
+
+    def overtake(operation, path):
+        if operation == "close" and during in path and rivals:
+            with suppress(tv.errors.AbortedError):
+                tv.transfer.sync(rivals.pop(), memory_root)
+
+    with hooked(overtake) as view:
+        tvfs("sync", "-j1", tmp_path / "2", view(memory_root), status=None)
+    assert not rivals and is_unfinished_or_one_save(memory_root)
+    tvfs("sync", "--delete", tmp_path / "2", memory_root)
+    assert contents(memory_root) == trainers_step(2)

@@ -29,7 +29,7 @@ def test_a_second_run_does_only_what_is_left(tvfs, source, root):
     backdate(source)
     assert names(tvfs("sync", source, f"{root}/t", "--json"), "copied") == ["a", "b", "c"]
     before = metrics.get("bytes_read")
-    assert tvfs("sync", source, f"{root}/t/").lines == ["Nothing to do; 3 files already there"]
+    assert tvfs("sync", source, f"{root}/t/").lines == ["Nothing to do; 3 files skipped"]
     assert metrics.get("bytes_read") == before
 
     make(source, {"a": b"Z", "new": b"N"})  # The same size, within a second of its copy.
@@ -170,15 +170,26 @@ def test_nor_does_a_log_beside_the_only_model(tvfs, tmp_path, memory_root):
     assert "not mounted" in tvfs("sync", tmp_path, memory_root, "--delete", status=1).stderr
 
 
-def test_nor_does_a_subfolder_that_is_not_mounted(tvfs, tmp_path, memory_root):
+@pytest.mark.parametrize(
+    "strays", [{}, {"disk/.keep": bytes(999)}, {"disk/lost+found/1": b""}, {"disk/run/log": b"1"}]
+)
+def test_nor_does_a_subfolder_that_is_not_mounted(tvfs, tmp_path, memory_root, strays):
     kept = {"code/train.py": bytes(100), "other/model.pt": bytes(100)}
-    make(str(tmp_path), kept)
-    (tmp_path / "disk").mkdir()
-    make(memory_root, backup := kept | {"disk/run/model.pt": b"weights"})
-    assert "disk is empty" in tvfs("sync", tmp_path, memory_root, "--delete", status=1).stderr
+    make(str(tmp_path), kept | strays)
+    (tmp_path / "disk").mkdir(exist_ok=True)
+    make(memory_root, backup := kept | {"disk/run/model.pt": bytes(100)})
+    refusal = tvfs("sync", tmp_path, memory_root, "--delete", status=1).stderr
+    assert f"{tmp_path / 'disk'}" in refusal and "not mounted" in refusal
     assert contents(memory_root) == backup
     tvfs("sync", tmp_path, memory_root, "--delete", "--max-delete", "1")
-    assert contents(memory_root) == kept | {"disk/": None}
+    assert contents(memory_root) == kept | (strays or {"disk/": None})
+
+
+def test_a_step_may_keep_its_log_when_its_weights_are_pruned(tvfs, tmp_path, memory_root):
+    make(memory_root, {"run/step-1/log": b"1", "run/step-1/model.pt": bytes(100)})
+    make(str(tmp_path), now := {"run/step-1/log": b"1", "run/step-2/model.pt": bytes(100)})
+    tvfs("sync", tmp_path, memory_root, "--delete")
+    assert contents(memory_root) == now
 
 
 @pytest.mark.parametrize(

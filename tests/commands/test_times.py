@@ -9,6 +9,7 @@ import pytest
 import tensorvfs as tv
 from tensorvfs import metrics
 from tensorvfs.plugins.object_store import attributes
+from tests.commands.test_model_backups import model
 from tests.files.support import contents, make
 
 LONG_AGO = 1_234_567_890_123_456_789
@@ -128,3 +129,12 @@ def test_the_stored_forms(time, seconds, date):
 @pytest.mark.parametrize("text", ["", "yesterday", "1e999", "NaN", "9" * 30, "2001-09-09T01:46:40"])
 def test_other_metadata_is_no_time(text):
     assert attributes.parse_seconds(text) is attributes.parse_rfc3339(text) is None
+
+
+def test_update_goes_by_the_times_that_were_preserved(tvfs, store, tmp_path):
+    for step, hours in ((1, 0), (2, 2), (3, 4), (4, 3)):
+        make(folder := f"{tmp_path}/{step}", model(step) | {"notes": b"%d" % step})
+        for name in os.listdir(folder):
+            os.utime(f"{folder}/{name}", ns=(LONG_AGO + hours * 3600 * 10**9,) * 2)
+        tvfs("sync", "--update", "--preserve", folder, store)
+        assert contents(store) == contents(f"{tmp_path}/{min(step, 3)}")

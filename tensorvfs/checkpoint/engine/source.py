@@ -18,7 +18,13 @@ from tensorvfs.checkpoint.formats.contract import Format, Index
 from tensorvfs.checkpoint.formats.probe import broken_link, look, require_unencoded
 from tensorvfs.checkpoint.model.boxes import cover_fault
 from tensorvfs.checkpoint.model.chunks import Checksum, Chunk, describe, has_checksum
-from tensorvfs.checkpoint.model.faults import Foreign, Malformed, MissingShardError, data_loss
+from tensorvfs.checkpoint.model.faults import (
+    Altered,
+    Foreign,
+    Malformed,
+    MissingShardError,
+    data_loss,
+)
 from tensorvfs.errors import (
     AbortedError,
     CancelledError,
@@ -210,9 +216,11 @@ class Source:
                 size = min(opened.statistics.length, _TELLING_HEAD)
                 self._heads[chunk.file] = opened.file.read(0, size)
         head = self._heads[chunk.file]
-        # Tensor bytes can look like anything, so only kinds that are text are named.
+        # Tensor bytes can look like anything, so only kinds that are text are named. A state's
+        # plain values are JSON, so that is named only in a file that is too short.
         is_text = head and head.isascii() and b"\0" not in head
-        if is_text and (kind := foreign.identify("", head)):
+        is_state = head.startswith((b"{", b"[")) and isinstance(fault, Altered)
+        if is_text and not is_state and (kind := foreign.identify("", head)):
             fault = Foreign(f"cannot be read: the file is {kind}")
         return self.damage(chunk, fault)
 
