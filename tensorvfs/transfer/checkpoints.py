@@ -296,7 +296,7 @@ class CheckpointSteps:
                 latest = layout.latest(content)
             except Malformed as fault:
                 if old and roles.latest_of(step.target, layout):
-                    message = f"it is damaged ({fault}), so the one at the target stays"
+                    message = "it is damaged, so the one at the target stays"
                     raise DataLossError(message, uri=step.source.location.uri) from fault
                 return copier.take(listed)
             self._require_no_failure(folder, latest, step.source.location)

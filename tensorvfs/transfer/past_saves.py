@@ -107,18 +107,29 @@ def _files_with(folder: Location, histories: Histories, then: Versions, name: st
 
 
 def _save_ends(files: Histories) -> list[float]:
-    """Cut the writes into as few saves as can be, and return the time of each one's last.
+    """Return the time of each save's last write."""
+    runs: list[list[tuple[float, str]]] = [[]]
+    events = ((time_of(v), not v.statistics, name) for name in files for v in files[name])
+    for time, is_deletion, name in sorted(events):
+        if not is_deletion:
+            runs[-1].append((time, name))
+        elif runs[-1] and manifest_layout(runs[-1][-1][1]):  # It was a commit under other names.
+            runs.append([])
+    return sorted(end for run in runs for end in _ends_among(run))
+
+
+def _ends_among(writes: Sequence[tuple[float, str]]) -> list[float]:
+    """Cut the writes into as few saves as can be.
 
     Where that leaves a choice, since a save left some file as it was, the longest pause decides.
     """
-    writes = sorted((time_of(v), name) for name in files for v in files[name] if v.statistics)
     times, names = [time for time, _ in writes], [name for _, name in writes]
     earliest = [len(names) - cut for cut in reversed(_cuts(names[::-1]))]
     cuts = (
         max(range(first, last + 1), key=lambda cut: times[cut] - times[cut - 1])
         for first, last in zip(earliest, _cuts(names), strict=True)
     )
-    return sorted([*(times[cut - 1] for cut in cuts), *times[-1:]])
+    return [*(times[cut - 1] for cut in cuts), *times[-1:]]
 
 
 def _cuts(names: Sequence[str]) -> list[int]:

@@ -600,3 +600,14 @@ def test_the_spare_shards_of_a_sync_stay_deleted(bucket, tvfs, tmp_path, name):
     assert "nothing in it was deleted" in tvfs("restore", bucket.uri).stderr
     tvfs("rm", "-r", bucket.uri)
     assert not tvfs("restore", bucket.uri).stderr and bucket.tree() == whole
+
+
+@on("minio")
+def test_an_overwritten_shard_goes_back_to_the_last_of_two_syncs(bucket, tvfs, tmp_path):
+    for step in (1, 2):
+        make(f"{tmp_path}/{step}", model(step))
+        tv.transfer.sync(tmp_path / str(step), bucket.uri)
+    time.sleep(1)
+    bucket.put(shard := min(model(3)), model(3)[shard])
+    tvfs("restore", f"{bucket.uri}/{shard}")
+    assert bucket.tree() == model(2)
