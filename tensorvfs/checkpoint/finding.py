@@ -76,7 +76,7 @@ STEP = re.compile(
 """Folders such as ``run1`` and ``seed42`` are no steps."""
 TRAINER_STATE = "trainer_state.json"
 """Hugging Face's Trainer writes this last."""
-_TRAINER_STEP, _TRAINER_ARGUMENTS = "checkpoint-", "training_args.bin"
+_TRAINER_STEP, TRAINER_ARGUMENTS = "checkpoint-", "training_args.bin"
 """It writes these with the weights; so does its ``save_model``, to a folder of any name."""
 _MARKS_SOUGHT = 3
 _V1_FILES_SOUGHT = 4
@@ -209,7 +209,7 @@ def finished_steps(run: Location, entries: Mapping[str, FileStatistics]) -> Iter
 
 
 def _is_trainers(step: Location) -> bool:
-    return step.name.startswith(_TRAINER_STEP) and bool(look(step.child(_TRAINER_ARGUMENTS)))
+    return step.name.startswith(_TRAINER_STEP) and bool(look(step.child(TRAINER_ARGUMENTS)))
 
 
 def _flaw_of(step: Location) -> str | None:

@@ -23,8 +23,8 @@ from transformers import TrainerCallback, TrainerControl, TrainerState, Training
 
 from tensorvfs.base.exits import fail_at_exit
 from tensorvfs.base.threads import Cancellation, Job, run_all
-from tensorvfs.checkpoint.finding import TRAINER_STATE
-from tensorvfs.checkpoint.model.names import is_training_file
+from tensorvfs.checkpoint.finding import TRAINER_ARGUMENTS, TRAINER_STATE
+from tensorvfs.checkpoint.formats.weight_map import is_numbered_shard
 from tensorvfs.checkpoint.training.ranks import ALONE, Meeting, current_world
 from tensorvfs.checkpoint.training.roster import write_durably
 from tensorvfs.files.allowances import StreamingMemory, files_at_once
@@ -47,16 +47,15 @@ from tensorvfs.filesystem_api.paths import PathLike
 from tensorvfs.filesystem_api.versions import is_same_content
 from tensorvfs.transfer.destinations import make_room
 from tensorvfs.transfer.local_copies.fetching import local_copy
-from tensorvfs.transfer.roles import may_be_data
+from tensorvfs.transfer.roles import is_weights
 
 __all__ = ["Checkpoints"]
 
 _STEP = re.compile(r"checkpoint-0?(0|[1-9][0-9]*)")
 """With a zero before its number, a folder stands in for a step that is being replaced."""
-_ARGUMENTS = "training_args.bin"
-"""It tells ``tvfs ckpt latest`` that a folder is a Trainer's, so it comes first and goes last."""
-_ENDS = {_ARGUMENTS, TRAINER_STATE}
-_UNFINISHED = ".unfinished"
+_ENDS = {TRAINER_ARGUMENTS, TRAINER_STATE}
+"""By the first, ``tvfs ckpt latest`` knows a Trainer's folder, so it comes first and goes last."""
+_SIGN = re.compile(r"\.uploading-([0-9]+)")
 """An empty file beside a step's folder. It tells an upload's leftovers from a damaged step."""
 _STAGING = "_tensorvfs-upload-"
 """Trainer neither rotates such a name nor pushes it to the Hub."""
@@ -157,7 +156,13 @@ class Checkpoints(TrainerCallback):  # type: ignore[misc]
             _require_training_state(resumed)
         saved = json.loads(resumed.child(TRAINER_STATE).read_bytes())
         if (best := _best_step(saved)) is not None and args.load_best_model_at_end:
-            _require_weights(self._run.find(best) or Location.of(saved["best_model_checkpoint"]))
+            found = self._run.find(best) or Location.of(saved["best_model_checkpoint"])
+            if not _has_weights(found):  # Trainer would only warn, and end with the last weights.
+                raise DataLossError(
+                    "this is the best step, and it is missing or not whole; put it back, or turn "
+                    "off load_best_model_at_end",
+                    uri=folder.child(_name(best)).uri,
+                )
         return best
 
     def _start(self, args: TrainingArguments, state: TrainerState, step: int) -> None:
@@ -233,7 +238,7 @@ class _Upload:
 
         def begin() -> None:
             run.vacate(self.step, meeting.beat)
-            _copy(self._own.keys() & {_ARGUMENTS}, self._staging, target, meeting.beat)
+            _copy(self._own.keys() & {TRAINER_ARGUMENTS}, self._staging, target, meeting.beat)
 
         def publish() -> None:
             _copy([TRAINER_STATE], self._staging, target, meeting.beat)
@@ -311,7 +316,7 @@ class _Run:
         if _is_finished(folder):
             _delete(stand_in)
             names = _names_in(folder)
-            for turn in (names & {_ARGUMENTS}, names - _ENDS, {TRAINER_STATE}):
+            for turn in (names & {TRAINER_ARGUMENTS}, names - _ENDS, {TRAINER_STATE}):
                 _copy(turn, folder, stand_in, beat)
         _delete(folder)
 
@@ -319,7 +324,7 @@ class _Run:
         """Delete the oldest steps beyond the limit, and what killed jobs have left of others."""
         folders = {folder: step for folder, step in self._folders().items() if step <= latest}
         if limit and limit > 0:
-            kept = {step for step in (latest, best) if step is not None and self.find(step)}
+            kept = {latest, best}.intersection(folders.values())
             others = (step for step in self.finished() if step < latest and step not in kept)
             kept |= set(islice(others, max(0, limit - len(kept))))
         else:
@@ -328,18 +333,12 @@ class _Run:
             is_needless = folder.name != _name(step) and self.find(step) != folder
             if is_needless or step not in kept:
                 _delete(folder)
-        signs = (
-            _STEP.fullmatch(n.removesuffix(_UNFINISHED))
-            for n in self._entries()
-            if n.endswith(_UNFINISHED)
-        )
-        passed = [
-            self._sign(int(each[1])).path for each in signs if each and int(each[1]) <= latest
-        ]
+        signed = (int(each[1]) for each in map(_SIGN.fullmatch, self._entries()) if each)
+        passed = [self._sign(step).path for step in signed if step <= latest]
         self.folder.filesystem.delete_files(passed)
 
     def _sign(self, step: int) -> Location:
-        return self.folder.child(_name(step) + _UNFINISHED)
+        return self.folder.child(f".uploading-{step}")
 
     def _places(self, step: int) -> tuple[Location, Location]:
         return self.folder.child(_name(step)), self.folder.child(_name(f"0{step}"))
@@ -405,14 +404,8 @@ def _require_training_state(step: Location) -> None:
             )
 
 
-def _require_weights(best: Location) -> None:
-    """Trainer would only warn, and end with the last weights in place of the best."""
-    if not any(may_be_data(name) and not is_training_file(name) for name in _names_in(best)):
-        raise DataLossError(
-            "the weights of the best step are gone; put them back, or turn off "
-            "load_best_model_at_end",
-            uri=best.uri,
-        )
+def _has_weights(step: Location) -> bool:
+    return any(is_weights(name) and not is_numbered_shard(name) for name in _names_in(step))
 
 
 def _is_finished(folder: Location) -> bool:

@@ -7,7 +7,8 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence, Set
 from contextlib import suppress
 
-from tensorvfs.checkpoint.finding import STEP
+from tensorvfs.checkpoint.finding import STEP, TRAINER_STATE, deciding_file
+from tensorvfs.checkpoint.model.names import CONFIG
 from tensorvfs.checkpoint.survey import read_manifest
 from tensorvfs.errors import OpError
 from tensorvfs.files.listing import Entry, folders_above
@@ -16,11 +17,13 @@ from tensorvfs.transfer.destinations import above
 from tensorvfs.transfer.plan import Plan
 from tensorvfs.transfer.roles import (
     files_if_whole,
+    is_weights,
     manifest_layout,
     mark_format,
     may_be_data,
     pointer_layout,
 )
+from tensorvfs.transfer.trainer_steps import is_resumable
 
 _NUMBER = re.compile(r"\d+")
 _SYSTEM_FILE = re.compile(r"(?:^|/)\.|^lost\+found/")
@@ -140,3 +143,22 @@ def partly_lost(
         files = {head, *map(head.parent.child, names)}
         if files & extras and files & loose:
             yield head, files & extras
+    yield from _lost_from_models(plan.steps.keys(), extras)
+
+
+def _lost_from_models(
+    sent: Iterable[Location], extras: Iterable[Location]
+) -> Iterator[tuple[Location, set[Location]]]:
+    """Yield the weights whose config stays, and the state files of steps whose optimizer does."""
+    old, new = defaultdict[Location, set[str]](set), defaultdict[Location, set[str]](set)
+    for file in extras:
+        old[file.parent].add(file.name)
+    for file in (each for each in sent if old and each.parent in old):
+        new[file.parent].add(file.name)
+    for folder, names in new.items():
+        model = deciding_file(old[folder])
+        is_bare = names & {CONFIG, TRAINER_STATE} and not any(map(is_weights, names))
+        if model and is_bare and is_weights(model):
+            yield folder.child(model), set(map(folder.child, filter(is_weights, old[folder])))
+        if TRAINER_STATE in old[folder] and is_resumable(names):
+            yield folder.child(TRAINER_STATE), {folder.child(TRAINER_STATE)}

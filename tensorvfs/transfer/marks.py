@@ -17,7 +17,6 @@ from tensorvfs.checkpoint.finding import TRAINER_STATE
 from tensorvfs.checkpoint.formats.contract import Format
 from tensorvfs.checkpoint.formats.probe import look
 from tensorvfs.checkpoint.formats.registry import commit_marks
-from tensorvfs.checkpoint.model.names import describes_model
 from tensorvfs.errors import AbortedError, FailedPreconditionError, OpError
 from tensorvfs.files.listing import Entry
 from tensorvfs.files.location import Location
@@ -38,7 +37,7 @@ from tensorvfs.transfer.roles import (
     marked_checkpoint,
     require_one_save,
 )
-from tensorvfs.transfer.trainer_steps import is_part_of_step, newer_part, require_whole_step
+from tensorvfs.transfer.trainer_steps import StepCopy, is_part_of_step
 
 
 class Marks:
@@ -64,7 +63,7 @@ class Marks:
         self._replaced: set[Location] = set()
         """The files of the trees that lost their marks."""
         self._kept: set[Location] = set()
-        """The folders of Trainer's steps that ``--update`` leaves as they are."""
+        """The folders of Trainer's steps that ``--update`` or ``-n`` leaves as they are."""
         self._parts: dict[Location, set[Location]] = {}
         """By a source's mark, all that it vouches for, unless that is its whole folder."""
 
@@ -74,8 +73,8 @@ class Marks:
         for mark in self._marks:
             if (format := mark_format(mark.target.name)) and mark.need != "keep":
                 owned[self._checkpoint(mark.target, format)].append(mark)
-        states = [mark for mark in self._marks if mark.target.name == TRAINER_STATE]
-        self._copier.each(self._withdraw_state, states)
+        marks = {*(mark.target for mark in self._marks), *self._staying}
+        self._copier.each(self._withdraw_state, [m for m in marks if m.name == TRAINER_STATE])
         for lone in self._staying:
             format = mark_format(lone.name)
             is_replaced = format and self._checkpoint(lone, format) in owned
@@ -167,33 +166,34 @@ class Marks:
             self._fences |= dict.fromkeys(fence.marks, fence)
             self._guard(fence, own if files else ())
 
-    def _withdraw_state(self, mark: Step) -> None:
+    def _withdraw_state(self, state: Location) -> None:
         """A Trainer's step is several checkpoints, which its state file marks as one save."""
-        plan, source = self._plan, mark.source.location
-        steps = {n: s for n, s in self._below(mark.target).items() if is_part_of_step(n)}
-        if plan.no_clobber or not any(step.writes for step in steps.values()):
+        steps = {n: s for n, s in self._below(state).items() if is_part_of_step(n)}
+        mark, writing = steps.get(TRAINER_STATE), [s for s in steps.values() if s.writes]
+        if not (writing and (mark or writing[0].is_in_tree)):
             return
+        source = (mark or writing[0]).source.location
         with self._journal.attempt(source):
-            fence = Fence(source, {mark.target: look(mark.target)})
-            is_finished = bool(fence.marks[mark.target])
-            changing = [n for n, s in steps.items() if is_finished and self._replaces_data(s)]
-            saved = [name for name in changing if not describes_model(name)]
+            fence = Fence(source, {state: look(state)})
+            copy = StepCopy(self._copier, steps, source.parent, state.parent)
+            if not copy.is_of_a_step(is_finished := bool(fence.marks[state])):
+                return
             try:
-                if saved and (newer := newer_part(steps, self._copier)):
-                    return self._keep_step(steps, f"its {newer} is newer")
-                if set(saved) - {TRAINER_STATE}:
-                    require_whole_step(steps, changing, plan)
+                changing = [n for n, s in steps.items() if is_finished and self._replaces_data(s)]
+                if is_finished and (reason := copy.reason_to_keep(changing)):
+                    return self._keep_step(state.parent, steps.values(), reason)
+                if is_finished and copy.replaces_step(changing):
                     fence.unmark()
             except OpError:
                 self._take_out(steps.values())
                 raise
-            self._fences[mark.target] = fence
-            self._guard(fence, (step.target for step in steps.values()))
+            if mark:
+                self._fences[state] = fence
+                self._guard(fence, (step.target for step in steps.values()))
 
-    def _keep_step(self, steps: dict[str, Step], reason: str) -> None:
-        folder = steps[TRAINER_STATE].target.parent
+    def _keep_step(self, folder: Location, steps: Iterable[Step], reason: str) -> None:
         self._journal.warn(f"{folder}: this step stays as it is, since {reason}")
-        for step in steps.values():
+        for step in steps:
             del self._plan.steps[step.target]
             self._copier.skip(step)
         self._kept.add(folder)

@@ -67,7 +67,9 @@ def with_its_save(
     if not (manifest_layout(name) or pointer_layout(name)):
         # Data belongs to the last save with a manifest that ended while it was current.
         if place := histories[name].index(version):
-            end = time_of(histories[name][place - 1])
+            successor = histories[name][place - 1]
+            # A save that ends in the same tick as it is deleted is still this one.
+            end = time_of(successor) - bool(successor.statistics)
         manifests = (v for n, each in histories.items() if manifest_layout(n) for v in each)
         written = sorted((time_of(each) for each in manifests if each.statistics), reverse=True)
         times = [each for each in written if start <= each <= end]
@@ -75,7 +77,7 @@ def with_its_save(
     for moment in times:
         files = _files_with(folder, histories, as_of(histories, moment) | {name: version}, name)
         ended = next((each for each in _save_ends(files) if each >= moment), moment)
-        if files and start <= ended and (ended < end or ended == moment):
+        if files and start <= ended <= end:
             return as_of(files, ended) | {name: version}
     return {name: version}
 

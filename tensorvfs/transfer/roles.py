@@ -21,6 +21,7 @@ from tensorvfs.checkpoint.formats.layout import NO_STAMP, Layout
 from tensorvfs.checkpoint.formats.registry import commit_marks, is_claimed, layouts
 from tensorvfs.checkpoint.model.chunks import has_checksum
 from tensorvfs.checkpoint.model.faults import Malformed
+from tensorvfs.checkpoint.model.names import is_training_file
 from tensorvfs.checkpoint.survey import Survey, read_manifest
 from tensorvfs.errors import (
     DataLossError,
@@ -86,6 +87,11 @@ def may_be_data(name: str) -> bool:
     patterns = (pattern for each in commit_marks().values() for pattern in each.data_names)
     is_owned = any(each.owner(name) for each in layouts())
     return is_owned or is_claimed(name) or any(fnmatchcase(name, each) for each in patterns)
+
+
+def is_weights(name: str) -> bool:
+    """Tell whether a file is named as a model's data or manifest, and not as an optimizer's."""
+    return bool(may_be_data(name) or manifest_layout(name)) and not is_training_file(name)
 
 
 class Residents:

@@ -1,56 +1,107 @@
-"""Whether one step folder of Hugging Face's Trainer may replace another."""
+"""What may be copied into a finished step folder of Hugging Face's Trainer.
+
+Only a whole step replaces it, and a part that it lacks comes only from the same save.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from functools import cached_property
 
-from tensorvfs.checkpoint.finding import TRAINER_STATE
+from tensorvfs.checkpoint.finding import TRAINER_ARGUMENTS, TRAINER_STATE, deciding_file
+from tensorvfs.checkpoint.formats.probe import look
 from tensorvfs.checkpoint.model.names import describes_model, is_training_file
 from tensorvfs.checkpoint.survey import Survey, read_manifest
 from tensorvfs.errors import FailedPreconditionError
+from tensorvfs.files.location import Location
+from tensorvfs.filesystem_api import FileStatistics
 from tensorvfs.transfer.copier import Copier
-from tensorvfs.transfer.plan import Plan, Step
+from tensorvfs.transfer.plan import Step
 from tensorvfs.transfer.roles import is_damaged, manifest_layout, may_be_data
 
 
 def is_part_of_step(name: str) -> bool:
-    """Logs and further steps may lie there too, if it is Trainer's ``output_dir``."""
     is_known = may_be_data(name) or manifest_layout(name) or describes_model(name)
     return "/" not in name and bool(is_known or name == TRAINER_STATE)
 
 
-def newer_part(steps: Mapping[str, Step], copier: Copier) -> str | None:
-    """Return a file that ``--update`` keeps, and that shows the target to be another save."""
-    for name, step in steps.items():
-        if step.need == "keep" and not describes_model(name):
-            # All saves may have the same index, so only its time tells, which is not preserved.
-            is_dated = manifest_layout(name) and not copier.plan.preserves
-            if is_dated or not (manifest_layout(name) or copier.holds(step, step.old)):
-                return name
-    return None
+def is_resumable(names: Collection[str]) -> bool:
+    """An exported model may have a state file too, but nothing else to resume from."""
+    return any(is_training_file(name) and name != TRAINER_ARGUMENTS for name in names)
 
 
-def require_whole_step(steps: Mapping[str, Step], changing: Iterable[str], plan: Plan) -> None:
-    """Raise unless all that is needed will arrive. This reads the files that are changing."""
-    state = steps[TRAINER_STATE]
-    source, target = state.source.location.parent, state.target.parent
+@dataclass
+class StepCopy:
+    copier: Copier
+    steps: Mapping[str, Step]
+    """Those of the step's parts."""
+    source: Location
+    target: Location
 
-    def refusal(flaw: str) -> FailedPreconditionError:
+    @cached_property
+    def _present(self) -> dict[str, FileStatistics]:
+        return {n: each for n, each in Survey(self.target).files.items() if is_part_of_step(n)}
+
+    def is_of_a_step(self, is_finished: bool) -> bool:
+        return is_resumable(self.steps) or (is_finished and is_resumable(self._present))
+
+    def reason_to_keep(self, changing: Collection[str]) -> str | None:
+        """Say why ``--update`` or ``-n`` keeps all of the step, having kept a part."""
+        plan = self.copier.plan
+        if not self._is_touched(changing):
+            return None
+        for name, step in self.steps.items():
+            if step.need != "keep" or describes_model(name):
+                continue
+            # All saves may have the same manifest, so its time has to tell.
+            is_dated = changing and manifest_layout(name) and not plan.preserves
+            if is_dated or self.copier.differs(step.source.location, step.target):
+                return f"its {name} is {'newer' if plan.updates else 'of another save'}"
+        return None
+
+    def replaces_step(self, changing: Collection[str]) -> bool:
+        """Tell whether another save takes the step's place. Raise if only part of one would."""
+        if TRAINER_STATE not in self.steps:
+            self._require_same_save(changing)
+        elif not all(map(describes_model, changing)):
+            self._require_whole(changing)
+            return True
+        return False
+
+    def _is_touched(self, changing: Collection[str]) -> bool:
+        new = (
+            name for name, step in self.steps.items() if step.writes and name not in self._present
+        )
+        return not all(map(describes_model, [*changing, *new]))
+
+    def _require_same_save(self, changing: Collection[str]) -> None:
+        differing = [n for n in changing if not self.copier.holds(self.steps[n], self._present[n])]
+        if not (differing or self._is_touched(())):
+            return
+        theirs, ours = self.source.child(TRAINER_STATE), self.target.child(TRAINER_STATE)
+        is_repair = all(may_be_data(n) and is_damaged(self.target.child(n)) for n in differing)
+        if not (is_repair and look(theirs)) or self.copier.differs(theirs, ours):
+            raise self._refusal(f"its {TRAINER_STATE} is missing or left out")
+
+    def _require_whole(self, changing: Collection[str]) -> None:
+        """This reads the files that are changing."""
+        plan, listed = self.copier.plan, set[str]()
+        for name in self.steps:
+            layout = manifest_layout(name)
+            if found := layout and read_manifest(self.source.child(name), layout):
+                listed.update(found.files)
+        going = {each.location.name for each in plan.extras if each.location.parent == self.target}
+        needed = listed | set(filter(is_training_file, self._present.keys() - going))
+        if (model := deciding_file(self._present)) and not deciding_file(self.steps):
+            needed.add(model)
+        if lacking := [name for name in needed if self.target.child(name) not in plan.steps]:
+            raise self._refusal(f"its {min(lacking)} is missing or left out")
+        for name in sorted(listed.union(changing)):
+            is_bad = is_damaged(self.source.child(name))
+            if is_bad and (name in listed or not is_damaged(self.target.child(name))):
+                raise self._refusal(f"its {name} is damaged")
+
+    def _refusal(self, flaw: str) -> FailedPreconditionError:
         message = f"{flaw}, so it would break the step at the target, which stays"
-        return FailedPreconditionError(message, uri=source.uri)
-
-    going = {each.location.name for each in plan.extras if each.location.parent == target}
-    needed = set(filter(is_training_file, Survey(target).files)) - going
-    listed = set[str]()
-    for name in steps:
-        if (layout := manifest_layout(name)) and (
-            found := read_manifest(source.child(name), layout)
-        ):
-            listed.update(found.files)
-    if lacking := [name for name in needed | listed if target.child(name) not in plan.steps]:
-        raise refusal(f"its {min(lacking)} is missing or left out")
-    for name in sorted(listed.union(changing)):
-        if is_damaged(source.child(name)) and (
-            name in listed or not is_damaged(target.child(name))
-        ):
-            raise refusal(f"its {name} is damaged")
+        return FailedPreconditionError(message, uri=self.source.uri)

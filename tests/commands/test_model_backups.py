@@ -284,3 +284,53 @@ def test_two_copies_do_not_finish_a_mixed_step(tvfs, tmp_path, memory_root, duri
     assert not rivals and is_unfinished_or_one_save(memory_root)
     tvfs("sync", "--delete", tmp_path / "2", memory_root)
     assert contents(memory_root) == trainers_step(2)
+
+
+STATE, OPTIMIZER = "trainer_state.json", "optimizer.safetensors"
+
+
+@pytest.mark.parametrize("command", ["sync", "sync --delete --max-delete 9", "cp -r"])
+@pytest.mark.parametrize(
+    "lacking", [(STATE, OPTIMIZER), (STATE,), (INDEX,), (INDEX, FIRST, SECOND)], ids=str
+)
+def test_part_of_a_step_does_not_join_another(tvfs, local_root, memory_root, command, lacking):
+    make(memory_root, trainers_step(1))
+    make(local_root, without(trainers_step(2), *lacking))
+    assert "stays" in tvfs(*command.split(), f"{local_root}/.", memory_root, status=1).stderr
+    assert contents(memory_root) == trainers_step(1)
+
+
+@pytest.mark.parametrize("flag", ["--include", "--exclude"])
+@pytest.mark.parametrize("pattern", ["model.safetensors", OPTIMIZER, STATE])
+def test_a_filter_does_not_mix_two_steps(tvfs, local_root, memory_root, flag, pattern):
+    make(memory_root, trainers_step(1))
+    make(local_root, trainers_step(2))
+    tvfs("sync", local_root, memory_root, flag, pattern, status=1)
+    assert contents(memory_root) == trainers_step(1)
+
+
+@pytest.mark.parametrize("command", ["cp -rn", "mv -n", f"sync --include {OPTIMIZER}"])
+@pytest.mark.parametrize("step", [1, 2])
+def test_a_lost_part_comes_only_from_the_same_step(tvfs, local_root, memory_root, command, step):
+    make(memory_root, rest := without(trainers_step(1), OPTIMIZER))
+    make(local_root, trainers_step(step))
+    tvfs(*command.split(), f"{local_root}/.", memory_root, status=None)
+    assert contents(memory_root) == (trainers_step(1) if step == 1 else rest)
+
+
+@pytest.mark.parametrize("lost", ["model.safetensors", STATE])
+def test_delete_spares_what_a_step_has_lost(tvfs, local_root, memory_root, lost):
+    step = without(trainers_step(1), INDEX, FIRST, SECOND) | {"model.safetensors": model(1)[FIRST]}
+    make(memory_root, step)
+    make(local_root, without(step, lost))
+    assert f"not whole without {lost}" in tvfs("sync", "--delete", local_root, memory_root).stderr
+    assert contents(memory_root) == step
+
+
+def test_a_damaged_step_does_not_unmark_the_folder_above(tvfs, local_root, memory_root):
+    for root, step in ((memory_root, 1), (local_root, 2)):
+        make(root, without(trainers_step(step), OPTIMIZER))
+        make(f"{root}/checkpoint-1", trainers_step(step))
+    make(f"{local_root}/checkpoint-1", {FIRST: b"\x38"})
+    tvfs("sync", local_root, memory_root, status=1)
+    assert STATE in contents(memory_root)

@@ -12,9 +12,11 @@ import pytest
 
 import tensorvfs as tv
 from tensorvfs import errors
-from tensorvfs.filesystem_api import counters
+from tensorvfs.files.location import Location
+from tensorvfs.filesystem_api import FilesystemWrapper, FileVersion, counters
 from tensorvfs.testing import check_filesystem
 from tensorvfs.transfer import restoring
+from tensorvfs.transfer.past_saves import with_its_save
 from tests.commands.test_model_backups import model
 from tests.files.support import make
 from tests.servers.azure import ACCOUNT
@@ -611,3 +613,24 @@ def test_an_overwritten_shard_goes_back_to_the_last_of_two_syncs(bucket, tvfs, t
     bucket.put(shard := min(model(3)), model(3)[shard])
     tvfs("restore", f"{bucket.uri}/{shard}")
     assert bucket.tree() == model(2)
+
+
+def test_a_shard_that_was_replaced_as_the_index_arrived_goes_back_with_its_save(memory_root):
+    first, second, index = sorted(model(1))
+    times = {first: (1000, 2000), second: (999, 1999), index: (1000, 2000)}
+    files = {f"{name}@{step}": each for step in (1, 2) for name, each in model(step).items()}
+    make(memory_root, files)
+
+    class Versioned(FilesystemWrapper):
+        def open_version(self, path, version_id):
+            return self.inner.new_random_access_file(f"{path}@{version_id}")
+
+    def version(name, step):
+        found = Location.of(f"{memory_root}/{name}@{step}").stat()
+        return FileVersion(id=str(step), time_nsec=times[name][step - 1] * 10**6, statistics=found)
+
+    home = Location.of(memory_root)
+    folder = Location(Versioned(home.filesystem), home.path, home.scheme)
+    histories = {name: [version(name, 2), version(name, 1)] for name in times}
+    chosen = with_its_save(folder, histories, first, histories[first][1])
+    assert {name: each.id for name, each in chosen.items()} == dict.fromkeys(times, "1")

@@ -46,7 +46,7 @@ def steps_in(run):
 
 def last_step_in(run):
     with suppress(errors.NotFoundError):  # Its first upload has not arrived yet.
-        return max(map(int, steps_in(run)), default=0)
+        return max(map(int, filter(str.isdecimal, steps_in(run))), default=0)
     return 0
 
 
@@ -264,15 +264,28 @@ def test_a_step_that_has_lost_its_state_file_is_no_new_run(memory_root, tmp_path
         trainer(tmp_path / "afresh", Checkpoints(memory_root)).train()
 
 
-@pytest.mark.parametrize("lost", ["", "/model.safetensors"], ids=["folder", "weights"])
+@pytest.mark.parametrize(
+    "lost", ["", "/model.safetensors", "shards"], ids=["folder", "weights", "index"]
+)
 def test_a_lost_best_model_is_not_passed_over(memory_root, tmp_path, lost):
     options = {"best": 1, "load_best_model_at_end": True}
     resume(memory_root, tmp_path / "disk", steps=2, **options)
     shutil.rmtree(tmp_path / "disk")
-    tv.transfer.remove(f"{memory_root}/checkpoint-1{lost}", recursive=True)
+    best = f"{memory_root}/checkpoint-1"
+    if lost == "shards":
+        tv.gfile.rename(f"{best}/model.safetensors", f"{best}/model-00001-of-00001.safetensors")
+    else:
+        tv.transfer.remove(best + lost, recursive=True)
     with pytest.raises(errors.DataLossError, match=r"checkpoint-1.*load_best_model_at_end"):
         resume(memory_root, tmp_path / "disk", steps=3, **options)
     resume(memory_root, tmp_path / "disk", steps=3)
+
+
+def test_the_best_step_is_not_pruned_for_lack_of_its_state_file(memory_root, tmp_path):
+    resume(memory_root, tmp_path, steps=2, best=1, save_total_limit=2)
+    tv.gfile.remove(f"{memory_root}/checkpoint-1/{STATE}")
+    resume(memory_root, tmp_path, steps=3, best=1, save_total_limit=2)
+    assert steps_in(memory_root) == ["1", "3"]
 
 
 def test_a_missing_bucket_is_no_new_run(s3_server):

@@ -16,7 +16,9 @@ TREE_MARK = "_METADATA"
 _BUILT_IN_DATA = re.compile(
     r"\.(?:safetensors|sft|bin|pth?|keras|h5|hdf5|npz|msgpack|gguf|onnx|distcp|data)", re.IGNORECASE
 )
-_BUILT_IN_HEADS = re.compile(r"index|metadata|\.weights\.json|\.onnx$|-00001-", re.IGNORECASE)
+_BUILT_IN_HEADS = re.compile(
+    r"index|metadata|trainer_state|\.weights\.json|\.onnx$|-00001-", re.IGNORECASE
+)
 
 
 def is_ordinary(name: str) -> bool:
