@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterable, Iterator, Sequence, Set
 from contextlib import suppress
 
 from tensorvfs.checkpoint.finding import STEP, TRAINER_STATE, deciding_file
-from tensorvfs.checkpoint.model.names import CONFIG
+from tensorvfs.checkpoint.model.names import CONFIG, is_training_file
 from tensorvfs.checkpoint.survey import read_manifest
 from tensorvfs.errors import OpError
 from tensorvfs.files.listing import Entry, folders_above
@@ -143,22 +143,25 @@ def partly_lost(
         files = {head, *map(head.parent.child, names)}
         if files & extras and files & loose:
             yield head, files & extras
-    yield from _lost_from_models(plan.steps.keys(), extras)
+    yield from _lost_from_models(plan, extras, renewed)
 
 
 def _lost_from_models(
-    sent: Iterable[Location], extras: Iterable[Location]
+    plan: Plan, extras: Iterable[Location], renewed: Set[Location]
 ) -> Iterator[tuple[Location, set[Location]]]:
-    """Yield the weights whose config stays, and the state files of steps whose optimizer does."""
+    """Yield the weights whose config stays, and the parts of a Trainer's step whose others do."""
     old, new = defaultdict[Location, set[str]](set), defaultdict[Location, set[str]](set)
     for file in extras:
         old[file.parent].add(file.name)
-    for file in (each for each in sent if old and each.parent in old):
+    for file in (each for each in plan.steps if old and each.parent in old):
         new[file.parent].add(file.name)
     for folder, names in new.items():
-        model = deciding_file(old[folder])
+        model, state = deciding_file(old[folder]), folder.child(TRAINER_STATE)
         is_bare = names & {CONFIG, TRAINER_STATE} and not any(map(is_weights, names))
         if model and is_bare and is_weights(model):
             yield folder.child(model), set(map(folder.child, filter(is_weights, old[folder])))
-        if TRAINER_STATE in old[folder] and is_resumable(names):
-            yield folder.child(TRAINER_STATE), {folder.child(TRAINER_STATE)}
+        if is_resumable(names):
+            is_same_save = state in plan.steps and plan.steps[state].old and state not in renewed
+            lost = {n for n in old[folder] if is_training_file(n) and is_same_save}
+            if lost := lost | old[folder] & {TRAINER_STATE}:
+                yield state, set(map(folder.child, lost))

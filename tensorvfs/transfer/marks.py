@@ -184,6 +184,7 @@ class Marks:
                     return self._keep_step(state.parent, steps.values(), reason)
                 if is_finished and copy.replaces_step(changing):
                     fence.unmark()
+                    self.withdrawn.add(state)
             except OpError:
                 self._take_out(steps.values())
                 raise

@@ -318,12 +318,19 @@ def test_a_lost_part_comes_only_from_the_same_step(tvfs, local_root, memory_root
     assert contents(memory_root) == (trainers_step(1) if step == 1 else rest)
 
 
-@pytest.mark.parametrize("lost", ["model.safetensors", STATE])
+@pytest.mark.parametrize("lost", ["model.safetensors", STATE, OPTIMIZER])
 def test_delete_spares_what_a_step_has_lost(tvfs, local_root, memory_root, lost):
     step = without(trainers_step(1), INDEX, FIRST, SECOND) | {"model.safetensors": model(1)[FIRST]}
-    make(memory_root, step)
+    make(memory_root, step := step | {"scheduler.pt": b"1"})
     make(local_root, without(step, lost))
     assert f"not whole without {lost}" in tvfs("sync", "--delete", local_root, memory_root).stderr
+    assert contents(memory_root) == step
+
+
+def test_an_old_optimizer_does_not_outlive_its_step(tvfs, local_root, memory_root):
+    make(memory_root, trainers_step(1) | {"scheduler.pt": b"1"})
+    make(local_root, step := without(trainers_step(2), OPTIMIZER) | {"scheduler.pt": b"2"})
+    tvfs("sync", "--delete", local_root, memory_root)
     assert contents(memory_root) == step
 
 
