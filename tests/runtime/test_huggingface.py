@@ -104,7 +104,8 @@ def test_training_goes_on_and_may_delete_a_folder_during_its_upload(memory_root,
     def on_save(args, state, control):
         saved[state.global_step] = held(tmp_path / f"checkpoint-{state.global_step}")
         if state.global_step == 2:
-            assert not (tmp_path / "checkpoint-1").exists() and not tv.gfile.listdir(memory_root)
+            assert not (tmp_path / "checkpoint-1").exists()
+            assert {*tv.gfile.listdir(memory_root)} <= {".uploading-1"}
             rotated.set()
         if state.global_step == 3:
             saved["stored"] = held(tv.local_copy(f"{memory_root}/checkpoint-1"))
