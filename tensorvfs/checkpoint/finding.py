@@ -197,7 +197,7 @@ def finished_steps(run: Location, entries: Mapping[str, FileStatistics]) -> Iter
         elif any(map(is_marked, places[number : number + _MARKS_SOUGHT])) or _is_trainers(step):
             flaw = f"it has no {TRAINER_STATE}"
         else:
-            flaw = _flaw_of(step)
+            flaw = flaw_of_step(step)
         if flaw:
             passed.append(f"{step.name} ({flaw})")
         if passed and (not flaw or number == len(places)):
@@ -212,7 +212,7 @@ def _is_trainers(step: Location) -> bool:
     return step.name.startswith(_TRAINER_STEP) and bool(look(step.child(TRAINER_ARGUMENTS)))
 
 
-def _flaw_of(step: Location) -> str | None:
+def flaw_of_step(step: Location) -> str | None:
     """Say what a folder's checkpoint lacks. One that is altered or ambiguous still counts."""
     try:
         source = open_source(_in_folder(step, may_be_run=False))

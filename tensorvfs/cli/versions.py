@@ -43,6 +43,7 @@ def restore(
     With --at, a file, a folder or the matches of a pattern get the content that they had at that
     time. Without it, a file gets its previous version, and a folder gets back the files that were
     deleted last. A checkpoint is restored whole, whether you name its prefix or one of its files.
+    For an overwritten step of Hugging Face's Trainer, name its folder and a time.
 
     The old content is copied to a new version. No version is deleted, so another restore can undo
     this one. `tvfs ls --versions` shows what there is to restore.

@@ -11,6 +11,7 @@ from functools import cache, partial
 from tensorvfs.checkpoint.commit.originals import opens
 from tensorvfs.checkpoint.commit.protocol import Commit
 from tensorvfs.checkpoint.commit.slots import Slot, SlotLost
+from tensorvfs.checkpoint.finding import TRAINER_STATE
 from tensorvfs.checkpoint.formats.layout import Layout
 from tensorvfs.checkpoint.formats.probe import look
 from tensorvfs.checkpoint.formats.registry import layouts
@@ -41,17 +42,15 @@ from tensorvfs.transfer.folders import (
     refuse_hidden,
     sort_by_folder,
 )
-from tensorvfs.transfer.losses import partly_lost
+from tensorvfs.transfer.losses import partly_lost, step_without_successor
 from tensorvfs.transfer.marks import Marks
 from tensorvfs.transfer.mirror import Mirror, replace_file, settle
-from tensorvfs.transfer.plan import Step
+from tensorvfs.transfer.plan import Plan, Step
 from tensorvfs.transfer.removal import changed_since_listed, delete_entries, deletion
 from tensorvfs.transfer.roles import Residents, alone, is_damaged
 
 Task = tuple[int, Callable[[], None]]
 """The bytes that some work moves, and the work."""
-
-_EXTRAS_STAY = "extra files are kept, since not everything was copied"
 
 
 def rehearse(copier: Copier) -> None:
@@ -74,10 +73,21 @@ def rehearse(copier: Copier) -> None:
                         )
             steps += folder.steps.values()
     copier.each(take, steps)
-    if plan.extras and journal.failures:
-        journal.warn(_EXTRAS_STAY)
-    else:
+    if _may_delete_extras(plan):
         delete_entries(plan.extras, journal)
+
+
+def _may_delete_extras(plan: Plan, has_gaps: bool = False) -> bool:
+    journal, reason = plan.journal, "not everything was copied"
+    if not plan.extras:
+        return False
+    if not (journal.failures or has_gaps):
+        with journal.attempt(plan.target):
+            if not (step := step_without_successor(plan)):
+                return True
+            reason = f"the source has no whole step to take the place of {step}"
+    journal.warn(f"extra files are kept, since {reason}")
+    return False
 
 
 class CheckpointSteps:
@@ -111,9 +121,7 @@ class CheckpointSteps:
         copier.each(self._take_pointers, self._folders)
         if not self._waiting:
             marks.publish()
-        if self._plan.extras and (self._journal.failures or self._has_gaps):
-            self._journal.warn(_EXTRAS_STAY)
-        elif self._plan.extras:
+        if _may_delete_extras(self._plan, self._has_gaps):
             self._delete_extras(marks.withdrawn)
         if self._waiting:
             self._take_waiting_steps()
@@ -218,6 +226,9 @@ class CheckpointSteps:
     def _take_plain(self, folder: FolderPair, step: Step) -> None:
         copier, name = self._copier, step.target.name
         with self._journal.attempt(step.source.location), _excusing_litter(step):
+            is_in_step = step.target in copier.fences and roles.serves_resuming(name)
+            if is_in_step and step.need == "copy" and not step.old:
+                return replace_file(step, copier, is_new=True)
             if not (step.writes and folder.may_touch_checkpoint(name)):
                 return copier.take(step)
             old, head = folder.before.get(name), folder.residents.manifest_of(name)
@@ -377,7 +388,7 @@ class CheckpointSteps:
 
 
 def _follows_model(name: str) -> bool:
-    return describes_model(name) or is_training_file(name)
+    return describes_model(name) or is_training_file(name) or name == TRAINER_STATE
 
 
 def _overlapping(groups: list[Group]) -> list[list[Group]]:

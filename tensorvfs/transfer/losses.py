@@ -4,31 +4,42 @@ from __future__ import annotations
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable, Iterator, Sequence, Set
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence, Set
 from contextlib import suppress
+from dataclasses import replace
+from heapq import nlargest
+from itertools import chain, starmap
+from operator import itemgetter
 
-from tensorvfs.checkpoint.finding import STEP, TRAINER_STATE, deciding_file
-from tensorvfs.checkpoint.model.names import CONFIG, is_training_file
+from tensorvfs.checkpoint.commit.originals import opens
+from tensorvfs.checkpoint.finding import STEP, TRAINER_STATE, deciding_file, flaw_of_step
+from tensorvfs.checkpoint.formats.registry import is_claimed
+from tensorvfs.checkpoint.model.names import CONFIG
 from tensorvfs.checkpoint.survey import read_manifest
-from tensorvfs.errors import OpError
+from tensorvfs.errors import FailedPreconditionError, OpError, PermissionDeniedError
 from tensorvfs.files.listing import Entry, folders_above
 from tensorvfs.files.location import Location
 from tensorvfs.transfer.destinations import above
 from tensorvfs.transfer.plan import Plan
 from tensorvfs.transfer.roles import (
     files_if_whole,
+    is_resumable,
     is_weights,
     manifest_layout,
     mark_format,
     may_be_data,
     pointer_layout,
+    serves_resuming,
 )
-from tensorvfs.transfer.trainer_steps import is_resumable
 
 _NUMBER = re.compile(r"\d+")
 _SYSTEM_FILE = re.compile(r"(?:^|/)\.|^lost\+found/")
 _SHARD_NUMBER = re.compile(r"[0-9]+-of-[0-9]+.*")
 _NUMBERED_FILE = re.compile(r"(.*[-_=])([0-9]+)(?=\.[a-z]|$)")
+_STEPS_TRIED = 3
+
+Series = tuple[str, ...]
+"""The folders above some steps, and what their names have before the number."""
 
 
 def sign_of_no_disk(
@@ -36,6 +47,9 @@ def sign_of_no_disk(
 ) -> str | None:
     if emptied := _emptied_folder(plan, entries):
         return f"{emptied} has lost its weights, like a disk that is not mounted"
+    namesake = plan.target.child(source.name) if STEP.fullmatch(source.name) else None
+    if any(each.location.parent == namesake and _has_weights([each]) for each in plan.extras):
+        return f"{source} is one step, whose copy is {namesake}"
     sign = f"{source} looks like a disk that is not mounted"
     files = (each.name for each in entries if not each.is_directory)
     # Where --update keeps a state file, the checkpoints beside it stay too.
@@ -108,17 +122,65 @@ def _fallen_step(source: Iterable[str], staying: Iterable[str], extras: Set[str]
     return None
 
 
-def _steps(paths: Iterable[str]) -> dict[tuple[str, ...], set[int]]:
-    """Return the steps that the names of folders and files tell, by folder and series."""
+def _steps(paths: Iterable[str]) -> dict[Series, set[int]]:
     steps = defaultdict(set)
-    for path in paths:
-        *folders, name = path.split("/")
-        name = _SHARD_NUMBER.sub("", name)
-        found = [*map(STEP.fullmatch, folders), STEP.match(name) or _NUMBERED_FILE.match(name)]
-        for depth, step in enumerate(found):
-            if step:
-                steps[*folders[:depth], re.sub("[0-9]", "", step[1])].add(int(step[2]))
+    for series, number in chain.from_iterable(map(_steps_in, paths)):
+        steps[series].add(number)
     return steps
+
+
+def _steps_in(path: str) -> Iterator[tuple[Series, int]]:
+    """Yield the steps that the names of a file and its folders tell."""
+    *folders, name = path.split("/")
+    name = _SHARD_NUMBER.sub("", name)
+    found = [*map(STEP.fullmatch, folders), STEP.match(name) or _NUMBERED_FILE.match(name)]
+    for depth, step in enumerate(found):
+        if step:
+            yield (*folders[:depth], re.sub("[0-9]", "", step[1])), int(step[2])
+
+
+def step_without_successor(plan: Plan) -> Location | None:
+    """Return a whole step among the extra files, if the last ones copied of its series are not."""
+    extras = [each for each in plan.extras if not each.is_directory]
+    if not _has_weights(extras):
+        return None
+    copies = (
+        step.source if plan.journal.dry_run else replace(step.source, location=to)
+        for to, step in plan.steps.items()
+    )
+    new = _last_steps(each for each in copies if not each.is_directory)
+    for series, old in _last_steps(extras).items():
+        is_marked = any(TRAINER_STATE in files for files in old.values())
+        successors = new.get(series, {}).items()
+        if successors and any(_has_weights(files.values()) for files in old.values()):
+            finished = (each for each in successors if TRAINER_STATE in each[1] or not is_marked)
+            if not any(starmap(_is_whole, finished)):
+                for place in (place for place, files in old.items() if _is_whole(place, files)):
+                    return place
+    return None
+
+
+def _last_steps(files: Iterable[Entry]) -> dict[Series, dict[Location, dict[str, Entry]]]:
+    """Return the files of each series' last steps, by their paths from a step's folder.
+
+    A step that is one file has the empty path.
+    """
+    found: dict[Series, dict[tuple[int, Location], dict[str, Entry]]] = defaultdict(dict)
+    for file in files:
+        for series, number in _steps_in(file.name):
+            if (below := file.name.split("/")[len(series) :]) or is_claimed(file.name):
+                place = [file.location, *above(file.location)][len(below)]
+                found[series].setdefault((number, place), {})["/".join(below)] = file
+    return {
+        series: {key[1]: steps[key] for key in nlargest(_STEPS_TRIED, steps, key=itemgetter(0))}
+        for series, steps in found.items()
+    }
+
+
+def _is_whole(step: Location, files: Mapping[str, Entry]) -> bool:
+    with suppress(PermissionDeniedError, FailedPreconditionError):  # Such as an archived one.
+        return opens(step) if "" in files else not flaw_of_step(step)
+    return True
 
 
 def partly_lost(
@@ -160,8 +222,8 @@ def _lost_from_models(
         is_bare = names & {CONFIG, TRAINER_STATE} and not any(map(is_weights, names))
         if model and is_bare and is_weights(model):
             yield folder.child(model), set(map(folder.child, filter(is_weights, old[folder])))
-        if is_resumable(names):
-            is_same_save = state in plan.steps and plan.steps[state].old and state not in renewed
-            lost = {n for n in old[folder] if is_training_file(n) and is_same_save}
-            if lost := lost | old[folder] & {TRAINER_STATE}:
-                yield state, set(map(folder.child, lost))
+        is_same_save = state in plan.steps and plan.steps[state].old and state not in renewed
+        if is_same_save and (lost := set(filter(serves_resuming, old[folder]))):
+            yield state, set(map(folder.child, lost))
+        if TRAINER_STATE in old[folder] and is_resumable(names):
+            yield state, {state}

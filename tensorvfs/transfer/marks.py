@@ -13,7 +13,7 @@ from fnmatch import fnmatchcase
 from functools import cache, partial
 from itertools import groupby
 
-from tensorvfs.checkpoint.finding import TRAINER_STATE
+from tensorvfs.checkpoint.finding import STEP, TRAINER_STATE
 from tensorvfs.checkpoint.formats.contract import Format
 from tensorvfs.checkpoint.formats.probe import look
 from tensorvfs.checkpoint.formats.registry import commit_marks
@@ -170,19 +170,24 @@ class Marks:
         """A Trainer's step is several checkpoints, which its state file marks as one save."""
         steps = {n: s for n, s in self._below(state).items() if is_part_of_step(n)}
         mark, writing = steps.get(TRAINER_STATE), [s for s in steps.values() if s.writes]
-        if not (writing and (mark or writing[0].is_in_tree)):
+        if not writing:
             return
         source = (mark or writing[0]).source.location
         with self._journal.attempt(source):
             fence = Fence(source, {state: look(state)})
             copy = StepCopy(self._copier, steps, source.parent, state.parent)
-            if not copy.is_of_a_step(is_finished := bool(fence.marks[state])):
+            if not copy.is_of_a_step():
+                if mark in self._marks and not STEP.fullmatch(state.parent.name):
+                    self._marks.remove(mark)  # It only describes the final model of a run.
                 return
+            is_finished = bool(fence.marks[state])
             try:
                 changing = [n for n, s in steps.items() if is_finished and self._replaces_data(s)]
-                if is_finished and (reason := copy.reason_to_keep(changing)):
+                if reason := copy.reason_to_keep(changing):
                     return self._keep_step(state.parent, steps.values(), reason)
-                if is_finished and copy.replaces_step(changing):
+                if not is_finished:
+                    copy.require_no_remains(self._replaces_data)
+                elif copy.replaces_step(changing):
                     fence.unmark()
                     self.withdrawn.add(state)
             except OpError:

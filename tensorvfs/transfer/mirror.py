@@ -227,8 +227,7 @@ class Mirror:
         except UnimplementedError:
             pass  # Such as Keras's without h5py. It is copied unchecked.
         except (MissingShardError, DataLossError) as error:
-            is_foreign = isinstance(error.__cause__, UnknownFormat | Foreign)
-            if not (is_foreign or isinstance(error, MissingShardError)):
+            if _is_damage(error):
                 raise
             flaw = f"{error.uri}: {error.message}"
         self.is_whole = flaw is None
@@ -303,19 +302,29 @@ def _dating_files(commit: Commit, plan: Plan) -> list[Entry]:
     return [Entry(commit.folder.child(name), each, name) for name, each in files.items()]
 
 
-def replace_file(step: Step, copier: Copier) -> None:
-    """Replace a file that may be a checkpoint by itself. A damaged one leaves a sound one be."""
+def _is_damage(error: OpError) -> bool:
+    is_foreign = isinstance(error.__cause__, UnknownFormat | Foreign)
+    return not (is_foreign or isinstance(error, MissingShardError))
+
+
+def replace_file(step: Step, copier: Copier, *, is_new: bool = False) -> None:
+    """Copy a file that may be a checkpoint by itself. A damaged one leaves a sound one be.
+
+    If it ``is_new``, a damaged one is not copied at all.
+    """
     file, inspect = step.source.location, None
     with ExitStack() as stack:
         try:
             stack.callback((source := open_at(file)).files.close)
             original = Original(file.parent, {file.name: step.source.statistics}, source)
-            if step.is_rename or is_on_server(file, step.target):
+            if not is_new and (step.is_rename or is_on_server(file, step.target)):
                 original.verify(file.name.__eq__)
             inspect = original.inspector(file.name)
         except (DataLossError, MissingShardError) as error:
             if opens(step.target):
                 error.message += "; the checkpoint at the target stays"
+                raise
+            if is_new and _is_damage(error):
                 raise
         except OpError:
             pass  # It is no checkpoint by itself, or its copy will meet the same error.

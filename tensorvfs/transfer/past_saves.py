@@ -7,8 +7,10 @@ save writes no file twice.
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 
+from tensorvfs.checkpoint.finding import TRAINER_STATE
 from tensorvfs.checkpoint.formats.registry import layouts
 from tensorvfs.files.history import Histories, Snapshot
 from tensorvfs.files.location import Location
@@ -19,7 +21,9 @@ from tensorvfs.transfer.roles import (
     manifest_layout,
     may_be_data,
     pointer_layout,
+    serves_resuming,
 )
+from tensorvfs.transfer.trainer_steps import is_part_of_step
 
 _MILLISECOND = 10**6
 
@@ -98,6 +102,23 @@ def leftovers(folder: Location, names: Iterable[str], standing: Versions) -> set
     return {
         n for n, head in claimants.items() if head in sound and top.child(n) not in listed[head]
     }
+
+
+def outdated_parts(histories: Histories) -> Iterator[tuple[str, str]]:
+    """Yield each optimizer and the like that the last save of its step did not write.
+
+    It comes with the step's state file.
+    """
+    steps: dict[str, Histories] = defaultdict(dict)
+    for name, history in histories.items():
+        above, bare = paths.split(name)
+        if (state := paths.join(above, TRAINER_STATE)) in histories and is_part_of_step(bare):
+            steps[state][name] = history
+    for state, parts in steps.items():
+        for end in _save_ends(parts)[-2:-1]:
+            for name in filter(serves_resuming, parts):
+                if all(time_of(each) <= end for each in parts[name] if each.statistics):
+                    yield name, state
 
 
 def _files_with(folder: Location, histories: Histories, then: Versions, name: str) -> Histories:

@@ -35,6 +35,7 @@ from tensorvfs.transfer.past_saves import (
     Versions,
     as_of,
     leftovers,
+    outdated_parts,
     save_at,
     time_of,
     with_its_save,
@@ -224,7 +225,7 @@ def _are_equal(one: Entry, other: Entry) -> bool:
 def _without_doubtful_models(
     wanted: Versions, found: Found, joins_present: bool, journal: Journal
 ) -> Versions:
-    """Warn of deletions that have no time, and keep a model's older form from hiding its newer."""
+    """Warn of deletions that have no time, and leave out the files that a later save replaced."""
     histories = found.histories
     undated = {name for name in wanted if histories[name][0].time_nsec is None}
     if undated:
@@ -251,6 +252,14 @@ def _without_doubtful_models(
                 older, newer = sorted((name, single), key=lambda each: time_of(standing[each]))
                 if older in wanted and was_replaced(older, newer):
                     superseded.add(older)
+    for name, state in outdated_parts(histories) if joins_present else ():
+        is_gone = name in wanted and state in standing
+        if is_gone and (state in present or (name not in undated and was_replaced(name, state))):
+            superseded.add(name)
+            journal.warn(
+                f"{found.folder.child(name)}: passed over, since its step was saved again without "
+                "it; to get the earlier step back, add --at"
+            )
     return {name: each for name, each in wanted.items() if name not in superseded}
 
 

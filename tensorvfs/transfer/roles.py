@@ -15,7 +15,7 @@ from functools import cache, cached_property
 from tensorvfs.checkpoint.commit.originals import open_at
 from tensorvfs.checkpoint.engine.handle import open_source
 from tensorvfs.checkpoint.engine.validating import sound_chunks, validate
-from tensorvfs.checkpoint.finding import find_checkpoint
+from tensorvfs.checkpoint.finding import TRAINER_ARGUMENTS, TRAINER_STATE, find_checkpoint
 from tensorvfs.checkpoint.formats.contract import Format
 from tensorvfs.checkpoint.formats.layout import NO_STAMP, Layout
 from tensorvfs.checkpoint.formats.registry import commit_marks, is_claimed, layouts
@@ -94,6 +94,16 @@ def is_weights(name: str) -> bool:
     return bool(may_be_data(name) or manifest_layout(name)) and not is_training_file(name)
 
 
+def serves_resuming(name: str) -> bool:
+    """Tell whether a file is named as a trainer's optimizer, scheduler or random state."""
+    return is_training_file(name) and name != TRAINER_ARGUMENTS
+
+
+def is_resumable(names: Iterable[str]) -> bool:
+    """An exported model may have a Trainer's state file too, but nothing else to resume from."""
+    return any(map(serves_resuming, names))
+
+
 class Residents:
     """It reads each manifest of a survey once, when that is first asked about."""
 
@@ -140,9 +150,12 @@ def require_replaceable(file: Location) -> None:
         files = map(head.parent.child, files_if_whole(head, format) if format else ())
         if head != file and file in files and not is_damaged(file, head):
             raise alone(file, head.name)
-    manifest = may_be_data(file.name) and Residents(Survey(file.parent)).manifest_of(file.name)
-    if manifest and not is_damaged(file):
-        raise alone(file, manifest)
+    if may_be_data(file.name):
+        survey = Survey(file.parent)
+        is_step = TRAINER_STATE in survey.files and is_resumable(survey.files)
+        owner = TRAINER_STATE if is_step else Residents(survey).manifest_of(file.name)
+        if owner and not is_damaged(file):
+            raise alone(file, owner)
 
 
 def alone(file: Location, head: str) -> OpError:

@@ -9,7 +9,9 @@ import pytest
 from safetensors.numpy import save
 
 import tensorvfs as tv
+from tensorvfs.files.location import Location
 from tensorvfs.testing.faults import Crash
+from tensorvfs.transfer.roles import require_replaceable
 from tests.commands.test_backups import COMMANDS, faulty, is_change, step_in, tensors
 from tests.files.support import contents, hooked, make
 from tests.support.stores import read
@@ -320,8 +322,7 @@ def test_a_lost_part_comes_only_from_the_same_step(tvfs, local_root, memory_root
 
 @pytest.mark.parametrize("lost", ["model.safetensors", STATE, OPTIMIZER])
 def test_delete_spares_what_a_step_has_lost(tvfs, local_root, memory_root, lost):
-    step = without(trainers_step(1), INDEX, FIRST, SECOND) | {"model.safetensors": model(1)[FIRST]}
-    make(memory_root, step := step | {"scheduler.pt": b"1"})
+    make(memory_root, step := one_file_step(1) | {"scheduler.pt": b"1"})
     make(local_root, without(step, lost))
     assert f"not whole without {lost}" in tvfs("sync", "--delete", local_root, memory_root).stderr
     assert contents(memory_root) == step
@@ -340,4 +341,124 @@ def test_a_damaged_step_does_not_unmark_the_folder_above(tvfs, local_root, memor
         make(f"{root}/checkpoint-1", trainers_step(step))
     make(f"{local_root}/checkpoint-1", {FIRST: b"\x38"})
     tvfs("sync", local_root, memory_root, status=1)
-    assert STATE in contents(memory_root)
+    assert contents(memory_root).items() >= without(trainers_step(2), OPTIMIZER).items()
+
+
+def in_step(number, files):
+    return {f"checkpoint-{number}/{name}": content for name, content in files.items()}
+
+
+TORCH_FILE = (FIXTURES / "training.pt").read_bytes()
+OLD_STEP, NEW_STEP = in_step(1, trainers_step(1)), trainers_step(2)
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        (OLD_STEP, in_step(2, without(NEW_STEP, STATE))),
+        (in_step(1, model(1)), in_step(2, without(model(2), INDEX))),
+        (
+            {"epoch1.pt": TORCH_FILE, "epoch2.pt": TORCH_FILE},
+            {"epoch3.pt": TORCH_FILE[:900], "epoch4.pt": b""},
+        ),
+    ],
+    ids=["unfinished", "no index", "files"],
+)
+def test_delete_waits_for_a_whole_successor(tvfs, local_root, memory_root, old, new):
+    make(memory_root, old)
+    make(local_root, new)
+    for flags in (["--dry-run"], [], []):
+        assert "no whole step" in tvfs("sync", "--delete", local_root, memory_root, *flags).stderr
+    assert contents(memory_root) == old | new
+    make(local_root, last := in_step(3, NEW_STEP) | {"epoch5.pt": TORCH_FILE})
+    tvfs("sync", "--delete", local_root, memory_root)
+    assert contents(memory_root) == new | last
+
+
+def test_delete_takes_numbered_files_that_are_no_checkpoints(tvfs, local_root, memory_root):
+    make(memory_root, {"1/data.bin": b"1", "part-1.bin": b"1"})
+    make(local_root, new := {"2/data.bin": b"2", "part-2.bin": b"2"})
+    tvfs("sync", "--delete", local_root, memory_root)
+    assert contents(memory_root) == new
+
+
+@pytest.mark.parametrize("content", [b"", TORCH_FILE[:900], TORCH_FILE[:-1]], ids=len)
+def test_a_new_step_with_a_damaged_optimizer_is_reported(tvfs, local_root, memory_root, content):
+    make(memory_root, OLD_STEP)
+    make(local_root, in_step(2, without(NEW_STEP, OPTIMIZER) | {"optimizer.pt": content}))
+    assert "optimizer.pt" in tvfs("sync", "--delete", local_root, memory_root, status=1).stderr
+    assert contents(memory_root) == OLD_STEP | in_step(2, without(NEW_STEP, OPTIMIZER, STATE))
+
+
+def test_delete_refuses_one_step_for_its_run(tvfs, local_root, memory_root):
+    for root in (local_root, memory_root):
+        make(root, run := OLD_STEP | in_step(2, NEW_STEP))
+    tvfs("sync", "--delete", f"{local_root}/checkpoint-2", memory_root, status=1)
+    assert contents(memory_root) == run
+
+
+def test_delete_spares_the_only_optimizer_of_a_step(tvfs, local_root, memory_root):
+    make(memory_root, NEW_STEP)
+    make(local_root, without(NEW_STEP, OPTIMIZER))
+    assert OPTIMIZER in tvfs("sync", "--delete", local_root, memory_root).stderr
+    assert contents(memory_root) == NEW_STEP
+
+
+@pytest.mark.parametrize("left", [1, 2])
+def test_a_step_does_not_join_the_optimizer_of_another(tvfs, local_root, memory_root, left):
+    make(memory_root, remains := {OPTIMIZER: trainers_step(left)[OPTIMIZER]})
+    make(local_root, NEW_STEP)
+    tvfs("sync", local_root, memory_root, "--exclude", OPTIMIZER, status=2 - left)
+    assert contents(memory_root) == (remains if left == 1 else NEW_STEP)
+
+
+@pytest.mark.parametrize("left", [1, 2])
+def test_a_step_joins_only_its_own_unfinished_copy(tvfs, local_root, memory_root, left):
+    make(memory_root, remains := without(trainers_step(left), STATE) | {"rng_state_1.pth": b"1"})
+    make(local_root, NEW_STEP)
+    tvfs("sync", local_root, memory_root, status=2 - left)
+    assert contents(memory_root) == (remains if left == 1 else remains | NEW_STEP)
+
+
+@pytest.mark.parametrize("left", [1, 2])
+def test_no_clobber_finishes_only_a_copy_of_the_same_step(tvfs, local_root, memory_root, left):
+    make(memory_root, remains := without(trainers_step(left), STATE))
+    make(local_root, NEW_STEP)
+    tvfs("cp", "-rn", f"{local_root}/.", memory_root)
+    assert contents(memory_root) == (remains if left == 1 else NEW_STEP)
+
+
+def one_file_step(step):
+    return without(trainers_step(step), INDEX, FIRST, SECOND) | {
+        "model.safetensors": model(step)[FIRST]
+    }
+
+
+@pytest.mark.parametrize("name", ["model.safetensors", OPTIMIZER])
+def test_a_named_file_does_not_mix_two_steps(tvfs, tmp_path, memory_root, name):
+    make(memory_root, old := one_file_step(1))
+    for step in (1, 2):  # Before its first log line, every run has the same state file.
+        make(f"{tmp_path}/{step}", one_file_step(step) | {STATE: old[STATE]})
+    assert "delete it first" in tvfs("cp", tmp_path / f"2/{name}", memory_root, status=1).stderr
+    with pytest.raises(tv.errors.FailedPreconditionError):
+        require_replaceable(Location.of(f"{memory_root}/{name}"))
+    tvfs("rm", f"{memory_root}/{name}")
+    tvfs("cp", tmp_path / f"2/{name}", memory_root, status=1)
+    tvfs("sync", tmp_path / "2", memory_root, "--include", name, status=1)
+    tvfs("cp", tmp_path / f"1/{name}", memory_root)
+    assert contents(memory_root) == old
+
+
+def test_a_step_takes_a_named_config_and_further_files(tvfs, local_root, memory_root):
+    make(memory_root, one_file_step(1))
+    added = {"config.json": b"{}", "ema.safetensors": model(2)[FIRST]}
+    make(local_root, one_file_step(2) | added)
+    tvfs("cp", *(f"{local_root}/{name}" for name in added), memory_root)
+    assert contents(memory_root) == one_file_step(1) | added
+
+
+def test_a_step_is_replaced_without_its_arguments(tvfs, local_root, memory_root):
+    for root, step in ((memory_root, 1), (local_root, 2)):
+        make(root, trainers_step(step) | {"training_args.bin": b"1"})
+    tvfs("sync", local_root, memory_root, "--exclude", "training_args.bin")
+    assert contents(memory_root) == NEW_STEP | {"training_args.bin": b"1"}

@@ -17,7 +17,7 @@ from tensorvfs.filesystem_api import FilesystemWrapper, FileVersion, counters
 from tensorvfs.testing import check_filesystem
 from tensorvfs.transfer import restoring
 from tensorvfs.transfer.past_saves import with_its_save
-from tests.commands.test_model_backups import model
+from tests.commands.test_model_backups import OPTIMIZER, model, one_file_step, without
 from tests.files.support import make
 from tests.servers.azure import ACCOUNT
 from tests.servers.azure_versions import Versioning
@@ -444,6 +444,32 @@ def test_undoing_rm_does_not_bring_back_the_model_that_a_save_replaced(bucket, t
     tvfs("rm", "-r", bucket.uri)
     tvfs("restore", bucket.uri)
     assert values_in(uri) == {2}
+
+
+@pytest.mark.parametrize("is_removed", [False, True])
+@on("minio")
+def test_an_old_optimizer_does_not_come_back_to_a_new_step(bucket, tvfs, tmp_path, is_removed):
+    for step, files in enumerate([one_file_step(1), new := without(one_file_step(2), OPTIMIZER)]):
+        make(f"{tmp_path}/{step}", files)
+        tvfs("sync", "--delete", tmp_path / str(step), bucket.uri)
+        time.sleep(1)
+    if is_removed:
+        tvfs("rm", "-r", bucket.uri)
+    assert "saved again without it" in tvfs("restore", bucket.uri).stderr
+    assert bucket.tree() == new
+
+
+@on("minio", "azure")
+def test_a_step_is_restored_whole_or_not_at_all(bucket, tvfs, tmp_path):
+    for step in (1, 2):
+        make(f"{tmp_path}/{step}", files := one_file_step(step) | {"scheduler.pt": b"same"})
+        tvfs("sync", tmp_path / str(step), bucket.uri)
+        bucket.mark()
+    tvfs("restore", f"{bucket.uri}/model.safetensors", status=1)
+    for doomed in (f"{bucket.uri}/{OPTIMIZER}", bucket.uri):
+        tvfs("rm", "-r", doomed)
+        tvfs("restore", bucket.uri)
+        assert bucket.tree() == files
 
 
 def test_files_that_stay_deleted_are_counted(bucket, tvfs):
