@@ -42,12 +42,13 @@ from tensorvfs.transfer.folders import (
     refuse_hidden,
     sort_by_folder,
 )
-from tensorvfs.transfer.losses import partly_lost, step_without_successor
+from tensorvfs.transfer.losses import partly_lost
 from tensorvfs.transfer.marks import Marks
 from tensorvfs.transfer.mirror import Mirror, replace_file, settle
 from tensorvfs.transfer.plan import Plan, Step
 from tensorvfs.transfer.removal import changed_since_listed, delete_entries, deletion
 from tensorvfs.transfer.roles import Residents, alone, is_damaged
+from tensorvfs.transfer.successors import step_without_successor
 
 Task = tuple[int, Callable[[], None]]
 """The bytes that some work moves, and the work."""

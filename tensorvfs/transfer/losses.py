@@ -4,19 +4,13 @@ from __future__ import annotations
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence, Set
+from collections.abc import Collection, Iterable, Iterator, Sequence, Set
 from contextlib import suppress
-from dataclasses import replace
-from heapq import nlargest
-from itertools import chain, starmap
-from operator import itemgetter
 
-from tensorvfs.checkpoint.commit.originals import opens
-from tensorvfs.checkpoint.finding import STEP, TRAINER_STATE, deciding_file, flaw_of_step
-from tensorvfs.checkpoint.formats.registry import is_claimed
+from tensorvfs.checkpoint.finding import STEP, TRAINER_STATE, deciding_file
 from tensorvfs.checkpoint.model.names import CONFIG
 from tensorvfs.checkpoint.survey import read_manifest
-from tensorvfs.errors import FailedPreconditionError, OpError, PermissionDeniedError
+from tensorvfs.errors import OpError
 from tensorvfs.files.listing import Entry, folders_above
 from tensorvfs.files.location import Location
 from tensorvfs.transfer.destinations import above
@@ -36,10 +30,6 @@ _NUMBER = re.compile(r"\d+")
 _SYSTEM_FILE = re.compile(r"(?:^|/)\.|^lost\+found/")
 _SHARD_NUMBER = re.compile(r"[0-9]+-of-[0-9]+.*")
 _NUMBERED_FILE = re.compile(r"(.*[-_=])([0-9]+)(?=\.[a-z]|$)")
-_STEPS_TRIED = 3
-
-Series = tuple[str, ...]
-"""The folders above some steps, and what their names have before the number."""
 
 
 def sign_of_no_disk(
@@ -117,70 +107,32 @@ def _fallen_step(source: Iterable[str], staying: Iterable[str], extras: Set[str]
     doomed = _steps(name for name, leaf in leaves if may_be_data(leaf) or mark_format(leaf))
     new, old = (_steps(source), _steps([*staying, *extras])) if doomed else ({}, {})
     for series, steps in doomed.items():
-        if series in new and new[series].isdisjoint(old[series]) and max(new[series]) < max(steps):
+        is_apart = series in new and new[series].keys().isdisjoint(old[series])
+        if (
+            is_apart
+            and max(new[series]) < max(steps)
+            and max(new[series].values()) < max(steps.values())
+        ):
             return f"it is at step {max(new[series])}, and the target at step {max(old[series])}"
     return None
 
 
-def _steps(paths: Iterable[str]) -> dict[Series, set[int]]:
-    steps = defaultdict(set)
-    for series, number in chain.from_iterable(map(_steps_in, paths)):
-        steps[series].add(number)
-    return steps
+def _steps(paths: Iterable[str]) -> dict[tuple[str, ...], dict[int, list[int]]]:
+    """Return the steps that the names of folders and files tell, by folder and series.
 
-
-def _steps_in(path: str) -> Iterator[tuple[Series, int]]:
-    """Yield the steps that the names of a file and its folders tell."""
-    *folders, name = path.split("/")
-    name = _SHARD_NUMBER.sub("", name)
-    found = [*map(STEP.fullmatch, folders), STEP.match(name) or _NUMBERED_FILE.match(name)]
-    for depth, step in enumerate(found):
-        if step:
-            yield (*folders[:depth], re.sub("[0-9]", "", step[1])), int(step[2])
-
-
-def step_without_successor(plan: Plan) -> Location | None:
-    """Return a whole step among the extra files, if the last ones copied of its series are not."""
-    extras = [each for each in plan.extras if not each.is_directory]
-    if not _has_weights(extras):
-        return None
-    copies = (
-        step.source if plan.journal.dry_run else replace(step.source, location=to)
-        for to, step in plan.steps.items()
-    )
-    new = _last_steps(each for each in copies if not each.is_directory)
-    for series, old in _last_steps(extras).items():
-        is_marked = any(TRAINER_STATE in files for files in old.values())
-        successors = new.get(series, {}).items()
-        if successors and any(_has_weights(files.values()) for files in old.values()):
-            finished = (each for each in successors if TRAINER_STATE in each[1] or not is_marked)
-            if not any(starmap(_is_whole, finished)):
-                for place in (place for place, files in old.items() if _is_whole(place, files)):
-                    return place
-    return None
-
-
-def _last_steps(files: Iterable[Entry]) -> dict[Series, dict[Location, dict[str, Entry]]]:
-    """Return the files of each series' last steps, by their paths from a step's folder.
-
-    A step that is one file has the empty path.
+    Each comes with all the numbers up to it, since a step may count within an epoch.
     """
-    found: dict[Series, dict[tuple[int, Location], dict[str, Entry]]] = defaultdict(dict)
-    for file in files:
-        for series, number in _steps_in(file.name):
-            if (below := file.name.split("/")[len(series) :]) or is_claimed(file.name):
-                place = [file.location, *above(file.location)][len(below)]
-                found[series].setdefault((number, place), {})["/".join(below)] = file
-    return {
-        series: {key[1]: steps[key] for key in nlargest(_STEPS_TRIED, steps, key=itemgetter(0))}
-        for series, steps in found.items()
-    }
-
-
-def _is_whole(step: Location, files: Mapping[str, Entry]) -> bool:
-    with suppress(PermissionDeniedError, FailedPreconditionError):  # Such as an archived one.
-        return opens(step) if "" in files else not flaw_of_step(step)
-    return True
+    steps: dict[tuple[str, ...], dict[int, list[int]]] = defaultdict(dict)
+    for path in paths:
+        *folders, name = path.split("/")
+        name = _SHARD_NUMBER.sub("", name)
+        found = [*map(STEP.fullmatch, folders), STEP.match(name) or _NUMBERED_FILE.match(name)]
+        for depth, step in enumerate(found):
+            if step:
+                series = steps[*folders[:depth], re.sub("[0-9]", "", step[1])]
+                numbers = list(map(int, _NUMBER.findall(step[0])))
+                series[int(step[2])] = max(numbers, series.get(int(step[2]), []))
+    return steps
 
 
 def partly_lost(

@@ -5,6 +5,7 @@ Only a whole step replaces it, and a part that it lacks comes only from the same
 
 from __future__ import annotations
 
+import json
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from functools import cached_property
@@ -14,7 +15,7 @@ from tensorvfs.checkpoint.finding import TRAINER_STATE, deciding_file
 from tensorvfs.checkpoint.formats.probe import look
 from tensorvfs.checkpoint.model.names import describes_model
 from tensorvfs.checkpoint.survey import Survey, read_manifest
-from tensorvfs.errors import FailedPreconditionError
+from tensorvfs.errors import FailedPreconditionError, NotFoundError
 from tensorvfs.files.location import Location
 from tensorvfs.filesystem_api import FileStatistics
 from tensorvfs.transfer.copier import Copier
@@ -32,6 +33,13 @@ from tensorvfs.transfer.roles import (
 def is_part_of_step(name: str) -> bool:
     is_known = may_be_data(name) or manifest_layout(name) or describes_model(name)
     return "/" not in name and bool(is_known or name == TRAINER_STATE)
+
+
+def is_sound_state(file: Location) -> bool:
+    try:
+        return isinstance(json.loads(file.read_bytes()), dict)
+    except (ValueError, RecursionError, NotFoundError):
+        return False
 
 
 @dataclass
@@ -134,8 +142,8 @@ class StepCopy:
         if lacking := [name for name in needed if self.target.child(name) not in plan.steps]:
             raise self._refusal(f"its {min(lacking)} is missing or left out")
         for name in sorted(listed.union(changing)):
-            is_bad = is_damaged(self.source.child(name))
-            if is_bad and (name in listed or not is_damaged(self.target.child(name))):
+            is_bad = _is_damaged(self.source.child(name))
+            if is_bad and (name in listed or not _is_damaged(self.target.child(name))):
                 raise self._refusal(f"its {name} is damaged")
 
     def _refusal(self, flaw: str) -> FailedPreconditionError:
@@ -144,3 +152,7 @@ class StepCopy:
             "the whole step with sync --delete"
         )
         return FailedPreconditionError(message, uri=self.source.uri)
+
+
+def _is_damaged(part: Location) -> bool:
+    return not is_sound_state(part) if part.name == TRAINER_STATE else is_damaged(part)

@@ -350,6 +350,11 @@ def in_step(number, files):
 
 TORCH_FILE = (FIXTURES / "training.pt").read_bytes()
 OLD_STEP, NEW_STEP = in_step(1, trainers_step(1)), trainers_step(2)
+MARK, WITH_OPTIMIZER = {STATE: b"{}"}, without(trainers_step(1), STATE)
+
+
+def deepspeed(step, content=TORCH_FILE):
+    return {f"global_step{step}/rank_0_optim_states.pt": content}
 
 
 @pytest.mark.parametrize(
@@ -361,8 +366,26 @@ OLD_STEP, NEW_STEP = in_step(1, trainers_step(1)), trainers_step(2)
             {"epoch1.pt": TORCH_FILE, "epoch2.pt": TORCH_FILE},
             {"epoch3.pt": TORCH_FILE[:900], "epoch4.pt": b""},
         ),
+        (OLD_STEP, in_step(2, NEW_STEP | {STATE: b""})),
+        (OLD_STEP, in_step(2, without(NEW_STEP, INDEX, FIRST, SECOND))),
+        (in_step(1, WITH_OPTIMIZER), in_step(2, model(2))),
+        (in_step(1, deepspeed(1) | MARK), in_step(2, deepspeed(2))),
+        (in_step(1, deepspeed(1) | MARK), in_step(2, deepspeed(2, TORCH_FILE[:900]) | MARK)),
+        ({"epoch=1-step=9.ckpt": TORCH_FILE}, {"epoch=2-step=5.ckpt": TORCH_FILE[:900]}),
+        ({"m1.pth.tar": TORCH_FILE}, {"m2.pth.tar": b""}),
     ],
-    ids=["unfinished", "no index", "files"],
+    ids=[
+        "unfinished",
+        "no index",
+        "files",
+        "empty state",
+        "no weights",
+        "no optimizer",
+        "nested",
+        "nested and cut",
+        "lightning",
+        "tar",
+    ],
 )
 def test_delete_waits_for_a_whole_successor(tvfs, local_root, memory_root, old, new):
     make(memory_root, old)
@@ -370,14 +393,36 @@ def test_delete_waits_for_a_whole_successor(tvfs, local_root, memory_root, old, 
     for flags in (["--dry-run"], [], []):
         assert "no whole step" in tvfs("sync", "--delete", local_root, memory_root, *flags).stderr
     assert contents(memory_root) == old | new
-    make(local_root, last := in_step(3, NEW_STEP) | {"epoch5.pt": TORCH_FILE})
+    files = dict.fromkeys(["epoch5.pt", "epoch=3-step=1.ckpt", "m3.pth.tar"], TORCH_FILE)
+    make(local_root, last := in_step(3, deepspeed(3) | MARK) | files)
     tvfs("sync", "--delete", local_root, memory_root)
     assert contents(memory_root) == new | last
 
 
-def test_delete_takes_numbered_files_that_are_no_checkpoints(tvfs, local_root, memory_root):
-    make(memory_root, {"1/data.bin": b"1", "part-1.bin": b"1"})
-    make(local_root, new := {"2/data.bin": b"2", "part-2.bin": b"2"})
+def test_the_last_whole_step_outlasts_any_number_of_others(tvfs, local_root, memory_root):
+    make(memory_root, {"epoch1.pt": TORCH_FILE} | {f"epoch{n}.pt": b"" for n in range(2, 9)})
+    make(local_root, {"epoch9.pt": b""})
+    assert "epoch1.pt" in tvfs("sync", "--delete", local_root, memory_root).stderr
+    assert contents(memory_root)["epoch1.pt"] == TORCH_FILE
+
+
+def test_an_empty_state_file_does_not_replace_a_steps_own(tvfs, local_root, memory_root):
+    make(memory_root, NEW_STEP)
+    make(local_root, NEW_STEP | {STATE: b""})
+    tvfs("sync", local_root, memory_root, status=1)
+    assert contents(memory_root) == NEW_STEP
+
+
+def test_a_new_epoch_may_start_at_a_lower_step(tvfs, local_root, memory_root):
+    make(memory_root, {"epoch1_step900.pt": TORCH_FILE})
+    make(local_root, new := {"epoch2_step100.pt": TORCH_FILE})
+    tvfs("sync", "--delete", local_root, memory_root)
+    assert contents(memory_root) == new
+
+
+def test_delete_takes_what_is_numbered_but_is_no_step(tvfs, local_root, memory_root):
+    make(memory_root, {"1/data.bin": b"1", "part-1.bin": b"1", "run1/model.pt": TORCH_FILE})
+    make(local_root, new := {"2/data.bin": b"2", "part-2.bin": b"2", "run2/log": b""})
     tvfs("sync", "--delete", local_root, memory_root)
     assert contents(memory_root) == new
 
