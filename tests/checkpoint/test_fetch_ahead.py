@@ -401,3 +401,17 @@ def test_load_variable_leaves_no_file_open_and_in_time_holds_nothing(prefix, rea
     sweeper.sweep()
     sweeper.sweep()
     assert reads.alive() == 0
+
+
+def test_what_was_prefetched_unchecked_is_dropped_once_the_checksum_fails(tmp_path):
+    torch = pytest.importorskip("torch")
+    torch.save(torch.zeros(100 << 20, dtype=torch.uint8).chunk(50), path := tmp_path / "views.pt")
+    crafting.flip(path, 5 << 20)
+    checkpoint = tv.load_checkpoint(path, fetch_ahead="8MiB")
+    for name in "01":
+        checkpoint.get_tensor(name)
+    settle(checkpoint)
+    with pytest.raises(errors.DataLossError, match="checksum"):
+        [checkpoint.get_tensor(str(n)) for n in range(49, 10, -1)]
+    with pytest.raises(errors.DataLossError, match="checksum"):
+        checkpoint.get_tensor("2")

@@ -25,7 +25,7 @@ from tensorvfs.checkpoint.model.arrays import Array
 from tensorvfs.checkpoint.model.dtypes import VARIANT, DType
 from tensorvfs.checkpoint.model.faults import Malformed
 from tensorvfs.checkpoint.model.names import OBJECT_GRAPH_KEY
-from tensorvfs.errors import InvalidArgumentError, UnimplementedError
+from tensorvfs.errors import DataLossError, InvalidArgumentError, UnimplementedError
 from tensorvfs.filesystem_api.options import parse_size
 from tensorvfs.filesystem_api.splitting import reads_are_cheap
 
@@ -90,6 +90,10 @@ class FetchAhead(PerProcess):
                 if (array := batch.arrays.pop(name, None)) is not None:
                     return array
             return read_tensors(source, [name])[name]
+        except DataLossError:
+            if source.index.defers_checks:  # What is held may lie under the checksum that failed.
+                self.close()
+            raise
         finally:
             with self._lock:
                 self._readers -= 1
