@@ -116,13 +116,16 @@ def test_a_rank_in_trouble_is_named_and_the_last_checkpoint_stands(
     job, fill, others_are_done = Job(3), saving.Member.write, threading.Semaphore(0)
     folders = [tv.CheckpointDirectory(tmp_path, 1, timeout=1) for _ in range(3)]
     job.run(lambda rank: folders[rank].save_state(tree_of(rank), 1))
-    before = names_in(tmp_path)
+    before, have_written = names_in(tmp_path), threading.Semaphore(0)
 
     def troubled(member, orders):
         if member._rank != culprit:
-            return fill(member, orders)
+            report = fill(member, orders)
+            have_written.release()
+            return report
         report = how == "stalls after" and fill(member, orders)
         if how == "fails":
+            assert have_written.acquire(timeout=60) and have_written.acquire(timeout=60)
             raise OSError("the disk is full")
         assert others_are_done.acquire(timeout=60) and others_are_done.acquire(timeout=60)
         return report or fill(member, orders)
@@ -139,6 +142,26 @@ def test_a_rank_in_trouble_is_named_and_the_last_checkpoint_stands(
     text = "reports: OSError: the disk is full" if how == "fails" else "made no progress for 1 s"
     assert all(f"rank {culprit} {text}" in str(error) for error in outcomes), outcomes
     assert names_in(tmp_path) == before
+
+
+@pytest.mark.parametrize("culprit", [0, 2])
+def test_a_rank_that_fails_while_others_write_leaves_nothing_for_good(
+    tmp_path, monkeypatch, culprit
+):
+    job, fill = Job(3), saving.Member.write
+    folders = [tv.CheckpointDirectory(tmp_path, 1) for _ in range(3)]
+
+    def troubled(member, orders):
+        if member._rank == culprit:
+            raise OSError("the disk is full")
+        return fill(member, orders)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(saving.Member, "write", troubled)
+        outcomes = job.outcomes(lambda rank: folders[rank].save_state(tree_of(rank), 1))
+    assert all("the disk is full" in str(error) for error in outcomes), outcomes
+    job.run(lambda rank: folders[rank].save_state(tree_of(rank), 2))
+    assert {name.partition(".")[0] for name in names_in(tmp_path)} == {"checkpoint", "ckpt-2"}
 
 
 def test_a_slow_rank_that_makes_progress_is_waited_for(tmp_path, monkeypatch):
