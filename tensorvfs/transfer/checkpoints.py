@@ -134,7 +134,14 @@ class CheckpointSteps:
         residents = cache(Residents)
         for folder, step in self._waiting:
             with self._journal.attempt(step.source.location):
-                if manifest := residents(folder.before).manifest_of(step.target.name):
+                manifest = residents(folder.before).manifest_of(step.target.name)
+                if manifest in folder.doomed and folder.pointers:
+                    raise AbortedError(
+                        f"left out, since the source has not finished saving {manifest} again; "
+                        "the earlier save stays at the target",
+                        uri=step.source.location.uri,
+                    )
+                if manifest:
                     raise alone(step.target, manifest)
                 self._copier.take(replace(step, need="copy"))
 

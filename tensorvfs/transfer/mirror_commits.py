@@ -78,20 +78,23 @@ class MirrorCommits:
         is_atomic = not any(map(self._replaces_state, companions))
         if is_atomic:
             self._take(companions)
-        if is_atomic and not in_the_way:
+        strays = self._equal_strays()
+        fresh = self._fresh_names(new) if is_atomic and (in_the_way or strays) else None
+        if is_atomic and not (in_the_way or fresh):
             options = CopyOptions(mtime_nsec=self.copier.time_for(self.head))
             details = copy_details(self.head.source.location, self.head.target, options)
             self.commit.register.details = details
             self._fill(own_names, self.equal, {}, is_last_look=True)
             self.commit.publish(new.content, is_exact=True, spare=wanted)
-        elif is_atomic and (fresh := self._fresh_names(new)):
+        elif fresh:
             sources, kept = fresh
             present = {
                 name: each for name, each in sources.items() if not each or each in self.steps
             }
             self._fill(present, kept, {name: name for name in self.equal}, is_last_look=True)
             renamed = self.commit.layout.renamed(new.content, new.files, list(sources))
-            self.commit.publish(renamed, clear=in_the_way, spare={*wanted, *self.equal})
+            spare = {*wanted, *self.equal} - strays
+            self.commit.publish(renamed, clear=in_the_way | strays, spare=spare)
             try:
                 self._begin_again(follows=True)
                 self._fill(own_names, self.equal, {each: n for n, each in present.items() if each})
@@ -109,6 +112,15 @@ class MirrorCommits:
                 self._fill(own_names, self.equal, staged)
                 self.commit.publish(new.content, is_exact=True)
         return _written(self.commit.slots)
+
+    def _equal_strays(self) -> set[str]:
+        """Return the equal files that no manifest lists. A save may be about to delete them."""
+        commit = self.commit
+        strays = self.equal.keys() - set(commit.old.files) if commit.old else set()
+        if strays and commit.layout.shares_files:
+            listed = Survey(commit.folder).listed_by_manifests(commit.layout, commit.manifest.name)
+            return strays - listed.keys()
+        return strays
 
     def _replaces_state(self, companion: Step) -> bool:
         """Tell whether a companion would join the old manifest as part of another save."""

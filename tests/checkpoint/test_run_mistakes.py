@@ -79,14 +79,14 @@ def test_a_job_that_is_still_running_does_not_undo_a_rollback(tmp_path, has_save
 
 
 def test_a_rollback_during_a_save_sets_that_save_aside_too(tmp_path, monkeypatch):
-    job, announce = train(tv.CheckpointDirectory(tmp_path), {1: 1, 2: 2}), Rotation.announce
+    job, admit = train(tv.CheckpointDirectory(tmp_path), {1: 1, 2: 2}), Rotation.admit
 
     def then_roll_back(*arguments):
-        announce(*arguments)
+        admit(*arguments)
         tv.CheckpointDirectory(tmp_path).roll_back(1)
 
     with monkeypatch.context() as patch, pytest.raises(errors.FailedPreconditionError):
-        patch.setattr(Rotation, "announce", then_roll_back)
+        patch.setattr(Rotation, "admit", then_roll_back)
         train(job, {3: 3})
     assert numbers(job) == [1] and tv.load_state(tmp_path)["step"] == 1
     job.roll_back(3)

@@ -116,7 +116,7 @@ def test_a_background_failure_is_told_at_exit_and_a_forked_child_does_not_wait(t
         def fail(*arguments):
             release.wait()
             raise tv.errors.ResourceExhaustedError("disk full")
-        folder._rotation.__class__.announce = fail
+        folder._rotation.__class__.admit = fail
         folder.save({"v": 1}, background=True)
         if not os.fork():
             signal.alarm(20)

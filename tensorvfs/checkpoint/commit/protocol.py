@@ -13,7 +13,8 @@ Whoever deletes data files lists them, changes the manifest, and then deletes on
 listed. A writer of any of those noted the earlier manifest, and so cannot commit. To change a
 manifest without replacing its checkpoint is to fence: see ``register``. A mirror may then put the
 old bytes back, and on S3 the old version with them. So there a writer first gives the manifest a
-nonce of its own, before step 3.
+nonce of its own, before step 3. Data files that may have had their names before get a nonce too, or
+a deleter that has stalled would take an unchanged one for the version that it listed.
 
 A model may also be one file, which readers prefer to a manifest. Whoever writes the one form notes
 the other first, and deletes that version last, so the form that was written last always stays.
@@ -27,7 +28,7 @@ from contextlib import suppress
 from itertools import chain
 
 from tensorvfs.checkpoint.commit.originals import open_at
-from tensorvfs.checkpoint.commit.register import Register
+from tensorvfs.checkpoint.commit.register import NONCE_SIZE, Register
 from tensorvfs.checkpoint.commit.slots import (
     Slot,
     SlotLost,
@@ -88,6 +89,8 @@ class Commit:
         self._published = b""
         self._may_recur = folder.filesystem.guarantees.recurring_versions
         """Whether the manifest that was noted could be changed, and then be that version again."""
+        self.is_name_reused = bool(self.old)
+        """Whether a checkpoint has or had this name. Set it before any slot is made."""
         self.slots: list[Slot] = []
         self._has_placeholder = self._is_settled = False
 
@@ -104,6 +107,11 @@ class Commit:
     def is_sound(self) -> bool:
         """Whether there is a manifest that can be read."""
         return bool(self.old and self.old.content)
+
+    @property
+    def needs_nonces(self) -> bool:
+        """Whether a new file could get the version of one that is being deleted."""
+        return self.is_name_reused and self.folder.filesystem.guarantees.recurring_versions
 
     # Writing
 
@@ -147,7 +155,9 @@ class Commit:
 
     def slot(self, name: str, *, is_remote: bool = False) -> Slot:
         """Return a slot in the folder that the commit does not wait for, as for a staging file."""
-        return Slot(self.folder.child(name), None, self.register.predecessors, is_remote)
+        has_nonce = self.needs_nonces and self.layout.ignores_trailing_bytes
+        nonce = os.urandom(NONCE_SIZE) if has_nonce else b""
+        return Slot(self.folder.child(name), None, self.register.predecessors, is_remote, nonce)
 
     def publish(
         self,
@@ -162,7 +172,7 @@ class Commit:
         An exact manifest gets no nonce, as in a mirror. The files in ``clear`` are deleted too, and
         those in ``spare`` are not.
         """
-        if self.old and not is_exact:
+        if (self.old or self.needs_nonces) and not is_exact:
             manifest = self.register.with_nonce(manifest)
         try:
             staging = [] if is_exact else self._staging_files()

@@ -25,7 +25,7 @@ from tensorvfs.filesystem_api import CopyDetails, FileStatistics, WritableFile
 from tensorvfs.filesystem_api.atomic import create_file
 from tensorvfs.filesystem_api.permissions import no_wider_than
 
-_NONCE_SIZE = _COUNTERS = 8
+NONCE_SIZE = _COUNTERS = 8
 
 
 @dataclass
@@ -76,10 +76,10 @@ class Register:
 
     def with_nonce(self, content: bytes) -> bytes:
         """Make a manifest unique. S3 derives versions from content, so one could come back."""
-        return self.layout.stamped(content, os.urandom(_NONCE_SIZE) + bytes(_COUNTERS))
+        return self.layout.stamped(content, os.urandom(NONCE_SIZE) + bytes(_COUNTERS))
 
     def has_nonce(self, manifest: Manifest) -> bool:
-        return bool(manifest.content) and any(self.layout.stamp(manifest.content)[:_NONCE_SIZE])
+        return bool(manifest.content) and any(self.layout.stamp(manifest.content)[:NONCE_SIZE])
 
     def fenced(self, manifest: Manifest, doomed: Iterable[str]) -> bytes | None:
         """Return a manifest with a fence against the writers of these files, if it can have one."""
@@ -95,7 +95,7 @@ class Register:
         """Tell whether a manifest has this content, whatever fences were raised in either."""
 
         def unfenced(content: bytes) -> bytes:
-            nonce = self.layout.stamp(content)[:_NONCE_SIZE]
+            nonce = self.layout.stamp(content)[:NONCE_SIZE]
             return self.layout.stamped(content, nonce + bytes(_COUNTERS))
 
         stored = manifest.content if manifest else b""
@@ -112,7 +112,7 @@ class Register:
 
     def _counters(self, files: Iterable[str]) -> set[int]:
         owners = map(self.layout.owner, files)
-        return {_NONCE_SIZE + (owner.save if owner else 0) % _COUNTERS for owner in owners}
+        return {NONCE_SIZE + (owner.save if owner else 0) % _COUNTERS for owner in owners}
 
     def _create(self, old: Manifest | None) -> WritableFile:
         filesystem, path = self.location.filesystem, self.location.path

@@ -43,6 +43,8 @@ class Slot:
     """Files of the old checkpoint, which the new file is to be as private as."""
     is_remote: bool = False
     """It is filled in another process, where a first try may have finished unheard."""
+    nonce: bytes = b""
+    """What ``create`` adds to the end of the file."""
     filled: FileStatistics | None = None
     """The version that was stored."""
     may_be_filled: bool = False
@@ -52,10 +54,10 @@ class Slot:
 
     def create(self) -> SlotFile:
         """Start the file. It is durable once it is closed."""
-        return SlotFile(self)
+        return SlotFile(self, self.nonce)
 
     def write(self, content: bytes = b"") -> None:
-        with self.create() as file:
+        with SlotFile(self) as file:
             file.append(content)
 
     def reserve(self) -> None:
@@ -136,8 +138,8 @@ class SlotLost(AbortedError):
 class SlotFile(WritableFile):
     """Gathers small writes. A repeated task succeeds if the file that it finds has its bytes."""
 
-    def __init__(self, slot: Slot) -> None:
-        self._slot, old = slot, slot.replaces
+    def __init__(self, slot: Slot, nonce: bytes = b"") -> None:
+        self._slot, self._nonce, old = slot, nonce, slot.replaces
         self._gathered = bytearray()
         self._length = self._crc = 0
         self._start = b""
@@ -187,6 +189,7 @@ class SlotFile(WritableFile):
     def close(self) -> None:
         slot = self._slot
         try:
+            self.append(self._nonce)
             self._flush()
             if self._file:
                 self._file.sync()

@@ -36,6 +36,8 @@ class Layout(ABC):
     needs_companions: bool = False
     """Whether its companions hold state. A copy that replaces them cannot be atomic, and deletes
     the old manifest first."""
+    ignores_trailing_bytes: bool = False
+    """Whether readers ignore what follows the data in a data file, so that a nonce can go there."""
     pointer: str | None = None
     """The name of a file that tells which of a folder's checkpoints is the latest."""
 

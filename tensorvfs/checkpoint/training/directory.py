@@ -316,13 +316,14 @@ class CheckpointDirectory:
             run = before()  # A damaged state file is better found before the save than after.
             commit = Commit(self._folder, name, V2_LAYOUT)
             require_replaceable(commit, overwrite)
-            rotation.announce(name, run, is_repeat := rotation.repeats(name, run))
+            rotation.admit(name, run, is_repeat := rotation.repeats(name, run))
+            commit.is_name_reused |= number <= run.highest()
             # A last save before the job ends often has no metrics, and its step may be the best.
             if is_repeat and (old := RemarksCache().read(run.listing, [name])[name]):
                 writer.metrics = {**old.metrics, **(writer.metrics or {})}
             return commit
 
-        def check(index: bytes) -> None:
+        def publish(commit: Commit, index: bytes) -> None:
             if old and old.non_finite is not None and (old.metrics or before().kept.get(name)):
                 for tensor in sorted({*(read_remarks(index).non_finite or ())} - {*old.non_finite}):
                     raise FailedPreconditionError(
@@ -330,18 +331,18 @@ class CheckpointDirectory:
                         "save it under another number",
                         uri=prefix.uri,
                     )
+            rotation.publish(commit, index, before())
 
         def finish() -> None:
             rotation.add(name, run := before())
             clear_killed(run.listing, set(run.own(marked(run.listing))) - {name})
 
-        def earlier() -> list[EarlierShard]:
-            last = before().current()[-1:]
-            return earlier_shards(before().listing, last[0]) if last else []
+        def earlier(commit: Commit) -> list[EarlierShard]:
+            return earlier_shards(before(), commit)
 
         prefix, limit = self._folder.child(name), self._limit
         return Destination(
-            prefix, writer, limit, begin, finish, earlier if self._is_incremental else None, check
+            prefix, writer, limit, begin, finish, earlier if self._is_incremental else None, publish
         )
 
     def _meeting(self, world: World, job: str) -> Meeting:

@@ -27,6 +27,8 @@ from tensorvfs.filesystem_api import FileStatistics, Filesystem, UnfinishedWrite
 from tensorvfs.filesystem_api.paths import PathLike
 
 MARK_SUFFIX = ".tvfs-unfinished"
+UNLISTED_SUFFIX = ".unlisted"
+"""Marks a training folder's save from just before its commit until the state file lists it."""
 _UNINDEXED = "unindexed shard"
 
 
@@ -153,6 +155,8 @@ class _Collector:
             if strays and not self._dry_run:
                 needs_manifest = not (commit.single or is_killed or self._unindexed)
                 strays = commit.collect(strays, needs_manifest=needs_manifest)
+            if len(strays) == sum(map(len, saves.values())):
+                old_marks.update(survey.among([name + UNLISTED_SUFFIX]))
             for file in sorted(strays):
                 self.garbage.append(leftover(file, _UNINDEXED if file in doubtful else "shard"))
         finished = sorted(old_marks - {each.checkpoint + MARK_SUFFIX for each in live if each})

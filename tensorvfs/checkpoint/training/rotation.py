@@ -14,11 +14,11 @@ from itertools import chain, count
 
 from tensorvfs.checkpoint.checkpoint import was_opened
 from tensorvfs.checkpoint.commit.protocol import Commit
-from tensorvfs.checkpoint.commit.slots import CONFLICTS, make_folder
+from tensorvfs.checkpoint.commit.slots import CONFLICTS
 from tensorvfs.checkpoint.formats.tensorflow.layout import INDEX_SUFFIX, V2_LAYOUT
 from tensorvfs.checkpoint.prefixes import name_list
 from tensorvfs.checkpoint.survey import read_manifest
-from tensorvfs.checkpoint.training.gc import marked
+from tensorvfs.checkpoint.training.gc import UNLISTED_SUFFIX, marked
 from tensorvfs.checkpoint.training.retention import (
     PERIODIC,
     ROLLBACK,
@@ -29,19 +29,18 @@ from tensorvfs.checkpoint.training.retention import (
     reason_of,
     rules_among,
 )
-from tensorvfs.checkpoint.training.roster import Doomed, Head, Roster, read_state, write_durably
+from tensorvfs.checkpoint.training.roster import Doomed, Head, Roster, read_state
 from tensorvfs.errors import (
     AbortedError,
     DataLossError,
     FailedPreconditionError,
     InvalidArgumentError,
-    NotFoundError,
+    OpError,
 )
 from tensorvfs.files.location import Location
 from tensorvfs.filesystem_api.versions import is_same_version
 
 _STATE_ATTEMPTS = 10
-_UNLISTED = ".unlisted"
 
 
 @dataclass
@@ -77,10 +76,10 @@ class Rotation:
         is_latest = run.current()[-1:] == [name]
         return is_latest and (name == self.last_saved or was_opened(self.folder.child(name).uri))
 
-    def announce(self, name: str, before: Roster, is_repeat: bool) -> None:
-        """Check that a save may begin, and make sure that it is known as ours if it is killed."""
+    def admit(self, name: str, before: Roster, is_repeat: bool) -> None:
+        """Check that a save may begin."""
         self._require_no_rollback(before)
-        listed, highest, number = before.listed(), before.highest(), before.number(name)
+        listed, number = before.listed(), before.number(name)
         if (reasons := before.kept.get(name)) and name in listed and not is_repeat:
             raise FailedPreconditionError(
                 f"a step is kept under this number ({', '.join(sorted(reasons))}); resume from "
@@ -94,14 +93,20 @@ class Rotation:
                 "to go back on purpose, call roll_back first",
                 stacklevel=1,
             )
-        is_known_by_number = number == 1 if highest < 0 else number > highest
-        if self.max_to_keep and not is_known_by_number and not before.index(name):
-            make_folder(self.folder)
-            try:
-                write_durably(self.folder.child(name + _UNLISTED), b"")
-            except NotFoundError as error:
-                message = "gc or another job has deleted a file that this save was writing"
-                raise AbortedError(message, uri=self.folder.child(name).uri) from error
+
+    def publish(self, commit: Commit, index: bytes, before: Roster) -> None:
+        """Commit a save under a mark, by which it is known as ours if it is killed just after."""
+        if not self.max_to_keep or before.index(commit.name):
+            return commit.publish(index)
+        try:
+            mark = self.folder.child(commit.name + UNLISTED_SUFFIX)
+            mark.filesystem.new_writable_file(mark.path).close()  # The commit syncs the folder.
+            commit.publish(index)
+        except Exception:
+            commit.abort()
+            with suppress(OpError):
+                _clear_marks(self.roster())
+            raise
 
     def add(self, name: str, before: Roster) -> None:
         """List a checkpoint whose save began at that roster, and delete those it pushes out."""
@@ -110,15 +115,13 @@ class Rotation:
         run = self._update(partial(self._list_save, name, before))
         self._require_no_rollback(run)
         self.head = run.head(name)
+        _clear_marks(run)
         for old in (pruned := run.own(run.pruning)):
             if self._delete(old, run):
                 del run.pruning[old]
         if pruned:
             with suppress(*CONFLICTS):  # Whoever came between has looked at the files anew.
                 self._forget_notes(run)
-        marks = marked(run.listing, _UNLISTED)
-        run.listing.delete(m + _UNLISTED for m in marks if 0 <= run.number(m) <= run.number(name))
-        if pruned:
             self._warn_of_absent_metric(run)
 
     def roll_back(self, number: int) -> str:
@@ -245,6 +248,13 @@ class Rotation:
                 )
 
 
+def _clear_marks(run: Roster) -> None:
+    """Delete the marks of the saves that have been listed, or that can no longer commit."""
+    marks, known = run.own(marked(run.listing, UNLISTED_SUFFIX)), {*run.saved_at, *run.pruning}
+    with suppress(OpError):  # They stay for the next save.
+        run.listing.delete(m + UNLISTED_SUFFIX for m in marks if m in known or not run.files_of(m))
+
+
 def _roll_back(number: int, run: Roster) -> None:
     """Make the run consist of a checkpoint and its past, and set all else aside."""
     name, saved_at, aside = run.find(number), run.saved_at, run.aside
@@ -299,7 +309,7 @@ def _adopt_orphans(run: Roster, below: float = math.inf) -> None:
     Any other unlisted checkpoint was put here, or kept, by someone else.
     """
     unlisted = [each for each in run.unlisted() if run.number(each) < below]
-    marks, highest = set(marked(run.listing, _UNLISTED)), run.highest()
+    marks, highest = set(marked(run.listing, UNLISTED_SUFFIX)), run.highest()
     is_first = highest < 0 and set(unlisted) - marks == {f"{run.checkpoint_name}-1"}
     for name in unlisted:
         if name in marks or is_first or run.number(name) > highest >= 0:

@@ -44,6 +44,7 @@ class Order(NamedTuple):
     name: str
     replaces: FileStatistics | None
     predecessors: tuple[FileStatistics, ...]
+    nonce: bytes
     pieces: list[int]
     earlier: tuple[str, str] | None
     """The name and the version of a shard that holds just these pieces."""
@@ -62,10 +63,9 @@ class Destination:
     limit: int | None
     begin: Callable[[], Commit]
     finish: Callable[[], object] = lambda: None
-    earlier: Callable[[], list[EarlierShard]] | None = None
+    earlier: Callable[[Commit], list[EarlierShard]] | None = None
     """Makes the save incremental."""
-    check: Callable[[bytes], object] = lambda index: None
-    """It may refuse the index, just before that is published."""
+    publish: Callable[[Commit, bytes], object] = Commit.publish
 
 
 def save_together(meeting: Meeting, share: Share, destination: Destination) -> None:
@@ -120,7 +120,10 @@ class Member:
 
     def write(self, orders: Sequence[Order]) -> Report:
         folder = self._destination.prefix.parent
-        slots = {o.name: Slot(folder.child(o.name), o.replaces, o.predecessors) for o in orders}
+        slots = {
+            o.name: Slot(folder.child(o.name), o.replaces, o.predecessors, nonce=o.nonce)
+            for o in orders
+        }
         self.slots = list(slots.values())
         entries: dict[str, list[Entry]] = {}
 
@@ -168,9 +171,9 @@ class Leader:
         """Return the orders for each rank."""
         destination, ranks = self._destination, len(offers)
         pieces = offers if ranks == 1 else choose(offers, self._expected)
-        earlier = destination.earlier() if destination.earlier else []
-        fresh, reused = arrange(pieces, earlier, destination.limit)
         self._commit = commit = destination.begin()
+        earlier = destination.earlier(commit) if destination.earlier else []
+        fresh, reused = arrange(pieces, earlier, destination.limit)
         names = V2_LAYOUT.names(commit.name, len(fresh) + len(reused))
         if ranks > 1:
             self._attempt = Attempt(commit)
@@ -182,7 +185,7 @@ class Leader:
         for slot, (file, old) in zip(slots, [*((f, None) for f in fresh), *reused], strict=True):
             name, numbers = slot.location.name, [offer.number for offer in file]
             source = (old.name, old.version) if old and old.version else None
-            order = Order(name, slot.replaces, slot.predecessors, numbers, source)
+            order = Order(name, slot.replaces, slot.predecessors, slot.nonce, numbers, source)
             orders[file[0].rank if file else 0].append(order)
             self._reused |= {name: old.entries} if old else {}
         return orders
@@ -199,8 +202,7 @@ class Leader:
             versions.append(content_version(slot.filled) if slot.filled else "")
         before = commit.survey
         index = destination.writer.manifest(files, versions if destination.earlier else ())
-        destination.check(index)
-        commit.publish(index)
+        destination.publish(commit, index)
         attempt, self._attempt = self._attempt, None
         clear_killed(before, [commit.name], attempt)
         destination.finish()

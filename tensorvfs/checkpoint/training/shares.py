@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from tensorvfs.checkpoint.commit.protocol import Commit
 from tensorvfs.checkpoint.commit.slots import Slot
 from tensorvfs.checkpoint.formats.tensorflow.layout import INDEX_SUFFIX, V2_LAYOUT
 from tensorvfs.checkpoint.formats.tensorflow.v2_writer import PARTITIONABLE, Entry, read_shards
@@ -26,8 +27,10 @@ from tensorvfs.checkpoint.model.boxes import Box
 from tensorvfs.checkpoint.model.chunks import Spec
 from tensorvfs.checkpoint.model.faults import Malformed
 from tensorvfs.checkpoint.prefixes import name_list
-from tensorvfs.checkpoint.survey import Survey, read_manifest
+from tensorvfs.checkpoint.survey import read_manifest
 from tensorvfs.checkpoint.tensor_sets import TensorSet
+from tensorvfs.checkpoint.training.retention import ROLLBACK
+from tensorvfs.checkpoint.training.roster import Roster
 from tensorvfs.checkpoint.writing.inputs import Snapshot, as_tensor_set
 from tensorvfs.checkpoint.writing.streaming import Coverage
 from tensorvfs.errors import InvalidArgumentError, OpError
@@ -181,22 +184,36 @@ class EarlierShard(NamedTuple):
     name: str
     entries: list[Entry]
     version: str | None
-    """None if it is gone or has changed, or the filesystem cannot copy it in place."""
+    """None if it is gone or has changed, or must not be copied."""
 
 
-def earlier_shards(listing: Survey, name: str) -> list[EarlierShard]:
-    """Describe a checkpoint's shards. There are none unless it is sound, and was incremental."""
-    can_link = any(map(listing.folder.filesystem.implements, ("link_file", "copy_file")))
-    index = read_manifest(listing.folder.child(name + INDEX_SUFFIX), V2_LAYOUT)
+def earlier_shards(run: Roster, commit: Commit) -> list[EarlierShard]:
+    """Describe the last save's shards. There are none unless it is sound, and was incremental."""
+    last = next(reversed(run.current()), None)
+    can_link = any(map(run.folder.filesystem.implements, ("link_file", "copy_file")))
+    index = read_manifest(run.folder.child(last + INDEX_SUFFIX), V2_LAYOUT) if last else None
     with suppress(Malformed):
-        if index and index.content and can_link:
-            found = {n: content_version(each) for n, each in listing.among(index.files).items()}
+        if last and index and index.content and can_link:
+            usable = () if _may_have_been_there(last, run, commit) else index.files
+            found = {n: content_version(each) for n, each in run.listing.among(usable).items()}
             shards = zip(index.files, read_shards(index.content), strict=False)
             return [
                 EarlierShard(file, entries, version if found.get(file) == version else None)
                 for file, (version, entries) in shards
             ]
     return []
+
+
+def _may_have_been_there(last: str, run: Roster, commit: Commit) -> bool:
+    """Tell whether a copy of one of the last save's shards could be a file that is being deleted.
+
+    A copy gets no nonce. It needs none while a shard moves on only to ever higher numbers.
+    """
+    if not commit.needs_nonces:
+        return False
+    if last == commit.name:  # Without a nonce, it is the only save that has had this number.
+        return not commit.old or commit.register.has_nonce(commit.old)
+    return run.number(last) > run.number(commit.name) or ROLLBACK in run.kept.get(last, ())
 
 
 def arrange(

@@ -61,6 +61,7 @@ def _parse(pattern: re.Pattern[str], name: str) -> ShardName | None:
 
 class V2Layout(Layout):
     shares_files = False
+    ignores_trailing_bytes = True
     pointer = STATE_NAME
 
     def is_manifest(self, name: str) -> bool:
