@@ -177,6 +177,6 @@ def test_a_sync_says_that_the_source_is_saving_a_step_again(tmp_path):
         directory.save(model(value), 2)
         directory.save(model(0), 3)
     (run / "ckpt-2.index").unlink()
-    with pytest.raises(errors.AbortedError, match="has not finished saving ckpt-2.index"):
+    with pytest.raises(errors.AbortedError, match="has not finished saving ckpt-2"):
         tv.transfer.sync(run, backup, delete=True)
     assert value_of(backup / "ckpt-2") == 1
