@@ -19,14 +19,15 @@ from tensorvfs.transfer.roles import (
     files_if_whole,
     is_resumable,
     is_weights,
+    kind_of,
     manifest_layout,
     mark_format,
     may_be_data,
+    numbers_in,
     pointer_layout,
     serves_resuming,
 )
 
-_NUMBER = re.compile(r"\d+")
 _SYSTEM_FILE = re.compile(r"(?:^|/)\.|^lost\+found/")
 _SHARD_NUMBER = re.compile(r"[0-9]+-of-[0-9]+.*")
 _NUMBERED_FILE = re.compile(r"(.*[-_=])([0-9]+)(?=\.[a-z]|$)")
@@ -55,9 +56,9 @@ def _emptied_folder(plan: Plan, entries: Sequence[Entry]) -> Location | None:
     """Return a folder in the source that has at most strays, if weights below its copy would go."""
     weights = [each for each in plan.extras if not each.is_directory and _has_weights([each])]
     files = [each for each in entries if weights and not each.is_directory]
-    kinds, lost = {_NUMBER.sub("0", each.name) for each in files}, Counter[str]()
+    kinds, lost = {kind_of(each.name) for each in files}, Counter[str]()
     for each in weights:
-        size = 0 if _NUMBER.sub("0", each.name) in kinds else each.statistics.length
+        size = 0 if kind_of(each.name) in kinds else each.statistics.length
         lost.update(dict.fromkeys(folders_above(each.name), size))
     held: dict[str, list[Entry]] = defaultdict(list)
     for each in files:
@@ -79,9 +80,9 @@ def _has_only_strays(plan: Plan, entries: Sequence[Entry], staying: Collection[s
     Names count without their numbers, so that a file which took another's turn stands for it.
     """
     files = [each for each in entries if not each.is_directory]
-    kinds = {_NUMBER.sub("0", each.name) for each in files}
+    kinds = {kind_of(each.name) for each in files}
     extras = [each for each in plan.extras if not each.is_real_directory]
-    lost = [each for each in extras if _NUMBER.sub("0", each.name) not in kinds]
+    lost = [each for each in extras if kind_of(each.name) not in kinds]
     if not (files and lost):
         return not files
     lost_bytes, source_bytes = (sum(e.statistics.length for e in each) for each in (lost, files))
@@ -93,7 +94,7 @@ def _has_only_strays(plan: Plan, entries: Sequence[Entry], staying: Collection[s
             return True
     plain = {each for each in kinds if not _SYSTEM_FILE.search(each)}
     names = [*staying, *(each.name for each in extras)]
-    is_shared = plan.obstacles or not plain.isdisjoint(_NUMBER.sub("0", each) for each in names)
+    is_shared = plan.obstacles or not plain.isdisjoint(kind_of(each) for each in names)
     return not (is_shared or (len(plain) > 1 and source_bytes >= lost_bytes) or _has_weights(files))
 
 
@@ -130,8 +131,7 @@ def _steps(paths: Iterable[str]) -> dict[tuple[str, ...], dict[int, list[int]]]:
         for depth, step in enumerate(found):
             if step:
                 series = steps[*folders[:depth], re.sub("[0-9]", "", step[1])]
-                numbers = list(map(int, _NUMBER.findall(step[0])))
-                series[int(step[2])] = max(numbers, series.get(int(step[2]), []))
+                series[int(step[2])] = max(numbers_in(step[0]), series.get(int(step[2]), []))
     return steps
 
 

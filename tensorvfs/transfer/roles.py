@@ -7,6 +7,7 @@ save.
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable, Sequence
 from contextlib import closing, suppress
 from fnmatch import fnmatchcase
@@ -36,6 +37,7 @@ from tensorvfs.transfer.copier import Copier
 from tensorvfs.transfer.destinations import heads_around
 
 MAX_POINTER_BYTES = 16 << 20
+_NUMBER = re.compile(r"[0-9]+")
 
 
 def manifest_layout(name: str) -> Layout | None:
@@ -102,6 +104,15 @@ def serves_resuming(name: str) -> bool:
 def is_resumable(names: Iterable[str]) -> bool:
     """An exported model may have a Trainer's state file too, but nothing else to resume from."""
     return any(map(serves_resuming, names))
+
+
+def kind_of(path: str) -> str:
+    """Return a path without its numbers, which the files of a rotating series have in common."""
+    return _NUMBER.sub("0", path)
+
+
+def numbers_in(name: str) -> list[int]:
+    return list(map(int, _NUMBER.findall(name)))
 
 
 class Residents:

@@ -6,7 +6,6 @@ data that is no checkpoint needs no successor.
 
 from __future__ import annotations
 
-import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from contextlib import suppress
@@ -23,10 +22,9 @@ from tensorvfs.files.allowances import files_at_once
 from tensorvfs.files.location import Location
 from tensorvfs.transfer.destinations import above
 from tensorvfs.transfer.plan import Plan
-from tensorvfs.transfer.roles import is_resumable, is_weights, may_be_data
+from tensorvfs.transfer.roles import is_resumable, is_weights, kind_of, may_be_data, numbers_in
 from tensorvfs.transfer.trainer_steps import is_sound_state
 
-_NUMBER = re.compile(r"[0-9]+")
 _UNCLAIMED_SUFFIXES = (".ckpt", ".pt.tar", ".pth.tar")
 """PyTorch's files often have these, and so do others."""
 _STEPS_TRIED = 3
@@ -68,7 +66,7 @@ class _Step:
 
     @property
     def numbers(self) -> list[int]:
-        return list(map(int, _NUMBER.findall(self.place.name)))
+        return numbers_in(self.place.name)
 
     @cached_property
     def has_data(self) -> bool:
@@ -93,14 +91,16 @@ class _Step:
 
     @cached_property
     def _kinds(self) -> set[str]:
-        return set(map(_kind, self._checkpoints))
+        return set(map(kind_of, self._checkpoints))
 
     @cached_property
     def _unreadable(self) -> set[str]:
         """The kinds of its files of which one is cut short, or is no checkpoint at all."""
         files, threads = self._checkpoints, files_at_once(self.place.filesystem)
         verdicts = map_all(partial(_holds, opens), list(files.values()), threads)
-        return {_kind(name) for name, is_whole in zip(files, verdicts, strict=True) if not is_whole}
+        return {
+            kind_of(name) for name, is_whole in zip(files, verdicts, strict=True) if not is_whole
+        }
 
 
 def _series(files: Iterable[tuple[str, Location]]) -> dict[str, list[_Step]]:
@@ -109,16 +109,12 @@ def _series(files: Iterable[tuple[str, Location]]) -> dict[str, list[_Step]]:
         parts = path.split("/")
         for depth, name in enumerate(parts):
             below = parts[depth + 1 :]
-            if STEP.fullmatch(name) if below else _NUMBER.search(name) and _may_open(name):
-                series = steps["/".join([*parts[:depth], _kind(name)])]
+            if STEP.fullmatch(name) if below else numbers_in(name) and _may_open(name):
+                series = steps["/".join([*parts[:depth], kind_of(name)])]
                 if name not in series:
                     series[name] = _Step([file, *above(file)][len(below)])
                 series[name].files["/".join(below)] = file
     return {series: list(each.values()) for series, each in steps.items()}
-
-
-def _kind(path: str) -> str:
-    return _NUMBER.sub("0", path)
 
 
 def _may_open(name: str) -> bool:
