@@ -79,6 +79,27 @@ def test_the_last_short_block_is_verified(saved, name, row):
         tv.load_checkpoint(saved)[name][row]
 
 
+@pytest.mark.parametrize("name", ["w.npz", "w.pt"])
+def test_without_blocks_no_slice_is_cut_from_a_tensor_that_has_failed(tmp_path, name):
+    values = {"w": np.arange(200_000, dtype="f"), "sound": np.ones(200_000, "f")}
+    if name == "w.npz":
+        np.savez(tmp_path / name, **values)
+    else:
+        torch = pytest.importorskip("torch")
+        tensors = {key: torch.from_numpy(each) for key, each in values.items()}
+        torch.save(tensors | {"view": tensors["w"][:100_000]}, tmp_path / name)
+    content = bytearray((tmp_path / name).read_bytes())
+    content[content.index(values["w"][1:9].tobytes())] ^= 1
+    (tmp_path / name).write_bytes(content)
+    with tv.load_checkpoint(tmp_path / name) as checkpoint:
+        with pytest.raises(DataLossError):
+            checkpoint.get_tensor("w")
+        for damaged in set(checkpoint) - {"sound"}:
+            with pytest.raises(DataLossError):
+                checkpoint[damaged][:2]
+        assert checkpoint["sound"][:2].tolist() == [1, 1]
+
+
 def test_stored_slices_have_blocks_of_their_own(tmp_path):
     saved = tv.save_checkpoint(tmp_path / "cut", {"table": TABLE}, max_shard_size=700_000)
     assert np.array_equal(tv.load_checkpoint(saved)["table"][100:250], TABLE[100:250])

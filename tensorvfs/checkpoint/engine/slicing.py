@@ -249,6 +249,9 @@ def _split_at_gaps(
 
 def _carry_out(source: Source, reads: list[_Read]) -> None:
     units, is_checked = units_for((read.chunk, read.offset, read.size) for read in reads)
+    for read in (each for each in reads if source.has_failed(each.chunk)):
+        if not units_for([(read.chunk, read.offset, read.size)])[1]:
+            raise source.damage(read.chunk, Altered(CHECKSUM_FAILS))
     checker = Checker(source, units)
     into = {n: byte_view(read.target) for n, read in enumerate(reads) if read.is_in_place}
     buffers = checker.fetch(reads, into, is_checked=is_checked, with_margins=True).buffers

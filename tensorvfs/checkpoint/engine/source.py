@@ -53,6 +53,11 @@ def fail(what: object, error: OpError) -> NoReturn:
     raise error
 
 
+def _checksum_start(chunk: Chunk) -> tuple[str, int]:
+    """Views of one storage share their checksum."""
+    return chunk.file, next(iter(chunk.checksums), chunk).offset
+
+
 class Source:
     """What the engine reads from. Threads share it."""
 
@@ -70,6 +75,8 @@ class Source:
         """For a checksum around several reads, the CRCs of its pieces so far; None once it held."""
         self.finishing = ForkSafeLock()
         """Held while the rest of such a unit is read, so that threads do not each read it."""
+        self.failed: set[tuple[str, int]] = set()
+        """Where each failed checksum starts, so that no slice is cut from its bytes unchecked."""
         self.is_abandoned = False
         """Set on a copy, it ends that copy's reads before their next request."""
         self._heads: dict[str, bytes] = {}
@@ -207,6 +214,8 @@ class Source:
 
     def mismatch(self, chunk: Chunk, fault: Malformed) -> DataLossError:
         """Explain why a file disagrees with the index: either may have been replaced."""
+        if isinstance(fault, Altered):
+            self.failed.add(_checksum_start(chunk))
         if chunk.file in self.indexed:
             self.files.require_unwritten(chunk.file)
             return self.damage(chunk, fault)
@@ -223,6 +232,9 @@ class Source:
         if is_text and not is_state and (kind := foreign.identify("", head)):
             fault = Foreign(f"cannot be read: the file is {kind}")
         return self.damage(chunk, fault)
+
+    def has_failed(self, chunk: Chunk) -> bool:
+        return bool(self.failed) and _checksum_start(chunk) in self.failed
 
     def missing(self, file: str, message: str) -> MissingShardError:
         location = self.files.locate(file)
