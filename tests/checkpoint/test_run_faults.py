@@ -23,6 +23,7 @@ from tests.support.minimal_plugins import registered
 
 FROZEN = np.arange(8)
 settings = {}
+pytestmark = pytest.mark.filterwarnings("ignore:ckpt-.* is saved after")
 
 
 @pytest.fixture(autouse=True, params=["full", "incremental"])

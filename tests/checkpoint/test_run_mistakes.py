@@ -57,6 +57,21 @@ def test_a_job_that_forgot_to_resume_does_not_prune_the_run(tmp_path):
     assert numbers(train(folder, {9200: 1})) == on_disk(tmp_path) == [9100, 9200]
 
 
+@pytest.mark.parametrize("start", ["saved", "resumed", "new run"])
+def test_a_job_that_was_paused_does_not_wind_the_run_back(tmp_path, start):
+    paused = tv.CheckpointDirectory(tmp_path, 2, keep_every=5)
+    if start != "new run":
+        train(paused if start == "saved" else tv.CheckpointDirectory(tmp_path), {1: 1})
+    if start != "saved":
+        paused.load_state()
+    train(tv.CheckpointDirectory(tmp_path, 2, keep_every=5), dict.fromkeys(range(2, 11), 1))
+    for step in (2, 5, 9):
+        with pytest.raises(errors.AbortedError, match="has taken the run on to ckpt-10"):
+            train(paused, {step: 7})
+    assert on_disk(tmp_path) == [5, 9, 10] and paused.load_state()["step"] == 10
+    assert numbers(train(paused, {11: 1})) == [5, 10, 11]
+
+
 def test_higher_steps_are_pruned_once_the_run_has_passed_them(tmp_path):
     with pytest.warns(UserWarning):
         folder = train(tv.CheckpointDirectory(tmp_path, 1), {30: 1, 10: 1, 20: 1})

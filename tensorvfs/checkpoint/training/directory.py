@@ -241,8 +241,8 @@ class CheckpointDirectory:
             run = self._rotation.roster()
             name = run.resumable() if number is None else run.find(_checked(number))
             # A job that is under way may load a step by its number only to look at it.
-            if name and name == run.resumable() and (number is None or not self._rotation.head):
-                self._rotation.head = run.head(name)
+            if name == run.resumable() and (number is None or not self._rotation.head):
+                self._rotation.head = run.head(name or "")
             return name
 
         which = "the latest checkpoint" if number is None else f"checkpoint {_spelt(number)}"

@@ -80,13 +80,21 @@ class Rotation:
         """Check that a save may begin."""
         self._require_no_rollback(before)
         listed, number = before.listed(), before.number(name)
+        is_behind = bool(listed) and number < before.number(listed[-1])
+        if is_behind and self.head and self.head.name != listed[-1]:
+            raise AbortedError(
+                f"another job has taken the run on to {listed[-1]}, which this save would undo; "
+                "stop this job, or call load_state() to resume from there",
+                uri=self.folder.child(name).uri,
+            )
         if (reasons := before.kept.get(name)) and name in listed and not is_repeat:
             raise FailedPreconditionError(
                 f"a step is kept under this number ({', '.join(sorted(reasons))}); resume from "
-                "the latest with load_state, roll back to a step before it, or use another folder",
+                "the latest with load_state, roll back to the step that you want to go on from, "
+                "or use another folder",
                 uri=self.folder.child(name).uri,
             )
-        if listed and number < before.number(listed[-1]):
+        if is_behind:
             warnings.warn(
                 f"{name} is saved after {listed[-1]} in {self.folder}, and becomes the latest. Did "
                 "the job forget to resume? Pruning spares the higher steps until it passes them; "
@@ -143,8 +151,9 @@ class Rotation:
         if self.head and self._overruling_rollback(run):
             done = "set aside" if self.head.name in run.aside else "moved the run away from"
             raise FailedPreconditionError(
-                f"a rollback has {done} {self.head.name}, which this job goes on from; restart "
-                "the job or call load_state() to resume, or roll back to that step to undo it",
+                f"a rollback has {done} {self.head.name or 'the start'}, which this job goes on "
+                "from; restart the job or call load_state() to resume, or roll back to that step "
+                "to undo it",
                 uri=self.folder.uri,
             )
 
