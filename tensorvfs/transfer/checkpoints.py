@@ -238,7 +238,10 @@ class CheckpointSteps:
             if is_in_step and step.need == "copy" and not step.old:
                 return replace_file(step, copier, is_new=True)
             if not (step.writes and folder.may_touch_checkpoint(name)):
-                return copier.take(step)
+                # A file of any name may be a checkpoint that is being written again.
+                is_shorter = step.old and step.source.statistics.length < step.old.length
+                is_checked = is_shorter and step.writes and step.is_in_tree
+                return replace_file(step, copier) if is_checked else copier.take(step)
             old, head = folder.before.get(name), folder.residents.manifest_of(name)
             if copier.holds(step, old) if head else copier.is_equal(step):
                 is_skipped = folder.is_tree and not self._plan.moves

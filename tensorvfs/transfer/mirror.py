@@ -18,6 +18,7 @@ from tensorvfs.errors import (
     FailedPreconditionError,
     NotFoundError,
     OpError,
+    PermissionDeniedError,
     UnimplementedError,
 )
 from tensorvfs.files.copying import ATTEMPTS, is_on_server, set_time
@@ -31,6 +32,7 @@ from tensorvfs.transfer.destinations import broken_link
 from tensorvfs.transfer.folders import FolderPair, Group
 from tensorvfs.transfer.mirror_commits import MirrorCommits, Unsettled, overtaken
 from tensorvfs.transfer.plan import Plan, Step
+from tensorvfs.transfer.roles import may_be_data
 
 
 class Mirror:
@@ -321,7 +323,7 @@ def replace_file(step: Step, copier: Copier, *, is_new: bool = False) -> None:
                 original.verify(file.name.__eq__)
             inspect = original.inspector(file.name)
         except (DataLossError, MissingShardError) as error:
-            if opens(step.target):
+            if _is_known_to_open(step):
                 error.message += "; the checkpoint at the target stays"
                 raise
             if is_new and _is_damage(error):
@@ -329,6 +331,18 @@ def replace_file(step: Step, copier: Copier, *, is_new: bool = False) -> None:
         except OpError:
             pass  # It is no checkpoint by itself, or its copy will meet the same error.
         copier.take(step, inspect=inspect)
+
+
+def _is_known_to_open(step: Step) -> bool:
+    try:
+        return opens(step.target)
+    except (
+        PermissionDeniedError,
+        FailedPreconditionError,
+    ):  # It is write-only, or archived.
+        if may_be_data(step.target.name):
+            raise
+        return False
 
 
 def settle(step: Step, content: bytes, is_new: bool, copier: Copier) -> None:

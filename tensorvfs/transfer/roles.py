@@ -19,7 +19,7 @@ from tensorvfs.checkpoint.engine.validating import sound_chunks, validate
 from tensorvfs.checkpoint.finding import TRAINER_ARGUMENTS, TRAINER_STATE, find_checkpoint
 from tensorvfs.checkpoint.formats.contract import Format
 from tensorvfs.checkpoint.formats.layout import NO_STAMP, Layout
-from tensorvfs.checkpoint.formats.registry import commit_marks, is_claimed, layouts
+from tensorvfs.checkpoint.formats.registry import commit_marks, layouts, may_be_checkpoint
 from tensorvfs.checkpoint.model.chunks import has_checksum
 from tensorvfs.checkpoint.model.faults import Malformed
 from tensorvfs.checkpoint.model.names import is_training_file
@@ -88,7 +88,7 @@ def may_be_data(name: str) -> bool:
     """Tell whether a file is named as a checkpoint's usually are."""
     patterns = (pattern for each in commit_marks().values() for pattern in each.data_names)
     is_owned = any(each.owner(name) for each in layouts())
-    return is_owned or is_claimed(name) or any(fnmatchcase(name, each) for each in patterns)
+    return is_owned or may_be_checkpoint(name) or any(fnmatchcase(name, each) for each in patterns)
 
 
 def is_weights(name: str) -> bool:

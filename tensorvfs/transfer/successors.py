@@ -6,8 +6,9 @@ data that is no checkpoint needs no successor.
 
 from __future__ import annotations
 
-from collections import defaultdict
-from collections.abc import Callable, Iterable
+import re
+from collections import Counter, defaultdict
+from collections.abc import Callable, Container, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property, partial
@@ -16,7 +17,9 @@ from heapq import nlargest
 from tensorvfs.base.threads import map_all
 from tensorvfs.checkpoint.commit.originals import opens
 from tensorvfs.checkpoint.finding import STEP, TRAINER_STATE, flaw_of_step
-from tensorvfs.checkpoint.formats.registry import is_claimed, layouts
+from tensorvfs.checkpoint.formats.registry import layouts, may_be_checkpoint
+from tensorvfs.checkpoint.formats.weight_map import is_numbered_shard
+from tensorvfs.checkpoint.model.names import CONFIG
 from tensorvfs.errors import FailedPreconditionError, PermissionDeniedError
 from tensorvfs.files.allowances import files_at_once
 from tensorvfs.files.location import Location
@@ -25,8 +28,8 @@ from tensorvfs.transfer.plan import Plan
 from tensorvfs.transfer.roles import is_resumable, is_weights, kind_of, may_be_data, numbers_in
 from tensorvfs.transfer.trainer_steps import is_sound_state
 
-_UNCLAIMED_SUFFIXES = (".ckpt", ".pt.tar", ".pth.tar")
-"""PyTorch's files often have these, and so do others."""
+_RANK = re.compile(r"rank[-_=]?[0-9]+")
+_AFTER_STEM = re.compile(r"0[^/]*(?=\.\w+$)")
 _STEPS_TRIED = 3
 
 
@@ -41,12 +44,40 @@ def step_without_successor(plan: Plan) -> Location | None:
         for target, step in plan.steps.items()
         if not step.source.is_directory
     )
-    for series in sorted(doomed.keys() & copies.keys()):
-        last = nlargest(_STEPS_TRIED, copies[series], key=lambda s: (s.has_data, s.numbers))
-        for old in sorted(doomed[series], key=lambda step: step.numbers, reverse=True):
-            if not any(new.stands_for(old) for new in last):
+    families: dict[str, list[_Step]] = defaultdict(list)
+    for series, steps in copies.items():
+        family = _family(series)
+        families[family] = _last([*families[family], *(s for s in steps if "" in s.files)])
+    for series in sorted(doomed):
+        steps = copies.get(series) or families[_family(series)]
+        last = _last(steps)
+        for place, old in enumerate(sorted(doomed[series], key=lambda s: s.numbers, reverse=True)):
+            # Only the newest asks for all its parts, so that a run may stop saving one.
+            is_newest = not place and series in copies and _was_rotated(old, steps)
+            complete = (new for new in last if not (is_newest and _lacks_part(new, old, copies)))
+            if last and not any(new.stands_for(old) for new in complete):
                 return old.place
     return None
+
+
+def _last(steps: list[_Step]) -> list[_Step]:
+    return nlargest(_STEPS_TRIED, steps, key=lambda step: (step.has_data, step.numbers))
+
+
+def _family(series: str) -> str:
+    """Return what is left of a file's name if a metric in it changes, or the folder's number."""
+    return _AFTER_STEM.sub("", kind_of(series))
+
+
+def _was_rotated(old: _Step, steps: list[_Step]) -> bool:
+    numbers = [step.numbers for step in steps]
+    return old.numbers not in numbers and old.numbers < max(numbers)
+
+
+def _lacks_part(new: _Step, old: _Step, series: Container[str]) -> bool:
+    """A part that is a series of its own, as the best steps are, need not move in step."""
+    missing = old.parts - new.parts
+    return not new.is_marked and any(part in new.parts or part not in series for part in missing)
 
 
 @dataclass
@@ -54,13 +85,15 @@ class _Step:
     place: Location
     files: dict[str, Location] = field(default_factory=dict)
     """By their paths from its folder. A step that is one file has the empty path."""
+    parts: Counter[str] = field(default_factory=Counter)
+    """How many checkpoint files of each kind it has, in its folder or beside it."""
 
     def stands_for(self, old: _Step) -> bool:
         if old._has_weights and not self._has_weights:
             return False
-        if not (self._is_marked or "" in self.files):
+        if not (self.is_marked or "" in self.files):
             lacks_optimizer = is_resumable(old.files) and not is_resumable(self.files)
-            if old._is_marked or lacks_optimizer or (not self._opens and old._opens):
+            if old.is_marked or lacks_optimizer or (not self._opens and old._opens):
                 return False
         return not self._unreadable or self._unreadable.isdisjoint(old._kinds - old._unreadable)
 
@@ -70,15 +103,14 @@ class _Step:
 
     @cached_property
     def has_data(self) -> bool:
-        return any(_may_open(each.name) or may_be_data(each.name) for each in self.files.values())
+        return any(may_be_data(each.name) for each in self.files.values())
 
     @cached_property
     def _has_weights(self) -> bool:
-        names = (each.name for each in self.files.values())
-        return any(is_weights(name) or name.endswith(_UNCLAIMED_SUFFIXES) for name in names)
+        return any(is_weights(each.name) for each in self.files.values())
 
     @cached_property
-    def _is_marked(self) -> bool:
+    def is_marked(self) -> bool:
         return TRAINER_STATE in self.files and _holds(is_sound_state, self.files[TRAINER_STATE])
 
     @cached_property
@@ -87,7 +119,7 @@ class _Step:
 
     @cached_property
     def _checkpoints(self) -> dict[str, Location]:
-        return {name: file for name, file in self.files.items() if _may_open(file.name)}
+        return {n: f for n, f in self.files.items() if _may_open(f.name) or n.endswith(CONFIG)}
 
     @cached_property
     def _kinds(self) -> set[str]:
@@ -97,7 +129,7 @@ class _Step:
     def _unreadable(self) -> set[str]:
         """The kinds of its files of which one is cut short, or is no checkpoint at all."""
         files, threads = self._checkpoints, files_at_once(self.place.filesystem)
-        verdicts = map_all(partial(_holds, opens), list(files.values()), threads)
+        verdicts = map_all(partial(_holds, _is_readable), list(files.values()), threads)
         return {
             kind_of(name) for name, is_whole in zip(files, verdicts, strict=True) if not is_whole
         }
@@ -105,22 +137,31 @@ class _Step:
 
 def _series(files: Iterable[tuple[str, Location]]) -> dict[str, list[_Step]]:
     steps: dict[str, dict[str, _Step]] = defaultdict(dict)
+    parts_of: dict[object, Counter[str]] = defaultdict(Counter)
     for path, file in files:
         parts = path.split("/")
         for depth, name in enumerate(parts):
             below = parts[depth + 1 :]
             if STEP.fullmatch(name) if below else numbers_in(name) and _may_open(name):
-                series = steps["/".join([*parts[:depth], kind_of(name)])]
-                if name not in series:
-                    series[name] = _Step([file, *above(file)][len(below)])
-                series[name].files["/".join(below)] = file
+                series = "/".join([*parts[:depth], kind_of(name)])
+                if name not in steps[series]:
+                    number = [name] if below else numbers_in(_RANK.sub("", name))
+                    place = [file, *above(file)][len(below)]
+                    steps[series][name] = _Step(place, parts=parts_of[*parts[:depth], *number])
+                step = steps[series][name]
+                step.files["/".join(below)] = file
+                if _may_open(file.name) and not is_numbered_shard(file.name):
+                    step.parts["/".join([series, *map(kind_of, below)])] += 1
     return {series: list(each.values()) for series, each in steps.items()}
 
 
 def _may_open(name: str) -> bool:
     """Tell whether a file is named as a checkpoint by itself. A manifest guards its shards."""
-    is_named = is_claimed(name) or name.endswith(_UNCLAIMED_SUFFIXES)
-    return is_named and not any(each.owner(name) for each in layouts())
+    return may_be_checkpoint(name) and not any(each.owner(name) for each in layouts())
+
+
+def _is_readable(file: Location) -> bool:
+    return is_sound_state(file) if file.name.endswith(CONFIG) else opens(file)
 
 
 def _holds(test: Callable[[Location], bool], place: Location) -> bool:

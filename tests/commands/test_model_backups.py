@@ -399,6 +399,75 @@ def test_delete_waits_for_a_whole_successor(tvfs, local_root, memory_root, old, 
     assert contents(memory_root) == new | last
 
 
+def whole(*names):
+    return dict.fromkeys(names, TORCH_FILE)
+
+
+RENAMED = [
+    ("epoch=9-loss=0.12.ckpt", "epoch=10-loss=nan.ckpt"),
+    ("epoch=9-reward=-0.50.ckpt", "epoch=10-reward=0.50.ckpt"),
+    ("epoch=3-step=100.ckpt", "epoch=4-step=200-v1.ckpt"),
+    ("version_0/epoch=3.ckpt", "version_1/epoch=4.ckpt"),
+]
+CONFIGURED = NEW_STEP | {"config.json": b"{}"}
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "rest"),
+    [
+        *((whole(old), {new: TORCH_FILE[:900]}, whole(new)) for old, new in RENAMED),
+        (whole("model_9.pt", "optim_9.pt"), whole("optim_10.pt"), whole("model_10.pt")),
+        (whole("model_9.pt", "optim_9.pt"), whole("model_10.pt"), whole("optim_10.pt")),
+        (whole("m9_rank0.pt", "m9_rank1.pt"), whole("m10_rank0.pt"), whole("m10_rank1.pt")),
+        (whole("step9/r0.pt", "step9/r1.pt"), whole("step10/r0.pt"), whole("step10/r1.pt")),
+        (
+            in_step(1, CONFIGURED),
+            in_step(2, CONFIGURED | {"config.json": b""}),
+            in_step(2, CONFIGURED),
+        ),
+    ],
+    ids=lambda files: min(files),
+)
+def test_delete_waits_until_the_new_step_is_finished(tvfs, local_root, memory_root, old, new, rest):
+    new = new | {"log": b"x" * 200}
+    make(memory_root, old | {"log": b""})
+    make(local_root, new)
+    assert "no whole step" in tvfs("sync", "--delete", local_root, memory_root).stderr
+    assert contents(memory_root) == old | new
+    make(local_root, rest)
+    tvfs("sync", "--delete", local_root, memory_root)
+    assert contents(memory_root) == new | rest
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        *((whole(old), whole(new)) for old, new in RENAMED[:3]),
+        (whole("best_9.pt", "model_9.pt"), whole("best_10.pt", "model_11.pt")),
+        (whole("ema_8.pt", "model_8.pt", "model_9.pt"), whole("model_10.pt")),
+        (whole("step9/ema.pt", "step9/m.pt", "step10/m.pt"), whole("step9/m.pt", "step10/m.pt")),
+        (whole("step9/m.pt", "step10/m.pt", "step10/ema.pt"), whole("step9/m.pt")),
+    ],
+    ids=lambda files: min(files),
+)
+def test_delete_follows_a_run_whose_files_change(tvfs, local_root, memory_root, old, new):
+    make(memory_root, old)
+    make(local_root, new)
+    tvfs("sync", "--delete", local_root, memory_root)
+    assert contents(memory_root) == new
+
+
+@pytest.mark.parametrize("name", ["last.ckpt", "checkpoint.pth.tar", "snapshot", "state.pkl"])
+@pytest.mark.parametrize("content", [b"", TORCH_FILE[:900]], ids=len)
+def test_a_cut_checkpoint_of_any_name_replaces_no_whole_one(
+    tvfs, local_root, memory_root, name, content
+):
+    make(memory_root, {name: TORCH_FILE, "notes": b"a longer text"})
+    make(local_root, new := {name: content, "notes": b"shorter"})
+    assert "at the target stays" in tvfs("sync", local_root, memory_root, status=1).stderr
+    assert contents(memory_root) == new | whole(name)
+
+
 def test_the_last_whole_step_outlasts_any_number_of_others(tvfs, local_root, memory_root):
     make(memory_root, {"epoch1.pt": TORCH_FILE} | {f"epoch{n}.pt": b"" for n in range(2, 9)})
     make(local_root, {"epoch9.pt": b""})

@@ -83,6 +83,11 @@ def is_claimed(name: str) -> bool:
     return any(name.lower().endswith(each.suffixes) for each in _at_hand())
 
 
+def may_be_checkpoint(name: str) -> bool:
+    """As ``is_claimed``, but with the endings that PyTorch's files share with other things."""
+    return is_claimed(name) or name.endswith((".ckpt", ".pt.tar", ".pth.tar"))
+
+
 def writable() -> dict[str, Format]:
     """Return the formats that can be written, by name. Entry points are not loaded for this."""
     return {each.name: each for each in (V2, *_at_hand()) if type(each).writer is not Format.writer}

@@ -346,7 +346,7 @@ def _is_for_a_model(names: Collection[str]) -> bool:
 
 
 def _is_weights(name: str) -> bool:
-    return (registry.is_claimed(name) or name.endswith(".ckpt")) and not name.startswith(".")
+    return registry.may_be_checkpoint(name) and not name.startswith(".")
 
 
 def _files_of(part: Part) -> list[str]:

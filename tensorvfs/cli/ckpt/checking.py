@@ -48,8 +48,9 @@ _html_options = html_options("Also write a page with a size map and histograms."
 def verify(path: str, scheduler: str | None, as_json: bool, **selection: Any) -> None:
     """Test every checksum of a checkpoint, and report all the damage.
 
-    Given a folder, it checks every weights file there, such as optimizer.pt beside the model. The
-    exit status is 1 if anything is damaged.
+    Given a model's folder, it checks every weights file there, such as optimizer.pt beside the
+    model. Given a training run, it checks only the latest step. The exit status is 1 if anything is
+    damaged.
 
     \b
     Example:

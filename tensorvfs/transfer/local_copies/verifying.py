@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from contextlib import ExitStack
 
 from tensorvfs.checkpoint.commit.originals import Original, open_at
-from tensorvfs.checkpoint.formats.registry import is_claimed
+from tensorvfs.checkpoint.formats.registry import may_be_checkpoint
 from tensorvfs.errors import DataLossError, OpError
 from tensorvfs.files.listing import Entry
 from tensorvfs.files.location import Location
@@ -22,7 +22,7 @@ def verify_checkpoints(fetched: Mapping[Location, Entry]) -> None:
     for folder in {file.parent for file in fetched}:
         names = folder.filesystem.get_children(folder.path)
         manifests = [name for name in names if roles.manifest_layout(name)]
-        for name in [*manifests, *filter(is_claimed, names)]:
+        for name in [*manifests, *filter(may_be_checkpoint, names)]:
             if name in manifests or folder.child(name) in unchecked:
                 _verify(folder.child(name), unchecked)
 
