@@ -72,6 +72,36 @@ def test_a_job_that_was_paused_does_not_wind_the_run_back(tmp_path, start):
     assert numbers(train(paused, {11: 1})) == [5, 10, 11]
 
 
+@pytest.mark.parametrize("number", [None, 3])
+def test_a_job_that_was_paused_does_not_go_on_top_of_a_later_one(tmp_path, number):
+    paused, other = (tv.CheckpointDirectory(tmp_path, 1) for _ in range(2))
+    for job, steps in ((paused, [1]), (other, [2, 3])):
+        job.load_state()
+        for step in steps:
+            job.save_state({"step": step})
+    with pytest.raises(errors.AbortedError, match="has taken the run on to ckpt-3"):
+        paused.save_state({"step": 2}, number)
+    assert paused.load_state() == {"step": 3}
+    assert paused.save_state({"step": 4}).endswith("ckpt-4")
+
+
+def test_a_reader_is_not_told_that_a_live_run_is_missing(tmp_path):
+    trainer, steps = train(tv.CheckpointDirectory(tmp_path, 1), {1: 1}), [3, 2]
+    reader = tv.CheckpointDirectory(tmp_path)
+
+    def look_just_before_a_save():
+        del reader._rotation.roster
+        seen = reader._rotation.roster()
+        train(trainer, {steps.pop(): 1})
+        return seen
+
+    reader._rotation.roster = look_just_before_a_save
+    with pytest.raises(errors.AbortedError, match="load again"):
+        reader.load_state()
+    reader._rotation.roster = look_just_before_a_save
+    assert reader.latest_checkpoint.endswith("ckpt-3")
+
+
 def test_higher_steps_are_pruned_once_the_run_has_passed_them(tmp_path):
     with pytest.warns(UserWarning):
         folder = train(tv.CheckpointDirectory(tmp_path, 1), {30: 1, 10: 1, 20: 1})

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import ntpath
-from collections.abc import Callable, Mapping
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from functools import cache, partial
 from typing import Any, Self
@@ -34,7 +34,12 @@ from tensorvfs.checkpoint.training.saving import Destination, save_together
 from tensorvfs.checkpoint.training.shares import EarlierShard, Share, earlier_shards
 from tensorvfs.checkpoint.writing.inputs import Snapshot, as_tensor_set
 from tensorvfs.checkpoint.writing.targets import require_replaceable, shard_size_limit
-from tensorvfs.errors import FailedPreconditionError, InvalidArgumentError, NotFoundError
+from tensorvfs.errors import (
+    AbortedError,
+    FailedPreconditionError,
+    InvalidArgumentError,
+    NotFoundError,
+)
 from tensorvfs.files.location import Location
 from tensorvfs.filesystem_api.paths import PathLike
 from tensorvfs.loader.uris import uri_text
@@ -141,6 +146,8 @@ class CheckpointDirectory:
         if not (name := run.resumable()):
             return runs.latest_checkpoint(self._folder.uri) if run.state else None
         if not (found := latest.locate(self._folder, name)):
+            if self._rotation.roster().resumable() != name:  # A trainer has just pruned it.
+                return self.latest_checkpoint
             message = "the state file names this checkpoint, which is not there"
             raise NotFoundError(message, uri=self._folder.child(name).uri)
         return found.uri
@@ -242,7 +249,7 @@ class CheckpointDirectory:
             name = run.resumable() if number is None else run.find(_checked(number))
             # A job that is under way may load a step by its number only to look at it.
             if name == run.resumable() and (number is None or not self._rotation.head):
-                self._rotation.head = run.head(name or "")
+                self._rotation.head, self._rotation.resumed_in = run.head(name or ""), Origin()
             return name
 
         which = "the latest checkpoint" if number is None else f"checkpoint {_spelt(number)}"
@@ -250,7 +257,8 @@ class CheckpointDirectory:
             self.wait()
             if (name := meeting.from_leader(choose)) is None:
                 return None
-            checkpoint = load_checkpoint(self._folder.child(name).uri)
+            with self._noticing_pruning(name) if number is None else nullcontext():
+                checkpoint = load_checkpoint(self._folder.child(name).uri)
             return load_together(meeting, checkpoint, like, partial)
 
     def roll_back(self, number: int) -> str:
@@ -291,7 +299,7 @@ class CheckpointDirectory:
             share = take(meeting, self._snapshot if background else None)
             if chosen is None:
                 chosen = meeting.from_leader(lambda: before().next_number())
-            destination = self._destination(chosen, writer, before, overwrite=number is not None)
+            destination = self._destination(chosen, writer, before, is_numbered=number is not None)
             stack.pop_all()
 
         def save() -> None:
@@ -305,7 +313,7 @@ class CheckpointDirectory:
         return destination.prefix.uri
 
     def _destination(
-        self, number: int, writer: V2Writer, before: Callable[[], Roster], *, overwrite: bool
+        self, number: int, writer: V2Writer, before: Callable[[], Roster], *, is_numbered: bool
     ) -> Destination:
         rotation, name = self._rotation, f"{self._rotation.checkpoint_name}-{number}"
 
@@ -315,8 +323,8 @@ class CheckpointDirectory:
             nonlocal old
             run = before()  # A damaged state file is better found before the save than after.
             commit = Commit(self._folder, name, V2_LAYOUT)
-            require_replaceable(commit, overwrite)
-            rotation.admit(name, run, is_repeat := rotation.repeats(name, run))
+            require_replaceable(commit, overwrite=is_numbered)
+            rotation.admit(name, run, is_repeat := rotation.repeats(name, run), is_numbered)
             commit.is_name_reused |= number <= run.highest()
             # A last save before the job ends often has no metrics, and its step may be the best.
             if is_repeat and (old := RemarksCache().read(run.listing, [name])[name]):
@@ -344,6 +352,16 @@ class CheckpointDirectory:
         return Destination(
             prefix, writer, limit, begin, finish, earlier if self._is_incremental else None, publish
         )
+
+    @contextmanager
+    def _noticing_pruning(self, name: str) -> Iterator[None]:
+        try:
+            yield
+        except NotFoundError as error:
+            if self._rotation.roster().resumable() == name:
+                raise
+            message = "another job has saved a later step and pruned this one; load again"
+            raise AbortedError(message, uri=self._folder.child(name).uri) from error
 
     def _meeting(self, world: World, job: str) -> Meeting:
         place = self._folder.child(self._rotation.checkpoint_name)

@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from itertools import chain, count
 
+from tensorvfs.base.forks import Origin
 from tensorvfs.checkpoint.checkpoint import was_opened
 from tensorvfs.checkpoint.commit.protocol import Commit
 from tensorvfs.checkpoint.commit.slots import CONFLICTS
@@ -54,6 +55,8 @@ class Rotation:
     head: Head | None = None
     """The checkpoint that this job goes on from, having saved it, resumed or rolled back to it."""
     last_saved: str = ""
+    resumed_in: Origin | None = None
+    """The process that has asked for the state to go on from, which expects the run to itself."""
 
     def roster(self) -> Roster:
         return Roster(self.folder, self.checkpoint_name)
@@ -76,17 +79,19 @@ class Rotation:
         is_latest = run.current()[-1:] == [name]
         return is_latest and (name == self.last_saved or was_opened(self.folder.child(name).uri))
 
-    def admit(self, name: str, before: Roster, is_repeat: bool) -> None:
+    def admit(self, name: str, before: Roster, is_repeat: bool, is_numbered: bool) -> None:
         """Check that a save may begin."""
         self._require_no_rollback(before)
         listed, number = before.listed(), before.number(name)
         is_behind = bool(listed) and number < before.number(listed[-1])
-        if is_behind and self.head and self.head.name != listed[-1]:
-            raise AbortedError(
-                f"another job has taken the run on to {listed[-1]}, which this save would undo; "
-                "stop this job, or call load_state() to resume from there",
-                uri=self.folder.child(name).uri,
-            )
+        if listed and self.head and listed[-1] not in (self.head.name, self.last_saved):
+            has_resumed = self.resumed_in and self.resumed_in.is_here()
+            if is_behind or (has_resumed and (name == listed[-1] or not is_numbered)):
+                raise AbortedError(
+                    f"another job has taken the run on to {listed[-1]}, which this save would "
+                    "undo; stop this job, or call load_state() to resume from there",
+                    uri=self.folder.child(name).uri,
+                )
         if (reasons := before.kept.get(name)) and name in listed and not is_repeat:
             raise FailedPreconditionError(
                 f"a step is kept under this number ({', '.join(sorted(reasons))}); resume from "
