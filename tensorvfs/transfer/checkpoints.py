@@ -87,6 +87,7 @@ def _may_delete_extras(plan: Plan, has_gaps: bool = False) -> bool:
             if not (step := step_without_successor(plan)):
                 return True
             reason = f"the source has no whole step to take the place of {step}"
+            reason += "; if that may go, delete it with rm"
     journal.warn(f"extra files are kept, since {reason}")
     return False
 

@@ -29,6 +29,7 @@ from tensorvfs.transfer.roles import is_resumable, is_weights, kind_of, may_be_d
 from tensorvfs.transfer.trainer_steps import is_sound_state
 
 _RANK = re.compile(r"rank[-_=]?[0-9]+")
+_METRIC = re.compile(r"[0-9]+\.[0-9]+")
 _AFTER_STEM = re.compile(r"0[^/]*(?=\.\w+$)")
 _STEPS_TRIED = 3
 
@@ -47,7 +48,7 @@ def step_without_successor(plan: Plan) -> Location | None:
     families: dict[str, list[_Step]] = defaultdict(list)
     for series, steps in copies.items():
         family = _family(series)
-        families[family] = _last([*families[family], *(s for s in steps if "" in s.files)])
+        families[family] = _last([*families[family], *(s for s in steps if not s.is_folder)])
     for series in sorted(doomed):
         steps = copies.get(series) or families[_family(series)]
         last = _last(steps)
@@ -83,15 +84,16 @@ def _lacks_part(new: _Step, old: _Step, series: Container[str]) -> bool:
 @dataclass
 class _Step:
     place: Location
-    files: dict[str, Location] = field(default_factory=dict)
-    """By their paths from its folder. A step that is one file has the empty path."""
-    parts: Counter[str] = field(default_factory=Counter)
+    is_folder: bool
+    parts: Counter[str]
     """How many checkpoint files of each kind it has, in its folder or beside it."""
+    files: dict[str, Location] = field(default_factory=dict)
+    """By their paths from its folder. If it is no folder, by their ranks, if they have any."""
 
     def stands_for(self, old: _Step) -> bool:
         if old._has_weights and not self._has_weights:
             return False
-        if not (self.is_marked or "" in self.files):
+        if self.is_folder and not self.is_marked:
             lacks_optimizer = is_resumable(old.files) and not is_resumable(self.files)
             if old.is_marked or lacks_optimizer or (not self._opens and old._opens):
                 return False
@@ -99,7 +101,7 @@ class _Step:
 
     @property
     def numbers(self) -> list[int]:
-        return numbers_in(self.place.name)
+        return numbers_in(_RANK.sub("", self.place.name))
 
     @cached_property
     def has_data(self) -> bool:
@@ -144,12 +146,12 @@ def _series(files: Iterable[tuple[str, Location]]) -> dict[str, list[_Step]]:
             below = parts[depth + 1 :]
             if STEP.fullmatch(name) if below else numbers_in(name) and _may_open(name):
                 series = "/".join([*parts[:depth], kind_of(name)])
-                if name not in steps[series]:
-                    number = [name] if below else numbers_in(_RANK.sub("", name))
+                if (key := name if below else _RANK.sub("", name)) not in steps[series]:
+                    number = name if below else tuple(numbers_in(_METRIC.sub("", key)))
                     place = [file, *above(file)][len(below)]
-                    steps[series][name] = _Step(place, parts=parts_of[*parts[:depth], *number])
-                step = steps[series][name]
-                step.files["/".join(below)] = file
+                    steps[series][key] = _Step(place, bool(below), parts_of[*parts[:depth], number])
+                step = steps[series][key]
+                step.files["/".join(below or _RANK.findall(name))] = file
                 if _may_open(file.name) and not is_numbered_shard(file.name):
                     step.parts["/".join([series, *map(kind_of, below)])] += 1
     return {series: list(each.values()) for series, each in steps.items()}

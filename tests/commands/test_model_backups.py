@@ -419,6 +419,13 @@ CONFIGURED = NEW_STEP | {"config.json": b"{}"}
         (whole("model_9.pt", "optim_9.pt"), whole("optim_10.pt"), whole("model_10.pt")),
         (whole("model_9.pt", "optim_9.pt"), whole("model_10.pt"), whole("optim_10.pt")),
         (whole("m9_rank0.pt", "m9_rank1.pt"), whole("m10_rank0.pt"), whole("m10_rank1.pt")),
+        (whole("rank0_s9.pt", "rank1_s9.pt"), whole("rank0_s10.pt"), whole("rank1_s10.pt")),
+        (
+            whole("m9_rank0.pt", "m9_rank1.pt"),
+            whole("m10_rank0.pt") | {"m10_rank1.pt": TORCH_FILE[:900]},
+            whole("m10_rank1.pt"),
+        ),
+        (whole("m9_loss0.5.pt", "optim9.pt"), whole("m10_loss0.4.pt"), whole("optim10.pt")),
         (whole("step9/r0.pt", "step9/r1.pt"), whole("step10/r0.pt"), whole("step10/r1.pt")),
         (
             in_step(1, CONFIGURED),
@@ -446,6 +453,7 @@ def test_delete_waits_until_the_new_step_is_finished(tvfs, local_root, memory_ro
         (whole("best_9.pt", "model_9.pt"), whole("best_10.pt", "model_11.pt")),
         (whole("ema_8.pt", "model_8.pt", "model_9.pt"), whole("model_10.pt")),
         (whole("step9/ema.pt", "step9/m.pt", "step10/m.pt"), whole("step9/m.pt", "step10/m.pt")),
+        (whole("step8/rank0.pt", "step8/rank1.pt", "step9/rank0.pt"), whole("step10/rank0.pt")),
         (whole("step9/m.pt", "step10/m.pt", "step10/ema.pt"), whole("step9/m.pt")),
     ],
     ids=lambda files: min(files),
