@@ -17,6 +17,7 @@ from functools import partial
 from queue import Empty, SimpleQueue
 from typing import Any, Generic, TypeVar
 
+from tensorvfs.base.collector import is_paused_here, pauses
 from tensorvfs.base.forks import Origin, after_fork
 
 Item = TypeVar("Item")
@@ -46,6 +47,9 @@ class Job(Generic[Result]):
         self._unfinished.acquire()
         self.failure: BaseException | None = None
         """What the call raised, once it has ended."""
+        self._holds_pause = is_paused_here.get()
+        if self._holds_pause:
+            pauses.hold(self)
         if not (
             _start_thread(self._run_alone, is_daemon=False) if holds_exit else _hand_over(self)
         ):
@@ -92,6 +96,11 @@ class Job(Generic[Result]):
 
     def _run_alone(self) -> None:
         self._run()
+        self._finish()
+
+    def _finish(self) -> None:
+        if self._holds_pause:
+            pauses.release(self)
         self._unfinished.release()
 
 
@@ -145,7 +154,7 @@ def _serve(inbox: SimpleQueue[Job[Any]]) -> None:
             return
         job._run()
         _idle_inboxes.append(inbox)  # Before the waiter wakes, so that its next job finds us.
-        job._unfinished.release()
+        job._finish()
         del job
 
 

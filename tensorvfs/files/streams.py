@@ -6,11 +6,13 @@ import errno
 import io
 import operator
 import os
+import sys
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from copy import copy
 from typing import TYPE_CHECKING, Any
 
+from tensorvfs.base.collector import collector_paused
 from tensorvfs.base.forks import Origin
 from tensorvfs.base.secrets import hide_secrets
 from tensorvfs.files import unclosed
@@ -25,6 +27,7 @@ else:
     _Stream = object  # A real base would come before the class that it is mixed into.
 
 BUFFER_BYTES = 64 << 10
+_HDF5_SIGNATURE, _HDF5_START = b"\x89HDF", 4096
 
 
 def _require_open(stream: io.IOBase) -> None:
@@ -48,6 +51,8 @@ class RawReader(io.RawIOBase):
         self.name = _Name(name)
         self._file = file
         self._position = 0
+        self._is_hdf5: bool | None = None
+        """None until the first read, by which h5py looks for its signature."""
 
     def readable(self) -> bool:
         return True
@@ -61,7 +66,12 @@ class RawReader(io.RawIOBase):
 
     def readinto(self, buffer: WriteableBuffer) -> int:
         _require_open(self)
-        count = self._file.read_into(self._position, memoryview(buffer))
+        view = memoryview(buffer)
+        may_be_h5py = self._is_hdf5 is not False and "h5py" in sys.modules
+        with collector_paused() if may_be_h5py else nullcontext():
+            count = self._file.read_into(self._position, view)
+        if self._is_hdf5 is None and count:
+            self._is_hdf5 = _HDF5_SIGNATURE in bytes(view.cast("B")[: min(count, _HDF5_START)])
         self._position += count
         return count
 

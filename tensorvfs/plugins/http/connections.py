@@ -11,6 +11,7 @@ import time
 import urllib.request
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from contextvars import Context
 from dataclasses import dataclass
 from functools import partial
 from urllib.parse import urlsplit
@@ -112,7 +113,7 @@ class Watchdog(PerProcess):
             watch.started, self.watches[watch] = time.monotonic(), True
         if self._on_duty.acquire(blocking=False):
             caller = threading.get_ident()
-            Job(lambda: self._patrol(caller))
+            Context().run(Job, lambda: self._patrol(caller))  # It outlives this caller's work.
 
     def is_any_connecting(self) -> bool:
         return any(watch.is_connecting for watch in list(self.watches))

@@ -12,6 +12,7 @@ import h5py
 import numpy as np
 from h5py import h5d, h5t, h5z
 
+from tensorvfs.base.collector import collector_paused
 from tensorvfs.checkpoint.formats.codecs import Held
 from tensorvfs.checkpoint.formats.probe import Probe, ProbeFile
 from tensorvfs.checkpoint.formats.tensor_table import TensorTable
@@ -54,7 +55,7 @@ def list_datasets(
     if size <= _SMALL_FILE_BLOCKS * file.block_size:
         file.prefetch([(0, size)])
     try:
-        with h5py.File(file, "r") as root:
+        with collector_paused(), h5py.File(file, "r") as root:
             _walk(table, root["/"].id, file, _Stretch(probe.name, start, size, checksums))
     except OpError:  # The filesystem's, which came through h5py.
         raise

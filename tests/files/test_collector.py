@@ -1,0 +1,81 @@
+"""h5py holds a lock while it reads a file, which a collection on another thread would wait for."""
+
+import gc
+import io
+import os
+import subprocess
+import sys
+import threading
+import time
+
+import pytest
+
+import tensorvfs as tv
+from tensorvfs.base.collector import collector_paused
+from tensorvfs.base.threads import Job
+from tensorvfs.checkpoint.formats.probe import ProbeFile
+
+READER = """
+import gc, sys, h5py, tensorvfs as tv
+uri = sys.argv[1]
+gc.set_threshold(20, 1, 1)
+for _ in range(30):
+    with tv.open(uri, "rb", buffering=int(sys.argv[2])) as file, h5py.File(file, "r") as root:
+        for name in "3102":
+            cycle = [root[name]]
+            cycle.append(cycle)
+            dataset, cycle = root[name], None
+            assert (dataset[:] == int(name)).all()
+while not gc.isenabled():  # Other requests must not keep it paused.
+    tv.gfile.stat(uri)
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("buffering", [-1, 0])
+def test_h5py_does_not_hang_when_its_objects_are_left_to_the_collector(s3_root, buffering):
+    h5py, content = pytest.importorskip("h5py"), io.BytesIO()
+    with h5py.File(content, "w") as root:
+        for number in range(4):
+            root[str(number)] = [number] * 100_000
+    with tv.open(uri := f"{s3_root}/data.h5", "wb") as file:
+        file.write(content.getvalue())
+    subprocess.run([sys.executable, "-c", READER, uri, str(buffering)], check=True, timeout=60)
+
+
+def test_the_collector_is_paused_while_h5py_lists_a_keras_file(tmp_path, monkeypatch):
+    with pytest.importorskip("h5py").File(tmp_path / "model.h5", "w") as root:
+        root["w"] = [1.0]
+    states, readinto = set(), ProbeFile.readinto
+    monkeypatch.setattr(
+        ProbeFile, "readinto", lambda *given: states.add(gc.isenabled()) or readinto(*given)
+    )
+    assert list(tv.load_checkpoint(tmp_path / "model.h5")) == ["w"]
+    assert states == {False} and gc.isenabled()
+
+
+def test_a_pause_lasts_until_its_jobs_end_but_not_into_a_forked_child():
+    go_on = threading.Event()
+    with collector_paused():
+        job = Job(go_on.wait)
+    assert not gc.isenabled()
+    if hasattr(os, "fork"):
+        if not (child := os.fork()):
+            os._exit(0 if gc.isenabled() else 1)
+        assert os.waitpid(child, 0)[1] == 0
+    go_on.set()
+    job.wait()
+    deadline = time.monotonic() + 10  # A job counts as ended just before it lets go.
+    while not gc.isenabled():
+        assert time.monotonic() < deadline
+        time.sleep(0.001)
+
+
+def test_a_collector_that_was_off_stays_off():
+    gc.disable()
+    try:
+        with collector_paused():
+            pass
+        assert not gc.isenabled()
+    finally:
+        gc.enable()
