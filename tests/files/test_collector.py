@@ -16,7 +16,8 @@ from tensorvfs.base.threads import Job
 from tensorvfs.checkpoint.formats.probe import ProbeFile
 
 READER = """
-import gc, sys, h5py, tensorvfs as tv
+import gc, sys, time, h5py, tensorvfs as tv
+from tensorvfs.plugins.http.connections import _watchdog
 uri = sys.argv[1]
 gc.set_threshold(20, 1, 1)
 for _ in range(30):
@@ -26,6 +27,12 @@ for _ in range(30):
             cycle.append(cycle)
             dataset, cycle = root[name], None
             assert (dataset[:] == int(name)).all()
+with tv.open(uri, "rb", buffering=0) as file:
+    file.read(8)
+    while _watchdog._on_duty.locked():  # So that it starts again under a pause.
+        time.sleep(0.1)
+    file.seek(2_000_000)
+    file.read(8)
 while not gc.isenabled():  # Other requests must not keep it paused.
     tv.gfile.stat(uri)
 """
