@@ -9,10 +9,12 @@ from __future__ import annotations
 import time
 from collections.abc import Iterable, Set
 from contextlib import suppress
+from dataclasses import replace
 from itertools import pairwise
 
 from tensorvfs.base.text import counted
 from tensorvfs.checkpoint.prefixes import name_list
+from tensorvfs.checkpoint.training.gc import MARK_SUFFIX, UNLISTED_SUFFIX
 from tensorvfs.files.copying import OnProgress, ignore_progress, write_file
 from tensorvfs.files.history import Found, Histories, Snapshot, find_histories, histories_in
 from tensorvfs.files.journal import Change, Failure, Journal
@@ -57,6 +59,8 @@ def restore(
 ) -> None:
     """Do what ``tvfs restore`` does."""
     found = _find(text, at_nsec)
+    if not found.is_file:
+        found = replace(found, histories=_without_marks(found.histories))
     folder, histories = found.folder, found.histories
     if at_nsec is not None and at_nsec > _now(histories):
         raise InvalidArgumentError(
@@ -147,6 +151,16 @@ def _find_manifest(text: str, at_nsec: int | None) -> Found | None:
     standing = {} if at_nsec is None else as_of(manifests, at_nsec)
     chosen = max(standing or manifests, key=lambda each: time_of(manifests[each][0]), default=None)
     return Found(folder, {chosen: manifests[chosen]}, is_file=True) if chosen else None
+
+
+def _without_marks(histories: Histories) -> Histories:
+    """Leave out the marks of saves. One that came back would have its step pruned again."""
+    return {
+        name: history
+        for name, history in histories.items()
+        if not name.endswith((MARK_SUFFIX, UNLISTED_SUFFIX))
+        or any(each.statistics and each.statistics.length for each in history)
+    }
 
 
 def _now(histories: Histories) -> int:

@@ -227,10 +227,10 @@ def test_several_processes_write_one_checkpoint(shared_root):
                 records = list(pool.map(write_row, coordinator.shard_writers, range(4)))
                 before = tv.metrics.get("bytes_written")
                 coordinator.commit(records)
-            # On S3, an index that is replaced gets a stamp first.
-            writes = 2 if count == 5 and shared_root.startswith("s3:") else 1
+            # On S3, an index that is replaced gets a stamp first, and the empty shard a nonce.
+            writes, nonce = (2, 8) if count == 5 and shared_root.startswith("s3:") else (1, 0)
             index = read(f"{shared_root}/model.index")
-            assert tv.metrics.get("bytes_written") - before == writes * len(index)
+            assert tv.metrics.get("bytes_written") - before == writes * len(index) + nonce
             assert names_in(shared_root) == files_of(count)
             assert_same(tv.load_variable(shared_root, "w"), GRID)
 
