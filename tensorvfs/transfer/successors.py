@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Callable, Container, Iterable
+from collections.abc import Callable, Container, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property, partial
@@ -28,7 +28,7 @@ from tensorvfs.transfer.plan import Plan
 from tensorvfs.transfer.roles import is_resumable, is_weights, kind_of, may_be_data, numbers_in
 from tensorvfs.transfer.trainer_steps import is_sound_state
 
-_RANK = re.compile(r"rank[-_=]?[0-9]+")
+_RANK = re.compile(r"(?:rank|shard|part|worker)[-_=]?[0-9]+|[0-9]+-of-[0-9]+")
 _METRIC = re.compile(r"[0-9]+\.[0-9]+")
 _AFTER_STEM = re.compile(r"0[^/]*(?=\.\w+$)")
 _STEPS_TRIED = 3
@@ -85,6 +85,7 @@ def _lacks_part(new: _Step, old: _Step, series: Container[str]) -> bool:
 class _Step:
     place: Location
     is_folder: bool
+    numbers: list[int]
     parts: Counter[str]
     """How many checkpoint files of each kind it has, in its folder or beside it."""
     files: dict[str, Location] = field(default_factory=dict)
@@ -98,10 +99,6 @@ class _Step:
             if old.is_marked or lacks_optimizer or (not self._opens and old._opens):
                 return False
         return not self._unreadable or self._unreadable.isdisjoint(old._kinds - old._unreadable)
-
-    @property
-    def numbers(self) -> list[int]:
-        return numbers_in(_RANK.sub("", self.place.name))
 
     @cached_property
     def has_data(self) -> bool:
@@ -141,20 +138,37 @@ def _series(files: Iterable[tuple[str, Location]]) -> dict[str, list[_Step]]:
     steps: dict[str, dict[str, _Step]] = defaultdict(dict)
     parts_of: dict[object, Counter[str]] = defaultdict(Counter)
     for path, file in files:
-        parts = path.split("/")
-        for depth, name in enumerate(parts):
-            below = parts[depth + 1 :]
-            if STEP.fullmatch(name) if below else numbers_in(name) and _may_open(name):
-                series = "/".join([*parts[:depth], kind_of(name)])
-                if (key := name if below else _RANK.sub("", name)) not in steps[series]:
-                    number = name if below else tuple(numbers_in(_METRIC.sub("", key)))
-                    place = [file, *above(file)][len(below)]
-                    steps[series][key] = _Step(place, bool(below), parts_of[*parts[:depth], number])
-                step = steps[series][key]
-                step.files["/".join(below or _RANK.findall(name))] = file
-                if _may_open(file.name) and not is_numbered_shard(file.name):
-                    step.parts["/".join([series, *map(kind_of, below)])] += 1
+        for home, name, below in _steps_holding(path):
+            series = "/".join([*home, kind_of(name)])
+            key, rank = (name, "") if below else _split_rank(name)
+            if key not in steps[series]:
+                number = name if below else tuple(numbers_in(_METRIC.sub("", key)))
+                place = [file, *above(file)][len(below)]
+                parts = parts_of[*home, number]
+                steps[series][key] = _Step(place, bool(below), numbers_in(key), parts)
+            step = steps[series][key]
+            step.files["/".join(below) or rank] = file
+            if _may_open(file.name) and not (below and is_numbered_shard(file.name)):
+                step.parts["/".join([series, *map(kind_of, below)])] += 1
     return {series: list(each.values()) for series, each in steps.items()}
+
+
+def _steps_holding(path: str) -> Iterator[tuple[list[str], str, list[str]]]:
+    """Split a path at each step that it is part of: the folders above, its name, and the rest."""
+    *folders, name = parts = path.split("/")
+    for depth, folder in enumerate(folders):
+        if STEP.fullmatch(folder):
+            yield folders[:depth], folder, parts[depth + 1 :]
+    if numbers_in(name) and _may_open(name):
+        if folders and _RANK.fullmatch(folders[-1]):
+            name = f"{folders.pop()}_{name}"
+        yield folders, name, []
+
+
+def _split_rank(name: str) -> tuple[str, str]:
+    """Take out what tells the files of one step apart, if a number for that step remains."""
+    rest = _RANK.sub("", name)
+    return (rest, "".join(_RANK.findall(name))) if numbers_in(rest) else (name, "")
 
 
 def _may_open(name: str) -> bool:

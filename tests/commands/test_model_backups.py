@@ -426,6 +426,9 @@ CONFIGURED = NEW_STEP | {"config.json": b"{}"}
             whole("m10_rank1.pt"),
         ),
         (whole("m9_loss0.5.pt", "optim9.pt"), whole("m10_loss0.4.pt"), whole("optim10.pt")),
+        (whole("rank0/m9.pt", "rank1/m9.pt"), whole("rank0/m10.pt"), whole("rank1/m10.pt")),
+        (whole("m9_shard0.pt", "m9_shard1.pt"), whole("m10_shard0.pt"), whole("m10_shard1.pt")),
+        (whole("m9_1-of-2.pt", "m9_2-of-2.pt"), whole("m10_1-of-2.pt"), whole("m10_2-of-2.pt")),
         (whole("step9/r0.pt", "step9/r1.pt"), whole("step10/r0.pt"), whole("step10/r1.pt")),
         (
             in_step(1, CONFIGURED),
@@ -450,6 +453,7 @@ def test_delete_waits_until_the_new_step_is_finished(tvfs, local_root, memory_ro
     ("old", "new"),
     [
         *((whole(old), whole(new)) for old, new in RENAMED[:3]),
+        (whole("part-1.pt", "part-2.pt", "part-3.pt"), whole("part-1.pt")),
         (whole("best_9.pt", "model_9.pt"), whole("best_10.pt", "model_11.pt")),
         (whole("ema_8.pt", "model_8.pt", "model_9.pt"), whole("model_10.pt")),
         (whole("step9/ema.pt", "step9/m.pt", "step10/m.pt"), whole("step9/m.pt", "step10/m.pt")),
