@@ -16,7 +16,7 @@ from tensorvfs.checkpoint.formats.layout import Layout
 from tensorvfs.checkpoint.formats.probe import look
 from tensorvfs.checkpoint.formats.registry import layouts
 from tensorvfs.checkpoint.model.faults import Malformed
-from tensorvfs.checkpoint.model.names import describes_model, is_training_file
+from tensorvfs.checkpoint.model.names import UNLISTED_SUFFIX, describes_model, is_training_file
 from tensorvfs.checkpoint.survey import Survey, read_manifest
 from tensorvfs.errors import (
     AbortedError,
@@ -234,6 +234,8 @@ class CheckpointSteps:
 
     def _take_plain(self, folder: FolderPair, step: Step) -> None:
         copier, name = self._copier, step.target.name
+        if _marks_a_save(step) and not self._plan.moves:
+            return copier.skip(step)
         with self._journal.attempt(step.source.location), _excusing_litter(step):
             is_in_step = step.target in copier.fences and roles.serves_resuming(name)
             if is_in_step and step.need == "copy" and not step.old:
@@ -397,6 +399,12 @@ class CheckpointSteps:
             gone = listed.keys() - now.keys() | {*deleted}
             for each in sorted(gone):
                 self._journal.record(deletion(listed[each]))
+
+
+def _marks_a_save(step: Step) -> bool:
+    """Left behind in a copy, such a mark would have its step pruned there."""
+    is_empty = not step.source.statistics.length
+    return step.is_in_tree and is_empty and step.target.name.endswith(UNLISTED_SUFFIX)
 
 
 def _follows_model(name: str) -> bool:

@@ -13,8 +13,9 @@ from dataclasses import replace
 from itertools import pairwise
 
 from tensorvfs.base.text import counted
+from tensorvfs.checkpoint.model.names import UNLISTED_SUFFIX
 from tensorvfs.checkpoint.prefixes import name_list
-from tensorvfs.checkpoint.training.gc import MARK_SUFFIX, UNLISTED_SUFFIX
+from tensorvfs.checkpoint.training.gc import MARK_SUFFIX
 from tensorvfs.files.copying import OnProgress, ignore_progress, write_file
 from tensorvfs.files.history import Found, Histories, Snapshot, find_histories, histories_in
 from tensorvfs.files.journal import Change, Failure, Journal

@@ -73,10 +73,12 @@ def test_a_job_that_was_paused_does_not_wind_the_run_back(tmp_path, start):
 
 
 @pytest.mark.parametrize("number", [None, 3])
-def test_a_job_that_was_paused_does_not_go_on_top_of_a_later_one(tmp_path, number):
+@pytest.mark.parametrize("loads", [True, False])
+def test_a_job_that_was_paused_does_not_go_on_top_of_a_later_one(tmp_path, number, loads):
     paused, other = (tv.CheckpointDirectory(tmp_path, 1) for _ in range(2))
     for job, steps in ((paused, [1]), (other, [2, 3])):
-        job.load_state()
+        if loads:
+            job.load_state()
         for step in steps:
             job.save_state({"step": step})
     with pytest.raises(errors.AbortedError, match="has taken the run on to ckpt-3"):

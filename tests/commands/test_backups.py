@@ -210,6 +210,20 @@ def test_only_a_trainers_litter_may_vanish(tvfs, tmp_path, memory_root, name, co
     assert list(contents(memory_root)) == ["large"]
 
 
+@pytest.mark.parametrize("command", [["sync"], ["cp", "-r"]], ids=" ".join)
+def test_training_on_in_a_backup_spares_a_step_that_was_copied_while_saving(
+    tvfs, tmp_path, command
+):
+    run, backup = tv.CheckpointDirectory(tmp_path / "run", 1), tmp_path / "backup"
+    for step in (1, 2):
+        run.save(tensors(step), step)
+        (mark := tmp_path / f"run/ckpt-{step}.unlisted").touch()
+        tvfs(*command, f"{tmp_path}/run/.", backup)
+        mark.unlink()
+    tv.CheckpointDirectory(backup, 1).save(tensors(3), 3)
+    assert step_in(backup / "ckpt-1") == 1
+
+
 def test_a_lone_shard_that_is_named_mends_a_checkpoint(tvfs, tmp_path, saved):
     shard = "model.data-00000-of-00002"
     make(f"{tmp_path}/good", saved(1, "model"))

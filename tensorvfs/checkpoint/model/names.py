@@ -16,6 +16,8 @@ from typing import TypeAlias
 from tensorvfs.checkpoint.model.boxes import Shape
 from tensorvfs.errors import InvalidArgumentError
 
+UNLISTED_SUFFIX = ".unlisted"
+"""Marks a training folder's save from just before its commit until the state file lists it."""
 OBJECT_GRAPH_KEY = "_CHECKPOINTABLE_OBJECT_GRAPH"
 """The entry in which TensorFlow 2 keeps its object graph."""
 STRUCTURE_NAME = "_TENSORVFS_STATE"

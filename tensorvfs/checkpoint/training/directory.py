@@ -249,7 +249,7 @@ class CheckpointDirectory:
             name = run.resumable() if number is None else run.find(_checked(number))
             # A job that is under way may load a step by its number only to look at it.
             if name == run.resumable() and (number is None or not self._rotation.head):
-                self._rotation.head, self._rotation.resumed_in = run.head(name or ""), Origin()
+                self._rotation.head = run.head(name or "")
             return name
 
         which = "the latest checkpoint" if number is None else f"checkpoint {_spelt(number)}"

@@ -19,6 +19,7 @@ from tensorvfs.checkpoint.commit.slots import discard_quietly, make_folder
 from tensorvfs.checkpoint.formats import registry
 from tensorvfs.checkpoint.formats.layout import Layout
 from tensorvfs.checkpoint.formats.tensorflow.layout import V2_LAYOUT
+from tensorvfs.checkpoint.model.names import UNLISTED_SUFFIX
 from tensorvfs.checkpoint.survey import Survey
 from tensorvfs.errors import InvalidArgumentError, NotFoundError, OpError, PermissionDeniedError
 from tensorvfs.files.copying import write_file
@@ -27,8 +28,6 @@ from tensorvfs.filesystem_api import FileStatistics, Filesystem, UnfinishedWrite
 from tensorvfs.filesystem_api.paths import PathLike
 
 MARK_SUFFIX = ".tvfs-unfinished"
-UNLISTED_SUFFIX = ".unlisted"
-"""Marks a training folder's save from just before its commit until the state file lists it."""
 _UNINDEXED = "unindexed shard"
 
 

@@ -22,6 +22,7 @@ from collections.abc import Iterable, Mapping
 from itertools import chain, takewhile
 from typing import Any, NamedTuple
 
+from tensorvfs.base.forks import Origin
 from tensorvfs.checkpoint import latest, prefixes
 from tensorvfs.checkpoint.commit.slots import discard_quietly, staging_files
 from tensorvfs.checkpoint.formats.tensorflow.layout import INDEX_SUFFIX, STATE_NAME, V2_LAYOUT
@@ -77,6 +78,8 @@ class Head(NamedTuple):
     time: float
     rollback: str
     """The serial number of the last rollback so far, if there was one."""
+    origin: Origin
+    """The process that took it up. Children that each make one save start from the same head."""
 
 
 class Roster:
@@ -157,7 +160,7 @@ class Roster:
         """Return where the run stands, or a job that goes on from that checkpoint."""
         name = name or next(reversed(self.current()), "")
         time = self.saved_at.get(name) or (self.modified_at(name) if self.index(name) else 0)
-        return Head(name, time, self.rolled_back.get(self.checkpoint_name, ""))
+        return Head(name, time, self.rolled_back.get(self.checkpoint_name, ""), Origin())
 
     def highest(self) -> int:
         """Return the highest number that the run is known to have reached, or -1."""

@@ -12,14 +12,14 @@ from dataclasses import dataclass, field
 from functools import partial
 from itertools import chain, count
 
-from tensorvfs.base.forks import Origin
 from tensorvfs.checkpoint.checkpoint import was_opened
 from tensorvfs.checkpoint.commit.protocol import Commit
 from tensorvfs.checkpoint.commit.slots import CONFLICTS
 from tensorvfs.checkpoint.formats.tensorflow.layout import INDEX_SUFFIX, V2_LAYOUT
+from tensorvfs.checkpoint.model.names import UNLISTED_SUFFIX
 from tensorvfs.checkpoint.prefixes import name_list
 from tensorvfs.checkpoint.survey import read_manifest
-from tensorvfs.checkpoint.training.gc import UNLISTED_SUFFIX, marked
+from tensorvfs.checkpoint.training.gc import marked
 from tensorvfs.checkpoint.training.retention import (
     PERIODIC,
     ROLLBACK,
@@ -55,8 +55,6 @@ class Rotation:
     head: Head | None = None
     """The checkpoint that this job goes on from, having saved it, resumed or rolled back to it."""
     last_saved: str = ""
-    resumed_in: Origin | None = None
-    """The process that has asked for the state to go on from, which expects the run to itself."""
 
     def roster(self) -> Roster:
         return Roster(self.folder, self.checkpoint_name)
@@ -85,8 +83,8 @@ class Rotation:
         listed, number = before.listed(), before.number(name)
         is_behind = bool(listed) and number < before.number(listed[-1])
         if listed and self.head and listed[-1] not in (self.head.name, self.last_saved):
-            has_resumed = self.resumed_in and self.resumed_in.is_here()
-            if is_behind or (has_resumed and (name == listed[-1] or not is_numbered)):
+            is_ahead = is_numbered and number > before.number(listed[-1])
+            if is_behind or not (is_ahead or self._may_take_turns(self.head, before)):
                 raise AbortedError(
                     f"another job has taken the run on to {listed[-1]}, which this save would "
                     "undo; stop this job, or call load_state() to resume from there",
@@ -106,6 +104,11 @@ class Rotation:
                 "to go back on purpose, call roll_back first",
                 stacklevel=1,
             )
+
+    def _may_take_turns(self, head: Head, run: Roster) -> bool:
+        """A job's own child may have made the latest save, or TensorFlow's manager for it."""
+        (latest,) = self.remarks.read(run.listing, run.listed()[-1:]).values()
+        return not head.origin.is_here() or bool(latest and latest.non_finite is None)
 
     def publish(self, commit: Commit, index: bytes, before: Roster) -> None:
         """Commit a save under a mark, by which it is known as ours if it is killed just after."""
