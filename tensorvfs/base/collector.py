@@ -1,4 +1,4 @@
-"""Keeps the garbage collector off our threads while h5py waits for them.
+"""Pauses the garbage collector, for as long as any thread needs that.
 
 h5py holds one lock while it reads a Python file, and needs that lock to free any of its objects. A
 collection that starts on the thread which does the reading would therefore never end.
@@ -11,8 +11,6 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-
-from tensorvfs.base.forks import after_fork
 
 _YOUNG_LIMIT = 10_000
 
@@ -44,13 +42,12 @@ class _Pauses:
         if self._was_enabled and gc.get_count()[0] > _YOUNG_LIMIT:
             gc.collect(1)
 
-    def _forget_other_threads(self) -> None:
+    def forget_other_threads(self) -> None:
         self._lock, self._holders = threading.RLock(), set()
         self.release(None)
 
 
 pauses = _Pauses()
-after_fork(pauses._forget_other_threads)
 
 
 @contextmanager

@@ -26,6 +26,8 @@ from functools import cached_property
 from itertools import dropwhile
 from types import FrameType
 
+from tensorvfs.base.collector import pauses
+
 gate = threading.RLock()
 """Closed while a fork waits. Start behind it whatever a fork has to wait for."""
 
@@ -135,6 +137,9 @@ def _await_safe_moment() -> None:
     """Return with the gate and the interpreter's import lock, so that the moment lasts."""
     held = _forking.held = ExitStack()
     held.enter_context(gate)
+    # Python 3.11 crashes if a collection lets a thread run on while its stack is being read.
+    pauses.hold(held)
+    held.callback(pauses.release, held)
     deadline = time.monotonic() + _PATIENCE_SECONDS
     while _our_calls() and time.monotonic() < deadline:
         with ExitStack() as attempt:
@@ -158,6 +163,7 @@ def _renew_property_locks() -> None:
     )
 
 
+after_fork(pauses.forget_other_threads)  # It comes first, since `_go_on` takes their lock.
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(before=_await_safe_moment, after_in_parent=_go_on, after_in_child=_go_on)
     if sys.version_info < (3, 12):

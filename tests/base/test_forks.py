@@ -127,3 +127,28 @@ has_begun.wait()
 fork_and(lambda: ended)
 """
     run(code, tmp_path)
+
+
+def test_a_fork_survives_a_thread_that_ends_while_its_stack_is_being_read(tmp_path):
+    """Python 3.11 collects garbage as it makes a frame object, and a finalizer lets others run."""
+    code = """
+import gc
+
+def descend(depth):
+    return descend(depth - 1) if depth else (has_begun.set(), may_end.wait())
+
+def let_it_end(*_):
+    may_end.set()
+    if threading.current_thread() is not thread:
+        thread.join()
+
+may_end = threading.Event()
+(thread := threading.Thread(target=descend, args=[800], daemon=True)).start()
+has_begun.wait()
+gc.collect()
+gc.set_threshold(200)
+gc.callbacks.append(let_it_end)
+fork_and(gc.isenabled)
+assert gc.isenabled()
+"""
+    run(code, tmp_path)
