@@ -83,17 +83,16 @@ def run():
     peer = "TensorFlow get_tensor"
 
     shard = f"{gpt2}.data-00000-of-00001"
-    ours, theirs, loop, restore, *bare = best_times(
-        *contenders(gpt2),
-        lambda: one_by_one(tv, gpt2),
-        restore_v2(gpt2),
-        *(partial(bare_read, shard, size) for size in PIECE_SIZES),
-        rounds=12,
+    ours, theirs, loop, restore = best_times(
+        *contenders(gpt2), lambda: one_by_one(tv, gpt2), restore_v2(gpt2), rounds=12
     )
     yield faster("load gpt2, V2", ours, peer, theirs, 3)
     yield faster("load gpt2, V2, by get_tensor", loop, peer, theirs)
-    yield within("load gpt2, V2", ours, "two threads with the same CRC", min(bare), 1.15)
     yield faster("load gpt2, V2", ours, "RestoreV2", restore)
+    # The best of 12 varies by a tenth from run to run, which is more than these differ by.
+    bare_reads = (partial(bare_read, shard, size) for size in PIECE_SIZES)
+    ours, *bare = best_times(contenders(gpt2)[0], *bare_reads, rounds=100)
+    yield within("load gpt2, V2", ours, "two threads with the same CRC", min(bare), 1.15)
     if hasattr(os, "posix_fadvise"):
         ours, restore = best_times(
             contenders(gpt2)[0], restore_v2(gpt2), rounds=3, before=lambda: evict(shard)

@@ -332,6 +332,13 @@ class Filesystem:
                 failures[path] = translate(error)
         return failures | self.delete_files(unchanged)
 
+    def renew_version(self, path: str, version: str) -> None:
+        """Give a file a new version in one step, so that a late delete of the old one spares it.
+
+        ``AbortedError`` if it is no longer that version. The default leaves the version as it is.
+        """
+        require_version(self, path, version)
+
     def list_unfinished_writes(self, path: str) -> list[UnfinishedWrite]:
         """Return the staging files and open uploads directly in a directory."""
         return [

@@ -31,6 +31,7 @@ WRITING_OPERATIONS = frozenset(
         "copy_version",
         "link_file",
         "set_mtime",
+        "renew_version",
         "rename_file",
         "rename_file_if",
         "rename_dir",
@@ -76,7 +77,7 @@ _SKIPS: dict[str, set[str]] = {
         *("init", "cleanup", "flush_caches", "set_filesystem_configuration"),
         *("translate_name", "format_uri", "canonical_path", "is_root"),
         *("stat", "get_children", "new_random_access_file", "new_writable_file"),
-        *("set_mtime", "rename_file", "delete_file", "create_dir", "delete_dir"),
+        *("set_mtime", "renew_version", "rename_file", "delete_file", "create_dir", "delete_dir"),
         *("list_unfinished_writes", "discard_unfinished_write"),
     )
 }
@@ -202,6 +203,7 @@ class FilesystemWrapper(Filesystem):
     get_attributes = _forwarded(Filesystem.get_attributes)
     get_checksums = _forwarded(Filesystem.get_checksums)
     set_mtime = _forwarded(Filesystem.set_mtime)
+    renew_version = _forwarded(Filesystem.renew_version)
     delete_file = _forwarded(Filesystem.delete_file)
     create_dir = _forwarded(Filesystem.create_dir)
     recursively_create_dir = _forwarded(Filesystem.recursively_create_dir)

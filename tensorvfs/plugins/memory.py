@@ -202,6 +202,11 @@ class MemoryFilesystem(Filesystem):
         with self._lock:
             return super().delete_unchanged_files(listed)
 
+    def renew_version(self, path: str, version: str) -> None:
+        with self._lock:
+            super().renew_version(path, version)
+            self._file(path).touch()
+
     def create_dir(self, path: str) -> None:
         with self._lock:
             if self.path_exists(path):

@@ -247,8 +247,11 @@ class Mirror:
 
     def _versions(self, source: Source | None) -> Original:
         versions = {name: self._version(name) for name in self._steps}
-        if self._steps[self.group.head].is_rename:  # A link changes a version, and not a time.
-            versions = {name: replace(each, version=None) for name, each in versions.items()}
+        for name, each in versions.items():
+            # To link a file, or to renew another link to it, changes its version and not its time.
+            is_linked = each.ctime_nsec and self._equal.get(name) == each
+            if is_linked or self._steps[self.group.head].is_rename:
+                versions[name] = replace(each, version=None)
         return Original(self.folder.source, versions, source)
 
     def _version(self, name: str) -> FileStatistics:

@@ -16,7 +16,7 @@ from tensorvfs.checkpoint.commit.protocol import Commit
 from tensorvfs.checkpoint.commit.slots import Slot, SlotLost
 from tensorvfs.checkpoint.survey import Manifest, Survey
 from tensorvfs.errors import AbortedError, FailedPreconditionError
-from tensorvfs.files.copying import CopyOptions, copy_details, is_near, is_on_server
+from tensorvfs.files.copying import ATTEMPTS, CopyOptions, copy_details, is_near, is_on_server
 from tensorvfs.files.location import Location
 from tensorvfs.files.resumption import is_interruption
 from tensorvfs.filesystem_api import FileStatistics, paths
@@ -78,9 +78,8 @@ class MirrorCommits:
         is_atomic = not any(map(self._replaces_state, companions))
         if is_atomic:
             self._take(companions)
-        strays = self._equal_strays()
-        fresh = self._fresh_names(new) if is_atomic and (in_the_way or strays) else None
-        if is_atomic and not (in_the_way or fresh):
+        fresh = self._fresh_names(new) if is_atomic and in_the_way else None
+        if is_atomic and not in_the_way:
             options = CopyOptions(mtime_nsec=self.copier.time_for(self.head))
             details = copy_details(self.head.source.location, self.head.target, options)
             self.commit.register.details = details
@@ -93,8 +92,7 @@ class MirrorCommits:
             }
             self._fill(present, kept, {name: name for name in self.equal}, is_last_look=True)
             renamed = self.commit.layout.renamed(new.content, new.files, list(sources))
-            spare = {*wanted, *self.equal} - strays
-            self.commit.publish(renamed, clear=in_the_way | strays, spare=spare)
+            self.commit.publish(renamed, clear=in_the_way, spare={*wanted, *self.equal})
             try:
                 self._begin_again(follows=True)
                 self._fill(own_names, self.equal, {each: n for n, each in present.items() if each})
@@ -112,15 +110,6 @@ class MirrorCommits:
                 self._fill(own_names, self.equal, staged)
                 self.commit.publish(new.content, is_exact=True)
         return _written(self.commit.slots)
-
-    def _equal_strays(self) -> set[str]:
-        """Return the equal files that no manifest lists. A save may be about to delete them."""
-        commit = self.commit
-        strays = self.equal.keys() - set(commit.old.files) if commit.old else set()
-        if strays and commit.layout.shares_files:
-            listed = Survey(commit.folder).listed_by_manifests(commit.layout, commit.manifest.name)
-            return strays - listed.keys()
-        return strays
 
     def _replaces_state(self, companion: Step) -> bool:
         """Tell whether a companion would join the old manifest as part of another save."""
@@ -189,27 +178,35 @@ class MirrorCommits:
     ) -> None:
         """Give each name its source's bytes, or none. Bytes that lie nearby are linked."""
         commit = self.commit
+        commit.accepts = lambda name, found: bool(self._equal_among(sources, {name: found}))
+
+        def create(slot: Slot) -> None:
+            name = sources[slot.location.name]
+            if name is None:
+                return slot.write()
+            if name in nearby:
+                with suppress(FailedPreconditionError):  # An archived object cannot be linked.
+                    return slot.link(commit.folder.child(nearby[name]))
+            if self.head.is_rename:
+                return slot.link(self.steps[name].source.location)
+            self._copy(slot, self.steps[name])
 
         def fill(slot: Slot) -> None:
-            name = sources[slot.location.name]
-            try:
-                if name is None:
-                    return slot.write()
-                if name in nearby:
-                    with suppress(FailedPreconditionError):  # An archived object cannot be linked.
-                        return slot.link(commit.folder.child(nearby[name]))
-                if self.head.is_rename:
-                    return slot.link(self.steps[name].source.location)
-                self._copy(slot, self.steps[name])
-            except SlotLost:  # Another copy of the same checkpoint may have been faster.
-                found = Survey(commit.folder, is_listed=False).among([slot.location.name])
-                if not self._equal_among(sources, found):
-                    raise
-                slot.filled = found[slot.location.name]
+            name, found = slot.location.name, kept
+            for _ in range(ATTEMPTS):
+                with suppress(SlotLost):
+                    return slot.take_over(found[name]) if name in found else create(slot)
+                # Another copy of the same checkpoint may have been faster.
+                found = Survey(commit.folder, is_listed=False).among([name])
+                if name in found and not commit.accepts(name, found[name]):
+                    break
+            raise slot.lost()
 
         try:
+            listed = set(commit.old.files if commit.old else ())
             for slot in commit.claim(list(sources)):
-                slot.filled = kept.get(slot.location.name)
+                if slot.location.name in listed:  # To delete it, one has to fence us first.
+                    slot.filled = kept.get(slot.location.name)
             pending = [slot for slot in commit.slots if not slot.filled]
             self.copier.each(fill, pending[:1])  # It decides between two copies at once.
             self.copier.each(fill, pending[1:])

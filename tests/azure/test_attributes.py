@@ -48,7 +48,7 @@ def test_new_blobs_get_the_options_and_a_type_by_name(cloud, content):
 
 
 @SIZES
-def test_copy_move_and_append_keep_them(cloud, content):
+def test_copy_move_append_and_renewal_keep_them(cloud, content):
     # The proxy would change the case of the metadata's names.
     cloud.configure(endpoint=cloud.server.endpoint, copy_part_size=MIB)
     put_with_attributes(cloud, "folder/a", content)
@@ -59,6 +59,10 @@ def test_copy_move_and_append_keep_them(cloud, content):
         file.append(b"one")
         file.sync()
         file.append(b"two")
+    old = cloud.fs.stat(cloud.path("c"))
+    cloud.fs.renew_version(cloud.path("c"), old.version)
+    new = cloud.fs.stat(cloud.path("c"))
+    assert (new.version != old.version, new.checksums) == (True, old.checksums)
     assert cloud.read("c") == content + b"onetwo"
     assert stored(cloud, "c") == ("text/x-test", "no-store", "Cool", METADATA, TAGS)
     assert cloud.fs.get_attributes(cloud.path("c")) == {

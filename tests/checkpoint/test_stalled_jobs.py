@@ -1,7 +1,11 @@
 """One job stalls while another works on. Most of a model may be frozen, so shards repeat."""
 
 import itertools
+import os
+import random
+import shutil
 import uuid
+from datetime import timedelta
 from functools import partial
 
 import numpy as np
@@ -10,7 +14,8 @@ import pytest
 import tensorvfs as tv
 from tensorvfs import errors
 from tensorvfs.checkpoint import tools
-from tests.checkpoint.interleaving import CHANGES, Actor, stepped
+from tensorvfs.plugins.memory import MemoryFilesystem
+from tests.checkpoint.interleaving import CHANGES, Actor, schedule, stepped
 from tests.checkpoint.test_run_faults import assert_no_litter
 from tests.ranks.test_incremental import CHANGED_BYTES, FROZEN, sent, tree_of
 from tests.stored.write_state_v1 import assert_same_tree
@@ -180,3 +185,99 @@ def test_a_sync_says_that_the_source_is_saving_a_step_again(tmp_path):
     with pytest.raises(errors.AbortedError, match="has not finished saving ckpt-2"):
         tv.transfer.sync(run, backup, delete=True)
     assert value_of(backup / "ckpt-2") == 1
+
+
+def prune(folder, source):
+    tv.CheckpointDirectory(folder, 1).save(model(2), 2)
+
+
+def collect(folder, source):
+    tools.collect_garbage(folder, older_than=timedelta(0), unindexed=True)
+
+
+def lose_the_index(folder, source):
+    tv.gfile.remove(f"{folder}/ckpt-1.index")
+    tv.gfile.remove(f"{folder}/checkpoint")
+
+
+def interrupt_a_copy(folder, source):
+    """It leaves its shards under fresh names, beside another checkpoint under the usual ones."""
+    tv.transfer.remove(folder, recursive=True)
+    save(f"{folder}/ckpt-1", 7)
+    job = Actor("interrupted", partial(bring_back, folder, source))
+    while job.next != ("close", "ckpt-1.index"):
+        job.step()
+    job.is_killed = True
+    job.step()
+
+
+def links_from_fresh_names(operation, source="", *others):
+    return operation == "copy_file" and source.endswith("-of-00003")
+
+
+def bring_back(folder, source):
+    tv.transfer.sync(source, folder, exclude=["checkpoint"], jobs=1)
+
+
+@pytest.mark.parametrize(
+    ("before", "deleter"), [(None, prune), (lose_the_index, collect), (interrupt_a_copy, collect)]
+)
+@pytest.mark.parametrize("kind", ["memory", "local", "gcs", "azure"])
+def test_a_late_delete_takes_nothing_from_a_copy_that_resumes(request, kind, before, deleter):
+    def prepare(folder):
+        tv.CheckpointDirectory(f"{folder}-backup", max_shard_size=32).save(model(1), 1)
+        tv.transfer.sync(f"{folder}-backup", folder)
+        if before:
+            before(folder, f"{folder}-backup")
+        return partial(deleter, folder, f"{folder}-backup")
+
+    with stepped(request.getfixturevalue(f"{kind}_root")) as root:
+        resumed = 0
+        for folder, job in stalled_jobs(root, prepare, DELETES):
+            if ".data-" not in job.next[-1]:  # Until then, pruning may take the whole checkpoint.
+                finish(job)
+                continue
+            copying = Actor("copying", partial(bring_back, folder, f"{folder}-backup"))
+            while copying.next and not links_from_fresh_names(*copying.next):
+                copying.step()
+            for each in (job, copying):
+                finish(each)
+                assert value_of(f"{folder}/ckpt-1") == 1
+            resumed += 1
+        assert resumed
+
+
+@pytest.mark.parametrize("has_old", [False, True])
+def test_of_two_copies_that_take_over_each_others_shards_one_gets_through(memory_root, has_old):
+    with stepped(memory_root) as root:
+        tv.save_checkpoint(f"{root}/source/m", model(1) | {"more": np.ones(4)}, max_shard_size=32)
+        for seed in range(150):
+            if has_old:
+                save(f"{root}/{seed}/m", 0)
+            work = partial(tv.transfer.sync, f"{root}/source", f"{root}/{seed}", jobs=1)
+            copies = [Actor(name, work) for name in "ab"]
+            for actor in schedule(copies, random.Random(seed)):
+                actor.is_killed = False
+                actor.step()
+            assert not all(each.failure for each in copies), (seed, copies[0].failure)
+            assert value_of(f"{root}/{seed}/m") == 1
+
+
+def test_a_copy_resumes_where_it_may_not_renew_a_file(memory_root, monkeypatch):
+    def refuse(*given):
+        raise errors.PermissionDeniedError("the bucket retains its objects")
+
+    for folder in ("source", "target"):
+        save(f"{memory_root}/{folder}/m", 1)
+    tv.gfile.remove(f"{memory_root}/target/m.index")
+    monkeypatch.setattr(MemoryFilesystem, "renew_version", refuse)
+    tv.transfer.sync(f"{memory_root}/source", f"{memory_root}/target")
+    assert value_of(f"{memory_root}/target/m") == 1
+
+
+def test_a_copy_resumes_from_hard_links_to_its_source(tmp_path):
+    save(tmp_path / "source" / "m", 1)
+    shutil.copytree(tmp_path / "source", tmp_path / "target", copy_function=os.link)
+    (tmp_path / "target" / "m.index").unlink()
+    tv.transfer.sync(tmp_path / "source", tmp_path / "target")
+    assert value_of(tmp_path / "target" / "m") == 1

@@ -111,6 +111,17 @@ def test_copy_move_and_append_keep_everything(cloud, content):
 
 
 @SIZES
+@on("gcs")
+def test_a_renewed_version_keeps_everything_whatever_the_options(cloud, content):
+    put_decorated(cloud, "a", content)
+    before, old = stored(cloud, "a"), cloud.fs.stat(cloud.path("a"))
+    cloud.configure(storage_class="COLDLINE", metadata={"run": "7"})
+    cloud.fs.renew_version(cloud.path("a"), old.version)
+    assert cloud.fs.stat(cloud.path("a")).version != old.version
+    assert (stored(cloud, "a"), cloud.read("a")) == (before, content)
+
+
+@SIZES
 def test_an_option_overrules_what_a_copy_would_keep(cloud, content):
     put_decorated(cloud, "a", content)
     *_, tags = stored(cloud, "a")

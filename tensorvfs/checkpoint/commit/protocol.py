@@ -14,7 +14,8 @@ listed. A writer of any of those noted the earlier manifest, and so cannot commi
 manifest without replacing its checkpoint is to fence: see ``register``. A mirror may then put the
 old bytes back, and on S3 the old version with them. So there a writer first gives the manifest a
 nonce of its own, before step 3. Data files that may have had their names before get a nonce too, or
-a deleter that has stalled would take an unchanged one for the version that it listed.
+a deleter that has stalled would take an unchanged one for the version that it listed. For the same
+reason, a copy that resumes from a file gives it a new version.
 
 A model may also be one file, which readers prefer to a manifest. Whoever writes the one form notes
 the other first, and deletes that version last, so the form that was written last always stays.
@@ -51,7 +52,7 @@ from tensorvfs.errors import (
     ResourceExhaustedError,
 )
 from tensorvfs.files.location import Location
-from tensorvfs.filesystem_api import UnfinishedWrite
+from tensorvfs.filesystem_api import FileStatistics, UnfinishedWrite
 from tensorvfs.filesystem_api.versions import is_same_version
 
 _MOST_STRAY_SAVES = 2
@@ -92,6 +93,8 @@ class Commit:
         self.is_name_reused = bool(self.old)
         """Whether a checkpoint has or had this name. Set it before any slot is made."""
         self.slots: list[Slot] = []
+        self.accepts: Callable[[str, FileStatistics], bool] = lambda name, found: False
+        """Whether another version will do for a slot, as when a like copy has taken it over."""
         self._has_placeholder = self._is_settled = False
 
     @property
@@ -373,7 +376,8 @@ class Commit:
         survey.look_at(self._names)
         survey.among([*others, *self._old_files])
         for slot in self.slots:
-            if not slot.holds(survey.files.get(slot.location.name)):
+            found = survey.files.get(name := slot.location.name)
+            if not (slot.holds(found) or (found and self.accepts(name, found))):
                 message = "this shard is missing or changed, so nothing was committed"
                 raise AbortedError(message, operation="save_checkpoint", uri=slot.location.uri)
         if self.retires_single and self.name not in self._names:

@@ -11,6 +11,7 @@ from tensorvfs.base.crc32c import crc32c
 from tensorvfs.errors import (
     AbortedError,
     AlreadyExistsError,
+    FailedPreconditionError,
     NotFoundError,
     OpError,
     PermissionDeniedError,
@@ -95,6 +96,18 @@ class Slot:
                 filesystem.rename_file_if(source.path, self.location.path, version=None)
             else:
                 filesystem.link_file(source.path, self.location.path)
+
+    def take_over(self, found: FileStatistics) -> None:
+        """Fill it with the file that is there. Someone may be about to delete that version."""
+        self.may_be_filled = False  # It is not ours to delete.
+        try:
+            with suppress(PermissionDeniedError, FailedPreconditionError):  # Locked, or archived.
+                if found.version:
+                    self.location.filesystem.renew_version(self.location.path, found.version)
+                    found = self.location.stat()
+        except CONFLICTS as error:
+            raise self.lost() from error
+        self.filled = found
 
     def holds(self, found: FileStatistics | None) -> bool:
         """Tell whether a file is the very one that it was filled with."""

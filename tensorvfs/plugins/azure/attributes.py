@@ -56,6 +56,15 @@ def fetch_tags(client: StoreClient, key: Key, blob: Response) -> dict[str, str]:
     return {tag.findtext("Key", ""): tag.findtext("Value", "") for tag in answer.iter("Tag")}
 
 
+def metadata_headers(blob: Response) -> dict[str, str]:
+    """Return the headers that set a blob's metadata to what it is, but for the write's id."""
+    return {
+        name: blob.headers[name]
+        for name in blob.headers.as_spelt()
+        if name.lower().startswith((_METADATA, _SCOPE)) and name.lower() != WRITE_ID
+    }
+
+
 def scope_header(attributes: Attributes) -> dict[str, str]:
     """Return the encryption scope, which each block has to name too."""
     return {_SCOPE: attributes.kms_key_id} if attributes.kms_key_id else {}

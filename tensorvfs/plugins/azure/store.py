@@ -179,6 +179,11 @@ class AzureStore(Store):
             upload.copy_from(source, pinned)
             upload.complete()
 
+    def renew(self, key: Key, pinned: FileStatistics, condition: Condition) -> None:
+        headers = attributes.metadata_headers(self._look_at_version(key, pinned))
+        request = StoreRequest("PUT", key, {"comp": "metadata"}, headers=headers)
+        uploads.commit(self.client, request, condition)
+
     def delete(self, key: Key, version: str | None = None) -> None:
         headers = uploads.condition_headers(Condition(version=version))
         if key.can_be_file:

@@ -8,6 +8,7 @@ import mmap
 import os
 import stat
 import sys
+import time
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 
@@ -252,6 +253,15 @@ class LocalFilesystem(Filesystem):
             except OSError as error:
                 failures[path] = translate(error)
         return failures
+
+    def renew_version(self, path: str, version: str) -> None:
+        with system.directory_lock(_folder_of(path)):
+            super().renew_version(path, version)
+            for pause in (0, 0.02):  # The clock of change times may tick slowly.
+                time.sleep(pause)
+                self.set_mtime(path, os.stat(path).st_mtime_ns)
+                if self.stat(path).version != version:
+                    return
 
     def create_dir(self, path: str) -> None:
         os.mkdir(path, permissions.limited(0o777))

@@ -315,6 +315,15 @@ class ObjectStoreFilesystem(Filesystem):
         run_all(delete, listed, self._session.parallelism)
         return failures
 
+    def renew_version(self, path: str, version: str) -> None:
+        key, store = Key.of(path), self._session.store
+        described = store.describe(key)
+        if not described or described[0].version != version:
+            raise Condition(version=version).failure()
+        if not self.guarantees.recurring_versions:
+            with self._session.changing(key):
+                store.renew(key, described[0], Condition(version=version, attributes=described[1]))
+
     def list_unfinished_writes(self, path: str) -> list[UnfinishedWrite]:
         uploads = self._session.store.open_uploads(Key.of(path).as_directory)
         try:

@@ -282,6 +282,10 @@ class Store(ABC):
     def copy(self, source: Key, pinned: FileStatistics, target: Key, condition: Condition) -> None:
         """Copy one version of an object within the service."""
 
+    def renew(self, key: Key, pinned: FileStatistics, condition: Condition) -> None:
+        """Give an object a new version, without sending its bytes."""
+        self.copy(key, pinned, key, condition)
+
     @abstractmethod
     def delete(self, key: Key, version: str | None = None) -> None:
         """Delete an object if it exists, and is of the version given."""

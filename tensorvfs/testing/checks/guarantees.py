@@ -186,6 +186,22 @@ def renames_on_a_condition(trial: Trial) -> None:
         same(trial.read(target), b"second", "the content")
 
 
+@topic.check("renew_version")
+def renews_a_version(trial: Trial) -> None:
+    """The content stays, and a version that was replaced is refused."""
+    filesystem, path = trial.filesystem, trial.new_file(b"old")
+    old = filesystem.stat(path)
+    if not old.version:
+        raise NotApplicable("its files have no versions")
+    filesystem.renew_version(path, old.version)
+    if filesystem.implements("renew_version") and not filesystem.guarantees.recurring_versions:
+        filesystem.delete_unchanged_files({path: old})
+    same(trial.read(path), b"old", "the content")
+    trial.write(path, b"longer")
+    with raises(AbortedError, "renewing a version that was replaced"):
+        filesystem.renew_version(path, old.version)
+
+
 @topic.check("delete_unchanged_files")
 def deletes_only_what_is_unchanged(trial: Trial) -> None:
     """It deletes the versions described; a changed or missing file is no failure."""
