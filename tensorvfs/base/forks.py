@@ -20,7 +20,7 @@ import traceback
 import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import dropwhile
@@ -136,6 +136,8 @@ def _must_end_first(frame: FrameType) -> bool:
 def _await_safe_moment() -> None:
     """Return with the gate and the interpreter's import lock, so that the moment lasts."""
     held = _forking.held = ExitStack()
+    # h5py takes its lock before a fork too, and its holder may be waiting for us to read a file.
+    held.enter_context(getattr(sys.modules.get("h5py._objects"), "phil", nullcontext()))
     held.enter_context(gate)
     # Python 3.11 crashes if a collection lets a thread run on while its stack is being read.
     pauses.hold(held)
