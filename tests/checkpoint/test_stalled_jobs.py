@@ -4,6 +4,7 @@ import itertools
 import os
 import random
 import shutil
+import time
 import uuid
 from datetime import timedelta
 from functools import partial
@@ -13,7 +14,9 @@ import pytest
 
 import tensorvfs as tv
 from tensorvfs import errors
+from tensorvfs.base.threads import Job
 from tensorvfs.checkpoint import tools
+from tensorvfs.plugins.local import system
 from tensorvfs.plugins.memory import MemoryFilesystem
 from tests.checkpoint.interleaving import CHANGES, Actor, schedule, stepped
 from tests.checkpoint.test_run_faults import assert_no_litter
@@ -281,3 +284,16 @@ def test_a_copy_resumes_from_hard_links_to_its_source(tmp_path):
     (tmp_path / "target" / "m.index").unlink()
     tv.transfer.sync(tmp_path / "source", tmp_path / "target")
     assert value_of(tmp_path / "target" / "m") == 1
+
+
+@pytest.mark.skipif(os.name == "nt", reason="There a writer gives up after a minute.")
+def test_a_save_says_that_it_waits_for_a_paused_writer(tmp_path, monkeypatch):
+    monkeypatch.setattr(system, "_SILENT_WAIT_SECONDS", 0.05)
+    save(tmp_path / "m", 1)
+    with pytest.warns(UserWarning, match="may be paused") as said:
+        with system.directory_lock(str(tmp_path)):
+            job, deadline = Job(partial(save, tmp_path / "m", 2)), time.monotonic() + 5
+            while not said and time.monotonic() < deadline:
+                time.sleep(0.01)
+        job.result()
+    assert value_of(tmp_path / "m") == 2

@@ -7,10 +7,13 @@ import io
 import os
 import stat
 import sys
+import threading
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TypeVar
 
+from tensorvfs.base.threads import Job
 from tensorvfs.filesystem_api import FileStatistics, permissions
 
 if sys.platform == "win32":
@@ -20,6 +23,7 @@ else:
 
 _T = TypeVar("_T")
 
+_SILENT_WAIT_SECONDS = 10.0
 _JUNCTION = 0xA0000003  # IO_REPARSE_TAG_MOUNT_POINT
 _NO_HARD_LINKS = {errno.EPERM, errno.ENOTSUP, errno.ENOSYS, errno.EXDEV, errno.EMLINK}
 if sys.platform == "win32":
@@ -156,6 +160,17 @@ def rename_if_absent(source: str, target: str) -> None:
 
 
 @contextmanager
+def _explaining_wait(path: str) -> Iterator[None]:
+    message = f"waiting for another writer of {path!r}, which may be paused; resume it, or end it"
+    has_ended = threading.Event()
+    Job(lambda: has_ended.wait(_SILENT_WAIT_SECONDS) or warnings.warn(message, stacklevel=1))
+    try:
+        yield
+    finally:
+        has_ended.set()
+
+
+@contextmanager
 def directory_lock(path: str) -> Iterator[None]:
     """Keep other processes' conditional writes out of a directory. A crash frees the lock."""
     if sys.platform == "win32":
@@ -164,7 +179,11 @@ def directory_lock(path: str) -> Iterator[None]:
     else:
         descriptor = os.open(path, os.O_RDONLY)
         try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX)
+            try:
+                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                with _explaining_wait(path):
+                    fcntl.flock(descriptor, fcntl.LOCK_EX)
             yield
         finally:
             fcntl.flock(descriptor, fcntl.LOCK_UN)  # A forked child may hold a copy open.
