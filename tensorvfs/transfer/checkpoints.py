@@ -313,12 +313,12 @@ class CheckpointSteps:
         assert layout
         if listed.need == "keep":
             return copier.skip(listed)
-        old, is_published = folder.before.get(name), False
+        old, is_published, missed = folder.before.get(name), False, list[str]()
         for _ in range(ATTEMPTS):
             step = folder.look_again(name)
             content = step.source.location.read_bytes(roles.MAX_POINTER_BYTES + 1)
             try:
-                latest = layout.latest(content)
+                *earlier, latest = layout.kept(content)
             except Malformed as fault:
                 if old and roles.latest_of(step.target, layout):
                     message = "it is damaged, so the one at the target stays"
@@ -331,6 +331,7 @@ class CheckpointSteps:
                 continue
             if not is_whole:
                 _require_not_lost(folder, step, layout.manifest_names(latest)[0])
+            missed = self._take_unlisted(folder, layout, earlier)
             is_new = not _holds(step.target, old, content)
             if is_new:
                 if old and not is_whole:
@@ -343,10 +344,27 @@ class CheckpointSteps:
             elif not is_published:
                 copier.skip(step)
             is_published = True
-            if not _has_changed(step):
+            if not _has_changed(step):  # So the source itself lacks any that were missed.
                 return
         if not is_published:
             raise kept_changing(listed.source.location)
+        if missed:
+            self._has_gaps = True  # It may have been the best, so the former best has to stay.
+            self._journal.warn(f"{folder.source.child(missed[0])}: deleted before it was copied")
+
+    def _take_unlisted(self, folder: FolderPair, layout: Layout, names: list[str]) -> list[str]:
+        """Copy those checkpoints that came after the listing, and return the ones that are gone."""
+        missed = []
+
+        def take(name: str) -> None:
+            head = layout.manifest_names(name)[0]
+            if head not in folder.steps and folder.target.child(head) not in self._whole:
+                with self._journal.attempt(folder.source.child(head)):
+                    if not self._catch_up(folder, layout, name) and folder.wants(head):
+                        missed.append(name)
+
+        self._copier.each(take, dict.fromkeys(names))
+        return missed
 
     def _catch_up(self, folder: FolderPair, layout: Layout, latest: str) -> bool:
         head = layout.manifest_names(latest)[0]

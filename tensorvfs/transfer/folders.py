@@ -9,6 +9,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cache, cached_property
 
+from tensorvfs.checkpoint.commit.originals import opens
 from tensorvfs.checkpoint.finding import (
     STEP,
     deciding_file,
@@ -21,6 +22,7 @@ from tensorvfs.checkpoint.formats import possible_heads
 from tensorvfs.checkpoint.formats.layout import Layout
 from tensorvfs.checkpoint.formats.probe import look
 from tensorvfs.checkpoint.formats.registry import is_claimed, layouts
+from tensorvfs.checkpoint.model.faults import Malformed
 from tensorvfs.checkpoint.survey import Survey, read_manifest
 from tensorvfs.errors import FailedPreconditionError, OpError
 from tensorvfs.files.listing import Entry
@@ -31,6 +33,7 @@ from tensorvfs.transfer.destinations import above, heads_around, marks_above
 from tensorvfs.transfer.plan import Plan, Step
 from tensorvfs.transfer.proofs import are_equal
 from tensorvfs.transfer.roles import (
+    MAX_POINTER_BYTES,
     Residents,
     latest_of,
     manifest_layout,
@@ -118,7 +121,25 @@ class FolderPair:
                     f"{self.source.child(name)}: left out, since the filters leave out the "
                     f"{latest} that it names"
                 )
+            elif later := self._later_at_target(name):
+                raise FailedPreconditionError(
+                    f"not copied, since it is at {later[0]} and the target has gone on to "
+                    f"{later[1]}; to go back, delete {self.target.child(name)} first",
+                    uri=self.source.uri,
+                )
         return True
+
+    def _later_at_target(self, pointer: str) -> tuple[str, str] | None:
+        """Return the source's latest checkpoint, and a later one that its pointer would drop."""
+        layout, files = pointer_layout(pointer), (self.target, self.source)
+        is_due = self.is_tree and self.steps[pointer].writes and not self.plan.may_wind_back
+        if layout and is_due and self.before.get(pointer):
+            with suppress(Malformed, OpError):  # Its copy deals with one that cannot be read.
+                old, new = (each.child(pointer).read_bytes(MAX_POINTER_BYTES + 1) for each in files)
+                for name in reversed(layout.later(old, new)):
+                    if opens(self.target.child(name)):
+                        return layout.latest(new), name
+        return None
 
     def _filtered_out(self, pointer: str) -> str | None:
         """Return the checkpoint that a new pointer would name in vain, owing to the filters."""

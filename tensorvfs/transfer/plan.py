@@ -61,6 +61,8 @@ class Plan:
     """Targets that are newer than their sources are kept."""
     preserves: bool = False
     """Copies get their sources' own times, through stores too."""
+    may_wind_back: bool = False
+    """A run may replace one that has gone further."""
     is_unseen: bool = False
     """Nobody reads the target until it is complete, so checkpoints are copied as plain files."""
     is_filtered: bool = False

@@ -106,7 +106,8 @@ def restore(
         else:
             journal.warn(event)
 
-    plan = Plan(Journal(journal.dry_run, report, keeps_changes=False), folder, mirrors=True)
+    own_journal = Journal(journal.dry_run, report, keeps_changes=False)
+    plan = Plan(own_journal, folder, mirrors=True, may_wind_back=True)
     is_tree = at_nsec is not None and not (found.is_file or found.is_pattern)
     _add_steps(plan, wanted, histories, is_tree=is_tree, is_file=found.is_file)
     if at_nsec is not None and not found.is_file:

@@ -31,6 +31,9 @@ from tensorvfs.transfer.trainer_steps import is_sound_state
 _RANK = re.compile(r"(?:rank|shard|part|worker)[-_=]?[0-9]+|[0-9]+-of-[0-9]+")
 _METRIC = re.compile(r"[0-9]+\.[0-9]+")
 _AFTER_STEM = re.compile(r"0[^/]*(?=\.\w+$)")
+_TEMPORARY = re.compile(
+    r"^\.?te?mp[-_.]|[-_.](?:te?mp|partial|incomplete|orbax-checkpoint-tmp[-0-9]*)$", re.I
+)
 _STEPS_TRIED = 3
 
 
@@ -62,7 +65,7 @@ def step_without_successor(plan: Plan) -> Location | None:
 
 
 def _last(steps: list[_Step]) -> list[_Step]:
-    return nlargest(_STEPS_TRIED, steps, key=lambda step: (step.has_data, step.numbers))
+    return nlargest(_STEPS_TRIED, steps, key=lambda s: (s.has_data, not s.is_temporary, s.numbers))
 
 
 def _family(series: str) -> str:
@@ -94,11 +97,25 @@ class _Step:
     def stands_for(self, old: _Step) -> bool:
         if old._has_weights and not self._has_weights:
             return False
+        if self.is_temporary and not old.is_temporary:
+            return False
         if self.is_folder and not self.is_marked:
             lacks_optimizer = is_resumable(old.files) and not is_resumable(self.files)
-            if old.is_marked or lacks_optimizer or (not self._opens and old._opens):
+            if old.is_marked or lacks_optimizer:
                 return False
+        if self._has_to_open and not self._opens and old._opens:
+            return False
         return not self._unreadable or self._unreadable.isdisjoint(old._kinds - old._unreadable)
+
+    @property
+    def is_temporary(self) -> bool:
+        return bool(_TEMPORARY.search(self.place.name))
+
+    @property
+    def _has_to_open(self) -> bool:
+        """A finished step may keep its weights in folders of their own, as DeepSpeed does."""
+        has_model = any("/" not in name and is_weights(name) for name in self.files)
+        return self.is_folder and (has_model or not self.is_marked)
 
     @cached_property
     def has_data(self) -> bool:
@@ -139,7 +156,7 @@ def _series(files: Iterable[tuple[str, Location]]) -> dict[str, list[_Step]]:
     parts_of: dict[object, Counter[str]] = defaultdict(Counter)
     for path, file in files:
         for home, name, below in _steps_holding(path):
-            series = "/".join([*home, kind_of(name)])
+            series = "/".join([*home, kind_of(_lasting(name))])
             key, rank = (name, "") if below else _split_rank(name)
             if key not in steps[series]:
                 number = name if below else tuple(numbers_in(_METRIC.sub("", key)))
@@ -148,7 +165,8 @@ def _series(files: Iterable[tuple[str, Location]]) -> dict[str, list[_Step]]:
                 steps[series][key] = _Step(place, bool(below), numbers_in(key), parts)
             step = steps[series][key]
             step.files["/".join(below) or rank] = file
-            if _may_open(file.name) and not (below and is_numbered_shard(file.name)):
+            is_part = not (is_numbered_shard(file.name) if below else step.is_temporary)
+            if is_part and _may_open(file.name):
                 step.parts["/".join([series, *map(kind_of, below)])] += 1
     return {series: list(each.values()) for series, each in steps.items()}
 
@@ -157,12 +175,17 @@ def _steps_holding(path: str) -> Iterator[tuple[list[str], str, list[str]]]:
     """Split a path at each step that it is part of: the folders above, its name, and the rest."""
     *folders, name = parts = path.split("/")
     for depth, folder in enumerate(folders):
-        if STEP.fullmatch(folder):
+        if STEP.fullmatch(_lasting(folder)):
             yield folders[:depth], folder, parts[depth + 1 :]
-    if numbers_in(name) and _may_open(name):
+    if numbers_in(name) and _may_open(_lasting(name)):
         if folders and _RANK.fullmatch(folders[-1]):
             name = f"{folders.pop()}_{name}"
         yield folders, name, []
+
+
+def _lasting(name: str) -> str:
+    """Return the name that a step gets once it is finished."""
+    return _TEMPORARY.sub("", name)
 
 
 def _split_rank(name: str) -> tuple[str, str]:

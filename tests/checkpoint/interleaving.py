@@ -175,14 +175,15 @@ class Scenario:
         if kind == "ckpt cp":
             return partial(tools.copy_checkpoint, source, self.path)
         if self._name.startswith("ckpt-"):
-            self.point_at_checkpoint(folder)
+            self.point_at_checkpoint(folder, "ckpt-999")  # Or the trainer would be too far ahead.
         # Without a limit, it would refuse to delete a trainer's higher steps.
         deletion = {"delete": True, "max_delete": 1000} if "--delete" in kind else {}
         return partial(tv.transfer.sync, folder, self.folder, jobs=1, **deletion)
 
-    def point_at_checkpoint(self, folder):
+    def point_at_checkpoint(self, folder, *others):
         with tv.open(f"{folder}/checkpoint", "w") as file:
             file.write(f'model_checkpoint_path: "{self._name}"\n')
+            file.writelines(f'all_model_checkpoint_paths: "{name}"\n' for name in others)
 
     def exists(self):
         ends = (".index", "", ".index.json")

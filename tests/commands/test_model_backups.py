@@ -1,5 +1,6 @@
 """A model in shards is backed up as one checkpoint: the backup never mixes two saves."""
 
+import itertools
 import json
 import os
 from contextlib import suppress
@@ -192,6 +193,96 @@ def test_a_trainer_that_outruns_the_copy_leaves_the_backup_whole(local_root, mem
     assert step_in(memory_root) >= 1
 
 
+def train(folder, steps, best, **choices):
+    run = tv.CheckpointDirectory(folder, 2, keep_best=tv.Best("loss", mode="min"), **choices)
+    for step in steps:
+        frozen = {"frozen": np.zeros(1 << 16)} if choices.get("incremental") else {}
+        run.save(tensors(step) | frozen, step, metrics={"loss": abs(step - best)})
+
+
+def steps_of(folder):
+    return [each.number for each in tv.CheckpointDirectory(folder).history()]
+
+
+@pytest.mark.parametrize("delete", [False, True])
+def test_a_backup_gets_every_step_that_was_saved_while_it_ran(local_root, memory_root, delete):
+    train(local_root, [1, 2, 3], 6)
+    left = [range(4, 10)]
+
+    def save_again(operation, path):
+        if operation == "close" and left:
+            train(local_root, left.pop(), 6)
+
+    with hooked(save_again) as view:
+        tv.transfer.sync(local_root, view(memory_root), delete=delete, jobs=1)
+    assert steps_of(memory_root) == [6, 8, 9]
+    assert step_in(tv.CheckpointDirectory(memory_root).best_checkpoint) == 6
+
+
+def test_an_old_best_stays_while_each_new_one_is_gone_too_soon(tvfs, local_root, memory_root):
+    train(local_root, [1, 2, 3], 1)
+    tv.transfer.sync(local_root, memory_root)
+    run = tv.CheckpointDirectory(local_root, 1, keep_best=tv.Best("loss", mode="min"))
+    numbers = itertools.count(4)
+
+    def outrun(operation="close", path=".index"):
+        if operation == "close" and path.endswith(".index"):
+            for best, step in zip((True, False), numbers, strict=False):
+                run.save(tensors(step), step, metrics={"loss": -step * best})
+
+    outrun()
+    with hooked(outrun) as view:
+        said = tvfs("sync", "--delete", "-j1", local_root, view(memory_root)).stderr
+    assert step_in(f"{memory_root}/ckpt-1") == 1
+    assert "deleted before it was copied" in said and "extra files are kept" in said
+
+
+def test_new_links_to_a_shard_do_not_fail_the_copy_of_its_step(local_root, memory_root):
+    train(local_root, [1, 2, 3, 4], 3, incremental=True, keep_every=1)
+    numbers = itertools.count(5)
+
+    def save_again(operation, path):
+        if operation == "append" and "ckpt-3.data" in path:
+            train(local_root, [next(numbers)], 3, incremental=True, keep_every=1)
+
+    with hooked(save_again) as view:
+        tv.transfer.sync(local_root, view(memory_root), jobs=1)
+    assert steps_of(memory_root) == steps_of(local_root) != [1, 2, 3, 4]
+
+
+@pytest.mark.parametrize("command", [["sync"], ["sync", "--delete"], ["cp", "-r"], ["mv"]])
+def test_a_stale_run_does_not_wind_back_its_backup(tvfs, local_root, memory_root, command):
+    train(local_root, range(1, 5), 6, keep_every=2)
+    tvfs("sync", local_root, memory_root)
+    train(memory_root, range(5, 10), 6, keep_every=2)
+    before = contents(memory_root)
+    for flags in (["--dry-run"], []):
+        said = tvfs(*command, f"{local_root}/.", memory_root, *flags, status=1).stderr
+        assert "ckpt-9" in said and "ckpt-4" in said
+    assert contents(memory_root) == before
+    tvfs("sync", "--delete", "--max-delete", "99", local_root, memory_root)
+    assert contents(memory_root) == contents(local_root)
+
+
+def test_a_backup_follows_a_rollback_and_the_saves_after_it(tvfs, local_root, memory_root):
+    train(local_root, range(1, 10), 2)
+    tvfs("sync", local_root, memory_root)
+    tv.CheckpointDirectory(local_root).roll_back(2)
+    for step in (3, 4, 5):
+        train(local_root, [step], 2)
+        tvfs("sync", local_root, memory_root)
+        assert step_in(memory_root) == step
+
+
+def test_an_old_backup_replaces_a_run_that_has_lost_its_later_steps(tvfs, local_root, memory_root):
+    train(memory_root, [1, 2], 1)
+    train(local_root, [1, 2, 3, 4], 1)
+    for step in (3, 4):
+        os.remove(f"{local_root}/ckpt-{step}.data-00000-of-00001")
+    tvfs("cp", "-r", f"{memory_root}/.", local_root)
+    assert step_in(local_root) == 2
+
+
 @pytest.mark.parametrize("name", ["model.safetensors", "other.safetensors"])
 def test_no_clobber_does_not_hide_shards_behind_a_single_file(tvfs, tmp_path, memory_root, name):
     make(memory_root, model(1))
@@ -353,6 +444,15 @@ OLD_STEP, NEW_STEP = in_step(1, trainers_step(1)), trainers_step(2)
 MARK, WITH_OPTIMIZER = {STATE: b"{}"}, without(trainers_step(1), STATE)
 
 
+TEMPORARY_NAMES = [
+    "tmp-checkpoint-2",
+    "checkpoint-2.tmp",
+    "checkpoint-2_temp",
+    "checkpoint-2.partial",
+    "checkpoint-2.orbax-checkpoint-tmp-7",
+]
+
+
 def deepspeed(step, content=TORCH_FILE):
     return {f"global_step{step}/rank_0_optim_states.pt": content}
 
@@ -373,6 +473,10 @@ def deepspeed(step, content=TORCH_FILE):
         (in_step(1, deepspeed(1) | MARK), in_step(2, deepspeed(2, TORCH_FILE[:900]) | MARK)),
         ({"epoch=1-step=9.ckpt": TORCH_FILE}, {"epoch=2-step=5.ckpt": TORCH_FILE[:900]}),
         ({"m1.pth.tar": TORCH_FILE}, {"m2.pth.tar": b""}),
+        (OLD_STEP, in_step(2, without(NEW_STEP, INDEX))),
+        (in_step(1, {"model.pt": TORCH_FILE} | MARK), in_step(2, without(NEW_STEP, INDEX, FIRST))),
+        *((in_step(1, model(1)), {f"{name}/{FIRST}": model(2)[FIRST]}) for name in TEMPORARY_NAMES),
+        ({"epoch1.pt": TORCH_FILE}, {"epoch2.pt.tmp": TORCH_FILE, "other.pt": TORCH_FILE}),
     ],
     ids=[
         "unfinished",
@@ -385,6 +489,10 @@ def deepspeed(step, content=TORCH_FILE):
         "nested and cut",
         "lightning",
         "tar",
+        "marked, with no index",
+        "marked, with one shard",
+        *TEMPORARY_NAMES,
+        "temporary file",
     ],
 )
 def test_delete_waits_for_a_whole_successor(tvfs, local_root, memory_root, old, new):

@@ -64,6 +64,7 @@ class Original:
         self, folder: Location, versions: Mapping[str, FileStatistics], source: Source | None
     ) -> None:
         self.folder, self.versions, self._source = folder, dict(versions), source
+        self._is_same = source.files.is_same if source else is_same_version
         self._unverified: dict[str, list[Chunk]] = defaultdict(list)
         for chunk in filter(has_checksum, sound_chunks(source) if source else ()):
             self._unverified[chunk.file].append(chunk)
@@ -78,7 +79,7 @@ class Original:
         except AbortedError:
             self.confirm([name])  # It may be the source that has gone.
             raise
-        if not is_same_version(copied, self.versions[name]):
+        if not self._is_same(copied, self.versions[name]):
             raise self._changed()
         if is_on_server(self.folder, slot.location):  # That copied whatever was there by then.
             self.confirm([name])
@@ -97,7 +98,7 @@ class Original:
 
         def confirm(name: str) -> None:
             now = look(self.folder.child(name))
-            if not (now and is_same_version(now, self.versions[name])):
+            if not (now and self._is_same(now, self.versions[name])):
                 raise self._changed()
 
         threads = self.folder.filesystem.read_hints.parallelism

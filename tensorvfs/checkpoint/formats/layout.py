@@ -120,6 +120,14 @@ class Layout(ABC):
         """Return the name of the checkpoint that a pointer names, or raise ``Malformed``."""
         raise NotImplementedError
 
+    def kept(self, pointer: bytes) -> Sequence[str]:
+        """Return the names of all the checkpoints that a pointer lists, oldest first."""
+        return [self.latest(pointer)]
+
+    def later(self, pointer: bytes, other: bytes) -> Sequence[str]:
+        """Return those of a pointer's checkpoints that another pointer's run has yet to reach."""
+        return []
+
 
 def fresh_tags(seed: bytes) -> Iterator[str]:
     """Yield tags of eight hexadecimal digits. Each has a letter, so that no date passes for one."""

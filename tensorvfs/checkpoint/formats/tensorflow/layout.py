@@ -15,7 +15,12 @@ from typing import NamedTuple
 
 from tensorvfs.checkpoint.formats.layout import Layout, Owner
 from tensorvfs.checkpoint.formats.tensorflow.messages import MAX_SHARDS, parse_header
-from tensorvfs.checkpoint.formats.tensorflow.state import parse_state
+from tensorvfs.checkpoint.formats.tensorflow.state import (
+    ROLLED_BACK,
+    SETS_ASIDE,
+    CheckpointState,
+    parse_state,
+)
 from tensorvfs.checkpoint.formats.tensorflow.table import build_table, read_index, read_table
 from tensorvfs.checkpoint.model.faults import Malformed
 
@@ -26,6 +31,7 @@ STAMP = slice(-24, -8)
 """The end of the padding in an index's footer."""
 
 _SHARD = re.compile(r"(.*)\.data-([0-9]{5})-of-([0-9]{5})", re.DOTALL)
+_STEP = re.compile(r"(.*)-([0-9]{1,30})", re.DOTALL)
 _V1_SHARD = re.compile(r"(.*)-([0-9]{5})-of-([0-9]{5})", re.DOTALL)
 
 
@@ -126,9 +132,38 @@ class V2Layout(Layout):
         return {name for name, owner in owners.items() if owner.save in counts}
 
     def latest(self, pointer: bytes) -> str:
-        path = parse_state(pointer).model_checkpoint_path.replace("\\", "/")
-        is_below = not re.match(r"/|.*:|\.\.?/", path)
-        return path if is_below else ntpath.basename(path)
+        return self.kept(pointer)[-1]
+
+    def kept(self, pointer: bytes) -> Sequence[str]:
+        return _listed(parse_state(pointer))
+
+    def later(self, pointer: bytes, other: bytes) -> Sequence[str]:
+        ours, theirs = parse_state(pointer), parse_state(other)
+        reached = {series: number for series, number, _ in _steps(theirs)}
+        return [
+            name
+            for series, number, name in _steps(ours)
+            if number > reached.get(series, number)
+            and _rollbacks(theirs, series) <= _rollbacks(ours, series)
+        ]
+
+
+def _listed(state: CheckpointState) -> list[str]:
+    written = [*state.all_model_checkpoint_paths, state.model_checkpoint_path]
+    paths = (each.replace("\\", "/") for each in written)
+    return [ntpath.basename(each) if re.match(r"/|.*:|\.\.?/", each) else each for each in paths]
+
+
+def _steps(state: CheckpointState) -> list[tuple[str, int, str]]:
+    """Return the series, number and name of each step that is not set aside, in order."""
+    names = set(_listed(state)).difference(state._notes.get(SETS_ASIDE, ()))
+    steps = filter(None, map(_STEP.fullmatch, names))
+    return sorted((step[1], int(step[2]), step[0]) for step in steps)
+
+
+def _rollbacks(state: CheckpointState, series: str) -> int:
+    serial = state._notes.get(ROLLED_BACK, {}).get(series, [""])[0]
+    return int(serial) if serial.isdecimal() else 0
 
 
 def _shard_count(index: bytes) -> int:
