@@ -22,25 +22,24 @@ class _Pauses:
     def __init__(self) -> None:
         self._lock = threading.RLock()
         self._holders: set[object] = set()
-        self._threshold = 0
-        """The one to go back to. ``gc.disable`` is left to the program."""
+        self._was_enabled = False
 
     def hold(self, holder: object) -> None:
         with self._lock:
             self._holders.add(holder)
-            self._threshold = gc.get_threshold()[0] or self._threshold
-            gc.set_threshold(0)
+            self._was_enabled |= gc.isenabled()
+            gc.disable()
 
     def release(self, holder: object) -> None:
         with self._lock:
             self._holders.discard(holder)
-            if self._threshold and not self._holders:
-                gc.set_threshold(gc.get_threshold()[0] or self._threshold)
-                self._threshold = 0
+            if self._was_enabled and not self._holders:
+                self._was_enabled = False
+                gc.enable()
 
     def catch_up(self) -> None:
         """Collect here, where h5py's lock can be had. Read-ahead may keep a pause up for hours."""
-        if self._threshold and gc.isenabled() and gc.get_count()[0] > _YOUNG_LIMIT:
+        if self._was_enabled and gc.get_count()[0] > _YOUNG_LIMIT:
             gc.collect(1)
 
     def forget_other_threads(self) -> None:

@@ -148,7 +148,7 @@ has_begun.wait()
 gc.collect()
 gc.set_threshold(200)
 gc.callbacks.append(let_it_end)
-fork_and(lambda: gc.get_threshold()[0] == 200)
-assert gc.get_threshold()[0] == 200
+fork_and(gc.isenabled)
+assert gc.isenabled()
 """
     run(code, tmp_path)
