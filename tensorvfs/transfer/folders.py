@@ -123,8 +123,8 @@ class FolderPair:
                 )
             elif later := self._later_at_target(name):
                 raise FailedPreconditionError(
-                    f"not copied, since it is at {later[0]} and the target has gone on to "
-                    f"{later[1]}; to go back, delete {self.target.child(name)} first",
+                    f"not copied, since the target's {later[1]} comes after the source's "
+                    f"{later[0]}; to go back, delete {self.target.child(name)} first",
                     uri=self.source.uri,
                 )
         return True

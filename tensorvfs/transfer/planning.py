@@ -208,7 +208,6 @@ def plan_sync(
         compares_content=by_checksum,
         updates=update,
         preserves=preserve,
-        may_wind_back=max_delete is not None,
     )
     exists = target_folder_exists(pair)
     entries = plan.add_source(pair, [*listed[1:]]) if listed else plan.list_source(pair)

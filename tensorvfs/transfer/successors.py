@@ -32,13 +32,17 @@ _RANK = re.compile(r"(?:rank|shard|part|worker)[-_=]?[0-9]+|[0-9]+-of-[0-9]+")
 _METRIC = re.compile(r"[0-9]+\.[0-9]+")
 _AFTER_STEM = re.compile(r"0[^/]*(?=\.\w+$)")
 _TEMPORARY = re.compile(
-    r"^\.?te?mp[-_.]|[-_.](?:te?mp|partial|incomplete|orbax-checkpoint-tmp[-0-9]*)$", re.I
+    r"^\.?te?mp[-_.]|(?:~|\.part|[-_.](?:te?mp|partial|incomplete|orbax-checkpoint-tmp[-0-9]*))$"
+    r"|^tmp\w{8}\b|^\.(.+\.\w+)\.\w{6}$",  # As tempfile and rsync name them.
+    re.IGNORECASE,
 )
 _STEPS_TRIED = 3
 
 
 def step_without_successor(plan: Plan) -> Location | None:
     """Return a step among the extra files that none of the last copied ones can stand for."""
+    if file := _replaced_by_temporary(plan):
+        return file
     extras = _series((each.name, each.location) for each in plan.extras if not each.is_directory)
     doomed = {series: [s for s in steps if s.has_data] for series, steps in extras.items()}
     if not any(doomed.values()):
@@ -53,7 +57,8 @@ def step_without_successor(plan: Plan) -> Location | None:
         family = _family(series)
         families[family] = _last([*families[family], *(s for s in steps if not s.is_folder)])
     for series in sorted(doomed):
-        steps = copies.get(series) or families[_family(series)]
+        stem = series.rpartition(".")[0]  # A temporary ending may take the place of the usual one.
+        steps = copies.get(series) or families[_family(series)] or copies.get(stem, [])
         last = _last(steps)
         for place, old in enumerate(sorted(doomed[series], key=lambda s: s.numbers, reverse=True)):
             # Only the newest asks for all its parts, so that a run may stop saving one.
@@ -62,6 +67,22 @@ def step_without_successor(plan: Plan) -> Location | None:
             if last and not any(new.stands_for(old) for new in complete):
                 return old.place
     return None
+
+
+def _replaced_by_temporary(plan: Plan) -> Location | None:
+    """Return a checkpoint of a folder in which the source has none, but is writing a file."""
+
+    def is_finished(file: Location) -> bool:
+        return may_be_data(file.name) and not _is_temporary(file)
+
+    old = [e.location for e in plan.extras if not e.is_directory and is_finished(e.location)]
+    busy = {file.parent for file in plan.steps if old and _is_temporary(file)}
+    busy -= {file.parent for file in plan.steps if busy and is_finished(file)}
+    return next((file for file in old if file.parent in busy), None)
+
+
+def _is_temporary(place: Location) -> bool:
+    return bool(_TEMPORARY.search(place.name))
 
 
 def _last(steps: list[_Step]) -> list[_Step]:
@@ -109,7 +130,7 @@ class _Step:
 
     @property
     def is_temporary(self) -> bool:
-        return bool(_TEMPORARY.search(self.place.name))
+        return _is_temporary(self.place)
 
     @property
     def _has_to_open(self) -> bool:
@@ -177,7 +198,7 @@ def _steps_holding(path: str) -> Iterator[tuple[list[str], str, list[str]]]:
     for depth, folder in enumerate(folders):
         if STEP.fullmatch(_lasting(folder)):
             yield folders[:depth], folder, parts[depth + 1 :]
-    if numbers_in(name) and _may_open(_lasting(name)):
+    if numbers_in(name) and (_may_open(name) or _TEMPORARY.search(name)):
         if folders and _RANK.fullmatch(folders[-1]):
             name = f"{folders.pop()}_{name}"
         yield folders, name, []
@@ -185,7 +206,7 @@ def _steps_holding(path: str) -> Iterator[tuple[list[str], str, list[str]]]:
 
 def _lasting(name: str) -> str:
     """Return the name that a step gets once it is finished."""
-    return _TEMPORARY.sub("", name)
+    return _TEMPORARY.sub(r"\1", name)
 
 
 def _split_rank(name: str) -> tuple[str, str]:

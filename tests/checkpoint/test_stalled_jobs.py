@@ -250,6 +250,7 @@ def test_a_late_delete_takes_nothing_from_a_copy_that_resumes(request, kind, bef
         assert resumed
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("has_old", [False, True])
 def test_of_two_copies_that_take_over_each_others_shards_one_gets_through(memory_root, has_old):
     with stepped(memory_root) as root:

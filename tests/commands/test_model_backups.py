@@ -250,7 +250,9 @@ def test_new_links_to_a_shard_do_not_fail_the_copy_of_its_step(local_root, memor
     assert steps_of(memory_root) == steps_of(local_root) != [1, 2, 3, 4]
 
 
-@pytest.mark.parametrize("command", [["sync"], ["sync", "--delete"], ["cp", "-r"], ["mv"]])
+@pytest.mark.parametrize(
+    "command", [["sync"], ["sync", "--delete", "--max-delete=99"], ["cp", "-r"], ["mv"]]
+)
 def test_a_stale_run_does_not_wind_back_its_backup(tvfs, local_root, memory_root, command):
     train(local_root, range(1, 5), 6, keep_every=2)
     tvfs("sync", local_root, memory_root)
@@ -260,7 +262,38 @@ def test_a_stale_run_does_not_wind_back_its_backup(tvfs, local_root, memory_root
         said = tvfs(*command, f"{local_root}/.", memory_root, *flags, status=1).stderr
         assert "ckpt-9" in said and "ckpt-4" in said
     assert contents(memory_root) == before
-    tvfs("sync", "--delete", "--max-delete", "99", local_root, memory_root)
+    tvfs("rm", f"{memory_root}/checkpoint")
+    tvfs("sync", "--delete", local_root, memory_root)
+    assert contents(memory_root) == contents(local_root)
+
+
+@pytest.mark.parametrize(
+    ("at_target", "at_source"),
+    [((-2, 3, 4), ()), ((-2, 3), ()), ((5, 6), (-2,)), ((5, 6), (-2, 3))],
+    ids=str,
+)
+def test_a_rollback_does_not_let_a_run_replace_saves_that_it_never_had(
+    tvfs, local_root, memory_root, at_target, at_source
+):
+    train(local_root, range(1, 5), 2)
+    tvfs("sync", local_root, memory_root)
+    for folder, steps in ((memory_root, at_target), (local_root, at_source)):
+        for step in steps:
+            tv.CheckpointDirectory(folder).roll_back(-step) if step < 0 else train(
+                folder, [step], 2
+            )
+    before = contents(memory_root)
+    assert "comes after" in tvfs("sync", local_root, memory_root, status=1).stderr
+    assert contents(memory_root) == before
+
+
+def test_a_backup_catches_up_with_a_rollback_past_steps_that_it_never_had(local_root, memory_root):
+    train(local_root, range(1, 7), 2)
+    tv.transfer.sync(local_root, memory_root)
+    train(local_root, range(7, 10), 2)
+    tv.CheckpointDirectory(local_root).roll_back(2)
+    train(local_root, range(3, 6), 2)
+    tv.transfer.sync(local_root, memory_root, delete=True)
     assert contents(memory_root) == contents(local_root)
 
 
@@ -275,8 +308,9 @@ def test_a_backup_follows_a_rollback_and_the_saves_after_it(tvfs, local_root, me
 
 
 def test_an_old_backup_replaces_a_run_that_has_lost_its_later_steps(tvfs, local_root, memory_root):
-    train(memory_root, [1, 2], 1)
-    train(local_root, [1, 2, 3, 4], 1)
+    train(local_root, [1, 2], 1)
+    tvfs("sync", local_root, memory_root)
+    train(local_root, [3, 4], 1)
     for step in (3, 4):
         os.remove(f"{local_root}/ckpt-{step}.data-00000-of-00001")
     tvfs("cp", "-r", f"{memory_root}/.", local_root)
@@ -451,6 +485,17 @@ TEMPORARY_NAMES = [
     "checkpoint-2.partial",
     "checkpoint-2.orbax-checkpoint-tmp-7",
 ]
+TEMPORARY_FILES = [
+    "epoch2.pt.tmp",
+    "epoch2.tmp",
+    "epoch2.pt.part",
+    "epoch2.pt~",
+    ".epoch2.pt.Ab3xQz",
+]
+
+
+def whole(*names):
+    return dict.fromkeys(names, TORCH_FILE)
 
 
 def deepspeed(step, content=TORCH_FILE):
@@ -476,7 +521,7 @@ def deepspeed(step, content=TORCH_FILE):
         (OLD_STEP, in_step(2, without(NEW_STEP, INDEX))),
         (in_step(1, {"model.pt": TORCH_FILE} | MARK), in_step(2, without(NEW_STEP, INDEX, FIRST))),
         *((in_step(1, model(1)), {f"{name}/{FIRST}": model(2)[FIRST]}) for name in TEMPORARY_NAMES),
-        ({"epoch1.pt": TORCH_FILE}, {"epoch2.pt.tmp": TORCH_FILE, "other.pt": TORCH_FILE}),
+        *((whole("epoch1.pt"), whole(name, "other.pt")) for name in TEMPORARY_FILES),
     ],
     ids=[
         "unfinished",
@@ -492,7 +537,7 @@ def deepspeed(step, content=TORCH_FILE):
         "marked, with no index",
         "marked, with one shard",
         *TEMPORARY_NAMES,
-        "temporary file",
+        *TEMPORARY_FILES,
     ],
 )
 def test_delete_waits_for_a_whole_successor(tvfs, local_root, memory_root, old, new):
@@ -505,10 +550,6 @@ def test_delete_waits_for_a_whole_successor(tvfs, local_root, memory_root, old, 
     make(local_root, last := in_step(3, deepspeed(3) | MARK) | files)
     tvfs("sync", "--delete", local_root, memory_root)
     assert contents(memory_root) == new | last
-
-
-def whole(*names):
-    return dict.fromkeys(names, TORCH_FILE)
 
 
 RENAMED = [
@@ -575,6 +616,20 @@ def test_delete_follows_a_run_whose_files_change(tvfs, local_root, memory_root, 
     make(local_root, new)
     tvfs("sync", "--delete", local_root, memory_root)
     assert contents(memory_root) == new
+
+
+@pytest.mark.parametrize("old", ["last.pt", "step_100.pt"])
+@pytest.mark.parametrize("new", ["last.pt.tmp", "tmp.pt", "tmpa8x_k2q1", "tmpa8xk2q1q.pt"])
+def test_a_folders_last_checkpoint_outlasts_a_temporary_file(
+    tvfs, local_root, memory_root, old, new
+):
+    make(memory_root, whole(old) | {"log": b""})
+    make(local_root, {new: TORCH_FILE[:2000], "log": b"x" * 200})
+    assert "no whole step" in tvfs("sync", "--delete", local_root, memory_root).stderr
+    assert contents(memory_root)[old] == TORCH_FILE
+    make(local_root, whole("final.pt"))
+    tvfs("sync", "--delete", local_root, memory_root)
+    assert contents(memory_root) == contents(local_root)
 
 
 @pytest.mark.parametrize("name", ["last.ckpt", "checkpoint.pth.tar", "snapshot", "state.pkl"])

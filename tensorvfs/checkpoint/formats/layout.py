@@ -125,7 +125,7 @@ class Layout(ABC):
         return [self.latest(pointer)]
 
     def later(self, pointer: bytes, other: bytes) -> Sequence[str]:
-        """Return those of a pointer's checkpoints that another pointer's run has yet to reach."""
+        """Return those of a pointer's checkpoints that come after all that another knows of."""
         return []
 
 

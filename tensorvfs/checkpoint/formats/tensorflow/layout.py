@@ -15,12 +15,7 @@ from typing import NamedTuple
 
 from tensorvfs.checkpoint.formats.layout import Layout, Owner
 from tensorvfs.checkpoint.formats.tensorflow.messages import MAX_SHARDS, parse_header
-from tensorvfs.checkpoint.formats.tensorflow.state import (
-    ROLLED_BACK,
-    SETS_ASIDE,
-    CheckpointState,
-    parse_state,
-)
+from tensorvfs.checkpoint.formats.tensorflow.state import SETS_ASIDE, CheckpointState, parse_state
 from tensorvfs.checkpoint.formats.tensorflow.table import build_table, read_index, read_table
 from tensorvfs.checkpoint.model.faults import Malformed
 
@@ -139,12 +134,16 @@ class V2Layout(Layout):
 
     def later(self, pointer: bytes, other: bytes) -> Sequence[str]:
         ours, theirs = parse_state(pointer), parse_state(other)
-        reached = {series: number for series, number, _ in _steps(theirs)}
+        highest: dict[str, int] = {}
+        newest: dict[str, float] = {}
+        for series, number, time, _ in _steps(theirs):
+            highest[series] = number
+            newest[series] = max(time, newest.get(series, 0))
         return [
             name
-            for series, number, name in _steps(ours)
-            if number > reached.get(series, number)
-            and _rollbacks(theirs, series) <= _rollbacks(ours, series)
+            for series, number, time, name in _steps(ours)
+            if series in highest and name not in ours._notes.get(SETS_ASIDE, ())
+            if number > highest[series] or time > newest[series] > 0
         ]
 
 
@@ -154,16 +153,12 @@ def _listed(state: CheckpointState) -> list[str]:
     return [ntpath.basename(each) if re.match(r"/|.*:|\.\.?/", each) else each for each in paths]
 
 
-def _steps(state: CheckpointState) -> list[tuple[str, int, str]]:
-    """Return the series, number and name of each step that is not set aside, in order."""
-    names = set(_listed(state)).difference(state._notes.get(SETS_ASIDE, ()))
-    steps = filter(None, map(_STEP.fullmatch, names))
-    return sorted((step[1], int(step[2]), step[0]) for step in steps)
-
-
-def _rollbacks(state: CheckpointState, series: str) -> int:
-    serial = state._notes.get(ROLLED_BACK, {}).get(series, [""])[0]
-    return int(serial) if serial.isdecimal() else 0
+def _steps(state: CheckpointState) -> list[tuple[str, int, float, str]]:
+    """Return the series, number, time and name of each step that a run has reached, in order."""
+    names = _listed(state)
+    times = dict(zip(names[:-1], state.all_model_checkpoint_timestamps, strict=False))
+    steps = filter(None, map(_STEP.fullmatch, {*names, *state._notes.get(SETS_ASIDE, ())}))
+    return sorted((step[1], int(step[2]), times.get(step[0], 0), step[0]) for step in steps)
 
 
 def _shard_count(index: bytes) -> int:
