@@ -41,7 +41,7 @@ from tensorvfs.filesystem_api.errors import (
     UnauthenticatedError,
 )
 from tensorvfs.filesystem_api.permissions import no_wider_than
-from tensorvfs.filesystem_api.versions import is_same_version
+from tensorvfs.filesystem_api.versions import across_links, is_same_version
 from tensorvfs.transfer import proofs
 from tensorvfs.transfer.destinations import broken_link, is_store, leads_nowhere, make_room
 from tensorvfs.transfer.fences import Fence
@@ -276,7 +276,7 @@ class Copier:
                 filesystem.delete_file(staging.path)
             raise
         fence.after_write(target, None)
-        self.note(step, replace(step.source.statistics, version=None))  # A link changes that.
+        self.note(step, across_links(step.source.statistics))
 
     def _copy(self, step: Step, is_durable: bool, inspect: Inspect | None) -> FileStatistics:
         """Copy a file until the copy is of its present version, and return that version."""

@@ -9,7 +9,6 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cache, cached_property
 
-from tensorvfs.checkpoint.commit.originals import opens
 from tensorvfs.checkpoint.finding import (
     STEP,
     deciding_file,
@@ -22,7 +21,6 @@ from tensorvfs.checkpoint.formats import possible_heads
 from tensorvfs.checkpoint.formats.layout import Layout
 from tensorvfs.checkpoint.formats.probe import look
 from tensorvfs.checkpoint.formats.registry import is_claimed, layouts
-from tensorvfs.checkpoint.model.faults import Malformed
 from tensorvfs.checkpoint.survey import Survey, read_manifest
 from tensorvfs.errors import FailedPreconditionError, OpError
 from tensorvfs.files.listing import Entry
@@ -33,9 +31,7 @@ from tensorvfs.transfer.destinations import above, heads_around, marks_above
 from tensorvfs.transfer.plan import Plan, Step
 from tensorvfs.transfer.proofs import are_equal
 from tensorvfs.transfer.roles import (
-    MAX_POINTER_BYTES,
     Residents,
-    latest_of,
     manifest_layout,
     may_be_data,
     pointer_layout,
@@ -77,6 +73,8 @@ class FolderPair:
     """Its one step copies no part of a checkpoint as such, but may land on one all the same."""
     unmatched: set[str] = field(default_factory=set)
     """The names that only the target of a sync has."""
+    doomed: set[str] = field(default_factory=set)
+    """Those of them that ``--delete`` is to delete, and such folders."""
     has_other_manifest: bool = False
     """Whether the target has one that is not copied."""
     succeeds_step: bool = False
@@ -109,48 +107,10 @@ class FolderPair:
             filters is not None and not filters.cover(self._path(name), is_directory=False)
         )
 
-    def examine(self) -> bool:
-        """Tell whether checkpoints may have to be copied, and raise if they cannot be."""
-        is_due = self.unmatched or self.succeeds_step or any(s.writes for s in self.steps.values())
-        if self.is_alone or not is_due:
-            return False
-        for name in self.pointers:
-            if latest := self._filtered_out(name):
-                self.steps[name] = replace(self.steps[name], need="keep")
-                self.plan.journal.warn(
-                    f"{self.source.child(name)}: left out, since the filters leave out the "
-                    f"{latest} that it names"
-                )
-            elif later := self._later_at_target(name):
-                raise FailedPreconditionError(
-                    f"not copied, since the target's {later[1]} comes after the source's "
-                    f"{later[0]}; to go back, delete {self.target.child(name)} first",
-                    uri=self.source.uri,
-                )
-        return True
-
-    def _later_at_target(self, pointer: str) -> tuple[str, str] | None:
-        """Return the source's latest checkpoint, and a later one that its pointer would drop."""
-        layout, files = pointer_layout(pointer), (self.target, self.source)
-        is_due = self.is_tree and self.steps[pointer].writes and not self.plan.may_wind_back
-        if layout and is_due and self.before.get(pointer):
-            with suppress(Malformed, OpError):  # Its copy deals with one that cannot be read.
-                old, new = (each.child(pointer).read_bytes(MAX_POINTER_BYTES + 1) for each in files)
-                for name in reversed(layout.later(old, new)):
-                    if opens(self.target.child(name)):
-                        return layout.latest(new), name
-        return None
-
-    def _filtered_out(self, pointer: str) -> str | None:
-        """Return the checkpoint that a new pointer would name in vain, owing to the filters."""
-        layout = pointer_layout(pointer)
-        if not (layout and self._sample.filters) or self.before.get(pointer):
-            return None
-        latest = latest_of(self.source.child(pointer), layout)
-        for head in (*layout.manifest_names(latest), latest) if latest else ():
-            if look(self.source.child(head)):
-                return None if self.wants(head) or look(self.target.child(head)) else latest
-        return None
+    def is_due(self) -> bool:
+        """Tell whether checkpoints may have to be copied."""
+        is_changed = self.unmatched or any(step.writes for step in self.steps.values())
+        return bool(is_changed or self.succeeds_step) and not self.is_alone
 
     def look_again(self, name: str) -> Step:
         """Return a file's step as the source stands now. ``NotFoundError`` if it lacks the file."""
@@ -188,11 +148,6 @@ class FolderPair:
             if layout and is_claimed(model):
                 groups.append(Group(layout, model))
         return groups
-
-    @cached_property
-    def doomed(self) -> set[str]:
-        """The names at the target that ``--delete`` is to delete."""
-        return {e.location.name for e in self.plan.extras if e.location.parent == self.target}
 
     def other_form(self, group: Group) -> list[str]:
         """Return the names of a model's single file if shards are copied, and the reverse.
@@ -377,7 +332,9 @@ def refuse_hidden(copier: Copier) -> None:
 def sort_by_folder(plan: Plan, heads: list[Location]) -> list[FolderPair]:
     """Pair the folders. A file that gets another name is no part of a checkpoint, and is alone."""
     pairs: dict[object, FolderPair] = {}
-    unmatched = names_by_folder(plan.unmatched)
+    unmatched, doomed = names_by_folder(plan.unmatched), defaultdict[Location, set[str]](set)
+    for each in plan.extras:
+        doomed[each.location.parent].add(each.location.name)
     guarded = {each.parent for each in heads if manifest_layout(each.name)}
     leaving = (each.location for each in plan.extras if each.is_directory)
     runs = {each.parent for each in leaving if STEP.fullmatch(each.name)}
@@ -390,6 +347,7 @@ def sort_by_folder(plan: Plan, heads: list[Location]) -> list[FolderPair]:
         if key not in pairs:
             pair = pairs[key] = FolderPair(plan, source.location.parent, folder, is_alone=is_alone)
             pair.unmatched, pair.has_other_manifest = set(unmatched[folder]), folder in guarded
+            pair.doomed = doomed[folder]
             places = (folder, *above(folder)) if runs else ()
             pair.succeeds_step = any(p.parent in runs and STEP.fullmatch(p.name) for p in places)
         pairs[key].steps[name] = step

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, suppress
-from dataclasses import replace
 
 from tensorvfs.checkpoint.commit.originals import Original, SourceChanged, open_at, opens
 from tensorvfs.checkpoint.commit.protocol import Commit
@@ -24,14 +23,16 @@ from tensorvfs.errors import (
 from tensorvfs.files.copying import ATTEMPTS, is_on_server, set_time
 from tensorvfs.files.journal import Change
 from tensorvfs.files.listing import Entry
+from tensorvfs.files.location import Location
 from tensorvfs.filesystem_api import FileStatistics
 from tensorvfs.filesystem_api.permissions import no_wider_than
-from tensorvfs.filesystem_api.versions import is_same_content, is_same_version
+from tensorvfs.filesystem_api.versions import across_links, is_same_content, is_same_version
 from tensorvfs.transfer.copier import Copier
 from tensorvfs.transfer.destinations import broken_link
 from tensorvfs.transfer.folders import FolderPair, Group
 from tensorvfs.transfer.mirror_commits import MirrorCommits, Unsettled, overtaken
 from tensorvfs.transfer.plan import Plan, Step
+from tensorvfs.transfer.removal import changed_since_listed
 from tensorvfs.transfer.roles import may_be_data
 
 
@@ -248,10 +249,9 @@ class Mirror:
     def _versions(self, source: Source | None) -> Original:
         versions = {name: self._version(name) for name in self._steps}
         for name, each in versions.items():
-            # To link a file, or to renew another link to it, changes its version and not its time.
-            is_linked = each.ctime_nsec and self._equal.get(name) == each
-            if is_linked or self._steps[self.group.head].is_rename:
-                versions[name] = replace(each, version=None)
+            # A move links its files, and a commit renews a target that is a link to its source.
+            if self._steps[self.group.head].is_rename or self._equal.get(name) == each:
+                versions[name] = across_links(each)
         return Original(self.folder.source, versions, source)
 
     def _version(self, name: str) -> FileStatistics:
@@ -279,7 +279,7 @@ class Mirror:
                 copier.skip(step)
             else:
                 version = self._version(name)
-                copier.note(step, replace(version, version=None) if step.is_rename else version)
+                copier.note(step, across_links(version) if step.is_rename else version)
         self.handled |= self._steps.keys()
 
     def _note_retired(self, commit: Commit) -> None:
@@ -291,6 +291,57 @@ class Mirror:
         for name, old in commit.survey.among(names).items():
             if not look(file := commit.folder.child(name)):
                 self._plan.journal.record(Change("delete", file, length=old.length))
+
+
+class Mirrors:
+    """The checkpoints that one command copies, and what that means for its deletions."""
+
+    def __init__(self, copier: Copier) -> None:
+        self.copier, self._journal = copier, copier.plan.journal
+        self.whole: set[Location] = set()
+        """The manifests at the target that are known to be good."""
+        self.has_gaps = False
+        """The successor of an extra checkpoint may have been missed, or is not whole."""
+        self._all: list[Mirror] = []
+
+    def run(self, mirror: Mirror) -> None:
+        folder, group = mirror.folder, mirror.group
+        self._all.append(mirror)
+        mirror.run()
+        if mirror.is_whole:
+            self.whole.add(folder.target.child(group.head))
+        elif mirror.warn_of_gaps():
+            is_hidden = group.name in folder.steps
+            if not is_hidden and (folder.succeeds_step or any(map(may_be_data, folder.doomed))):
+                self.has_gaps = True
+        if mirror.has_vanished:
+            self._journal.warn(f"{folder.source.child(group.head)}: deleted since it was listed")
+            if not folder.pointers:  # Else that leads to its successor.
+                self.has_gaps = True
+
+    def not_extra(self) -> set[Location]:
+        """Return the target's files that ``--delete`` has to leave, whatever the listing said."""
+        return {
+            mirror.folder.target.child(name)
+            for mirror in self._all
+            for name in (*mirror.not_extra, *(mirror.handled if mirror.is_whole else ()))
+        }
+
+    def split_sources(self) -> set[Location]:
+        """Return the sources that a move has to keep, so that their checkpoints stay whole."""
+        failed = {each.subject for each in self._journal.failures}
+        kept: set[Location] = set()
+        for mirror in self._all:
+            source, group = mirror.folder.source, mirror.group
+            files = set(map(source.child, (group.head, *group.members, *mirror.handled)))
+            for entry in filter(None, map(self.copier.copied.get, files)):
+                now = look(entry.location)
+                if now and not is_same_version(now, entry.statistics):
+                    self._journal.fail(entry.location, changed_since_listed())
+                    failed.add(entry.location)
+            if not failed.isdisjoint([*files, *map(source.child, mirror.folder.pointers)]):
+                kept |= files
+        return kept
 
 
 def _dating_files(commit: Commit, plan: Plan) -> list[Entry]:

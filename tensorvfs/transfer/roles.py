@@ -36,7 +36,7 @@ from tensorvfs.files.location import Location
 from tensorvfs.transfer.copier import Copier
 from tensorvfs.transfer.destinations import heads_around
 
-MAX_POINTER_BYTES = 16 << 20
+_MAX_POINTER_BYTES = 16 << 20
 _NUMBER = re.compile(r"[0-9]+")
 
 
@@ -56,10 +56,14 @@ def rank(file: Entry) -> int:
     return 0 if mark_format(name) or pointer_layout(name) else 2
 
 
+def read_pointer(file: Location) -> bytes:
+    return file.read_bytes(_MAX_POINTER_BYTES + 1)
+
+
 def latest_of(pointer: Location, layout: Layout) -> str | None:
     """Return the checkpoint that a pointer names, or None if it is none or cannot be read."""
     with suppress(Malformed, OpError):
-        return layout.latest(pointer.read_bytes(MAX_POINTER_BYTES + 1))
+        return layout.latest(read_pointer(pointer))
     return None
 
 
