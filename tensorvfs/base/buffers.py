@@ -5,8 +5,11 @@ from __future__ import annotations
 import ctypes
 import mmap
 import sys
+from collections.abc import Sequence
 from contextlib import suppress
-from functools import cache
+from functools import cache, partial
+from itertools import accumulate, pairwise
+from operator import attrgetter
 
 SMALLEST_ALIGNED = 4 << 10
 ALIGNMENT = 64
@@ -24,35 +27,79 @@ _get_buffer = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.py_object, ctypes.c_void_p,
 _release_buffer = ctypes.PYFUNCTYPE(None, ctypes.c_void_p)(("PyBuffer_Release", ctypes.pythonapi))
 if sys.platform == "linux":
     _POPULATE_WRITE = 23
-    _madvise = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)(
-        ("madvise", ctypes.CDLL(None))
+    _int, _pages, _libc = ctypes.c_int, (ctypes.c_void_p, ctypes.c_size_t), ctypes.CDLL(None)
+    _madvise = ctypes.CFUNCTYPE(_int, *_pages, _int)(("madvise", _libc))
+    _munmap = ctypes.CFUNCTYPE(_int, *_pages)(("munmap", _libc))
+    _mmap = ctypes.CFUNCTYPE(ctypes.c_ssize_t, *_pages, _int, _int, _int, ctypes.c_long)(
+        ("mmap", _libc)
     )
 
 
-def allocate(size: int, *, is_packed: bool = False) -> memoryview:
+def allocate(size: int) -> memoryview:
     """Return writable zeros of their own, so that keeping one buffer keeps no other alive.
 
-    Large ones are untouched until they are filled, and go back to the system when dropped. Linux
-    maps those that are packed side by side, so that a huge page can span two of them. That suits
-    buffers that are all allocated before any is filled.
+    Large ones are untouched until they are filled, and go back to the system when dropped.
     """
     if size < SMALLEST_ALIGNED:
         return memoryview(bytearray(size))
     if size < _SMALLEST_MAPPED:
         padded = bytearray(size + ALIGNMENT)
         return memoryview(padded)[-address_of(padded) % ALIGNMENT :][:size]
-    is_aligned = size >= _HUGE_PAGE and sys.platform == "linux" and not is_packed
+    is_aligned = size >= _HUGE_PAGE and sys.platform == "linux"
     try:
         memory = mmap.mmap(-1, size + 2 * _HUGE_PAGE * is_aligned, access=mmap.ACCESS_COPY)
     except (OSError, OverflowError) as error:
-        raise MemoryError(f"there is no memory for {size:,} bytes") from error
+        raise _no_memory(size) from error
     start = -address_of(memory) % _HUGE_PAGE if is_aligned else 0
-    if sys.platform == "linux" and (is_aligned or is_packed):
-        spare = min(int(size * _SPARE_SHARE), _HUGE_PAGE - 1)
-        length = size if is_packed else (size + spare) // _HUGE_PAGE * _HUGE_PAGE
+    if sys.platform == "linux" and is_aligned:
         with suppress(OSError):  # The kernel may have no huge pages.
-            memory.madvise(mmap.MADV_HUGEPAGE, start, length)
+            memory.madvise(mmap.MADV_HUGEPAGE, start, _in_huge_pages(size))
     return memoryview(memory)[start : start + size]
+
+
+def allocate_together(sizes: Sequence[int]) -> list[memoryview]:
+    """As ``allocate`` for each size, for buffers that are all to be filled at once.
+
+    On Linux the large ones lie side by side, so that a huge page can span two of them. Mappings of
+    their own would be scattered over the holes that a process's earlier ones have left.
+    """
+    large = {number: size for number, size in enumerate(sizes) if size >= _SMALLEST_MAPPED}
+    packed = dict(zip(large, _side_by_side(list(large.values())), strict=False))
+    return [packed.get(number) or allocate(size) for number, size in enumerate(sizes)]
+
+
+class _Share(_ANY_LENGTH):  # type: ignore[misc, valid-type]
+    """Pages of a larger mapping, which are unmapped by themselves."""
+
+    __del__ = property(attrgetter("unmap"))  # A finalizer in Python could swallow a Ctrl-C.
+
+
+def _side_by_side(sizes: list[int]) -> list[memoryview]:
+    if sys.platform != "linux" or len(sizes) < 2:
+        return []
+    *offsets, total = accumulate((size + -size % mmap.PAGESIZE for size in sizes), initial=0)
+    length, access = total + 2 * _HUGE_PAGE, mmap.PROT_READ | mmap.PROT_WRITE
+    flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS
+    if length > sys.maxsize or (base := _mmap(None, length, access, flags, -1, 0)) == -1:
+        raise _no_memory(total)
+    first = base + -base % _HUGE_PAGE
+    _madvise(first, _in_huge_pages(total), mmap.MADV_HUGEPAGE)
+    edges = [base, *(first + offset for offset in offsets[1:]), base + length]
+    buffers = []
+    for size, offset, (low, high) in zip(sizes, offsets, pairwise(edges), strict=True):
+        share = _Share.from_address(first + offset)
+        share.unmap = partial(_munmap, low, high - low)
+        buffers.append(memoryview(share).cast("B")[:size])
+    return buffers
+
+
+def _in_huge_pages(size: int) -> int:
+    """Return how many bytes to back with huge pages, for so many that start on one."""
+    return (size + min(int(size * _SPARE_SHARE), _HUGE_PAGE - 1)) // _HUGE_PAGE * _HUGE_PAGE
+
+
+def _no_memory(size: int) -> MemoryError:
+    return MemoryError(f"there is no memory for {size:,} bytes")
 
 
 def prefault_tail(buffer: memoryview, start: int, stop: int) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import threading
 from collections.abc import Callable, Mapping, Sequence
 
-from tensorvfs.base.buffers import SMALLEST_ALIGNED, allocate, prefault_tail
+from tensorvfs.base.buffers import SMALLEST_ALIGNED, allocate, allocate_together, prefault_tail
 from tensorvfs.base.crc32c import Crc
 from tensorvfs.base.threads import run_all
 from tensorvfs.errors import DataLossError
@@ -52,8 +52,9 @@ class Fetch:
 
         reads = plan_reads(ranges, hints)
         homeless = {read.member for read in reads if isinstance(read, SplitRead)} - {*self._into}
-        for member in sorted(homeless):
-            self._into[member] = allocate(ranges[member].size, is_packed=len(homeless) > 1)
+        if members := sorted(homeless):
+            made = allocate_together([ranges[member].size for member in members])
+            self._into.update(zip(members, made, strict=True))
         if len(reads) == 1:
             self._read(reads[0])
         else:
