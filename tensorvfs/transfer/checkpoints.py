@@ -30,7 +30,7 @@ from tensorvfs.transfer.folders import (
 from tensorvfs.transfer.marks import Marks
 from tensorvfs.transfer.mirror import Mirror, Mirrors, replace_file
 from tensorvfs.transfer.plan import Step
-from tensorvfs.transfer.pointers import PointerCopy, examined_pointers
+from tensorvfs.transfer.pointers import PointerCopy, examine_pointers
 from tensorvfs.transfer.removal import delete_entries
 from tensorvfs.transfer.roles import Residents, alone, is_damaged
 
@@ -50,7 +50,7 @@ def rehearse(copier: Copier) -> None:
     for folder in sort_by_folder(plan, []):
         with journal.attempt(folder.source):
             if is_due := folder.is_due():
-                examined_pointers(folder, Mirrors(copier))
+                examine_pointers(folder, copier)
             groups = folder.groups() if is_due and not plan.no_clobber else []
             for group in (each for each in groups if folder.steps[each.head].need != "keep"):
                 for name, old in folder.before.among(folder.other_form(group)).items():
@@ -123,8 +123,9 @@ class CheckpointSteps:
     def _tasks_in(self, folder: FolderPair) -> Iterator[Task]:
         rest = dict(folder.steps)
         if folder.is_due():
-            self._pointers.extend(examined_pointers(folder, self._mirrors))
+            examine_pointers(folder, self._copier)
             for name in folder.pointers:
+                self._pointers.append(PointerCopy(folder, name, self._mirrors))
                 del rest[name]
             bundles = _overlapping(folder.groups())
             grouped = {

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator, Set
+from collections.abc import Collection, Container, Iterator, Set
 
 from tensorvfs.checkpoint.commit.protocol import Commit
 from tensorvfs.checkpoint.formats.layout import Layout
@@ -59,10 +59,12 @@ def delete_extras(
     for folder, entries in names_by_folder(
         e for e in plan.extras if e.location not in kept
     ).items():
-        if staying := _needed_by_kept_pointer(plan, folder, entries):
+        if why := _why_run_stays(plan, folder, entries, heads[folder]):
+            named = [each.location for each in entries.values() if roles.rank(each) < 2]
+            if staying := {*named, *roles.files_that_go_with(named, [])}:
+                journal.warn(f"{folder}: its checkpoints stay, as {why}")
             kept |= staying
             entries = {n: each for n, each in entries.items() if each.location not in staying}
-            journal.warn(f"{folder}: its checkpoints stay, as its state file is newer")
         if folder not in followed and _has_moved_on(plan, folder, entries):
             return journal.warn("extra files are kept, since the source has moved on")
         for name, layout, entry in _claims(entries, [*heads[folder], *entries]):
@@ -79,15 +81,19 @@ def delete_extras(
     )
 
 
-def _needed_by_kept_pointer(
-    plan: Plan, folder: Location, extras: dict[str, Entry]
-) -> set[Location]:
-    """Return the files of all extra checkpoints, if ``--update`` has kept a folder's pointer."""
-    steps = (plan.steps.get(folder.child(each.pointer)) for each in layouts() if each.pointer)
-    if not any(step and step.need == "keep" for step in steps):
-        return set()
-    manifests = [each.location for name, each in extras.items() if roles.manifest_layout(name)]
-    return roles.files_that_go_with(manifests, [])
+def _why_run_stays(
+    plan: Plan, folder: Location, extras: Container[str], copied: Collection[str]
+) -> str | None:
+    """Say why a folder's pointer stays as it is, and with it all the checkpoints there."""
+    for layout in layouts():
+        if layout.pointer:
+            step = plan.steps.get(folder.child(layout.pointer))
+            if step and step.need == "keep":
+                return "its state file is newer"
+            has_steps = any(layout.is_manifest(name) or layout.owner(name) for name in copied)
+            if layout.pointer in extras and has_steps:
+                return f"the source has no state file; to let them go, delete {layout.pointer}"
+    return None
 
 
 def _has_moved_on(plan: Plan, target: Location, extras: dict[str, Entry]) -> bool:

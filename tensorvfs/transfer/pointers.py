@@ -7,14 +7,16 @@ from dataclasses import replace
 
 from tensorvfs.checkpoint.commit.originals import opens
 from tensorvfs.checkpoint.commit.slots import Slot, SlotLost
+from tensorvfs.checkpoint.formats.layout import Layout
 from tensorvfs.checkpoint.formats.probe import look
+from tensorvfs.checkpoint.formats.registry import layouts
 from tensorvfs.checkpoint.model.faults import Malformed
 from tensorvfs.errors import AbortedError, DataLossError, FailedPreconditionError, OpError
 from tensorvfs.files.copying import ATTEMPTS
 from tensorvfs.files.location import Location
 from tensorvfs.filesystem_api import FileStatistics, paths
 from tensorvfs.filesystem_api.versions import is_same_version
-from tensorvfs.transfer.copier import kept_changing
+from tensorvfs.transfer.copier import Copier, kept_changing
 from tensorvfs.transfer.folders import FolderPair, Group
 from tensorvfs.transfer.mirror import Mirror, Mirrors, settle
 from tensorvfs.transfer.plan import Step
@@ -31,21 +33,6 @@ class PointerCopy:
         self._copier, self._plan = mirrors.copier, folder.plan
         self.source, self.target = folder.source.child(name), folder.target.child(name)
         self._old = folder.before.get(name)
-
-    def examine(self) -> None:
-        """Leave it out if it would name nothing, and raise if it would wind the target back."""
-        steps = self._folder.steps
-        if latest := self._filtered_out():
-            steps[self._name] = replace(steps[self._name], need="keep")
-            self._plan.journal.warn(
-                f"{self.source}: left out, since the filters leave out the {latest} that it names"
-            )
-        elif later := self._later_at_target():
-            raise FailedPreconditionError(
-                f"not copied, since the target's {later[1]} comes after the source's {later[0]}; "
-                f"to go back, delete {self.target} first",
-                uri=self._folder.source.uri,
-            )
 
     def run(self) -> None:
         """A live writer may have saved since the listing, so this copies what is named by now."""
@@ -72,7 +59,7 @@ class PointerCopy:
             missed = self._take_unlisted(earlier)
             is_new = not _holds(self.target, self._old, content)
             if is_new:
-                if self._old and not is_whole:
+                if not is_whole:
                     self._require_sound_successor(latest)
                 self._replace(step, content)
             settle(step, content, is_new, copier)
@@ -90,29 +77,6 @@ class PointerCopy:
             self._mirrors.has_gaps = True  # It may have been the best, so the former best stays.
             gone = self._folder.source.child(missed[0])
             self._plan.journal.warn(f"{gone}: deleted before it was copied")
-
-    def _filtered_out(self) -> str | None:
-        """Return the checkpoint that a new pointer would name in vain, owing to the filters."""
-        folder = self._folder
-        if self._old or not folder.steps[self._name].filters:
-            return None
-        latest = latest_of(self.source, self._layout)
-        for head in (*self._layout.manifest_names(latest), latest) if latest else ():
-            if look(folder.source.child(head)):
-                return None if folder.wants(head) or look(folder.target.child(head)) else latest
-        return None
-
-    def _later_at_target(self) -> tuple[str, str] | None:
-        """Return the source's latest checkpoint, and a later one that its pointer would drop."""
-        folder = self._folder
-        is_due = folder.is_tree and folder.steps[self._name].writes and not self._plan.may_wind_back
-        if is_due and self._old:
-            with suppress(Malformed, OpError):  # Its copy deals with one that cannot be read.
-                old, new = read_pointer(self.target), read_pointer(self.source)
-                for name in reversed(self._layout.later(old, new)):
-                    if opens(folder.target.child(name)):
-                        return self._layout.latest(new), name
-        return None
 
     def _take_unlisted(self, names: list[str]) -> list[str]:
         """Copy those checkpoints that came after the listing, and return the ones that are gone."""
@@ -167,14 +131,16 @@ class PointerCopy:
 
     def _require_sound_successor(self, latest: str) -> None:
         """Raise if the target's pointer would leave a whole checkpoint for one that is not."""
-        former, folder = latest_of(self.target, self._layout), self._folder.target
-        if former in (None, latest) or opens(folder.child(latest)):
-            return
-        if former and opens(folder.child(former)):
+        folder, flaw = self._folder, f"it names {latest}, which is missing or damaged"
+        former = self._old and latest_of(self.target, self._layout)
+        if former and former != latest and not opens(folder.target.child(latest)):
             why = "; the filters leave out part of it" if self._plan.exclude else ""
-            raise self._refusal(
-                f"not copied, since it names {latest}, which is missing or damaged{why}"
-            )
+            if opens(folder.target.child(former)):
+                raise self._refusal(f"not copied, since {flaw}{why}")
+        # Of a manifest that the source has, its own copy has told.
+        is_untold = folder.is_tree and self._head_of(latest) not in folder.steps
+        if is_untold and not opens(folder.source.child(latest)):
+            self._plan.journal.warn(f"{self.source}: {flaw}")
 
     def _head_of(self, checkpoint: str) -> str:
         return self._layout.manifest_names(checkpoint)[0]
@@ -183,11 +149,52 @@ class PointerCopy:
         return FailedPreconditionError(message, uri=self.source.uri)
 
 
-def examined_pointers(folder: FolderPair, mirrors: Mirrors) -> list[PointerCopy]:
-    pointers = [PointerCopy(folder, name, mirrors) for name in folder.pointers]
-    for each in pointers:
-        each.examine()
-    return pointers
+def examine_pointers(folder: FolderPair, copier: Copier) -> None:
+    """Raise if a run would be wound back, and leave out a pointer that would name nothing."""
+    for layout in layouts():
+        if not (name := layout.pointer):
+            continue
+        if name in folder.steps and (latest := _filtered_out(folder, layout, name)):
+            folder.steps[name] = replace(folder.steps[name], need="keep")
+            folder.plan.journal.warn(
+                f"{folder.source.child(name)}: left out, since the filters leave out the {latest} "
+                "that it names"
+            )
+        elif not folder.plan.may_wind_back and (later := _later(folder, layout, name, copier)):
+            raise FailedPreconditionError(
+                f"not copied, since {later}; to go back, delete {folder.target.child(name)} first",
+                uri=folder.source.uri,
+            )
+
+
+def _filtered_out(folder: FolderPair, layout: Layout, pointer: str) -> str | None:
+    """Return the checkpoint that a new pointer would name in vain, owing to the filters."""
+    if not folder.steps[pointer].filters or folder.before.get(pointer):
+        return None
+    latest = latest_of(folder.source.child(pointer), layout)
+    for head in (*layout.manifest_names(latest), latest) if latest else ():
+        if look(folder.source.child(head)):
+            return None if folder.wants(head) or look(folder.target.child(head)) else latest
+    return None
+
+
+def _later(folder: FolderPair, layout: Layout, pointer: str, copier: Copier) -> str | None:
+    """Describe how the target's run is ahead, if its pointer or one of its steps would change."""
+    step, heads = folder.steps.get(pointer), set(filter(layout.is_manifest, folder.steps))
+    if not (step.writes if step else heads and folder.is_tree) or not folder.before.get(pointer):
+        return None
+    with suppress(Malformed, OpError):  # Its copy deals with one that cannot be read.
+        old, new = (read_pointer(each.child(pointer)) for each in (folder.target, folder.source))
+        later = layout.later(old, new)
+        if later and not step:
+            listed = heads.intersection(layout.manifest_names(each)[0] for each in layout.kept(old))
+            present = folder.before.among(head for head in listed if folder.steps[head].writes)
+            if all(copier.holds(folder.steps[head], found) for head, found in present.items()):
+                return None
+        for name, why in reversed(list(later.items())):
+            if opens(folder.target.child(name)):
+                return f"the target's {name} comes after the source's {layout.latest(new)}, {why}"
+    return None
 
 
 def _has_changed(step: Step) -> bool:

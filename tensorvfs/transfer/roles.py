@@ -74,8 +74,10 @@ def files_that_go_with(staying: Sequence[Location], others: Sequence[Location]) 
     """
     kept = set(staying)
     for file in staying:
-        if (layout := pointer_layout(file.name)) and (latest := latest_of(file, layout)):
-            kept.add(file.parent.child(layout.manifest_names(latest)[0]))
+        if layout := pointer_layout(file.name):
+            with suppress(Malformed, OpError):
+                listed = layout.kept(read_pointer(file))
+                kept.update(file.parent.child(layout.manifest_names(n)[0]) for n in listed)
     together: set[Location] = set()
     for file in {*kept, *others}:
         if layout := manifest_layout(file.name):

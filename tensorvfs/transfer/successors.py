@@ -8,11 +8,12 @@ from __future__ import annotations
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Callable, Container, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from heapq import nlargest
+from posixpath import basename, splitext
 
 from tensorvfs.base.threads import map_all
 from tensorvfs.checkpoint.commit.originals import opens
@@ -22,7 +23,9 @@ from tensorvfs.checkpoint.formats.weight_map import is_numbered_shard
 from tensorvfs.checkpoint.model.names import CONFIG
 from tensorvfs.errors import FailedPreconditionError, PermissionDeniedError
 from tensorvfs.files.allowances import files_at_once
+from tensorvfs.files.listing import folders_above
 from tensorvfs.files.location import Location
+from tensorvfs.filesystem_api import paths
 from tensorvfs.transfer.destinations import above
 from tensorvfs.transfer.plan import Plan
 from tensorvfs.transfer.roles import is_resumable, is_weights, kind_of, may_be_data, numbers_in
@@ -41,17 +44,16 @@ _STEPS_TRIED = 3
 
 def step_without_successor(plan: Plan) -> Location | None:
     """Return a step among the extra files that none of the last copied ones can stand for."""
-    if file := _replaced_by_temporary(plan):
-        return file
-    extras = _series((each.name, each.location) for each in plan.extras if not each.is_directory)
-    doomed = {series: [s for s in steps if s.has_data] for series, steps in extras.items()}
-    if not any(doomed.values()):
+    if not any(may_be_data(each.location.name) for each in plan.extras):
         return None
-    copies = _series(
-        (step.source.name, step.source.location if plan.journal.dry_run else target)
+    files = {
+        step.source.name: step.source.location if plan.journal.dry_run else target
         for target, step in plan.steps.items()
         if not step.source.is_directory
-    )
+    }
+    extras = _series((each.name, each.location) for each in plan.extras if not each.is_directory)
+    doomed = {series: [s for s in steps if s.has_data] for series, steps in extras.items()}
+    copies = _series(files.items() if any(doomed.values()) else ())
     families: dict[str, list[_Step]] = defaultdict(list)
     for series, steps in copies.items():
         family = _family(series)
@@ -66,23 +68,37 @@ def step_without_successor(plan: Plan) -> Location | None:
             complete = (new for new in last if not (is_newest and _lacks_part(new, old, copies)))
             if last and not any(new.stands_for(old) for new in complete):
                 return old.place
+    return _last_of_its_folder(plan, files)
+
+
+def _last_of_its_folder(plan: Plan, copies: Mapping[str, Location]) -> Location | None:
+    """Return an extra checkpoint, if around it the source has only what is still being written.
+
+    That is below the nearest folder that the source has, however the files are named.
+    """
+    below: dict[str, list[str]] = defaultdict(list)
+    for name in copies:
+        for folder in ("", *folders_above(name)):
+            below[folder].append(name.removeprefix(folder).lstrip("/"))
+    doomed: dict[str, list[Location]] = defaultdict(list)
+    for each in plan.extras:
+        home = next(filter(below.__contains__, folders_above(each.name)), "")
+        if not each.is_directory and _is_finished(each.name.removeprefix(home)):
+            doomed[home].append(each.location)
+    is_whole = partial(_holds, opens)
+    for home, files in doomed.items():
+        names = [_lasting(basename(name)) for name in below[home]]
+        suffixes = {splitext(name)[1] for name in names if _may_open(name) and is_weights(name)}
+        is_busy = any("/" not in name and _TEMPORARY.search(name) for name in below[home])
+        old = [file for file in files if is_busy or splitext(file.name)[1] in suffixes]
+        new = (copies[paths.join(home, name)] for name in below[home] if _is_finished(name))
+        if old and not any(map(is_whole, new)) and (last := next(filter(is_whole, old), None)):
+            return last
     return None
 
 
-def _replaced_by_temporary(plan: Plan) -> Location | None:
-    """Return a checkpoint of a folder in which the source has none, but is writing a file."""
-
-    def is_finished(file: Location) -> bool:
-        return may_be_data(file.name) and not _is_temporary(file)
-
-    old = [e.location for e in plan.extras if not e.is_directory and is_finished(e.location)]
-    busy = {file.parent for file in plan.steps if old and _is_temporary(file)}
-    busy -= {file.parent for file in plan.steps if busy and is_finished(file)}
-    return next((file for file in old if file.parent in busy), None)
-
-
-def _is_temporary(place: Location) -> bool:
-    return bool(_TEMPORARY.search(place.name))
+def _is_finished(path: str) -> bool:
+    return is_weights(basename(path)) and not any(map(_TEMPORARY.search, path.split("/")))
 
 
 def _last(steps: list[_Step]) -> list[_Step]:
@@ -130,7 +146,7 @@ class _Step:
 
     @property
     def is_temporary(self) -> bool:
-        return _is_temporary(self.place)
+        return bool(_TEMPORARY.search(self.place.name))
 
     @property
     def _has_to_open(self) -> bool:

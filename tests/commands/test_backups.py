@@ -190,6 +190,9 @@ def test_a_shard_of_an_unfinished_save_spares_the_backup(tvfs, root, tmp_path, s
     for command in (["sync"], ["cp", "-r"], ["mv"]):
         assert "would break" in tvfs(*command, f"{source}/.", root, status=1).stderr
         assert contents(root) == saved(1, "model")
+    assert "no state file" in tvfs("sync", "--delete", source, root, status=1).stderr
+    assert contents(root) == saved(1, "model")
+    tvfs("rm", f"{root}/checkpoint")
     tvfs("sync", "--delete", source, root)
     assert contents(root) == contents(source)
 

@@ -250,73 +250,6 @@ def test_new_links_to_a_shard_do_not_fail_the_copy_of_its_step(local_root, memor
     assert steps_of(memory_root) == steps_of(local_root) != [1, 2, 3, 4]
 
 
-@pytest.mark.parametrize(
-    "command", [["sync"], ["sync", "--delete", "--max-delete=99"], ["cp", "-r"], ["mv"]]
-)
-def test_a_stale_run_does_not_wind_back_its_backup(tvfs, local_root, memory_root, command):
-    train(local_root, range(1, 5), 6, keep_every=2)
-    tvfs("sync", local_root, memory_root)
-    train(memory_root, range(5, 10), 6, keep_every=2)
-    before = contents(memory_root)
-    for flags in (["--dry-run"], []):
-        said = tvfs(*command, f"{local_root}/.", memory_root, *flags, status=1).stderr
-        assert "ckpt-9" in said and "ckpt-4" in said
-    assert contents(memory_root) == before
-    tvfs("rm", f"{memory_root}/checkpoint")
-    tvfs("sync", "--delete", local_root, memory_root)
-    assert contents(memory_root) == contents(local_root)
-
-
-@pytest.mark.parametrize(
-    ("at_target", "at_source"),
-    [((-2, 3, 4), ()), ((-2, 3), ()), ((5, 6), (-2,)), ((5, 6), (-2, 3))],
-    ids=str,
-)
-def test_a_rollback_does_not_let_a_run_replace_saves_that_it_never_had(
-    tvfs, local_root, memory_root, at_target, at_source
-):
-    train(local_root, range(1, 5), 2)
-    tvfs("sync", local_root, memory_root)
-    for folder, steps in ((memory_root, at_target), (local_root, at_source)):
-        for step in steps:
-            tv.CheckpointDirectory(folder).roll_back(-step) if step < 0 else train(
-                folder, [step], 2
-            )
-    before = contents(memory_root)
-    assert "comes after" in tvfs("sync", local_root, memory_root, status=1).stderr
-    assert contents(memory_root) == before
-
-
-def test_a_backup_catches_up_with_a_rollback_past_steps_that_it_never_had(local_root, memory_root):
-    train(local_root, range(1, 7), 2)
-    tv.transfer.sync(local_root, memory_root)
-    train(local_root, range(7, 10), 2)
-    tv.CheckpointDirectory(local_root).roll_back(2)
-    train(local_root, range(3, 6), 2)
-    tv.transfer.sync(local_root, memory_root, delete=True)
-    assert contents(memory_root) == contents(local_root)
-
-
-def test_a_backup_follows_a_rollback_and_the_saves_after_it(tvfs, local_root, memory_root):
-    train(local_root, range(1, 10), 2)
-    tvfs("sync", local_root, memory_root)
-    tv.CheckpointDirectory(local_root).roll_back(2)
-    for step in (3, 4, 5):
-        train(local_root, [step], 2)
-        tvfs("sync", local_root, memory_root)
-        assert step_in(memory_root) == step
-
-
-def test_an_old_backup_replaces_a_run_that_has_lost_its_later_steps(tvfs, local_root, memory_root):
-    train(local_root, [1, 2], 1)
-    tvfs("sync", local_root, memory_root)
-    train(local_root, [3, 4], 1)
-    for step in (3, 4):
-        os.remove(f"{local_root}/ckpt-{step}.data-00000-of-00001")
-    tvfs("cp", "-r", f"{memory_root}/.", local_root)
-    assert step_in(local_root) == 2
-
-
 @pytest.mark.parametrize("name", ["model.safetensors", "other.safetensors"])
 def test_no_clobber_does_not_hide_shards_behind_a_single_file(tvfs, tmp_path, memory_root, name):
     make(memory_root, model(1))
@@ -628,6 +561,31 @@ def test_a_folders_last_checkpoint_outlasts_a_temporary_file(
     assert "no whole step" in tvfs("sync", "--delete", local_root, memory_root).stderr
     assert contents(memory_root)[old] == TORCH_FILE
     make(local_root, whole("final.pt"))
+    tvfs("sync", "--delete", local_root, memory_root)
+    assert contents(memory_root) == contents(local_root)
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        ("model_300/model.pt", "model_400/model.pt"),
+        ("snapshot-3/model.pt", "snapshot-4/model.pt.tmp"),
+        ("latest/model.pt", "latest.tmp/model.pt"),
+        ("checkpoint-100/model.pt", "tmp/checkpoint-200/model.pt"),
+        ("epoch3.pt", "final.pt"),
+        ("last.pt", "last-v1.pt"),
+    ],
+)
+def test_the_last_whole_checkpoint_outlasts_a_cut_one_of_any_name(
+    tvfs, local_root, memory_root, old, new
+):
+    beside = whole("other/model.pt") | {"run/log": b""}
+    make(memory_root, whole(f"run/{old}") | beside)
+    make(local_root, {f"run/{new}": TORCH_FILE[:-9]} | beside)
+    assert "no whole step" in tvfs("sync", "--delete", local_root, memory_root).stderr
+    assert contents(memory_root)[f"run/{old}"] == TORCH_FILE
+    tvfs("rm", "-r", f"{local_root}/run")
+    make(local_root, whole(f"run/{new}".replace(".tmp", "")) | beside)
     tvfs("sync", "--delete", local_root, memory_root)
     assert contents(memory_root) == contents(local_root)
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import zlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Container, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Container, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from tensorvfs.checkpoint.model.faults import Malformed
@@ -124,9 +124,9 @@ class Layout(ABC):
         """Return the names of all the checkpoints that a pointer lists, oldest first."""
         return [self.latest(pointer)]
 
-    def later(self, pointer: bytes, other: bytes) -> Sequence[str]:
-        """Return those of a pointer's checkpoints that come after all that another knows of."""
-        return []
+    def later(self, pointer: bytes, other: bytes) -> Mapping[str, str]:
+        """Return those of a pointer's checkpoints that come after another's, each with why."""
+        return {}
 
 
 def fresh_tags(seed: bytes) -> Iterator[str]:
