@@ -15,6 +15,7 @@ SMALLEST_ALIGNED = 4 << 10
 ALIGNMENT = 64
 """What JAX needs to take an array without copying it, and TensorFlow to compute on it."""
 _SMALLEST_MAPPED = 1 << 20
+_SMALLEST_PACKED = 512 << 10  # Smaller ones gain nothing, and a process may have few mappings.
 _HUGE_PAGE = 2 << 20
 _SPARE_SHARE = 1 / 12  # How much of its size a buffer may waste to end in a huge page.
 
@@ -63,7 +64,7 @@ def allocate_together(sizes: Sequence[int]) -> list[memoryview]:
     On Linux the large ones lie side by side, so that a huge page can span two of them. Mappings of
     their own would be scattered over the holes that a process's earlier ones have left.
     """
-    large = {number: size for number, size in enumerate(sizes) if size >= _SMALLEST_MAPPED}
+    large = {number: size for number, size in enumerate(sizes) if size >= _SMALLEST_PACKED}
     packed = dict(zip(large, _side_by_side(list(large.values())), strict=False))
     return [packed.get(number) or allocate(size) for number, size in enumerate(sizes)]
 
