@@ -3,6 +3,7 @@
 import dataclasses
 import enum
 import json
+import os
 import sys
 import types
 
@@ -123,3 +124,10 @@ def test_an_optimizers_template_neither_drops_moments_nor_demands_any_that_never
     for like, fault in ((optimizer(), "extra .*state/used"), (optimizer("new"), "missing .*new")):
         with pytest.raises(errors.InvalidArgumentError, match=fault):
             tv.load_state(prefix, like, partial=True)
+
+
+def test_a_shard_that_is_cut_within_the_plain_values_is_not_taken_for_json(tmp_path):
+    prefix = tv.save_state(tmp_path / "s", {"w": np.ones(99)})
+    os.truncate(f"{prefix}.data-00000-of-00001", 10)
+    with pytest.raises(errors.DataLossError, match="cut short at 10"):
+        tv.load_state(prefix)

@@ -25,6 +25,7 @@ from tensorvfs.checkpoint.model.faults import (
     MissingShardError,
     data_loss,
 )
+from tensorvfs.checkpoint.model.names import STRUCTURE_NAME
 from tensorvfs.errors import (
     AbortedError,
     CancelledError,
@@ -226,9 +227,10 @@ class Source:
                 self._heads[chunk.file] = opened.file.read(0, size)
         head = self._heads[chunk.file]
         # Tensor bytes can look like anything, so only kinds that are text are named. A state's
-        # plain values are JSON, so that is named only in a file that is too short.
+        # plain values are JSON, so that is named only in another file that is too short.
         is_text = head and head.isascii() and b"\0" not in head
-        is_state = head.startswith((b"{", b"[")) and isinstance(fault, Altered)
+        may_be_state = isinstance(fault, Altered) or STRUCTURE_NAME in self.index.specs
+        is_state = head.startswith((b"{", b"[")) and may_be_state
         if is_text and not is_state and (kind := foreign.identify("", head)):
             fault = Foreign(f"cannot be read: the file is {kind}")
         return self.damage(chunk, fault)
