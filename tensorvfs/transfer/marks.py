@@ -50,6 +50,7 @@ class Marks:
         self._staying = [each for each in other_heads if self._pattern(each)]
         """The target's marks that no step replaces."""
         self._real = cache(Location.canonical)
+        self._doomed = {each.location for each in self._plan.extras}
         marks = (*self._staying, *(mark.target for mark in self._marks))
         self._by_folder: dict[Location, dict[str, Step]] = {self._real(m.parent): {} for m in marks}
         for step in self._plan.steps.values() if marks else ():
@@ -140,7 +141,7 @@ class Marks:
                 bool(present) and not is_single and any(map(self._replaces_data, changing))
             )
             folder = mark.target.parent
-            if is_replaced and old and (flaw := self._flaw(source, format, folder, old)):
+            if is_replaced and old and (flaw := self._flaw(mark, format, old)):
                 self._take_out([*changing, *marks])
                 message = f"{flaw}, so it would break the checkpoint at the target, which stays"
                 raise FailedPreconditionError(message, uri=source.uri)
@@ -175,7 +176,7 @@ class Marks:
         source = (mark or writing[0]).source.location
         with self._journal.attempt(source):
             fence = Fence(source, {state: look(state)})
-            copy = StepCopy(self._copier, steps, source.parent, state.parent)
+            copy = StepCopy(self._copier, steps, source.parent, state.parent, self._doomed)
             if not copy.is_of_a_step():
                 if mark in self._marks and not STEP.fullmatch(state.parent.name):
                     self._marks.remove(mark)  # It only describes the final model of a run.
@@ -279,18 +280,17 @@ class Marks:
             self._plan.steps.pop(step.target, None)
             self._plan.left_behind.append(step.source.location)
 
-    def _flaw(
-        self, source: Location, format: Format, folder: Location, old: set[str]
-    ) -> str | None:
-        """Say why a source cannot replace the checkpoint that has these files of a folder."""
+    def _flaw(self, mark: Step, format: Format, old: set[str]) -> str | None:
+        """Say why a source cannot replace the checkpoint that has these files."""
+        source, steps = mark.source.location, self._plan.steps
         if not (new := set(map(source.parent.child, files_if_whole(source, format)))):
             return "it is not whole"
-        sent = {step.source.location for step in self._plan.steps.values()}
+        sent = {s.source.location for s in self._below(mark.target).values() if s.target in steps}
         if lacking := new - sent:
             return f"{min(each.name for each in lacking)} is left out"
         # Where any file of the right name is part of a checkpoint, an old one would join the new.
-        going = {*self._plan.steps, *(each.location for each in self._plan.extras)}
-        staying = set(map(folder.child, old)) - going
+        files = map(mark.target.parent.child, old)
+        staying = [each for each in files if each not in steps and each not in self._doomed]
         if format.is_folder and format.suffixes and staying:
             return f"it has no {min(each.name for each in staying)}"
         return None

@@ -6,7 +6,7 @@ Only a whole step replaces it, and a part that it lacks comes only from the same
 from __future__ import annotations
 
 import json
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Container, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import filterfalse
@@ -49,6 +49,8 @@ class StepCopy:
     """Those of the step's parts."""
     source: Location
     target: Location
+    doomed: Container[Location]
+    """What ``--delete`` is to delete."""
 
     @cached_property
     def _present(self) -> dict[str, FileStatistics]:
@@ -97,9 +99,8 @@ class StepCopy:
 
     def _staying(self) -> set[str]:
         """Return the target's files for resuming that ``--delete`` leaves."""
-        going = (each.location for each in self.copier.plan.extras)
-        names = set(filter(serves_resuming, self._present))
-        return names and names - {each.name for each in going if each.parent == self.target}
+        names = filter(serves_resuming, self._present)
+        return {name for name in names if self.target.child(name) not in self.doomed}
 
     def _is_touched(self, changing: Collection[str]) -> bool:
         new = (
