@@ -1,6 +1,7 @@
 """A run that is behind its backup does not wind it back, and one that is ahead is backed up."""
 
 import os
+import random
 import shutil
 import time
 
@@ -9,7 +10,7 @@ import pytest
 import tensorvfs as tv
 from tests.commands.test_backups import step_in, tensors
 from tests.commands.test_model_backups import steps_of, train
-from tests.files.support import contents
+from tests.files.support import contents, make
 
 
 @pytest.mark.parametrize(
@@ -160,3 +161,54 @@ def test_a_first_backup_tells_that_the_latest_step_is_lost(tvfs, local_root, mem
     os.remove(f"{local_root}/ckpt-2.index")
     assert "ckpt-2, which is missing" in tvfs("sync", local_root, memory_root).stderr
     assert contents(memory_root) == contents(local_root)
+
+
+@pytest.mark.parametrize("rolls_back_again", [False, True])
+def test_a_rollback_that_both_have_excuses_nothing(tvfs, local_root, memory_root, rolls_back_again):
+    train(local_root, range(1, 10), 1)
+    tv.CheckpointDirectory(local_root).roll_back(1)
+    train(local_root, [2], 1)
+    tvfs("sync", local_root, memory_root)
+    train(memory_root, range(3, 9), 1)
+    train(local_root, [3], 1)
+    if rolls_back_again:
+        tv.CheckpointDirectory(local_root).roll_back(2)
+    assert "ckpt-8" in tvfs("sync", local_root, memory_root, status=1).stderr
+
+
+def test_a_job_on_an_abandoned_branch_does_not_undo_a_rollback(tvfs, local_root, memory_root):
+    train(local_root, [1, 2, 3], 1)
+    tvfs("sync", local_root, memory_root)
+    tv.CheckpointDirectory(memory_root).roll_back(1)
+    train(memory_root, [2], 1)
+    train(local_root, [4, 5], 1)
+    assert "rollback" in tvfs("sync", local_root, memory_root, status=1).stderr
+
+
+def test_rollbacks_between_tensorflows_saves_are_told_apart(tvfs, tf, local_root, memory_root):
+    for steps, back in (([1, 2, 3, 4], 3), ([4], 2)):
+        stale = contents(local_root)
+        manager = tf.train.CheckpointManager(tf.train.Checkpoint(), local_root, 9)
+        for step in steps:
+            manager.save(step)
+            tvfs("sync", local_root, memory_root)
+        tv.CheckpointDirectory(local_root).roll_back(back)
+        tvfs("sync", local_root, memory_root)
+    make(local_root, stale)
+    assert "comes after" in tvfs("sync", local_root, memory_root, status=1).stderr
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_an_honest_run_is_never_refused(local_root, memory_root, seed):
+    chance, run = random.Random(seed), tv.CheckpointDirectory(local_root)
+    train(local_root, [1], 1)
+    for _ in range(40):
+        action = chance.choice(["save", "save", "roll back", "back up"])
+        if action == "save":
+            train(local_root, [steps_of(local_root)[-1] + chance.randint(1, 3)], 9, keep_every=5)
+        elif action == "roll back":  # To a step that is set aside, it undoes one.
+            indexes = sorted(name for name in os.listdir(local_root) if name.endswith(".index"))
+            run.roll_back(int(chance.choice(indexes)[len("ckpt-") : -len(".index")]))
+        else:
+            tv.transfer.sync(local_root, memory_root, delete=True, max_delete=99)
+            assert contents(memory_root) == contents(local_root)

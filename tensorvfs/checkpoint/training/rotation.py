@@ -278,7 +278,9 @@ def _roll_back(number: int, run: Roster) -> None:
     _require_whole(name, run)
     _adopt_orphans(run)
     serials = filter(str.isdecimal, [*run.rolled_back.values(), *aside.values()])
-    serial = str(1 + max(map(int, serials), default=0))
+    # TensorFlow drops our notes. Counting on from its last save's time, serials rise all the same.
+    times = (int(each * 1000) for each in saved_at.values() if 0 < each < 1e12)
+    serial = str(1 + max([0, *map(int, serials), *times]))
     old, new = run.listed(), [*run.past(name), name]
     places = {each: place for place, each in enumerate(new)}
     left = [each for each in old if each not in places]

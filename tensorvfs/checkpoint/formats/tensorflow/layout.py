@@ -7,21 +7,15 @@ in ``weights/.index``.
 
 from __future__ import annotations
 
-import math
-import ntpath
 import re
-from collections import defaultdict
-from collections.abc import Callable, Collection, Container, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Container, Iterable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from tensorvfs.checkpoint.formats.layout import Layout, Owner
+from tensorvfs.checkpoint.formats.tensorflow.lineage import later_steps, listed_names
 from tensorvfs.checkpoint.formats.tensorflow.messages import MAX_SHARDS, parse_header
 from tensorvfs.checkpoint.formats.tensorflow.state import (
-    ROLLED_BACK,
-    SETS_ASIDE,
-    CheckpointState,
     parse_state,
 )
 from tensorvfs.checkpoint.formats.tensorflow.table import build_table, read_index, read_table
@@ -34,7 +28,6 @@ STAMP = slice(-24, -8)
 """The end of the padding in an index's footer."""
 
 _SHARD = re.compile(r"(.*)\.data-([0-9]{5})-of-([0-9]{5})", re.DOTALL)
-_STEP = re.compile(r"(.*)-([0-9]{1,30})", re.DOTALL)
 _V1_SHARD = re.compile(r"(.*)-([0-9]{5})-of-([0-9]{5})", re.DOTALL)
 
 
@@ -138,68 +131,10 @@ class V2Layout(Layout):
         return self.kept(pointer)[-1]
 
     def kept(self, pointer: bytes) -> Sequence[str]:
-        return _listed(parse_state(pointer))
+        return listed_names(parse_state(pointer))
 
     def later(self, pointer: bytes, other: bytes) -> Mapping[str, str]:
-        ours, theirs = _runs(parse_state(pointer)), _runs(parse_state(other))
-        newest = max((run.newest for run in theirs.values()), default=0)
-        return {
-            name: reason
-            for series, run in ours.items()
-            for name, reason in run.ahead_of(theirs.get(series) or _Run(newest=newest))
-        }
-
-
-@dataclass
-class _Run:
-    """What a state file tells of one series of numbered checkpoints."""
-
-    saves: dict[str, tuple[int, float]] = field(default_factory=dict)
-    """The number and time of each step that is not set aside, with the latest last."""
-    reach: float = math.inf
-    """The number of its latest step, or of a higher one that it has set aside."""
-    newest: float = 0
-    rollbacks: int = 0
-
-    def ahead_of(self, other: _Run) -> Iterator[tuple[str, str]]:
-        """Yield the steps that another cannot have come after, each with what shows that."""
-        if not self.saves:
-            return
-        latest, save = next(reversed(self.saves.items()))
-        # Clocks differ, so they decide nothing if the other has seen the very same save.
-        is_newer = other.saves.get(latest) != save and save[1] > other.newest > 0
-        for name, (number, time) in self.saves.items():
-            if number > other.reach and name not in other.saves:
-                yield name, "by its number"
-            elif is_newer and time > other.newest:
-                yield name, "by the clocks of the machines that saved them"
-            elif (
-                name == latest and self.rollbacks > other.rollbacks and self.newest >= other.newest
-            ):
-                yield name, "by a rollback"
-
-
-def _listed(state: CheckpointState) -> list[str]:
-    written = [*state.all_model_checkpoint_paths, state.model_checkpoint_path]
-    paths = (each.replace("\\", "/") for each in written)
-    return [ntpath.basename(each) if re.match(r"/|.*:|\.\.?/", each) else each for each in paths]
-
-
-def _runs(state: CheckpointState) -> dict[str, _Run]:
-    names, aside = _listed(state), state._notes.get(SETS_ASIDE, {})
-    times = dict(zip(names[:-1], state.all_model_checkpoint_timestamps, strict=False))
-    runs: dict[str, _Run] = defaultdict(lambda: _Run(reach=-1))
-    for step in filter(None, map(_STEP.fullmatch, [*names, *aside])):
-        run, name, number, time = runs[step[1]], step[0], int(step[2]), times.get(step[0], 0)
-        run.newest = max(run.newest, time)
-        run.saves.pop(name, None)
-        if name not in aside:
-            run.saves[name] = number, time
-        run.reach = max(run.reach, number) if name in aside else number
-    for series, (serial, *_) in state._notes.get(ROLLED_BACK, {}).items():
-        if series in runs and serial.isdecimal():
-            runs[series].rollbacks = int(serial[:30])
-    return runs
+        return later_steps(parse_state(pointer), parse_state(other))
 
 
 def _shard_count(index: bytes) -> int:
