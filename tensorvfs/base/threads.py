@@ -85,6 +85,13 @@ class Job(Generic[Result]):
             raise self.failure
         return self._result
 
+    def take(self) -> Result:
+        """As ``result``, for a job that is then dropped."""
+        try:
+            return self.result()
+        finally:
+            self.failure = None  # Its traceback leads back here, and would keep the call's memory.
+
     def _run(self) -> None:
         assert self._call is not None
         self._thread = threading.get_ident()
@@ -106,13 +113,7 @@ class Job(Generic[Result]):
 
 def off_main_thread(call: Callable[[], Result]) -> Result:
     """Make a call that would hold up Ctrl-C, or be harmed by it. Ctrl-C ends only the wait."""
-    if not _is_main_thread():
-        return call()
-    job = Job(call)
-    try:
-        return job.result()
-    finally:
-        job.failure = None  # Its traceback leads back here, and would keep the caller's buffer.
+    return Job(call).take() if _is_main_thread() else call()
 
 
 def _is_main_thread() -> bool:
@@ -251,7 +252,11 @@ def run_all(
     if stop.cause:
         for helper in helpers if cancellation else ():
             helper.wait()
-        raise stop.cause
+        try:
+            raise stop.cause
+        finally:
+            if not cancellation:  # Its traceback leads back here, and would keep the work's memory.
+                stop.cause = _Stopping()
 
 
 def map_all(work: Callable[[Item], Result], items: Iterable[Item], threads: int) -> list[Result]:

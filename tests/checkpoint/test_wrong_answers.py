@@ -169,13 +169,14 @@ def test_a_type_hashes_as_it_compares():
 
 @pytest.mark.parametrize("read", [np.asarray, list, lambda tensor: tensor[:, ::2]])
 def test_a_lack_of_memory_is_one_of_our_errors(tmp_path, monkeypatch, read):
-    def refuse(size, **options):
-        raise MemoryError(f"there is no memory for {size:,} bytes")
+    def refuse(sizes):
+        raise MemoryError(f"there is no memory for {sizes} bytes")
 
     tensor = tv.load_checkpoint(tv.save_checkpoint(tmp_path / "m", {"w": np.ones((2000, 1000))}))[
         "w"
     ]
     monkeypatch.setattr(fetcher, "allocate", refuse)
+    monkeypatch.setattr(fetcher, "allocate_together", refuse)
     with pytest.raises(errors.ResourceExhaustedError, match="no memory for"):
         read(tensor)
 

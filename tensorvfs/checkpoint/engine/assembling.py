@@ -148,13 +148,13 @@ def stream(source: Source, names: Sequence[str], budget: int) -> Iterator[tuple[
     ahead = None
     try:
         for number, group in enumerate(groups):
-            arrays, failures = ahead.result() if ahead else read(group)
+            arrays, failures = ahead.take() if ahead else read(group)
             both = groups[number : number + 2]
             fits = len(both) == 2 and sum(sizes[name] for each in both for name in each) <= budget
             ahead = Job(partial(read, both[1])) if fits else None
             for name in group:
                 if name in failures:
-                    raise failures[name]
+                    raise failures.pop(name)  # Kept, it would form a cycle with the arrays.
                 yield name, arrays.pop(name)
     finally:
         if ahead:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import traceback
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
@@ -258,10 +259,14 @@ class Source:
 
     @contextmanager
     def allocating(self) -> Iterator[None]:
-        """Turn a lack of memory into one of our errors."""
+        """Turn a lack of memory into one of our errors, and let no failure hold the arrays."""
         try:
             yield
+        except (OpError, KeyboardInterrupt) as error:
+            traceback.clear_frames(error.__traceback__)
+            raise
         except MemoryError as error:
+            traceback.clear_frames(error.__traceback__)
             message = str(error) or "there is no memory left"
             raise ResourceExhaustedError(
                 message, operation="read", uri=self.location.uri

@@ -108,7 +108,7 @@ class Leaves:
         except Exception:
             wholes.wait()
             raise
-        self._arrays |= wholes.result()
+        self._arrays |= wholes.take()
 
     def convert(self, array: Array, like: Any) -> Any:
         """Give a Python scalar, or an array that is in memory, the kind and place of a template."""
