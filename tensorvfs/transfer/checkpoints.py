@@ -93,7 +93,7 @@ class CheckpointSteps:
             marks.publish()
         if may_delete_extras(self._plan, self._mirrors.has_gaps):
             loose = self._plan.steps.keys() - self._grouped - {s.target for _, s in self._waiting}
-            followed = {each.target.parent for each in self._pointers}
+            followed = {each.target.parent: each.heads for each in self._pointers}
             delete_extras(self._mirrors, loose, marks.withdrawn, followed)
         if self._waiting:
             self._take_waiting_steps()

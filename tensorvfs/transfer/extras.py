@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Collection, Container, Iterator, Set
+from collections.abc import Collection, Container, Iterator, Mapping, Set
 
 from tensorvfs.checkpoint.commit.protocol import Commit
 from tensorvfs.checkpoint.formats.layout import Layout
@@ -39,12 +39,15 @@ def may_delete_extras(plan: Plan, has_gaps: bool = False) -> bool:
 
 
 def delete_extras(
-    mirrors: Mirrors, loose: Set[Location], renewed: Set[Location], followed: Set[Location]
+    mirrors: Mirrors,
+    loose: Set[Location],
+    renewed: Set[Location],
+    followed: Mapping[Location, Set[str]],
 ) -> None:
     """Delete them. Files that a writer may yet commit go through its fence.
 
-    ``loose`` and ``renewed`` are as for ``partly_lost``. ``followed`` are the target's folders
-    whose pointers were copied as they stand now, and not as they were listed.
+    ``loose`` and ``renewed`` are as for ``partly_lost``. ``followed`` has the target's folders
+    whose pointers were copied as they stand now, each with the manifests that those list.
     """
     plan, journal = mirrors.copier.plan, mirrors.copier.plan.journal
     kept = mirrors.not_extra()
@@ -59,12 +62,15 @@ def delete_extras(
     for folder, entries in names_by_folder(
         e for e in plan.extras if e.location not in kept
     ).items():
+        named = entries.keys() & followed.get(folder, ())
         if why := _why_run_stays(plan, folder, entries, heads[folder]):
-            named = [each.location for each in entries.values() if roles.rank(each) < 2]
-            if staying := {*named, *roles.files_that_go_with(named, [])}:
-                journal.warn(f"{folder}: its checkpoints stay, as {why}")
-            kept |= staying
-            entries = {n: each for n, each in entries.items() if each.location not in staying}
+            named = {name for name, each in entries.items() if roles.rank(each) < 2}
+        if named:
+            why = why or f"the source has lost {min(named)}, which its state file lists"
+            journal.warn(f"{folder}: its checkpoints stay, as {why}")
+            staying = list(map(folder.child, named))
+            kept.update(staying, roles.files_that_go_with(staying, []))
+            entries = {name: each for name, each in entries.items() if each.location not in kept}
         if folder not in followed and _has_moved_on(plan, folder, entries):
             return journal.warn("extra files are kept, since the source has moved on")
         for name, layout, entry in _claims(entries, [*heads[folder], *entries]):
@@ -90,8 +96,8 @@ def _why_run_stays(
             step = plan.steps.get(folder.child(layout.pointer))
             if step and step.need == "keep":
                 return "its state file is newer"
-            has_steps = any(layout.is_manifest(name) or layout.owner(name) for name in copied)
-            if layout.pointer in extras and has_steps:
+            parts = (name for name in copied if layout.is_manifest(name) or layout.owner(name))
+            if layout.pointer in extras and any(plan.steps[folder.child(n)].old for n in parts):
                 return f"the source has no state file; to let them go, delete {layout.pointer}"
     return None
 

@@ -33,6 +33,8 @@ class PointerCopy:
         self._copier, self._plan = mirrors.copier, folder.plan
         self.source, self.target = folder.source.child(name), folder.target.child(name)
         self._old = folder.before.get(name)
+        self.heads: set[str] = set()
+        """The manifests that it lists, as it was copied."""
 
     def run(self) -> None:
         """A live writer may have saved since the listing, so this copies what is named by now."""
@@ -68,7 +70,7 @@ class PointerCopy:
                 copier.note(step, step.source.statistics)
             elif not is_published:
                 copier.skip(step)
-            is_published = True
+            is_published, self.heads = True, set(map(self._head_of, (*earlier, latest)))
             if not _has_changed(step):  # So the source itself lacks any that were missed.
                 return
         if not is_published:

@@ -180,10 +180,10 @@ class Scenario:
         deletion = {"delete": True, "max_delete": 1000} if "--delete" in kind else {}
         return partial(tv.transfer.sync, folder, self.folder, jobs=1, **deletion)
 
-    def point_at_checkpoint(self, folder, *others):
+    def point_at_checkpoint(self, folder, *set_aside):
         with tv.open(f"{folder}/checkpoint", "w") as file:
             file.write(f'model_checkpoint_path: "{self._name}"\n')
-            file.writelines(f'all_model_checkpoint_paths: "{name}"\n' for name in others)
+            file.writelines(f"# tensorvfs sets-aside {name} 1\n" for name in set_aside)
 
     def exists(self):
         ends = (".index", "", ".index.json")

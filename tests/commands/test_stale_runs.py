@@ -212,3 +212,11 @@ def test_an_honest_run_is_never_refused(local_root, memory_root, seed):
         else:
             tv.transfer.sync(local_root, memory_root, delete=True, max_delete=99)
             assert contents(memory_root) == contents(local_root)
+
+
+def test_a_step_stays_while_the_source_lists_it(tvfs, local_root, memory_root):
+    train(memory_root, range(1, 5), 1)
+    before = contents(memory_root)
+    tvfs("cp", f"{memory_root}/checkpoint", f"{memory_root}/ckpt-4.*", local_root)
+    said = tvfs("sync", "--delete", local_root, memory_root).stderr
+    assert contents(memory_root) == before and "has lost ckpt-1.index" in said
