@@ -59,9 +59,8 @@ def delete_extras(
         )
     claimed: dict[tuple[Location, str, Layout], list[Entry]] = defaultdict(list)
     heads = names_by_folder(Entry(to, s.source.statistics, "") for to, s in plan.steps.items())
-    for folder, entries in names_by_folder(
-        e for e in plan.extras if e.location not in kept
-    ).items():
+    doomed = names_by_folder(each for each in plan.extras if each.location not in kept)
+    for folder, entries in doomed.items():
         named = entries.keys() & followed.get(folder, ())
         if why := _why_run_stays(plan, folder, entries, heads[folder]):
             named = {name for name, each in entries.items() if roles.rank(each) < 2}
@@ -82,9 +81,8 @@ def delete_extras(
     delete_entries(files, journal, as_listed=not is_store(plan.target.filesystem))
     mirrors.copier.each(lambda item: _collect(plan, *item[0], item[1]), claimed.items())
     holders = {folder for each in kept for folder in above(each)}
-    delete_entries(
-        [e for e in extras if e.is_real_directory and e.location not in holders], journal
-    )
+    folders = [each for each in extras if each.is_real_directory and each.location not in holders]
+    delete_entries(folders, journal)
 
 
 def _why_run_stays(
