@@ -38,7 +38,8 @@ def require(module):
 @contextmanager
 def started(commands):
     """Run a process for each pair of arguments and variables."""
-    loopback = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
+    interface = "lo0" if sys.platform == "darwin" else "lo"
+    loopback = {"GLOO_SOCKET_IFNAME": interface, "NCCL_SOCKET_IFNAME": interface}
     common = os.environ | loopback | {"JAX_PLATFORMS": "cpu", "OMP_NUM_THREADS": "1"}
     with ExitStack() as running:
         processes = []
