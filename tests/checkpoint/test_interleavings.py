@@ -4,7 +4,9 @@ import os
 
 import pytest
 
+import tensorvfs as tv
 from tests.checkpoint import interleaving
+from tests.files.support import contents, hooked, make
 
 CASES = [pytest.param(*case, id=f"{case[0]}: {' + '.join(case[1])}") for case in interleaving.CASES]
 
@@ -48,6 +50,25 @@ def test_in_a_store(request, store, part):
 def test_an_index_that_gets_its_old_etag_back_does_not_undo_a_fence(memory_root, pair, seed):
     with interleaving.stepped(memory_root, has_etags=True) as root:
         interleaving.run(root, "model.safetensors", pair, seed)
+
+
+def test_a_reader_is_not_told_that_a_shard_is_missing_once_it_is_back(memory_root):
+    with interleaving.stepped(memory_root, has_etags=True) as root:
+        interleaving.run(root, "model.safetensors", ("sync --delete", "sync --delete"), 0)
+
+
+def test_nor_is_a_reader_that_opens_its_shards_late(memory_root):
+    prefix = tv.save_checkpoint(f"{memory_root}/m", {"w": [1, 2]})
+    saved, gone = contents(memory_root), []
+
+    def put_back(operation, path):
+        if gone and path.endswith(".index"):
+            make(memory_root, saved)
+
+    with hooked(put_back) as view, tv.load_checkpoint(view(prefix)) as checkpoint:
+        gone.append(tv.gfile.remove(f"{prefix}.data-00000-of-00001"))
+        with pytest.raises(tv.errors.AbortedError):
+            checkpoint.read()
 
 
 def test_a_sync_that_tries_again_does_not_replace_one_that_finished_meanwhile(memory_root):

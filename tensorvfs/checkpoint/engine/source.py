@@ -210,8 +210,11 @@ class Source:
             if seen := self.files.versions.get(name):
                 require_unencoded(self.files, name)
                 lengths[name] = seen.length
-        if None in lengths.values():
+        if missing := [name for name, length in lengths.items() if length is None]:
             self.confirm()
+            found = look(self.files.locate(missing[0]))
+            if found and not found.is_directory:  # A copy has put it back, and the same index.
+                raise self.replaced()
         return lengths
 
     def mismatch(self, chunk: Chunk, fault: Malformed) -> DataLossError:

@@ -222,12 +222,14 @@ class ShardableFormat(Format):
         content = probe.read(0, probe.size)
         homes = _parse(content)
         names = _shards_in(homes)
+        probes, threads = list(map(probe.sibling, names)), hints_of(probe).parallelism
         try:
-            indexes = map_all(
-                self._open_shard, map(probe.sibling, names), hints_of(probe).parallelism
-            )
+            indexes = map_all(self._open_shard, probes, threads)
         except MissingShardError:
             _require_unchanged(probe)
+            found = map_all(look, map(location_of, probes), threads)
+            if all(each and not each.is_directory for each in found):  # A copy has put it back.
+                raise overtaken(location_of(probe)) from None
             raise
         if not all(map(_TAGGED.fullmatch, names)):  # A copy may have reused any other name.
             _require_unchanged(probe)
