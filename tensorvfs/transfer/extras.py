@@ -6,8 +6,9 @@ from collections import defaultdict
 from collections.abc import Collection, Container, Iterator, Mapping, Set
 
 from tensorvfs.checkpoint.commit.protocol import Commit
+from tensorvfs.checkpoint.finding import deciding_file
 from tensorvfs.checkpoint.formats.layout import Layout
-from tensorvfs.checkpoint.formats.registry import layouts
+from tensorvfs.checkpoint.formats.registry import is_claimed, layouts
 from tensorvfs.checkpoint.survey import Survey, read_manifest
 from tensorvfs.files.listing import Entry
 from tensorvfs.files.location import Location
@@ -59,6 +60,7 @@ def delete_extras(
         )
     claimed: dict[tuple[Location, str, Layout], list[Entry]] = defaultdict(list)
     heads = names_by_folder(Entry(to, s.source.statistics, "") for to, s in plan.steps.items())
+    unmatched = names_by_folder(plan.unmatched)
     doomed = names_by_folder(each for each in plan.extras if each.location not in kept)
     for folder, entries in doomed.items():
         named = entries.keys() & followed.get(folder, ())
@@ -72,7 +74,7 @@ def delete_extras(
             entries = {name: each for name, each in entries.items() if each.location not in kept}
         if folder not in followed and _has_moved_on(plan, folder, entries):
             return journal.warn("extra files are kept, since the source has moved on")
-        for name, layout, entry in _claims(entries, [*heads[folder], *entries]):
+        for name, layout, entry in _claims(entries, [*heads[folder], *unmatched[folder]]):
             claimed[folder, name, layout].append(entry)
     extras = [each for each in plan.extras if each.location not in kept]
     data = {entry.location for entries in claimed.values() for entry in entries}
@@ -121,6 +123,10 @@ def _claims(extras: dict[str, Entry], names: list[str]) -> Iterator[tuple[str, L
         for name in names
         if (layout := roles.manifest_layout(name)) and layout.shares_files
     }
+    model = deciding_file(names)
+    for each in layouts():
+        if model and each.has_single_file and is_claimed(model):
+            sharing.setdefault(model, each)  # Another writer may be turning it into shards.
     for name, entry in extras.items():
         owners = ((each.owner(name), each) for each in layouts())
         claims = [(owner.checkpoint, layout) for owner, layout in owners if owner]

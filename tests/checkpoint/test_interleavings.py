@@ -45,6 +45,8 @@ def test_in_a_store(request, store, part):
         (("sync", "sync --delete"), 48),
         (("sync", "sync --delete"), 67),
         (("ckpt cp", "sync --delete"), 49),
+        (("save", "sync --delete"), 135),
+        (("sync --delete", "sync --delete"), 217),
     ],
 )
 def test_an_index_that_gets_its_old_etag_back_does_not_undo_a_fence(memory_root, pair, seed):
@@ -52,9 +54,10 @@ def test_an_index_that_gets_its_old_etag_back_does_not_undo_a_fence(memory_root,
         interleaving.run(root, "model.safetensors", pair, seed)
 
 
-def test_a_reader_is_not_told_that_a_shard_is_missing_once_it_is_back(memory_root):
+@pytest.mark.parametrize("seed", [0, 192])
+def test_a_reader_is_not_told_that_a_shard_is_missing_once_it_is_back(memory_root, seed):
     with interleaving.stepped(memory_root, has_etags=True) as root:
-        interleaving.run(root, "model.safetensors", ("sync --delete", "sync --delete"), 0)
+        interleaving.run(root, "model.safetensors", ("sync --delete", "sync --delete"), seed)
 
 
 def test_nor_is_a_reader_that_opens_its_shards_late(memory_root):

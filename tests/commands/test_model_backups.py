@@ -12,6 +12,7 @@ from safetensors.numpy import save
 import tensorvfs as tv
 from tensorvfs.files.location import Location
 from tensorvfs.testing.faults import Crash
+from tensorvfs.transfer import checkpoints
 from tensorvfs.transfer.roles import require_replaceable
 from tests.commands.test_backups import COMMANDS, faulty, is_change, step_in, tensors
 from tests.files.support import contents, hooked, make
@@ -248,6 +249,24 @@ def test_new_links_to_a_shard_do_not_fail_the_copy_of_its_step(local_root, memor
     with hooked(save_again) as view:
         tv.transfer.sync(local_root, view(memory_root), jobs=1)
     assert steps_of(memory_root) == steps_of(local_root) != [1, 2, 3, 4]
+
+
+def test_delete_spares_a_stray_shard_that_another_copy_has_committed_since(
+    monkeypatch, tmp_path, gcs_root
+):
+    for folder, files in (("one", {"model.safetensors": save(tensors(2))}), ("two", model(3))):
+        make(f"{tmp_path}/{folder}", files)
+    tv.save_checkpoint(f"{gcs_root}/model.safetensors", tensors(1))
+    make(gcs_root, {FIRST: model(3)[FIRST]})
+    delete_extras = checkpoints.delete_extras
+
+    def after_another_copy(*arguments):
+        tv.transfer.sync(tmp_path / "two", gcs_root)
+        delete_extras(*arguments)
+
+    monkeypatch.setattr(checkpoints, "delete_extras", after_another_copy)
+    tv.transfer.sync(tmp_path / "one", gcs_root, delete=True)
+    assert step_in(gcs_root) == 3
 
 
 @pytest.mark.parametrize("name", ["model.safetensors", "other.safetensors"])

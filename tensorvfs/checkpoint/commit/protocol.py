@@ -295,7 +295,9 @@ class Commit:
         return bool(is_ours) and self._old_files == [self.name]
 
     def follows(self, earlier: Commit) -> bool:
-        """Tell whether the manifest that was noted is the one that another commit published."""
+        """Tell whether the checkpoint that was noted is the one that another commit published."""
+        if self.single and not (earlier.single and is_same_version(self.single, earlier.single)):
+            return False
         if self.old and not self.old.content and earlier.register.written:  # It is archived.
             return is_same_version(self.old.statistics, earlier.register.written.statistics)
         is_ours = self.register.holds(self.old, earlier._published)
@@ -415,7 +417,12 @@ class Commit:
         except OpError:
             return None  # The commit stands, as far as anyone can tell.
         if not self.old:
-            self.register.delete(now)
+            if self._may_recur:  # A copy may store the same bytes, and bring the files with it.
+                self.register.swap(now, manifest := self.register.with_nonce(manifest))
+                now = self.register.read()
+                is_ours = self.register.holds(now, manifest)
+            if now and is_ours and lacks(self._survey_again(), self._names):
+                self.register.delete(now)
         elif self.old.content and not lacks(after, list(before.among(self.old.files))):
             self.register.swap(now, self.old.content)
         raise self._overtaken()

@@ -16,7 +16,7 @@ from tensorvfs.base.forks import ForkSafeLock
 from tensorvfs.base.threads import run_all
 from tensorvfs.checkpoint.formats import foreign
 from tensorvfs.checkpoint.formats.contract import Format, Index
-from tensorvfs.checkpoint.formats.probe import broken_link, look, require_unencoded
+from tensorvfs.checkpoint.formats.probe import are_back, broken_link, look, require_unencoded
 from tensorvfs.checkpoint.model.boxes import cover_fault
 from tensorvfs.checkpoint.model.chunks import Checksum, Chunk, describe, has_checksum
 from tensorvfs.checkpoint.model.faults import (
@@ -186,7 +186,10 @@ class Source:
             fetched = Fetch(self.files, ranges, into, crc, before_read)
             for name in () if is_checked else {each.file for each in ranges} & self.indexed.keys():
                 self.files.require_unwritten(name)
-        except (NotFoundError, DataLossError):
+        except NotFoundError:
+            self._confirm_loss({each.file for each in ranges})
+            raise
+        except DataLossError:
             self.confirm()
             raise
         return fetched
@@ -211,11 +214,14 @@ class Source:
                 require_unencoded(self.files, name)
                 lengths[name] = seen.length
         if missing := [name for name, length in lengths.items() if length is None]:
-            self.confirm()
-            found = look(self.files.locate(missing[0]))
-            if found and not found.is_directory:  # A copy has put it back, and the same index.
-                raise self.replaced()
+            self._confirm_loss(missing[:1])
         return lengths
+
+    def _confirm_loss(self, names: Iterable[str]) -> None:
+        """Raise ``AbortedError`` unless one of these files is missing under the same index."""
+        self.confirm()
+        if are_back(map(self.files.locate, names), self.hints.parallelism):
+            raise self.replaced()
 
     def mismatch(self, chunk: Chunk, fault: Malformed) -> DataLossError:
         """Explain why a file disagrees with the index: either may have been replaced."""

@@ -8,6 +8,7 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
 
+from tensorvfs.base.threads import map_all
 from tensorvfs.checkpoint.model.faults import CutShort, Malformed, MissingShardError, data_loss
 from tensorvfs.errors import (
     AbortedError,
@@ -226,6 +227,11 @@ def look(location: Location) -> FileStatistics | None:
         return location.stat()
     except ABSENT:
         return None
+
+
+def are_back(files: Iterable[Location], threads: int) -> bool:
+    """Tell whether a missing file is there after all. A copy may put back the same index too."""
+    return all(each and not each.is_directory for each in map_all(look, files, threads))
 
 
 def listing(folder: Location, prefix: str = "") -> dict[str, FileStatistics]:

@@ -26,6 +26,7 @@ from tensorvfs.checkpoint.formats.layout import (
 )
 from tensorvfs.checkpoint.formats.probe import (
     Probe,
+    are_back,
     files_of,
     hints_of,
     location_of,
@@ -227,8 +228,7 @@ class ShardableFormat(Format):
             indexes = map_all(self._open_shard, probes, threads)
         except MissingShardError:
             _require_unchanged(probe)
-            found = map_all(look, map(location_of, probes), threads)
-            if all(each and not each.is_directory for each in found):  # A copy has put it back.
+            if are_back(map(location_of, probes), threads):
                 raise overtaken(location_of(probe)) from None
             raise
         if not all(map(_TAGGED.fullmatch, names)):  # A copy may have reused any other name.
