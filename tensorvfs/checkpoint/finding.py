@@ -355,11 +355,9 @@ def _model_in(folder: Location, entries: Mapping[str, FileStatistics]) -> Found 
         return None
     probe = probe_at(folder.child(names[0]), is_likely=True)
     found = registry.detect(probe)
-    if not (found or probe.is_file or listing(folder, probe.name).get(probe.name)):
-        raise overtaken(folder)
-    if not found and (
-        usual or not probe.is_file
-    ):  # Such as the pointer that a clone without Git LFS leaves.
+    if not (found or probe.is_file):
+        raise broken_link(location_of(probe)) or overtaken(folder)
+    if usual and not found:  # Such as the pointer that a clone without Git LFS leaves.
         with probe.naming_faults():
             raise foreign.refusal(probe)
     return found
@@ -387,14 +385,14 @@ def _not_found(location: Location) -> OpError:
     require_store(location)
     folder, companion = location.parent, COMPANION.fullmatch(location.name)
     prefix, entries = companion[1] if companion else location.name, listing(folder)
-    # A model that goes from shards to one file, or back, can slip between the looks for the two.
-    forms = filter(entries.__contains__, (prefix, *WEIGHT_MAP.manifest_names(prefix)))
-    if registry.is_claimed(prefix) and any(look(folder.child(name)) for name in forms):
-        return overtaken(location)
-    heads = (location.name, prefix + INDEX_SUFFIX, *WEIGHT_MAP.manifest_names(prefix))
-    for name in filter(entries.__contains__, heads):
+    manifests = WEIGHT_MAP.manifest_names(prefix)
+    for name in filter(entries.__contains__, (location.name, prefix + INDEX_SUFFIX, *manifests)):
         if error := broken_link(folder.child(name)):
             return error
+    # A model that goes from shards to one file, or back, can slip between the looks for the two.
+    forms = filter(None, map(entries.get, (prefix, *manifests)))
+    if registry.is_claimed(prefix) and any(not form.is_directory for form in forms):
+        return overtaken(location)
     if any(name.startswith(f"{prefix}.data-") for name in entries):
         return _error(
             folder.child(prefix), f"its data is there, but {prefix}{INDEX_SUFFIX} is missing"

@@ -1,6 +1,8 @@
 """After every operation of any two jobs and a reader, the checkpoint is whole."""
 
+import itertools
 import os
+from contextlib import suppress
 
 import pytest
 
@@ -82,3 +84,26 @@ def test_a_sync_that_tries_again_does_not_replace_one_that_finished_meanwhile(me
 def test_an_extra_file_that_is_replaced_and_then_deleted_is_no_failure(memory_root):
     with interleaving.stepped(memory_root) as root:
         interleaving.run(root, "model.safetensors", ("sync", "sync --delete"), 41)
+
+
+@pytest.mark.parametrize("name", ["/model.safetensors", ""])
+@pytest.mark.parametrize("limits", [(None, 32), (32, None)])
+def test_a_model_that_changes_form_twice_is_never_said_to_be_missing(memory_root, name, limits):
+    def save(value):
+        path, limit = f"{memory_root}/model.safetensors", limits[value % 2]
+        tv.save_checkpoint(path, interleaving.tensors(value), max_shard_size=limit)
+
+    def open_while_saving(moments):
+        operations = itertools.count()
+
+        def save_at_the_moments(operation, path):
+            if (number := next(operations)) in moments:
+                save(moments.index(number) + 1)
+
+        save(0)
+        with hooked(save_at_the_moments) as view, suppress(tv.errors.AbortedError):
+            assert interleaving.value_at(view(memory_root + name)) in (0, 1, 2)
+        return next(operations)
+
+    longest = max(map(open_while_saving, itertools.combinations(range(20), 2)))
+    assert longest <= 20, "the later operations were not tried"

@@ -7,7 +7,7 @@ from collections.abc import Collection
 from contextlib import suppress
 
 from tensorvfs.checkpoint.formats import zips
-from tensorvfs.checkpoint.formats.probe import Probe, broken_link, location_of
+from tensorvfs.checkpoint.formats.probe import Probe, location_of
 from tensorvfs.checkpoint.model.faults import CutShort, Malformed, UnknownFormat
 from tensorvfs.checkpoint.model.names import WEIGHTS_FILE, is_training_file
 from tensorvfs.files import signatures
@@ -64,9 +64,7 @@ def not_read(kind: str) -> UnknownFormat:
 
 
 def refusal(probe: Probe) -> Exception:
-    """Return what to raise for a name that no format knows, saying what it is instead."""
-    if not probe.is_file and (error := broken_link(location_of(probe))):
-        return error
+    """Return what to raise for a file that no format knows, saying what it is instead."""
     if probe.head.startswith(zips.MAGIC):
         with suppress(Malformed):
             if fault := zip_of_weights(probe, [each.filename for each in zips.members(probe)]):
