@@ -7,6 +7,7 @@ from contextlib import suppress
 import pytest
 
 import tensorvfs as tv
+from tensorvfs.checkpoint import tools
 from tests.checkpoint import interleaving
 from tests.files.support import contents, hooked, make
 
@@ -107,3 +108,16 @@ def test_a_model_that_changes_form_twice_is_never_said_to_be_missing(memory_root
 
     longest = max(map(open_while_saving, itertools.combinations(range(20), 2)))
     assert longest <= 20, "the later operations were not tried"
+
+
+def test_a_file_that_is_deleted_while_its_folder_is_verified_is_no_damage(memory_root):
+    for name in ("model", "ema"):
+        tv.save_checkpoint(f"{memory_root}/{name}.safetensors", {"w": [1, 2]})
+    doomed = [f"{memory_root}/ema.safetensors"]
+
+    def delete(operation, path):
+        if doomed and operation == "new_random_access_file" and path.endswith("ema.safetensors"):
+            tv.gfile.remove(doomed.pop())
+
+    with hooked(delete) as view, pytest.raises(tv.errors.AbortedError):
+        tools.verify(view(memory_root))

@@ -15,7 +15,7 @@ from tensorvfs.checkpoint.finding import PIPELINE_INDEX, STEP
 from tensorvfs.checkpoint.formats import registry
 from tensorvfs.checkpoint.formats.contract import Index
 from tensorvfs.checkpoint.formats.gguf import is_later_part
-from tensorvfs.checkpoint.formats.probe import listing, look
+from tensorvfs.checkpoint.formats.probe import broken_link, listing, look, overtaken
 from tensorvfs.checkpoint.formats.tensorflow.layout import STATE_NAME
 from tensorvfs.checkpoint.formats.tensorflow.object_graph import ObjectGraph
 from tensorvfs.checkpoint.formats.weight_map import is_numbered_shard
@@ -287,12 +287,15 @@ def _other_parts(folder: Location, model: list[Part], failure: OpError | None) -
         return []
 
     def open_part(path: str) -> Part:
+        file = files[path]
         try:
-            opened = open_input(files[path].uri)
+            opened = open_input(file.uri)
         except (DataLossError, NotFoundError, UnimplementedError) as error:
-            return Part(path, files[path].uri, None, error)
+            if not (look(file) or broken_link(file)):
+                raise overtaken(folder) from None
+            return Part(path, file.uri, None, error)
         opened.handle.close()
-        return Part(path, files[path].uri, opened)
+        return Part(path, file.uri, opened)
 
     weights = sorted(
         (path for path, file in files.items() if _is_weights(file.name)), key=natural_order
