@@ -174,6 +174,10 @@ def _in_folder(folder: Location, may_be_run: bool = True) -> Found:
         raise _error(folder, "the SavedModel has no such folder, so it stores no variables")
     if kind := foreign.identify_folder(entries):
         raise _error(folder, f"not a format that tensorvfs reads: the folder is {kind}")
+    links = (name for name, each in sorted(entries.items()) if each.is_symlink)
+    for name in (name for name in links if V2_LAYOUT.is_manifest(name)):
+        if error := broken_link(folder.child(name)):
+            raise error
     if shard := next(filter(is_numbered_shard, sorted(entries)), None):
         if listing(folder).keys() != entries.keys():
             raise overtaken(folder)

@@ -175,31 +175,33 @@ class CheckpointSteps:
 
     def _take_groups(self, folder: FolderPair, groups: list[Group], beside: list[Step]) -> None:
         """Copy checkpoints, and then the files beside them that only suit that very save."""
-        handled, other = set[str](), None
+        handled, other, has_failed = set[str](), None, False
         for group in groups:
             names = [*group.members, group.head]
             rivals = {group.name, *group.layout.manifest_names(group.name)} & folder.unmatched
             is_settled = all(folder.steps[name].need == "skip" for name in names) and not rivals
             if group.has_gaps or not is_settled:
                 handled.update(names)  # After a failure, none of them is taken as a plain file.
-                mirror = Mirror(folder, group, self._copier)
+                mirror, is_done = Mirror(folder, group, self._copier), False
                 with self._journal.attempt(folder.source.child(group.head)):
                     self._mirrors.run(mirror)
-                    handled = handled.difference(names) | mirror.handled
+                    handled, is_done = handled.difference(names) | mirror.handled, True
+                has_failed |= not is_done
                 other = group.name if mirror.leaves_other_save else other
         for name in dict.fromkeys(n for each in groups for n in (*each.members, each.head)):
             step = folder.steps[name]
             # A stray is a save's work in progress, and may be gone.
             if name not in handled and (not step.writes or look(step.source.location)):
                 self._take_plain(folder, step)
-        if not other:
+        if not other and any(step.writes for step in beside):
+            other = folder.outlasting_model()
+        if not (other or has_failed):
             return self._copier.each(partial(self._take_plain, folder), beside)
+        kept = f"the target keeps its own {other}, which is newer or could not be replaced"
+        reason = kept if other else "its model was not copied"
         for step in beside:
             if step.writes and not self._copier.is_equal(step):
-                self._journal.warn(
-                    f"{step.source.location}: left out, since the target keeps its own {other}, "
-                    "which is newer or could not be replaced"
-                )
+                self._journal.warn(f"{step.source.location}: left out, since {reason}")
             self._copier.skip(step)
 
 

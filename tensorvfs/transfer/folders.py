@@ -9,6 +9,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cache, cached_property
 
+from tensorvfs.checkpoint.commit.originals import opens
 from tensorvfs.checkpoint.finding import (
     STEP,
     deciding_file,
@@ -21,6 +22,8 @@ from tensorvfs.checkpoint.formats import possible_heads
 from tensorvfs.checkpoint.formats.layout import Layout
 from tensorvfs.checkpoint.formats.probe import look
 from tensorvfs.checkpoint.formats.registry import is_claimed, layouts
+from tensorvfs.checkpoint.formats.weight_map import shards_named_for
+from tensorvfs.checkpoint.model.names import CONFIG
 from tensorvfs.checkpoint.survey import Survey, read_manifest
 from tensorvfs.errors import FailedPreconditionError, OpError
 from tensorvfs.files.listing import Entry
@@ -138,12 +141,14 @@ class FolderPair:
                     with suppress(OpError):  # Its copy will meet the same error, and report it.
                         manifest = read_manifest(self.source.child(name), layout)
                         members += manifest.files if manifest else ()
+                        if manifest and not manifest.content and layout.shares_files:
+                            members += shards_named_for(group.name, self.steps)
                 group.has_gaps = any(each not in self.steps for each in members)
                 members += layout.companions(group.name)
                 group.members = [each for each in dict.fromkeys(members) if each in self.steps]
                 groups.append(group)
         model = self.model
-        if model and not any(model in (each.head, each.name, *each.members) for each in groups):
+        if model and not any(model in (each.head, *each.members) for each in groups):
             layout = next((each for each in layouts() if each.has_single_file), None)
             if layout and is_claimed(model):
                 groups.append(Group(layout, model))
@@ -164,10 +169,11 @@ class FolderPair:
                 names += set(manifest.files if manifest else ()).difference([group.name])
         return names if all(map(self.wants, names)) and names[0] not in self.steps else []
 
-    def require_unhidden(self) -> None:
+    def require_unhidden(self, copier: Copier) -> None:
         """Raise if the target would go on opening as an older checkpoint than the one copied.
 
-        Files that were named are held only against the same model in one file.
+        Files that were named are held only against the same model in one file. A variant or an
+        adapter may join a model, unless it would give that model another config.
         """
         plan, new = self.plan, {name: self.source.child(name) for name in self.steps}
         if self.is_alone or plan.no_clobber or not any(s.writes for s in self.steps.values()):
@@ -186,13 +192,21 @@ class FolderPair:
                 )
             return
         models = first_models(new)
-        if not models or is_addition(models[0]):
+        joins = bool(models) and is_addition(models[0])
+        if not models or (joins and not self._replaces_config(copier)):
             return
         going = self.doomed | set(filter(self.wants, singles))  # The commit retires those.
         old = {name: self.target.child(name) for name in self.before.files.keys() - going}
         hider = hiding_file(old, new)
         if not hider or self._is_left_out(hider, is_same_model=hider in singles):
             return
+        if joins:
+            raise FailedPreconditionError(
+                f"nothing was copied, since {models[0]} comes with another {CONFIG} than that of "
+                f"the {hider} here; sync with --delete to replace that model, or leave out "
+                f"{CONFIG} to keep both",
+                uri=self.target.uri,
+            )
         if any(is_model(new[name]) for name in models):
             raise FailedPreconditionError(
                 f"nothing was copied, since this folder would go on opening as what its {hider} "
@@ -200,6 +214,18 @@ class FolderPair:
                 "files to keep both",
                 uri=self.target.uri,
             )
+
+    def _replaces_config(self, copier: Copier) -> bool:
+        step = self.steps.get(CONFIG)
+        return bool(step and step.writes and copier.differs(step.source.location, step.target))
+
+    def outlasting_model(self) -> str | None:
+        """Return the target's model of another name, if the one that was copied does not open."""
+        old = deciding_file(self.before.files.keys() - self.steps.keys())
+        with suppress(OpError):  # We may only write there.
+            if old and self.model and not opens(self.target.child(self.model)):
+                return old if opens(self.target.child(old)) else None
+        return None
 
     def _is_left_out(self, name: str, *, is_same_model: bool) -> bool:
         """Tell whether the filters leave out a pointer, or a file that both folders have.
@@ -303,7 +329,7 @@ def refuse_hidden(copier: Copier) -> None:
 
     def check(folder: FolderPair) -> None:
         try:
-            folder.require_unhidden()
+            folder.require_unhidden(copier)
         except OpError as error:
             plan.journal.fail(folder.source, error)
             if folder.is_tree:

@@ -8,6 +8,7 @@ from contextlib import ExitStack, suppress
 from tensorvfs.checkpoint.commit.originals import Original, SourceChanged, open_at, opens
 from tensorvfs.checkpoint.commit.protocol import Commit
 from tensorvfs.checkpoint.engine.source import Source
+from tensorvfs.checkpoint.formats import foreign
 from tensorvfs.checkpoint.formats.probe import look
 from tensorvfs.checkpoint.model.faults import Foreign, MissingShardError, UnknownFormat
 from tensorvfs.checkpoint.survey import Manifest, Survey, read_manifest
@@ -94,10 +95,7 @@ class Mirror:
         if new is None:
             return
         if not (new.content or group.is_single):
-            if commit.is_sound and opens(commit.manifest):
-                message = "it is damaged, so the checkpoint at the target stays"
-                raise DataLossError(message, uri=folder.source.child(group.head).uri)
-            return
+            return self._refuse_if_damaged(commit)
         present = commit.survey.among(self._steps)
         data = {name: step for name, step in self._steps.items() if name != group.head}
         self._equal = self._copier.equal_among(
@@ -206,6 +204,18 @@ class Mirror:
         self._are_still = self._copier.may_remember(self._steps.values())
         return new
 
+    def _refuse_if_damaged(self, commit: Commit) -> None:
+        """Raise for a manifest that cannot be read, unless nothing but its name says it is one."""
+        head = self.folder.source.child(self.group.head)
+        is_rival = commit.is_sound and opens(commit.manifest)
+        if commit.single and commit.retires_single:
+            is_rival = opens(commit.folder.child(commit.name))
+        if is_rival or set(self.group.members).difference(commit.layout.companions(commit.name)):
+            kind = foreign.identify(head.name, head.read_bytes(foreign.HEAD_SIZE))
+            cause = f" (the file is {kind})" if kind else ""
+            outcome = "the checkpoint at the target stays" if is_rival else "it is not copied"
+            raise DataLossError(f"it is damaged{cause}, so {outcome}", uri=head.uri)
+
     def _is_spared(self, commit: Commit, present: Mapping[str, FileStatistics]) -> bool:
         """Tell whether the user's flags keep the target. Half a save must not join another."""
         is_other = commit.single or (commit.exists and self.group.head not in self._equal)
@@ -218,7 +228,7 @@ class Mirror:
 
     def _open_original(self, stack: ExitStack, commit: Commit) -> Original:
         """A source that lacks a part is copied as it is, unless it would replace a whole one."""
-        head, flaw = self.folder.source.child(self.group.head), None
+        head, flaw, is_foreign = self.folder.source.child(self.group.head), None, False
         left_out = [n for n in self._steps if not (self.folder.wants(n) or n in self._equal)]
         original = self._versions(None)
         try:
@@ -233,6 +243,7 @@ class Mirror:
             if _is_damage(error):
                 raise
             flaw = f"{error.uri}: {error.message}"
+            is_foreign = not isinstance(error, MissingShardError)
         self.is_whole = flaw is None
         if flaw:
             original.confirm()
@@ -242,6 +253,8 @@ class Mirror:
                     "which stays",
                     uri=head.uri,
                 )
+        if is_foreign:
+            self._plan.journal.warn(f"{head}: it is copied as it is, but does not open ({flaw})")
         for name in left_out:
             del self._steps[name]
         return original

@@ -17,7 +17,7 @@ from posixpath import basename, splitext
 
 from tensorvfs.base.threads import map_all
 from tensorvfs.checkpoint.commit.originals import opens
-from tensorvfs.checkpoint.finding import STEP, TRAINER_STATE, flaw_of_step
+from tensorvfs.checkpoint.finding import STEP, TRAINER_STATE, deciding_file, flaw_of_step
 from tensorvfs.checkpoint.formats.registry import layouts, may_be_checkpoint
 from tensorvfs.checkpoint.formats.weight_map import is_numbered_shard
 from tensorvfs.checkpoint.model.names import CONFIG
@@ -90,7 +90,8 @@ def _last_of_its_folder(plan: Plan, copies: Mapping[str, Location]) -> Location 
         names = [_lasting(basename(name)) for name in below[home]]
         suffixes = {splitext(name)[1] for name in names if _may_open(name) and is_weights(name)}
         is_busy = any("/" not in name and _TEMPORARY.search(name) for name in below[home])
-        old = [file for file in files if is_busy or splitext(file.name)[1] in suffixes]
+        has_model = is_weights(deciding_file(below[home]) or "")
+        old = [f for f in files if is_busy or has_model or splitext(f.name)[1] in suffixes]
         new = (copies[paths.join(home, name)] for name in below[home] if _is_finished(name))
         if old and not any(map(is_whole, new)) and (last := next(filter(is_whole, old), None)):
             return last

@@ -85,6 +85,13 @@ def is_numbered_shard(name: str) -> bool:
     return bool(_NUMBERED.fullmatch(name))
 
 
+def shards_named_for(model: str, names: Iterable[str]) -> list[str]:
+    """Guess a model's shards, for when its index cannot be read."""
+    stem, suffix = os.path.splitext(model)
+    named = (name for name in names if name.startswith(f"{stem}-") and name.endswith(suffix))
+    return list(filter(is_numbered_shard, named))
+
+
 class WeightMapLayout(Layout):
     has_single_file = True
 

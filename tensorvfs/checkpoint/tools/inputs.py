@@ -51,6 +51,7 @@ from tensorvfs.errors import (
     UnimplementedError,
 )
 from tensorvfs.files.location import Location
+from tensorvfs.files.opening import anchored
 from tensorvfs.filesystem_api.paths import PathLike
 
 Readable: TypeAlias = PathLike | Checkpoint
@@ -234,7 +235,8 @@ def open_contents(source: Readable, *, may_be_damaged: bool = False) -> Contents
     except (DataLossError, MissingShardError) as error:
         if not may_be_damaged:
             raise
-        parts.append(Part("", error.uri or "", None, error))
+        uri = error.uri and anchored(Location.of(error.uri)).uri  # As the other parts are named.
+        parts.append(Part("", uri or "", None, error))
     except (InvalidArgumentError, NotFoundError) as error:
         failure = error
     if folder and not (parts and parts[0].uri == folder.uri):  # A prefix may share its name.

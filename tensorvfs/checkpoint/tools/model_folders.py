@@ -10,7 +10,6 @@ import json
 import re
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import suppress
 from typing import Any
 
 from tensorvfs.checkpoint import prefixes
@@ -18,6 +17,7 @@ from tensorvfs.checkpoint.checkpoint import load_checkpoint
 from tensorvfs.checkpoint.commit.slots import Slot, make_folder
 from tensorvfs.checkpoint.engine.source import Source
 from tensorvfs.checkpoint.finding import SAVED_MODEL_FILES, VARIABLES, deciding_file
+from tensorvfs.checkpoint.formats.probe import broken_link
 from tensorvfs.checkpoint.formats.tensorflow.object_graph import ObjectGraph, parse_graph
 from tensorvfs.checkpoint.model.names import (
     ADAPTER_CONFIG,
@@ -35,6 +35,7 @@ from tensorvfs.errors import (
     FailedPreconditionError,
     NotFoundError,
 )
+from tensorvfs.files import signatures
 from tensorvfs.files.location import Location
 from tensorvfs.files.opening import anchored
 
@@ -75,7 +76,7 @@ class ModelFiles:
         self.names: list[str] = []
         home = source.files.folder
         config_name = ADAPTER_CONFIG if source.name.startswith("adapter_model") else CONFIG
-        if is_training_file(source.name) or not (config := _config(home.child(config_name))):
+        if is_training_file(source.name) or not (config := _config(source, config_name)):
             return
         ours, theirs = _survey(home), _survey(folder)
         ours.among(_USUAL)  # A web server may not list its files.
@@ -83,7 +84,7 @@ class ModelFiles:
         self.names = sorted(n for n in ours.files if any(p.fullmatch(n) for p in patterns))
         self.names.append(config_name)  # It comes last, since nothing loads without it.
         for name in self.names:
-            content = home.child(name).read_bytes()
+            content = _read(home.child(name))
             if name == config_name and dtype and _set_type(config, dtype):
                 content = json.dumps(config, indent=2).encode() + b"\n"
             old = theirs.get(name)
@@ -119,13 +120,34 @@ def _survey(folder: Location) -> Survey:
     return survey
 
 
-def _config(file: Location) -> dict[str, Any] | None:
-    """Return a model's config, and not any file of that name."""
-    with suppress(*prefixes.ABSENT, ValueError):
-        config = json.loads(file.read_bytes())
-        if isinstance(config, dict) and not _CONFIG_KEYS.isdisjoint(config):
-            return config
-    return None
+def _read(file: Location) -> bytes:
+    try:
+        return file.read_bytes()
+    except NotFoundError as error:
+        raise broken_link(file) or error from None
+
+
+def _config(source: Source, name: str) -> dict[str, Any] | None:
+    """Return a model's config, and not any file of that name.
+
+    Weights of a usual name need theirs, so beside those a file that cannot be read is a fault.
+    """
+    file, is_needed = source.files.folder.child(name), deciding_file([source.name])
+    try:
+        config = json.loads(content := file.read_bytes())
+    except prefixes.ABSENT:
+        if is_needed and (error := broken_link(file)):
+            raise error from None
+        return None
+    except ValueError as fault:
+        if not is_needed:
+            return None
+        raise DataLossError(
+            f"it is no sound JSON ({signatures.identify(content) or fault}); mend it, or name the "
+            "output file to write only the weights",
+            uri=file.uri,
+        ) from None
+    return config if isinstance(config, dict) and not _CONFIG_KEYS.isdisjoint(config) else None
 
 
 def _set_type(config: dict[str, Any], dtype: str) -> bool:

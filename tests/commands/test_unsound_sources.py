@@ -1,0 +1,153 @@
+"""A source that is not whole is reported, and the target's model stays, with its own config."""
+
+import os
+
+import pytest
+from safetensors.numpy import save
+
+import tensorvfs as tv
+from tests.commands.test_backups import step_in, tensors
+from tests.commands.test_model_backups import FIRST, INDEX, SECOND, model, without
+from tests.files.support import contents, make
+
+POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:%064d\nsize 12345\n" % 1
+BAD_INDEXES = {"cut": model(2)[INDEX][:-9], "empty": b"", "pointer": POINTER}
+
+
+def config(step):
+    return {"config.json": b'{"model_type": "gpt2", "n_head": %d}' % step}
+
+
+def single(step, name="model.safetensors"):
+    return {name: save(tensors(step))}
+
+
+OLD = single(1) | config(1)
+
+
+@pytest.mark.parametrize("old", [{"notes": b""}, OLD, model(1)], ids=min)
+@pytest.mark.parametrize("damage", BAD_INDEXES)
+def test_a_damaged_index_is_not_published(tvfs, local_root, memory_root, old, damage):
+    make(memory_root, old)
+    make(local_root, model(2) | {INDEX: BAD_INDEXES[damage]} | config(2) | {"notes": b""})
+    said = tvfs("sync", "--delete", local_root, memory_root, status=1).stderr
+    assert INDEX in said and ("Git LFS" in said) == (damage == "pointer")
+    assert without(contents(memory_root), "notes") == without(old, "notes")
+
+
+def test_a_damaged_index_without_its_shards_does_not_retire_a_model(tvfs, local_root, memory_root):
+    make(memory_root, OLD)
+    make(local_root, {INDEX: b""} | config(2))
+    assert "stays" in tvfs("sync", "--delete", local_root, memory_root, status=1).stderr
+    assert contents(memory_root) == OLD
+
+
+def test_mv_leaves_the_config_with_weights_that_it_cannot_move(tvfs, local_root, memory_root):
+    make(local_root, cut := {"model.safetensors": save(tensors(2))[:-1]} | config(2))
+    tvfs("mv", f"{local_root}/.", memory_root, status=1)
+    assert (contents(local_root), contents(memory_root)) == (cut, {})
+
+
+def test_a_cut_tensorflow_index_is_not_published(tvfs, local_root, memory_root):
+    os.truncate(tv.save_checkpoint(f"{local_root}/m", tensors(1)) + ".index", 40)
+    make(local_root, search := {"faiss.index": b"IxF2", "faiss.meta": b"{}"})
+    tvfs("sync", local_root, memory_root, status=1)
+    assert contents(memory_root) == search
+
+
+@pytest.mark.parametrize("pointers", [model(2) | {FIRST: POINTER}, {"model.safetensors": POINTER}])
+def test_pointers_are_mirrored_with_a_warning(tvfs, local_root, memory_root, pointers):
+    make(local_root, pointers)
+    assert "git lfs pull" in tvfs("sync", local_root, memory_root).stderr
+    assert contents(memory_root) == pointers
+
+
+@pytest.mark.parametrize(
+    "new",
+    [
+        {"model.fp16.safetensors": POINTER},
+        {"pytorch_model.bin": POINTER},
+        {"model.safetensors.index.fp16.json": model(2)[INDEX], SECOND: model(2)[SECOND]},
+    ],
+    ids=max,
+)
+def test_a_model_outlasts_one_of_another_name_that_does_not_open(
+    tvfs, local_root, memory_root, new
+):
+    make(memory_root, OLD)
+    make(local_root, new | config(2))
+    for _ in range(2):
+        assert "extra files are kept" in tvfs("sync", "--delete", local_root, memory_root).stderr
+        assert contents(memory_root) == OLD | new
+
+
+def test_a_stale_index_does_not_let_the_config_pass_its_weights(tvfs, local_root, memory_root):
+    make(memory_root, OLD)
+    stale = {INDEX: model(0)[INDEX]} | config(2)
+    make(local_root, stale | {"model.safetensors": save(tensors(2))[:-1]})
+    tvfs("sync", local_root, memory_root, status=1)
+    assert without(contents(memory_root), INDEX) == OLD
+    make(local_root, single(2))
+    tvfs("sync", local_root, memory_root, status=None)
+    assert without(contents(memory_root), INDEX) == single(2) | config(2)
+
+
+@pytest.mark.parametrize("command", [["sync"], ["cp", "-r"], ["mv"]])
+@pytest.mark.parametrize("variants", [["fp16"], ["fp16", "bf16"]])
+def test_a_variant_does_not_replace_the_config_of_the_model_that_it_joins(
+    tvfs, local_root, memory_root, command, variants
+):
+    weights = {f"model.{each}.safetensors": save(tensors(2)) for each in variants}
+    make(memory_root, OLD)
+    make(local_root, weights | config(2))
+    assert "config.json" in tvfs(*command, f"{local_root}/.", memory_root, status=1).stderr
+    assert (contents(local_root), contents(memory_root)) == (weights | config(2), OLD)
+    make(local_root, config(1))
+    tvfs(*command, f"{local_root}/.", memory_root)
+    assert contents(memory_root) == OLD | weights
+
+
+@pytest.mark.parametrize("flags", [["--delete"], ["--exclude", "config.json"]])
+def test_a_variant_with_another_config_goes_as_the_error_advises(
+    tvfs, local_root, memory_root, flags
+):
+    make(memory_root, OLD)
+    make(local_root, new := single(2, "model.fp16.safetensors") | config(2))
+    tvfs("sync", local_root, memory_root, *flags)
+    assert contents(memory_root) == (new if "--delete" in flags else new | OLD)
+
+
+@pytest.mark.parametrize("command", [["cp"], ["convert", "--overwrite"]])
+@pytest.mark.parametrize(
+    ("name", "content", "cause"),
+    [
+        ("config.json", None, "symbolic link"),
+        ("tokenizer.json", None, "symbolic link"),
+        ("config.json", POINTER, "Git LFS"),
+        ("config.json", b'{"model_type": "gp', "JSON"),
+    ],
+)
+def test_weights_do_not_go_into_a_folder_without_their_config(
+    tvfs, local_root, memory_root, command, name, content, cause
+):
+    make(memory_root, OLD)
+    make(local_root, without(single(2) | config(2), name) | ({name: content} if content else {}))
+    if not content:
+        os.symlink("../blobs/lost", f"{local_root}/{name}")
+    assert cause in tvfs("ckpt", *command, local_root, f"{memory_root}/", status=1).stderr
+    assert contents(memory_root) == OLD
+    tvfs("ckpt", *command, local_root, f"{memory_root}/model.safetensors")
+    assert step_in(memory_root) == 2
+
+
+def test_verify_counts_a_file_once_in_a_relative_folder(tvfs, tmp_path, monkeypatch):
+    make(f"{tmp_path}/cut", {"model.safetensors": save(tensors(1))[:-1]})
+    monkeypatch.chdir(tmp_path)
+    assert "damaged: 1 file" in tvfs("ckpt", "verify", "cut", status=1).output
+
+
+def test_a_folder_whose_index_links_to_nothing_says_so(local_root):
+    os.remove(index := tv.save_checkpoint(f"{local_root}/m", tensors(1)) + ".index")
+    os.symlink("../blobs/lost", index)
+    with pytest.raises(tv.errors.NotFoundError, match="symbolic link"):
+        tv.load_checkpoint(local_root)
