@@ -42,7 +42,7 @@ from tensorvfs.checkpoint.formats.tensorflow.v2 import COMPANION
 from tensorvfs.checkpoint.formats.weight_map import WEIGHT_MAP, is_numbered_shard
 from tensorvfs.checkpoint.latest import find_latest, require_store
 from tensorvfs.checkpoint.model.faults import Altered
-from tensorvfs.checkpoint.model.names import is_training_file
+from tensorvfs.checkpoint.model.names import CONFIG, is_training_file
 from tensorvfs.checkpoint.survey import Survey, read_manifest
 from tensorvfs.errors import (
     DataLossError,
@@ -236,6 +236,13 @@ def deciding_file(names: Collection[str]) -> str | None:
             return name
     found = _v2_indexes(names) or _usual_models(names)
     return found[0] if len(found) == 1 else None
+
+
+def sole_model(names: Collection[str]) -> str | None:
+    """Return the only safetensors file beside a config, which is its model whatever its name."""
+    files = [name for name in names if name.endswith(".safetensors") and not is_training_file(name)]
+    is_sole = CONFIG in names and len(files) == 1 and not is_numbered_shard(files[0])
+    return files[0] if is_sole else None
 
 
 def first_models(files: Mapping[str, Location]) -> list[str]:

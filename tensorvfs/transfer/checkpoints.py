@@ -7,10 +7,9 @@ from contextlib import contextmanager
 from dataclasses import replace
 from functools import cache, partial
 
-from tensorvfs.checkpoint.finding import TRAINER_STATE
 from tensorvfs.checkpoint.formats.probe import look
 from tensorvfs.checkpoint.formats.registry import layouts
-from tensorvfs.checkpoint.model.names import UNLISTED_SUFFIX, describes_model, is_training_file
+from tensorvfs.checkpoint.model.names import UNLISTED_SUFFIX
 from tensorvfs.errors import (
     AbortedError,
     NotFoundError,
@@ -139,7 +138,7 @@ class CheckpointSteps:
                 beside = [
                     rest.pop(n)
                     for n in list(rest)
-                    if has_model and n not in grouped and _follows_model(n)
+                    if has_model and n not in grouped and roles.follows_model(n)
                 ]
                 size = sum(map(bytes_to_move, (*steps, *beside)))
                 yield size, partial(self._take_groups, folder, groups, beside)
@@ -193,8 +192,6 @@ class CheckpointSteps:
             # A stray is a save's work in progress, and may be gone.
             if name not in handled and (not step.writes or look(step.source.location)):
                 self._take_plain(folder, step)
-        if not other and any(step.writes for step in beside):
-            other = folder.outlasting_model()
         if not (other or has_failed):
             return self._copier.each(partial(self._take_plain, folder), beside)
         kept = f"the target keeps its own {other}, which is newer or could not be replaced"
@@ -209,10 +206,6 @@ def _marks_a_save(step: Step) -> bool:
     """Left behind in a copy, such a mark would have its step pruned there."""
     is_empty = not step.source.statistics.length
     return step.is_in_tree and is_empty and step.target.name.endswith(UNLISTED_SUFFIX)
-
-
-def _follows_model(name: str) -> bool:
-    return describes_model(name) or is_training_file(name) or name == TRAINER_STATE
 
 
 def _overlapping(groups: list[Group]) -> list[list[Group]]:

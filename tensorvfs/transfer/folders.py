@@ -9,7 +9,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cache, cached_property
 
-from tensorvfs.checkpoint.commit.originals import opens
+from tensorvfs.checkpoint.commit.originals import flaw_of, opens
 from tensorvfs.checkpoint.finding import (
     STEP,
     deciding_file,
@@ -17,6 +17,7 @@ from tensorvfs.checkpoint.finding import (
     hiding_file,
     is_addition,
     is_model,
+    sole_model,
 )
 from tensorvfs.checkpoint.formats import possible_heads
 from tensorvfs.checkpoint.formats.layout import Layout
@@ -35,6 +36,10 @@ from tensorvfs.transfer.plan import Plan, Step
 from tensorvfs.transfer.proofs import are_equal
 from tensorvfs.transfer.roles import (
     Residents,
+    follows_model,
+    is_shard,
+    is_weights,
+    kind_of,
     manifest_layout,
     may_be_data,
     pointer_layout,
@@ -219,13 +224,30 @@ class FolderPair:
         step = self.steps.get(CONFIG)
         return bool(step and step.writes and copier.differs(step.source.location, step.target))
 
-    def outlasting_model(self) -> str | None:
-        """Return the target's model of another name, if the one that was copied does not open."""
-        old = deciding_file(self.before.files.keys() - self.steps.keys())
-        with suppress(OpError):  # We may only write there.
-            if old and self.model and not opens(self.target.child(self.model)):
-                return old if opens(self.target.child(old)) else None
-        return None
+    def require_successor(self, copier: Copier) -> None:
+        """Raise if a model that is not whole would join or succeed a whole one of another kind.
+
+        Shards without an index count as such a model. Within a series of steps, ``--delete`` waits
+        instead, and under one name the commit refuses.
+        """
+        weights = [name for name in self.steps if is_weights(name)]
+        writing = [self.steps[name] for name in weights if self.steps[name].writes]
+        has_model = is_weights(self.model) if self.model else all(map(is_shard, weights))
+        if not (self.is_tree and writing and has_model) or self.pointers:
+            return
+        old = next(filter(is_weights, _first_models(self.before)), None)
+        if not old or _series(old) == _series(self.model or ""):
+            return
+        if self.model:
+            flaw = flaw_of(self.source.child(self.model))
+        else:  # The filters may have left the index out.
+            flaw = None if _first_models(Survey(self.source)) else "its index is missing"
+        if flaw and opens(self.target.child(old)) and not all(map(copier.is_equal, writing)):
+            raise FailedPreconditionError(
+                f"its model is not whole ({flaw}), and would break the {old} at the target, which "
+                "stays",
+                uri=self.source.uri,
+            )
 
     def _is_left_out(self, name: str, *, is_same_model: bool) -> bool:
         """Tell whether the filters leave out a pointer, or a file that both folders have.
@@ -278,8 +300,16 @@ class FolderPair:
 
     @cached_property
     def model(self) -> str | None:
-        """The file that the source folder opens as."""
-        return deciding_file(self.steps) if self.is_tree else None
+        """The file that the source folder opens as, or would if it were whole."""
+        if not self.is_tree:
+            return None
+        found = deciding_file(self.steps) or sole_model(self.steps)
+        heads = {name: layout for name in self.steps if (layout := manifest_layout(name))}
+        if found or CONFIG not in self.steps or len(heads) != 1:
+            return found
+        name, layout = heads.popitem()
+        manifest = read_manifest(self.source.child(name), layout)
+        return name if manifest and (manifest.content or any(map(is_shard, self.steps))) else None
 
     @property
     def _sample(self) -> Step:
@@ -287,6 +317,15 @@ class FolderPair:
 
     def _path(self, name: str) -> str:
         return paths.join(self._sample.source.name.rpartition("/")[0], name)
+
+
+def _first_models(survey: Survey) -> list[str]:
+    return first_models({name: survey.folder.child(name) for name in survey.files})
+
+
+def _series(file: str) -> str:
+    layout = manifest_layout(file)
+    return kind_of(layout.checkpoint_name(file) if layout else file)
 
 
 def other_heads(copier: Copier) -> list[Location]:
@@ -324,18 +363,28 @@ def other_heads(copier: Copier) -> list[Location]:
 
 
 def refuse_hidden(copier: Copier) -> None:
-    """Take out of the plan each folder whose checkpoint an older one would hide, and all in it."""
+    """Take out of the plan each folder whose checkpoint an older one would hide, and all in it.
+
+    Of a folder whose model is not whole, only that model is taken out.
+    """
     plan, refused = copier.plan, set[tuple[Location, Location]]()
 
     def check(folder: FolderPair) -> None:
         try:
             folder.require_unhidden(copier)
         except OpError as error:
-            plan.journal.fail(folder.source, error)
             if folder.is_tree:
                 refused.add((folder.source, folder.target))
-            for step in folder.steps.values():
-                take_out(step)
+            return refuse(folder, error, folder.steps)
+        try:
+            folder.require_successor(copier)
+        except OpError as error:
+            refuse(folder, error, [n for n in folder.steps if is_weights(n) or follows_model(n)])
+
+    def refuse(folder: FolderPair, error: OpError, names: Iterable[str]) -> None:
+        plan.journal.fail(folder.source, error)
+        for name in names:
+            take_out(folder.steps[name])
 
     def take_out(step: Step) -> None:
         del plan.steps[step.target]

@@ -7,7 +7,7 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence, Set
 from contextlib import suppress
 
-from tensorvfs.checkpoint.finding import STEP, TRAINER_STATE, deciding_file
+from tensorvfs.checkpoint.finding import STEP, TRAINER_STATE, deciding_file, sole_model
 from tensorvfs.checkpoint.model.names import CONFIG
 from tensorvfs.checkpoint.survey import read_manifest
 from tensorvfs.errors import OpError
@@ -172,6 +172,7 @@ def _lost_from_models(
     for folder, names in new.items():
         model, state = deciding_file(old[folder]), folder.child(TRAINER_STATE)
         is_bare = names & {CONFIG, TRAINER_STATE} and not any(map(is_weights, names))
+        model = model or sole_model([*old[folder], CONFIG])
         if model and is_bare and is_weights(model):
             yield folder.child(model), set(map(folder.child, filter(is_weights, old[folder])))
         is_same_save = state in plan.steps and plan.steps[state].old and state not in renewed

@@ -20,9 +20,10 @@ from tensorvfs.checkpoint.finding import TRAINER_ARGUMENTS, TRAINER_STATE, find_
 from tensorvfs.checkpoint.formats.contract import Format
 from tensorvfs.checkpoint.formats.layout import NO_STAMP, Layout
 from tensorvfs.checkpoint.formats.registry import commit_marks, layouts, may_be_checkpoint
+from tensorvfs.checkpoint.formats.weight_map import is_numbered_shard
 from tensorvfs.checkpoint.model.chunks import has_checksum
 from tensorvfs.checkpoint.model.faults import Malformed
-from tensorvfs.checkpoint.model.names import is_training_file
+from tensorvfs.checkpoint.model.names import describes_model, is_training_file
 from tensorvfs.checkpoint.survey import Survey, read_manifest
 from tensorvfs.errors import (
     DataLossError,
@@ -100,6 +101,16 @@ def may_be_data(name: str) -> bool:
 def is_weights(name: str) -> bool:
     """Tell whether a file is named as a model's data or manifest, and not as an optimizer's."""
     return bool(may_be_data(name) or manifest_layout(name)) and not is_training_file(name)
+
+
+def is_shard(name: str) -> bool:
+    """Tell whether a file is named as one of several that make a checkpoint."""
+    return is_numbered_shard(name) or any(each.owner(name) for each in layouts())
+
+
+def follows_model(name: str) -> bool:
+    """Tell whether a file is named as one that suits only the weights that it was saved with."""
+    return describes_model(name) or is_training_file(name) or name == TRAINER_STATE
 
 
 def serves_resuming(name: str) -> bool:

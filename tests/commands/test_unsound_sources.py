@@ -1,13 +1,15 @@
 """A source that is not whole is reported, and the target's model stays, with its own config."""
 
+import itertools
 import os
+import tempfile
 
 import pytest
 from safetensors.numpy import save
 
 import tensorvfs as tv
 from tests.commands.test_backups import step_in, tensors
-from tests.commands.test_model_backups import FIRST, INDEX, SECOND, model, without
+from tests.commands.test_model_backups import FIRST, INDEX, model, without
 from tests.files.support import contents, make
 
 POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:%064d\nsize 12345\n" % 1
@@ -62,23 +64,62 @@ def test_pointers_are_mirrored_with_a_warning(tvfs, local_root, memory_root, poi
     assert contents(memory_root) == pointers
 
 
-@pytest.mark.parametrize(
-    "new",
-    [
-        {"model.fp16.safetensors": POINTER},
-        {"pytorch_model.bin": POINTER},
-        {"model.safetensors.index.fp16.json": model(2)[INDEX], SECOND: model(2)[SECOND]},
-    ],
-    ids=max,
-)
-def test_a_model_outlasts_one_of_another_name_that_does_not_open(
-    tvfs, local_root, memory_root, new
-):
-    make(memory_root, OLD)
-    make(local_root, new | config(2))
-    for _ in range(2):
-        assert "extra files are kept" in tvfs("sync", "--delete", local_root, memory_root).stderr
-        assert contents(memory_root) == OLD | new
+def sharded(step, stem, index):
+    return {
+        index if name == INDEX else name.replace("model", stem): content.replace(
+            b'"model-', b'"%s-' % stem.encode()
+        )
+        for name, content in model(step).items()
+    }
+
+
+def tensorflows(step):
+    with tempfile.TemporaryDirectory() as folder:
+        tv.save_checkpoint(f"{folder}/model", tensors(step))
+        return contents(folder)
+
+
+FORMS = {
+    "one file": single,
+    "shards": model,
+    "variant": lambda step: single(step, "model.fp16.safetensors"),
+    "variant shards": lambda step: sharded(step, "model.fp16", "model.safetensors.index.fp16.json"),
+    "unusual shards": lambda step: sharded(step, "weights", "weights.safetensors.index.json"),
+    "unusual name": lambda step: single(step, "consolidated.safetensors"),
+    "tensorflow": tensorflows,
+}
+
+
+def with_each_flaw(files):
+    for name, content in files.items():
+        yield from (files | {name: bad} for bad in (content[:-9], b"", POINTER))
+        if rest := without(files, name):
+            yield rest
+
+
+@pytest.mark.parametrize(("old", "new"), list(itertools.product(FORMS, FORMS)))
+@pytest.mark.parametrize("command", [["sync", "--delete"], ["mv"]], ids=min)
+@pytest.mark.sweep(12)
+def test_no_flawed_model_costs_a_whole_one(tvfs, tmp_path, memory_root, old, new, command):
+    for number, files in enumerate(with_each_flaw(FORMS[new](2))):
+        make(source := f"{tmp_path}/{number}", flawed := files | config(2))
+        make(target := f"{memory_root}/{number}", whole := FORMS[old](1) | config(1))
+        tvfs(*command, f"{source}/.", target, status=1)
+        assert (contents(source), contents(target)) == (flawed, whole), sorted(files)
+
+
+def test_a_model_outlasts_a_pointer_that_was_mirrored_beside_it(tvfs, local_root, memory_root):
+    make(local_root, new := {"pytorch_model.bin": POINTER} | config(1))
+    make(memory_root, OLD | new)
+    assert "extra files are kept" in tvfs("sync", "--delete", local_root, memory_root).stderr
+    assert contents(memory_root) == OLD | new
+
+
+def test_a_model_of_any_name_outlasts_its_loss_in_the_source(tvfs, local_root, memory_root):
+    make(memory_root, old := FORMS["unusual name"](1) | config(1))
+    make(local_root, config(1))
+    assert "stays" in tvfs("sync", "--delete", "--max-delete=9", local_root, memory_root).stderr
+    assert contents(memory_root) == old
 
 
 def test_a_stale_index_does_not_let_the_config_pass_its_weights(tvfs, local_root, memory_root):
