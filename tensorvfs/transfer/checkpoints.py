@@ -23,7 +23,6 @@ from tensorvfs.transfer.folders import (
     FolderPair,
     Group,
     other_heads,
-    refuse_hidden,
     sort_by_folder,
 )
 from tensorvfs.transfer.marks import Marks
@@ -31,6 +30,7 @@ from tensorvfs.transfer.mirror import Mirror, Mirrors, replace_file
 from tensorvfs.transfer.plan import Step
 from tensorvfs.transfer.pointers import PointerCopy, examine_pointers
 from tensorvfs.transfer.removal import delete_entries
+from tensorvfs.transfer.rivals import refuse_rivals
 from tensorvfs.transfer.roles import Residents, alone, is_damaged
 
 Task = tuple[int, Callable[[], None]]
@@ -45,7 +45,7 @@ def rehearse(copier: Copier) -> None:
         with journal.attempt(step.source.location):
             copier.take(step)
 
-    refuse_hidden(copier)
+    refuse_rivals(copier)
     for folder in sort_by_folder(plan, []):
         with journal.attempt(folder.source):
             if is_due := folder.is_due():
@@ -75,7 +75,7 @@ class CheckpointSteps:
 
     def run(self) -> set[Location]:
         """Take all steps, and return the sources that a move has to keep."""
-        refuse_hidden(self._copier)
+        refuse_rivals(self._copier)
         copier, heads, tasks = self._copier, other_heads(self._copier), list[Task]()
 
         def sort(folder: FolderPair) -> None:

@@ -9,19 +9,13 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cache, cached_property
 
-from tensorvfs.checkpoint.commit.originals import flaw_of, opens
 from tensorvfs.checkpoint.finding import (
     STEP,
     deciding_file,
-    first_models,
-    hiding_file,
-    is_addition,
-    is_model,
     sole_model,
 )
 from tensorvfs.checkpoint.formats import possible_heads
 from tensorvfs.checkpoint.formats.layout import Layout
-from tensorvfs.checkpoint.formats.probe import look
 from tensorvfs.checkpoint.formats.registry import is_claimed, layouts
 from tensorvfs.checkpoint.formats.weight_map import shards_named_for
 from tensorvfs.checkpoint.model.names import CONFIG
@@ -33,16 +27,11 @@ from tensorvfs.filesystem_api import paths
 from tensorvfs.transfer.copier import Copier
 from tensorvfs.transfer.destinations import above, heads_around, marks_above
 from tensorvfs.transfer.plan import Plan, Step
-from tensorvfs.transfer.proofs import are_equal
 from tensorvfs.transfer.roles import (
     Residents,
-    follows_model,
     is_shard,
-    is_weights,
-    kind_of,
     manifest_layout,
     may_be_data,
-    pointer_layout,
     require_one_save,
     tree_marks,
 )
@@ -174,94 +163,6 @@ class FolderPair:
                 names += set(manifest.files if manifest else ()).difference([group.name])
         return names if all(map(self.wants, names)) and names[0] not in self.steps else []
 
-    def require_unhidden(self, copier: Copier) -> None:
-        """Raise if the target would go on opening as an older checkpoint than the one copied.
-
-        Files that were named are held only against the same model in one file. A variant or an
-        adapter may join a model, unless it would give that model another config.
-        """
-        plan, new = self.plan, {name: self.source.child(name) for name in self.steps}
-        if self.is_alone or plan.no_clobber or not any(s.writes for s in self.steps.values()):
-            return
-        singles = {
-            layout.checkpoint_name(name)
-            for name in self.steps
-            if (layout := manifest_layout(name)) and layout.has_single_file
-        }
-        if not self.is_tree:
-            for single in filter(look, map(self.target.child, singles - new.keys())):
-                raise FailedPreconditionError(
-                    f"nothing was copied, since the {single.name} at the target would be opened in "
-                    "its place; delete that, or copy the whole folder",
-                    uri=self.source.uri,
-                )
-            return
-        models = first_models(new)
-        joins = bool(models) and is_addition(models[0])
-        if not models or (joins and not self._replaces_config(copier)):
-            return
-        going = self.doomed | set(filter(self.wants, singles))  # The commit retires those.
-        old = {name: self.target.child(name) for name in self.before.files.keys() - going}
-        hider = hiding_file(old, new)
-        if not hider or self._is_left_out(hider, is_same_model=hider in singles):
-            return
-        if joins:
-            raise FailedPreconditionError(
-                f"nothing was copied, since {models[0]} comes with another {CONFIG} than that of "
-                f"the {hider} here; sync with --delete to replace that model, or leave out "
-                f"{CONFIG} to keep both",
-                uri=self.target.uri,
-            )
-        if any(is_model(new[name]) for name in models):
-            raise FailedPreconditionError(
-                f"nothing was copied, since this folder would go on opening as what its {hider} "
-                f"stands for, and not as {models[0]}; delete that, sync with --delete, or name the "
-                "files to keep both",
-                uri=self.target.uri,
-            )
-
-    def _replaces_config(self, copier: Copier) -> bool:
-        step = self.steps.get(CONFIG)
-        return bool(step and step.writes and copier.differs(step.source.location, step.target))
-
-    def require_successor(self, copier: Copier) -> None:
-        """Raise if a model that is not whole would join or succeed a whole one of another kind.
-
-        Shards without an index count as such a model. Within a series of steps, ``--delete`` waits
-        instead, and under one name the commit refuses.
-        """
-        weights = [name for name in self.steps if is_weights(name)]
-        writing = [self.steps[name] for name in weights if self.steps[name].writes]
-        has_model = is_weights(self.model) if self.model else all(map(is_shard, weights))
-        if not (self.is_tree and writing and has_model) or self.pointers:
-            return
-        old = next(filter(is_weights, _first_models(self.before)), None)
-        if not old or _series(old) == _series(self.model or ""):
-            return
-        if self.model:
-            flaw = flaw_of(self.source.child(self.model))
-        else:  # The filters may have left the index out.
-            flaw = None if _first_models(Survey(self.source)) else "its index is missing"
-        if flaw and opens(self.target.child(old)) and not all(map(copier.is_equal, writing)):
-            raise FailedPreconditionError(
-                f"its model is not whole ({flaw}), and would break the {old} at the target, which "
-                "stays",
-                uri=self.source.uri,
-            )
-
-    def _is_left_out(self, name: str, *, is_same_model: bool) -> bool:
-        """Tell whether the filters leave out a pointer, or a file that both folders have.
-
-        If the model that is copied is another form of it, the two must not differ.
-        """
-        if self.wants(name) or pointer_layout(name):
-            return not self.wants(name)
-        files = self.source.child(name), self.target.child(name)
-        ends = [Entry(file, found, name) for file in files if (found := look(file))]
-        if len(ends) < 2 or not is_same_model:
-            return len(ends) == 2
-        return are_equal(ends[0], ends[1], lambda count: None, may_download=False) is not False
-
     @property
     def residents(self) -> Residents:
         self._residents = self._residents or Residents(self.before)
@@ -319,15 +220,6 @@ class FolderPair:
         return paths.join(self._sample.source.name.rpartition("/")[0], name)
 
 
-def _first_models(survey: Survey) -> list[str]:
-    return first_models({name: survey.folder.child(name) for name in survey.files})
-
-
-def _series(file: str) -> str:
-    layout = manifest_layout(file)
-    return kind_of(layout.checkpoint_name(file) if layout else file)
-
-
 def other_heads(copier: Copier) -> list[Location]:
     """Return what may be manifests and marks around the targets, but for those that are copied."""
     plan = copier.plan
@@ -360,48 +252,6 @@ def other_heads(copier: Copier) -> list[Location]:
         for each in dict.fromkeys(found)
         if not (each.name in names and (real(each.parent), each.name) in copied)
     ]
-
-
-def refuse_hidden(copier: Copier) -> None:
-    """Take out of the plan each folder whose checkpoint an older one would hide, and all in it.
-
-    Of a folder whose model is not whole, only that model is taken out.
-    """
-    plan, refused = copier.plan, set[tuple[Location, Location]]()
-
-    def check(folder: FolderPair) -> None:
-        try:
-            folder.require_unhidden(copier)
-        except OpError as error:
-            if folder.is_tree:
-                refused.add((folder.source, folder.target))
-            return refuse(folder, error, folder.steps)
-        try:
-            folder.require_successor(copier)
-        except OpError as error:
-            refuse(folder, error, [n for n in folder.steps if is_weights(n) or follows_model(n)])
-
-    def refuse(folder: FolderPair, error: OpError, names: Iterable[str]) -> None:
-        plan.journal.fail(folder.source, error)
-        for name in names:
-            take_out(folder.steps[name])
-
-    def take_out(step: Step) -> None:
-        del plan.steps[step.target]
-        plan.left_behind.append(step.source.location)
-
-    # A sync has listed its target, and the others know whether theirs is new.
-    crowded = {each.parent for each in plan.excluded}
-    may_be_hidden = (
-        folder
-        for folder in sort_by_folder(plan, [])
-        if plan.merges or folder.unmatched or folder.target in crowded or not folder.is_tree
-    )
-    copier.each(check, list(may_be_hidden))
-    for step in list(plan.steps.values()) if refused else ():
-        folders = zip(above(step.source.location), above(step.target), strict=False)
-        if not refused.isdisjoint(folders):
-            take_out(step)
 
 
 def sort_by_folder(plan: Plan, heads: list[Location]) -> list[FolderPair]:
