@@ -8,7 +8,7 @@ from contextlib import ExitStack, suppress
 from tensorvfs.checkpoint.commit.originals import Original, SourceChanged, open_at, opens
 from tensorvfs.checkpoint.commit.protocol import Commit
 from tensorvfs.checkpoint.engine.source import Source
-from tensorvfs.checkpoint.formats import foreign
+from tensorvfs.checkpoint.formats.foreign import HEAD_SIZE
 from tensorvfs.checkpoint.formats.probe import look
 from tensorvfs.checkpoint.model.faults import Foreign, MissingShardError, UnknownFormat
 from tensorvfs.checkpoint.survey import Manifest, Survey, read_manifest
@@ -21,6 +21,7 @@ from tensorvfs.errors import (
     PermissionDeniedError,
     UnimplementedError,
 )
+from tensorvfs.files import signatures
 from tensorvfs.files.copying import ATTEMPTS, is_on_server, set_time
 from tensorvfs.files.journal import Change
 from tensorvfs.files.listing import Entry
@@ -211,7 +212,7 @@ class Mirror:
         if commit.single and commit.retires_single:
             is_rival = opens(commit.folder.child(commit.name))
         if is_rival or set(self.group.members).difference(commit.layout.companions(commit.name)):
-            kind = foreign.identify(head.name, head.read_bytes(foreign.HEAD_SIZE))
+            kind = signatures.identify(head.read_bytes(HEAD_SIZE))
             cause = f" (the file is {kind})" if kind else ""
             outcome = "the checkpoint at the target stays" if is_rival else "it is not copied"
             raise DataLossError(f"it is damaged{cause}, so {outcome}", uri=head.uri)

@@ -33,7 +33,7 @@ def test_a_damaged_index_is_not_published(tvfs, local_root, memory_root, old, da
     make(memory_root, old)
     make(local_root, model(2) | {INDEX: BAD_INDEXES[damage]} | config(2) | {"notes": b""})
     said = tvfs("sync", "--delete", local_root, memory_root, status=1).stderr
-    assert INDEX in said and ("Git LFS" in said) == (damage == "pointer")
+    assert INDEX in said and ("the file is" in said) == ("Git LFS" in said) == (damage == "pointer")
     assert without(contents(memory_root), "notes") == without(old, "notes")
 
 
