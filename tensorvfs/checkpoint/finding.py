@@ -165,6 +165,8 @@ def _in_folder(folder: Location, may_be_run: bool = True) -> Found:
         return _in_folder(folder.child(VARIABLES))
     # Any file might be a V1 checkpoint, but probing a model's shards would cost a request each.
     unclaimed = {name: each for name, each in entries.items() if not is_numbered_shard(name)}
+    if _usual_models(entries) and not _v2_indexes(entries):  # Such as a search index beside it.
+        unclaimed = {n: each for n, each in unclaimed.items() if not n.endswith(INDEX_SUFFIX)}
     if found := _only_one(folder, unclaimed, folder) or _model_in(folder, entries):
         return found
     may_be_run &= PIPELINE_INDEX not in entries
@@ -218,15 +220,40 @@ def _is_trainers(step: Location) -> bool:
 
 def flaw_of_step(step: Location) -> str | None:
     """Say what a folder's checkpoint lacks. One that is altered or ambiguous still counts."""
+    return error.message if (error := _failure_in(step)) else None
+
+
+def _failure_in(folder: Location) -> OpError | None:
     try:
-        source = open_source(_in_folder(step, may_be_run=False))
+        source = open_source(_in_folder(folder, may_be_run=False))
         with closing(source.files):
             sound_chunks(source)
     except (NotFoundError, DataLossError) as error:
-        return None if isinstance(error.__cause__, Altered) else error.message
+        return None if isinstance(error.__cause__, Altered) else error
     except (InvalidArgumentError, UnimplementedError):
         pass
     return None
+
+
+def flaw_of_model(folder: Location) -> str | None:
+    """As ``flaw_of_step``, but it names the file, and a SavedModel needs its graph too."""
+    if error := _failure_in(folder):
+        return f"{error.uri}: {error.message}"
+    return flaw_of_graph(folder) if look(folder.child(SAVED_MODEL_FILES[0])) else None
+
+
+def flaw_of_graph(folder: Location) -> str | None:
+    """Say whether a SavedModel's graph is missing or cut short. Its content is not examined."""
+    from google.protobuf.empty_pb2 import Empty
+    from google.protobuf.message import DecodeError
+
+    binary, text = map(folder.child, SAVED_MODEL_FILES)
+    if not look(binary):
+        return None if look(text) else f"it has no {binary.name}"
+    with suppress(DecodeError):
+        if Empty().ParseFromString(binary.read_bytes()):
+            return None
+    return f"its {binary.name} is damaged"
 
 
 def deciding_file(names: Collection[str]) -> str | None:

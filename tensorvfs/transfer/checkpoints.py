@@ -6,7 +6,9 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cache, partial
+from itertools import chain
 
+from tensorvfs.checkpoint.finding import SAVED_MODEL_FILES, VARIABLES
 from tensorvfs.checkpoint.formats.probe import look
 from tensorvfs.checkpoint.formats.registry import layouts
 from tensorvfs.checkpoint.model.names import UNLISTED_SUFFIX
@@ -70,6 +72,8 @@ class CheckpointSteps:
         self._pointers: list[PointerCopy] = []
         self._waiting: list[tuple[FolderPair, Step]] = []
         """Files that would have broken a checkpoint at the target."""
+        self._graphs: list[tuple[FolderPair, Step]] = []
+        """They follow their variables."""
         self._grouped: set[Location] = set()
         """The targets of the files that a manifest in the source lists."""
 
@@ -88,6 +92,7 @@ class CheckpointSteps:
         # The largest go first, so that none is left to run alone at the end.
         copier.each(lambda task: task[1](), sorted(tasks, key=lambda task: -task[0]))
         copier.each(self._take_pointer, self._pointers)
+        copier.each(lambda graph: self._take_graph(*graph), self._graphs)
         if not self._waiting:
             marks.publish()
         if may_delete_extras(self._plan, self._mirrors.has_gaps):
@@ -102,6 +107,19 @@ class CheckpointSteps:
     def _take_pointer(self, pointer: PointerCopy) -> None:
         with self._journal.attempt(pointer.source):
             pointer.run()
+
+    def _take_graph(self, folder: FolderPair, step: Step) -> None:
+        variables = folder.source.child(VARIABLES)
+        failed = (each.subject for each in list(self._journal.failures))
+        if any(variables in (each, each.parent) for each in failed if isinstance(each, Location)):
+            return self._leave_out([step], "its variables were not copied")
+        self._take_plain(folder, step)
+
+    def _leave_out(self, steps: list[Step], reason: str) -> None:
+        for step in steps:
+            if step.writes and not self._copier.is_equal(step):
+                self._journal.warn(f"{step.source.location}: left out, since {reason}")
+            self._copier.skip(step)
 
     def _take_waiting_steps(self) -> None:
         """Shards without a manifest may take their place once the checkpoint there is deleted."""
@@ -121,6 +139,7 @@ class CheckpointSteps:
 
     def _tasks_in(self, folder: FolderPair) -> Iterator[Task]:
         rest = dict(folder.steps)
+        self._graphs += [(folder, rest.pop(name)) for name in SAVED_MODEL_FILES if name in rest]
         if folder.is_due():
             examine_pointers(folder, self._copier)
             for name in folder.pointers:
@@ -162,7 +181,9 @@ class CheckpointSteps:
             if copier.holds(step, old) if head else copier.is_equal(step):
                 is_skipped = folder.is_tree and not self._plan.moves
                 return copier.skip(step) if is_skipped else copier.take(step)
-            if head and folder.is_tree and (old or head in folder.doomed):
+            # Outside a run, the source has lost that manifest, or is saving it again.
+            is_unfinished = old and head in folder.doomed and not folder.is_run
+            if head and folder.is_tree and (old or head in folder.doomed) and not is_unfinished:
                 return self._waiting.append((folder, step))
             if head and old and not is_damaged(step.target):
                 raise alone(step.target, head)
@@ -185,8 +206,9 @@ class CheckpointSteps:
                 with self._journal.attempt(folder.source.child(group.head)):
                     self._mirrors.run(mirror)
                     handled, is_done = handled.difference(names) | mirror.handled, True
-                has_failed |= not is_done
-                other = group.name if mirror.leaves_other_save else other
+                if group.head == folder.model or all(g.head != folder.model for g in groups):
+                    has_failed |= not is_done
+                    other = group.name if mirror.leaves_other_save else other
         for name in dict.fromkeys(n for each in groups for n in (*each.members, each.head)):
             step = folder.steps[name]
             # A stray is a save's work in progress, and may be gone.
@@ -195,11 +217,7 @@ class CheckpointSteps:
         if not (other or has_failed):
             return self._copier.each(partial(self._take_plain, folder), beside)
         kept = f"the target keeps its own {other}, which is newer or could not be replaced"
-        reason = kept if other else "its model was not copied"
-        for step in beside:
-            if step.writes and not self._copier.is_equal(step):
-                self._journal.warn(f"{step.source.location}: left out, since {reason}")
-            self._copier.skip(step)
+        self._leave_out(beside, kept if other else "its model was not copied")
 
 
 def _marks_a_save(step: Step) -> bool:
@@ -212,9 +230,8 @@ def _overlapping(groups: list[Group]) -> list[list[Group]]:
     """Bundle the checkpoints that share a file, since those cannot be copied at once."""
     bundles: dict[str, list[Group]] = {}
     for group in groups:
-        bundle = [group]
-        for other in {id(b): b for n in group.members if (b := bundles.get(n))}.values():
-            bundle += other
+        others = {id(b): b for n in (group.name, *group.members) if (b := bundles.get(n))}
+        bundle = [*chain.from_iterable(others.values()), group]
         for each in bundle:
             bundles.update(dict.fromkeys([each.head, *each.members], bundle))
     return list({id(each): each for each in bundles.values()}.values())

@@ -91,6 +91,11 @@ class FolderPair:
         return [each.pointer for each in layouts() if each.pointer and each.pointer in self.steps]
 
     @property
+    def is_run(self) -> bool:
+        """Whether a pointer is copied, or is to be deleted."""
+        return bool(self.pointers) or any(each.pointer in self.doomed for each in layouts())
+
+    @property
     def before(self) -> Survey:
         """The target, as it was before anything was copied."""
         with self._listing:  # cached_property has one lock for all folders, or from 3.12 none.
@@ -145,7 +150,7 @@ class FolderPair:
         if model and not any(model in (each.head, *each.members) for each in groups):
             layout = next((each for each in layouts() if each.has_single_file), None)
             if layout and is_claimed(model):
-                groups.append(Group(layout, model))
+                groups.insert(0, Group(layout, model))  # Before an index that it hides.
         return groups
 
     def other_form(self, group: Group) -> list[str]:
@@ -202,7 +207,8 @@ class FolderPair:
     @cached_property
     def model(self) -> str | None:
         """The file that the source folder opens as, or would if it were whole."""
-        if not self.is_tree:
+        # Hugging Face's cache notes there, in empty files, which names a model does not have.
+        if not self.is_tree or self.source.parent.name == ".no_exist":
             return None
         found = deciding_file(self.steps) or sole_model(self.steps)
         heads = {name: layout for name in self.steps if (layout := manifest_layout(name))}

@@ -248,7 +248,10 @@ class Mirror:
         self.is_whole = flaw is None
         if flaw:
             original.confirm()
-            if commit.exists and opens(self.folder.target.child(self.group.name)):
+            model = self.folder.target.child(self.group.name)
+            # A save in one file may leave its old index behind, which then matters to nobody.
+            is_stale = model.name != head.name and model.name in self.folder.steps and look(model)
+            if commit.exists and not is_stale and opens(model):
                 raise FailedPreconditionError(
                     f"it is not whole ({flaw}), and would break the checkpoint at the target, "
                     "which stays",

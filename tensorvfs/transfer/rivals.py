@@ -4,8 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from tensorvfs.checkpoint.commit.originals import flaw_of, opens
-from tensorvfs.checkpoint.finding import first_models, hiding_file, is_addition, is_model
+from tensorvfs.checkpoint.finding import (
+    SAVED_MODEL_FILES,
+    VARIABLES,
+    first_models,
+    flaw_of_graph,
+    flaw_of_model,
+    hiding_file,
+    is_addition,
+    is_model,
+)
 from tensorvfs.checkpoint.formats.probe import look
 from tensorvfs.checkpoint.model.names import CONFIG
 from tensorvfs.checkpoint.survey import Survey
@@ -18,11 +26,13 @@ from tensorvfs.transfer.folders import FolderPair, sort_by_folder
 from tensorvfs.transfer.plan import Step
 from tensorvfs.transfer.proofs import are_equal
 from tensorvfs.transfer.roles import (
+    Residents,
     follows_model,
     is_shard,
     is_weights,
     kind_of,
     manifest_layout,
+    mark_format,
     pointer_layout,
 )
 
@@ -36,15 +46,17 @@ def refuse_rivals(copier: Copier) -> None:
 
     def check(folder: FolderPair) -> None:
         try:
-            _require_unhidden(folder, copier)
+            if may_be_hidden(folder):
+                _require_unhidden(folder, copier)
         except OpError as error:
             if folder.is_tree:
                 refused.add((folder.source, folder.target))
             return refuse(folder, error, folder.steps)
         try:
             _require_successor(folder, copier)
+            _require_graph(folder, copier)
         except OpError as error:
-            refuse(folder, error, [n for n in folder.steps if is_weights(n) or follows_model(n)])
+            refuse(folder, error, filter(_is_of_model, folder.steps))
 
     def refuse(folder: FolderPair, error: OpError, names: Iterable[str]) -> None:
         plan.journal.fail(folder.source, error)
@@ -57,12 +69,15 @@ def refuse_rivals(copier: Copier) -> None:
 
     # A sync has listed its target, and the others know whether theirs is new.
     crowded = {each.parent for each in plan.excluded}
-    may_be_hidden = (
-        folder
-        for folder in sort_by_folder(plan, [])
-        if plan.merges or folder.unmatched or folder.target in crowded or not folder.is_tree
+
+    def may_be_hidden(folder: FolderPair) -> bool:
+        is_crowded = plan.merges or folder.unmatched or folder.target in crowded
+        return bool(is_crowded) or not folder.is_tree
+
+    pairs = sort_by_folder(plan, [])
+    copier.each(
+        check, [f for f in pairs if may_be_hidden(f) or any(s.old for s in f.steps.values())]
     )
-    copier.each(check, list(may_be_hidden))
     for step in list(plan.steps.values()) if refused else ():
         folders = zip(above(step.source.location), above(step.target), strict=False)
         if not refused.isdisjoint(folders):
@@ -72,8 +87,8 @@ def refuse_rivals(copier: Copier) -> None:
 def _require_unhidden(folder: FolderPair, copier: Copier) -> None:
     """Raise if the target would go on opening as an older checkpoint than the one copied.
 
-    Files that were named are held only against the same model in one file. A variant or an
-    adapter may join a model, unless it would give that model another config.
+    A variant, an adapter or files that were named may join a model, unless they would give it
+    another config. Named shards may not join the same model in one file.
     """
     plan, new = folder.plan, {name: folder.source.child(name) for name in folder.steps}
     if folder.is_alone or plan.no_clobber or not any(s.writes for s in folder.steps.values()):
@@ -90,9 +105,8 @@ def _require_unhidden(folder: FolderPair, copier: Copier) -> None:
                 "its place; delete that, or copy the whole folder",
                 uri=folder.source.uri,
             )
-        return
-    models = first_models(new)
-    joins = bool(models) and is_addition(models[0])
+    models = first_models(new) if folder.is_tree or CONFIG in new else []
+    joins = bool(models) and (is_addition(models[0]) or not folder.is_tree)
     if not models or (joins and not _replaces_config(folder, copier)):
         return
     going = folder.doomed | set(filter(folder.wants, singles))  # The commit retires those.
@@ -122,29 +136,61 @@ def _replaces_config(folder: FolderPair, copier: Copier) -> bool:
 
 
 def _require_successor(folder: FolderPair, copier: Copier) -> None:
-    """Raise if a model that is not whole would join or succeed a whole one of another kind.
+    """Raise if a folder whose model is not whole would change one whose model is.
 
-    Shards without an index count as such a model. Within a series of steps, ``--delete`` waits
-    instead, and under one name the commit refuses.
+    Other weights under the model's own name are for its commit to refuse. Within a series of steps,
+    ``--delete`` waits instead.
     """
-    weights = [name for name in folder.steps if is_weights(name)]
-    writing = [folder.steps[name] for name in weights if folder.steps[name].writes]
-    has_model = is_weights(folder.model) if folder.model else all(map(is_shard, weights))
-    if not (folder.is_tree and writing and has_model) or folder.pointers:
+    writing = [s for name, s in folder.steps.items() if s.writes and _is_of_model(name)]
+    if not (folder.is_tree and writing) or folder.pointers:
         return
-    old = next(filter(is_weights, _first_models(folder.before)), None)
-    if not old or _series(old) == _series(folder.model or ""):
+    old = next(iter(_first_models(folder.before)), "")
+    shards = [name for name in folder.steps if is_shard(name)]
+    has_only_shards = shards and shards == list(filter(is_weights, folder.steps))
+    is_meant = folder.model or CONFIG in folder.steps or has_only_shards or mark_format(old)
+    if not (is_meant and old) or pointer_layout(old):
         return
-    if folder.model:
-        flaw = flaw_of(folder.source.child(folder.model))
-    else:  # The filters may have left the index out.
-        flaw = None if _first_models(Survey(folder.source)) else "its index is missing"
-    if flaw and opens(folder.target.child(old)) and not all(map(copier.is_equal, writing)):
-        raise FailedPreconditionError(
-            f"its model is not whole ({flaw}), and would break the {old} at the target, which "
-            "stays",
-            uri=folder.source.uri,
-        )
+    is_same = old in folder.steps or _series(old) == _series(folder.model or "")
+    harmful = [step for step in writing if not (is_same and is_weights(step.target.name))]
+    if not harmful or not is_model(folder.target.child(old)):
+        return
+    flaw = flaw_of_model(folder.source)
+    if not (flaw or is_same) and is_addition(folder.model or ""):
+        source = Residents(Survey(folder.source))
+        stray = next((name for name in shards if not source.manifest_of(name)), None)
+        flaw = stray and f"no index lists its {stray}"
+    if flaw and not flaw_of_model(folder.target) and any(_changes(s, copier) for s in harmful):
+        raise _not_whole(folder, flaw, old)
+
+
+def _require_graph(folder: FolderPair, copier: Copier) -> None:
+    """Raise if variables whose SavedModel is not whole would replace those of one that is."""
+    source, target = folder.source.parent, folder.target.parent
+    writing = [step for step in folder.steps.values() if step.writes]
+    if not (folder.target.name == VARIABLES and writing and target in folder.plan.folders):
+        return
+    graph = next(filter(look, map(target.child, SAVED_MODEL_FILES)), None)
+    flaw = graph and not flaw_of_model(target) and flaw_of_graph(source)
+    if graph and flaw and any(_changes(step, copier) for step in writing):
+        raise _not_whole(folder, flaw, graph.name)
+
+
+def _is_of_model(name: str) -> bool:
+    return is_weights(name) or follows_model(name) or name in SAVED_MODEL_FILES
+
+
+def _changes(step: Step, copier: Copier) -> bool:
+    """Tell whether a step gives the target other bytes, or new weights that may hide the old."""
+    is_new = is_weights(step.target.name) and not look(step.target)
+    return is_new or copier.differs(step.source.location, step.target)
+
+
+def _not_whole(folder: FolderPair, flaw: str, old: str) -> OpError:
+    return FailedPreconditionError(
+        f"its model is not whole ({flaw}), and would break the {old} at the target, which stays; "
+        "to copy some of its files all the same, name them",
+        uri=folder.source.uri,
+    )
 
 
 def _is_left_out(folder: FolderPair, name: str, *, is_same_model: bool) -> bool:

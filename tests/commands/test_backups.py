@@ -193,7 +193,7 @@ def test_a_shard_of_an_unfinished_save_spares_the_backup(tvfs, root, tmp_path, s
     assert "no state file" in tvfs("sync", "--delete", source, root, status=1).stderr
     assert contents(root) == saved(1, "model")
     tvfs("rm", f"{root}/checkpoint")
-    assert "index is missing" in tvfs("sync", "--delete", source, root, status=1).stderr
+    assert "not whole" in tvfs("sync", "--delete", source, root, status=1).stderr
     assert step_in(root) == 1
     tvfs("rm", f"{root}/model.index")
     tvfs("sync", "--delete", source, root)

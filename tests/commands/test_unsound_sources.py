@@ -33,7 +33,8 @@ def test_a_damaged_index_is_not_published(tvfs, local_root, memory_root, old, da
     make(memory_root, old)
     make(local_root, model(2) | {INDEX: BAD_INDEXES[damage]} | config(2) | {"notes": b""})
     said = tvfs("sync", "--delete", local_root, memory_root, status=1).stderr
-    assert INDEX in said and ("the file is" in said) == ("Git LFS" in said) == (damage == "pointer")
+    assert INDEX in said and ("Git LFS" in said) == (damage == "pointer")
+    assert "another format" not in said
     assert without(contents(memory_root), "notes") == without(old, "notes")
 
 
@@ -93,12 +94,13 @@ FORMS = {
 def with_each_flaw(files):
     for name, content in files.items():
         yield from (files | {name: bad} for bad in (content[:-9], b"", POINTER))
-        if rest := without(files, name):
-            yield rest
+        yield without(files, name)
+    if shards := [name for name in files if "-of-" in name]:
+        yield without(files, *shards)
 
 
 @pytest.mark.parametrize(("old", "new"), list(itertools.product(FORMS, FORMS)))
-@pytest.mark.parametrize("command", [["sync", "--delete"], ["mv"]], ids=min)
+@pytest.mark.parametrize("command", [["sync", "--delete", "--max-delete=9"], ["mv"]], ids=min)
 @pytest.mark.sweep(12)
 def test_no_flawed_model_costs_a_whole_one(tvfs, tmp_path, memory_root, old, new, command):
     for number, files in enumerate(with_each_flaw(FORMS[new](2))):
@@ -122,6 +124,71 @@ def test_a_model_of_any_name_outlasts_its_loss_in_the_source(tvfs, local_root, m
     assert contents(memory_root) == old
 
 
+@pytest.mark.parametrize("old", [single(1), model(1)], ids=min)
+@pytest.mark.parametrize("stale", [model(0), {INDEX: model(0)[INDEX] + b" "}], ids=len)
+def test_a_model_is_mirrored_with_its_stale_form(tvfs, local_root, memory_root, old, stale):
+    make(memory_root, old | config(1))
+    make(local_root, new := single(2) | stale | config(2))
+    tvfs("sync", "--delete", local_root, memory_root)
+    assert contents(memory_root).items() >= new.items() and step_in(memory_root) == 2
+
+
+def test_a_variant_does_not_vouch_for_a_first_shard(tvfs, local_root, memory_root):
+    variant = FORMS["variant"](1) | config(1)
+    make(memory_root, old := single(1) | variant)
+    make(local_root, {FIRST: model(2)[FIRST]} | variant)
+    assert FIRST in tvfs("sync", "--delete", local_root, memory_root, status=1).stderr
+    assert contents(memory_root) == old
+
+
+def test_new_data_without_its_manifest_costs_no_checkpoint(tvfs, local_root, memory_root):
+    for root, step in ((memory_root, 1), (local_root, 2)):
+        for name in ("first", "second"):
+            tv.save_checkpoint(f"{root}/{name}", tensors(step))
+    os.remove(f"{local_root}/first.index")
+    assert "stays" in tvfs("sync", "--delete", local_root, memory_root, status=1).stderr
+    assert [step_in(f"{memory_root}/{name}") for name in ("first", "second")] == [1, 2]
+
+
+def saved_model(step):
+    variables = {
+        name.replace("model", "variables/variables"): each
+        for name, each in tensorflows(step).items()
+    }
+    return variables | {"saved_model.pb": b"\x08\x01\x12\x20" + bytes([step]) * 32}
+
+
+def test_a_saved_model_is_replaced_only_by_a_whole_one(tvfs, tmp_path, memory_root):
+    make(memory_root, saved_model(1))
+    for number, files in enumerate(with_each_flaw(saved_model(2))):
+        make(source := f"{tmp_path}/{number}", files)
+        tvfs("sync", "--delete", "--max-delete=9", source, memory_root, status=1)
+        assert contents(memory_root) == saved_model(1), sorted(files)
+    make(source := f"{tmp_path}/whole", saved_model(2))
+    tvfs("sync", "--delete", source, memory_root)
+    assert contents(memory_root) == saved_model(2)
+
+
+def test_a_pattern_does_not_give_a_model_the_config_of_another(tvfs, local_root, memory_root):
+    make(memory_root, OLD)
+    make(local_root, FORMS["unusual name"](2) | config(2))
+    assert "config.json" in tvfs("mv", f"{local_root}/*", memory_root, status=1).stderr
+    assert contents(memory_root) == OLD
+    tvfs("cp", f"{local_root}/config.json", memory_root)
+    assert contents(memory_root) == OLD | config(2)
+
+
+def test_the_hubs_notes_of_absent_files_are_no_models(tvfs, local_root, memory_root):
+    make(local_root, notes := {".no_exist/abc/model.safetensors": b""})
+    tvfs("sync", local_root, memory_root)
+    assert contents(memory_root) == notes
+
+
+def test_a_search_index_does_not_hide_a_model(memory_root):
+    make(memory_root, OLD | {"model.index": b"IxF2" + bytes(99)})
+    assert step_in(memory_root) == 1
+
+
 def test_a_stale_index_does_not_let_the_config_pass_its_weights(tvfs, local_root, memory_root):
     make(memory_root, OLD)
     stale = {INDEX: model(0)[INDEX]} | config(2)
@@ -129,7 +196,7 @@ def test_a_stale_index_does_not_let_the_config_pass_its_weights(tvfs, local_root
     tvfs("sync", local_root, memory_root, status=1)
     assert without(contents(memory_root), INDEX) == OLD
     make(local_root, single(2))
-    tvfs("sync", local_root, memory_root, status=None)
+    tvfs("sync", local_root, memory_root)
     assert without(contents(memory_root), INDEX) == single(2) | config(2)
 
 

@@ -46,20 +46,15 @@ def open_at(location: Location) -> Source:
 
 def opens(location: Location) -> bool:
     """Tell whether a checkpoint has this name, and all of its files have the right lengths."""
-    return flaw_of(location) is None
-
-
-def flaw_of(location: Location) -> str | None:
-    """Say why a checkpoint does not open, if it does not."""
     try:
         source = open_at(location)
         with closing(source.files):
             sound_chunks(source)
     except UnimplementedError:  # Such as Keras's without h5py.
-        pass
-    except (DataLossError, NotFoundError) as error:
-        return f"{error.uri}: {error.message}"
-    return None
+        return True
+    except (DataLossError, NotFoundError):
+        return False
+    return True
 
 
 class Original:
