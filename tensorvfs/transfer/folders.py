@@ -146,12 +146,12 @@ class FolderPair:
                 members += layout.companions(group.name)
                 group.members = [each for each in dict.fromkeys(members) if each in self.steps]
                 groups.append(group)
-        model = self.model
-        if model and not any(model in (each.head, *each.members) for each in groups):
-            layout = next((each for each in layouts() if each.has_single_file), None)
-            if layout and is_claimed(model):
-                groups.insert(0, Group(layout, model))  # Before an index that it hides.
-        return groups
+        # A model in one file goes before an index that it hides.
+        grouped = {name for each in groups for name in (each.head, *each.members)}
+        models = {self.model or "", *(each.name for each in groups if each.layout.has_single_file)}
+        singles = sorted(n for n in models - grouped if n in self.steps and is_claimed(n))
+        layout = next((each for each in layouts() if each.has_single_file), None)
+        return [Group(layout, name) for name in singles if layout] + groups
 
     def other_form(self, group: Group) -> list[str]:
         """Return the names of a model's single file if shards are copied, and the reverse.

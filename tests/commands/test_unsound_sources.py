@@ -10,7 +10,7 @@ from safetensors.numpy import save
 import tensorvfs as tv
 from tests.commands.test_backups import step_in, tensors
 from tests.commands.test_model_backups import FIRST, INDEX, model, without
-from tests.files.support import contents, make
+from tests.files.support import contents, hooked, make
 
 POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:%064d\nsize 12345\n" % 1
 BAD_INDEXES = {"cut": model(2)[INDEX][:-9], "empty": b"", "pointer": POINTER}
@@ -131,6 +131,20 @@ def test_a_model_is_mirrored_with_its_stale_form(tvfs, local_root, memory_root, 
     make(local_root, new := single(2) | stale | config(2))
     tvfs("sync", "--delete", local_root, memory_root)
     assert contents(memory_root).items() >= new.items() and step_in(memory_root) == 2
+
+
+def test_a_named_file_goes_before_the_index_that_it_hides(tvfs, local_root, memory_root):
+    make(memory_root, single(1) | model(1))
+    make(local_root, new := single(2) | model(2))
+    steps = []
+
+    def note_step(operation, path):
+        if operation == "close" and path.endswith(INDEX):
+            steps.append(step_in(memory_root))
+
+    with hooked(note_step) as view:
+        tvfs("mv", "-j1", f"{local_root}/*", view(memory_root))
+    assert set(steps) == {2} and contents(memory_root) == new
 
 
 def test_a_variant_does_not_vouch_for_a_first_shard(tvfs, local_root, memory_root):
