@@ -126,6 +126,8 @@ class FolderPair:
 
     def groups(self) -> list[Group]:
         """Find the checkpoints. A file that only has a manifest's name makes a group too."""
+        if self.source.parent.name == ".no_exist":
+            return []  # Hugging Face's cache notes there, in empty files, what a model lacks.
         survey = Survey(
             self.source, entries={n: s.source.statistics for n, s in self.steps.items()}
         )
@@ -207,8 +209,7 @@ class FolderPair:
     @cached_property
     def model(self) -> str | None:
         """The file that the source folder opens as, or would if it were whole."""
-        # Hugging Face's cache notes there, in empty files, which names a model does not have.
-        if not self.is_tree or self.source.parent.name == ".no_exist":
+        if not self.is_tree:
             return None
         found = deciding_file(self.steps) or sole_model(self.steps)
         heads = {name: layout for name in self.steps if (layout := manifest_layout(name))}

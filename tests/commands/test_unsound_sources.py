@@ -193,7 +193,9 @@ def test_a_pattern_does_not_give_a_model_the_config_of_another(tvfs, local_root,
 
 
 def test_the_hubs_notes_of_absent_files_are_no_models(tvfs, local_root, memory_root):
-    make(local_root, notes := {".no_exist/abc/model.safetensors": b""})
+    make(
+        local_root, notes := {f".no_exist/abc/{name}": b"" for name in ("model.safetensors", INDEX)}
+    )
     tvfs("sync", local_root, memory_root)
     assert contents(memory_root) == notes
 
